@@ -1,0 +1,1 @@
+"""Adapters: their geometry, their files, their pages and their kernels."""

@@ -1,0 +1,180 @@
+"""What `adapter_config.json` means: which modules it selects, at what rank and scale.
+
+Fields are allow-listed. One that is set and not understood is a reason to refuse, because ignoring
+it could give an answer that PEFT would not.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lora.refusal import RefusedError
+
+MAX_RANK = 512
+
+NO_EFFECT = frozenset({
+    "astra_config", "auto_mapping", "base_model_name_or_path", "corda_config",
+    "ensure_weight_tying", "eva_config", "fan_in_fan_out", "inference_mode", "loftq_config",
+    "lora_dropout", "lora_ga_config", "megatron_config", "megatron_core", "monteclora_config",
+    "peft_version", "qalora_group_size", "revision", "runtime_config", "use_qalora",
+    "velora_config",
+})  # fmt: skip
+
+NOT_SERVED = {
+    "alora_invocation_tokens": "activated LoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "layer_replication": "layer replication",
+    "lora_bias": "a LoRA bias",
+    "modules_to_save": "a fully trained module",
+    "target_parameters": "LoRA on raw parameters",
+    "trainable_token_indices": "a trained token row",
+    "use_bdlora": "block-diagonal LoRA",
+    "use_dora": "DoRA",
+}
+
+BASE_KEEPING_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+def _is_rank(value: Any) -> bool:
+    return type(value) is int and 1 <= value <= MAX_RANK
+
+
+def _is_alpha(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < abs(value) < 1e30
+
+
+def _is_regex(value: Any) -> bool:
+    try:
+        re.compile(f"({value})")
+    except re.error:
+        return False
+    return isinstance(value, str)
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) is kind for item in value)
+
+
+def _is_selector(value: Any) -> bool:
+    return _is_list_of(str, value) or _is_regex(value)
+
+
+def _is_pattern(is_value: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda pattern: (
+        isinstance(pattern, dict)
+        and all(_is_regex(key) and is_value(value) for key, value in pattern.items())
+    )
+
+
+# For each field that is read: the test of its value, and what the test expects.
+EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "task_type": (lambda value: value == "CAUSAL_LM", "CAUSAL_LM"),
+    "bias": (lambda value: value == "none", "'none', since trained biases are not supported"),
+    "r": (_is_rank, f"a whole number from 1 to {MAX_RANK}"),
+    "lora_alpha": (_is_alpha, "a finite number other than 0, which would switch the adapter off"),
+    "use_rslora": (lambda value: isinstance(value, bool), "true or false"),
+    "rank_pattern": (_is_pattern(_is_rank), f"a map from regexes to ranks of 1 to {MAX_RANK}"),
+    "alpha_pattern": (_is_pattern(_is_alpha), "a map from regexes to numbers other than 0"),
+    "target_modules": (_is_selector, "a list of names or a regex"),
+    "exclude_modules": (_is_selector, "a list of names or a regex"),
+    "layers_to_transform": (
+        lambda value: type(value) is int or _is_list_of(int, value),
+        "a layer number or a list of them",
+    ),
+    "layers_pattern": (
+        lambda value: all(map(_is_regex, value if isinstance(value, list) else [value])),
+        "a name or a list of names",
+    ),
+    "init_lora_weights": (
+        lambda value: value in BASE_KEEPING_INITS,
+        "a method that leaves the base weights alone; save the adapter with "
+        "path_initial_model_for_weight_conversion to convert it to plain LoRA",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    """The fields that decide a plain LoRA adapter's output, with PEFT's defaults."""
+
+    r: int = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: Mapping[str, int] = field(default_factory=dict)
+    alpha_pattern: Mapping[str, float] = field(default_factory=dict)
+    # PEFT's default for every family that is served.
+    target_modules: str | list[str] = field(default_factory=lambda: ["q_proj", "v_proj"])
+    exclude_modules: str | list[str] = field(default_factory=list)
+    layers_to_transform: int | list[int] = field(default_factory=list)
+    layers_pattern: str | list[str] = field(default_factory=list)
+    init_lora_weights: bool | str = True
+
+    @classmethod
+    def parse(cls, fields: Any) -> "AdapterConfig":
+        if not isinstance(fields, dict):
+            raise RefusedError("adapter_config.json must hold a JSON object")
+        if (method := fields.get("peft_type")) != "LORA":
+            raise RefusedError(f"peft_type is {method!r}, and only 'LORA' is supported")
+        given = {name: value for name, value in fields.items() if value is not None}
+        if reasons := list(_objections(given)):
+            raise RefusedError(*reasons)
+        return cls(**{name: given[name] for name in cls.__dataclass_fields__ if name in given})
+
+    def selects(self, module: str) -> bool:
+        if _matches(self.exclude_modules, module):
+            return False
+        if self.target_modules == "all-linear":
+            return True
+        if not _matches(self.target_modules, module):
+            return False
+        # PEFT applies the layer filter to suffix matches only.
+        by_suffix = isinstance(self.target_modules, list) and module not in self.target_modules
+        return not by_suffix or self._in_chosen_layer(module)
+
+    def rank(self, module: str) -> int:
+        return int(_first_match(self.rank_pattern, module, self.r))
+
+    def scale(self, module: str) -> float:
+        rank = self.rank(module)
+        alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def _in_chosen_layer(self, module: str) -> bool:
+        layers, stacks = self.layers_to_transform, self.layers_pattern or "[^.]+"
+        if layers == []:
+            return True
+        for stack in [stacks] if isinstance(stacks, str) else stacks:
+            if found := re.search(rf"(?:^|\.){stack}\.(?P<layer>\d+)\.", module):
+                return int(found["layer"]) in ([layers] if isinstance(layers, int) else layers)
+        return False
+
+
+def _objections(given: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in given.items():
+        if name in EXPECTED:
+            accepts, expected = EXPECTED[name]
+            if not accepts(value):
+                yield f"{name} is {value!r:.80}, expected {expected}"
+        elif name == "peft_type" or name in NO_EFFECT or value is False or value in ("", [], {}):
+            continue
+        elif name in NOT_SERVED:
+            yield f"{name} is set, and {NOT_SERVED[name]} is not supported"
+        else:
+            yield f"the unknown field {name!r:.80} is set; remove it if it only affects training"
+
+
+def _matches(selector: str | list[str], module: str) -> bool:
+    if isinstance(selector, str):
+        return re.fullmatch(selector, module) is not None
+    return any(f".{module}".endswith(f".{name}") for name in selector)
+
+
+def _first_match(pattern: Mapping[str, float], module: str, default: float) -> float:
+    """The value of the first regex that covers the module's path, or a tail of it after a dot."""
+    for regex, value in pattern.items():
+        if re.fullmatch(rf"(.*\.)?({regex})", module):
+            return value
+    return default

@@ -1,0 +1,139 @@
+"""The LoRA kernels in Triton: two launches for a projection, whatever its adapters.
+
+The shrink writes split-K partials and the expand sums them, so there is no zero fill, no atomic
+and no run-to-run variation. Each program loops to its own adapter's rank, read from the directory.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lora import directory
+from lora.kernels import SiteTables, Tiles
+
+RANK = tl.constexpr(directory.RANK)
+SCALE = tl.constexpr(directory.SCALE)
+A_STRIPS = tl.constexpr(directory.A_STRIPS)
+STRIP_ROWS = tl.constexpr(directory.STRIP_ROWS)
+MAX_STRIPS = tl.constexpr(directory.MAX_STRIPS)
+ROW_ALIGN = tl.constexpr(directory.ROW_ALIGN)
+ADDRESS_UNIT = tl.constexpr(directory.ADDRESS_UNIT)
+BLOCK_RANK = tl.constexpr(16)
+
+DECODE_PARTS = 8  # a short batch has too few tiles to fill the card, so its width is split
+
+
+def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
+    parts = DECODE_PARTS if tiles.height == 16 else 1
+    # A power of two no wider than a strip, so that each program stays within one column of strips.
+    span = min(max(triton.next_power_of_2(site.in_width) // parts, 64), site.strip_width)
+    parts, modules = triton.cdiv(site.in_width, span), len(site.targets)
+    rank_stride = triton.cdiv(tiles.max_rank, 16) * 16
+    low = x.new_empty((parts, len(x), modules, rank_stride), dtype=torch.float32)
+    _shrink[len(tiles.table), modules, parts](
+        x[:, site.in_start :], low, site.arena, site.directory, site.targets, tiles.table,
+        x.stride(0), site.directory.stride(0), *low.stride()[:3],
+        width=site.in_width, strip_width=site.strip_width, span=span,
+        block_rows=tiles.height, block_cols=min(span, 256 // x.element_size()),
+    )  # fmt: skip
+    return low
+
+
+def expand(y: Tensor, low: Tensor, site: SiteTables, tiles: Tiles) -> None:
+    block_cols = min(256 if tiles.height == 16 else 128, site.strip_width)
+    _expand[triton.cdiv(site.out_width, block_cols), len(tiles.table), len(site.targets)](
+        y, low, site.arena, site.directory, site.targets, tiles.table,
+        y.stride(0), site.directory.stride(0), *low.stride()[:3],
+        parts=len(low), strip_width=site.strip_width, align=site.out_align,
+        block_rows=tiles.height, block_cols=block_cols, num_stages=2,
+    )  # fmt: skip
+
+
+@triton.jit
+def _row_starts(
+    addresses: tl.tensor, j: tl.tensor, rank: tl.tensor, col: tl.tensor, width: tl.tensor,
+    strip_width: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The arena offsets at which rank rows `j` of a factor would have their column 0.
+
+    They hold for the column of strips that `col` lies in.
+    """
+    piece = col // strip_width
+    piece_width = tl.minimum(width - piece * strip_width, strip_width)
+    stride = (piece_width + ROW_ALIGN - 1) // ROW_ALIGN * ROW_ALIGN
+    strip = tl.load(addresses + piece * MAX_STRIPS + j // STRIP_ROWS, mask=j < rank, other=0)
+    return strip.to(tl.int64) * ADDRESS_UNIT + (j % STRIP_ROWS * stride - piece * strip_width)
+
+
+@triton.jit
+def _shrink(
+    x: tl.tensor, low: tl.tensor, arena: tl.tensor, directory: tl.tensor, targets: tl.tensor,
+    tiles: tl.tensor, x_stride: int, slot_stride: int, part_stride: int, row_stride: int,
+    module_stride: int, width: tl.constexpr, strip_width: tl.constexpr, span: tl.constexpr,
+    block_rows: tl.constexpr, block_cols: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, module, part = tiles + 3 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    count = tl.load(tile + 2)
+    if count == 0:
+        return
+    entry = directory + tl.load(tile).to(tl.int64) * slot_stride + tl.load(targets + 4 * module)
+    rank = tl.load(entry + RANK)
+    i = tl.arange(0, block_rows)[:, None]
+    rows = (tl.load(tile + 1) + i).to(tl.int64)
+    start = part * span
+    for first in range(0, rank, BLOCK_RANK):
+        j = first + tl.arange(0, BLOCK_RANK)
+        a_rows = arena + _row_starts(entry + A_STRIPS, j, rank, start, width, strip_width)
+        total = tl.zeros((block_rows, BLOCK_RANK), tl.float32)
+        for col in range(start, tl.minimum(start + span, width), block_cols):
+            k = col + tl.arange(0, block_cols)[None, :]
+            inputs = tl.load(x + rows * x_stride + k, mask=(i < count) & (k < width), other=0)
+            a = tl.load(a_rows[:, None] + k, mask=(j[:, None] < rank) & (k < width), other=0)
+            total = tl.dot(inputs, tl.trans(a), total, input_precision="ieee")
+        out = low + part * part_stride + rows * row_stride + module * module_stride
+        tl.store(out + j[None, :], total, mask=i < count)
+
+
+@triton.jit
+def _expand(
+    y: tl.tensor, low: tl.tensor, arena: tl.tensor, directory: tl.tensor, targets: tl.tensor,
+    tiles: tl.tensor, y_stride: int, slot_stride: int, part_stride: int, row_stride: int,
+    module_stride: int, parts: tl.constexpr, strip_width: tl.constexpr, align: tl.constexpr,
+    block_rows: tl.constexpr, block_cols: tl.constexpr,
+) -> None:  # fmt: skip
+    col, tile, module = (
+        tl.program_id(0) * block_cols,
+        tiles + 3 * tl.program_id(1),
+        tl.program_id(2),
+    )
+    target = targets + 4 * module
+    # Dividing and multiplying changes no value, and proves the alignment to the compiler.
+    out_start = tl.load(target + 2) // align * align
+    width = tl.load(target + 3) // align * align
+    count = tl.load(tile + 2)
+    if (count == 0) | (col >= width):
+        return
+    directory_row = directory + tl.load(tile).to(tl.int64) * slot_stride
+    entry = directory_row + tl.load(target)
+    rank = tl.load(entry + RANK)
+    if rank == 0:
+        return
+    scale = tl.load(entry + SCALE).to(tl.float32, bitcast=True)
+    b_strips = directory_row + tl.load(target + 1)
+    i = tl.arange(0, block_rows)[:, None]
+    rows = (tl.load(tile + 1) + i).to(tl.int64)
+    k = col + tl.arange(0, block_cols)[None, :]
+    total = tl.zeros((block_rows, block_cols), tl.float32)
+    for first in range(0, rank, BLOCK_RANK):
+        j = first + tl.arange(0, BLOCK_RANK)
+        partials = low + rows * row_stride + module * module_stride + j[None, :]
+        summed = tl.zeros((block_rows, BLOCK_RANK), tl.float32)
+        for part in tl.static_range(parts):
+            summed += tl.load(partials + part * part_stride, mask=i < count, other=0)
+        summed = tl.where(j[None, :] < rank, summed * scale, 0)
+        b_rows = arena + _row_starts(b_strips, j, rank, col, width, strip_width)
+        b = tl.load(b_rows[:, None] + k, mask=(j[:, None] < rank) & (k < width), other=0)
+        total = tl.dot(summed.to(b.dtype), b, total, input_precision="ieee")
+    out, inside = y + rows * y_stride + out_start + k, (i < count) & (k < width)
+    tl.store(out, tl.load(out, mask=inside) + total, mask=inside)
