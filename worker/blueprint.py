@@ -1,0 +1,77 @@
+"""Everything that follows from the settings and `config.json`, before any weight is read."""
+
+import math
+
+import torch
+
+from lora.config import MAX_RANK
+from lora.directory import ADDRESS_UNIT, DirectoryLayout
+from lora.layout import Shard
+from worker.checkpoint import locate
+from worker.config import GIB, EngineConfig
+from worker.families import read_spec
+from worker.messages import PAGE_TOKENS, Capacity
+from worker.spec import ModelSpec
+
+CPU_ARENA_BYTES = 2 * GIB
+HEAD_ROWS = 256  # prompt positions are scored so many at a time
+
+
+class Blueprint:
+    """One rank's geometry. Making it raises `ValueError` if the settings cannot work."""
+
+    def __init__(self, config: EngineConfig, rank: int = 0, spec: ModelSpec | None = None) -> None:
+        self.config = config
+        self.spec = spec = spec or read_spec(locate(config.model))
+        self.shard = Shard(rank, config.tensor_parallel_size)
+        self.dtype: torch.dtype = getattr(torch, self._dtype_name())
+        spec.layers[0].mixer.out.input.take(self.shard)  # a bad size should name the heads first
+        kv_heads = spec.kv_heads.local_units(self.shard)
+        self.page_shape = (len(spec.layers), 2, kv_heads, PAGE_TOKENS, spec.kv_heads.unit_width)
+        self.page_size = math.prod(self.page_shape)
+        self.page_bytes = self.page_size * self.dtype.itemsize
+        self.layout = DirectoryLayout(
+            spec.projections, self.shard, config.fully_sharded_loras, self.page_size
+        )
+        self.context = config.max_model_len or spec.context
+        if self.context > spec.context:
+            raise ValueError(
+                f"--max-model-len is {self.context}, past the model's context of {spec.context}"
+            )
+
+    @property
+    def arena_bytes(self) -> int | None:
+        """The arena's size, unless it depends on what the weights leave of a GPU."""
+        return self.config.cache_memory or (None if self.config.on_gpu else CPU_ARENA_BYTES)
+
+    def capacity(self, arena_bytes: int) -> Capacity:
+        pages = min(arena_bytes // self.page_bytes, 2**31 * ADDRESS_UNIT // self.page_size)
+        tokens, needed = pages * PAGE_TOKENS, self.config.max_model_len or 1
+        if tokens < needed:
+            raise ValueError(
+                f"a sequence of {needed} tokens needs "
+                f"{math.ceil(needed / PAGE_TOKENS) * self.page_bytes:,} bytes of cache, and there "
+                f"are {max(arena_bytes, 0):,}; raise --cache-memory or lower --max-model-len"
+            )
+        return Capacity(pages, self.page_bytes, min(self.context, tokens))
+
+    @property
+    def workspace_bytes(self) -> int:
+        """A generous bound on what a GPU needs beside its weights and arena."""
+        config, spec = self.config, self.spec
+        widest = max(sum(m.local_width(self.shard) for m in p.modules) for p in spec.projections)
+        row = (4 * spec.hidden.width + 3 * widest) * self.dtype.itemsize + 2 * 3 * MAX_RANK * 4
+        sampling = max(config.max_num_seqs, HEAD_ROWS) * spec.vocabulary.width * 48
+        tables = (
+            4 * config.adapter_slots * self.layout.row_size + 5 * config.max_num_seqs * self.context
+        )
+        graphs_and_libraries = GIB
+        return config.token_budget * row + sampling + tables + graphs_and_libraries
+
+    def _dtype_name(self) -> str:
+        if self.config.dtype != "auto":
+            return self.config.dtype
+        if not self.config.on_gpu:
+            # A CPU only stores this type and computes in float32, so precision matters, not range.
+            return "float16"
+        return "float16" if self.spec.dtype == "float16" else "bfloat16"

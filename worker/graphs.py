@@ -1,0 +1,91 @@
+"""Decode steps as CUDA graphs: two for each batch size, with adapters and without.
+
+A graph's launches depend on its bucket alone. Whatever varies is read from fixed tables, and each
+step rewrites their whole extent. Without a GPU a plain call stands in for the replay.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lora.pool import AdapterPool, tile_height, tile_rows
+from worker.backend import Backend
+from worker.model import Batch
+from worker.tables import Rows, SeatTables
+
+logger = logging.getLogger("polyrank")
+
+LARGEST_BUCKET = 512  # beyond it a step is long enough to hide its launches
+
+
+@dataclass(frozen=True)
+class Graph:
+    batch: Batch
+    replay: Callable[[], object]
+
+
+def bucket(rows: int) -> int:
+    """1, 2, 4, 8, 16, 24, 32, then steps of 16 up to 128 and of 32 beyond."""
+    if rows <= 8:
+        return 1 << (rows - 1).bit_length()
+    step = 8 if rows <= 32 else 16 if rows <= 128 else 32
+    return -(-rows // step) * step
+
+
+class DecodeGraphs:
+    def __init__(
+        self,
+        forward: Callable[[Batch], Tensor],
+        tables: SeatTables,
+        pool: AdapterPool,
+        backend: Backend,
+        hidden_width: int,
+    ) -> None:
+        self._forward, self._backend = forward, backend
+        self.most_rows = min(len(tables.slots), LARGEST_BUCKET)
+        sizes = sorted({bucket(rows) for rows in range(1, self.most_rows + 1)}, reverse=True)
+        self._hidden = torch.empty(
+            sizes[0], hidden_width, dtype=backend.computed, device=backend.device
+        )
+        # Largest first and in one pool, so that the smaller graphs reuse its memory.
+        self._memory = torch.cuda.graph_pool_handle() if backend.on_gpu else None
+        logger.info("Capturing %d decode graphs", 2 * len(sizes))
+        self._graphs = {}
+        for size in sizes:
+            for adapted in (True, False):
+                tiles = backend.upload(np.zeros((size, 3), np.int32))
+                batch = Batch(tables.padding(size), pool.open_batch(tiles, adapted))
+                self._graphs[size, adapted] = Graph(batch, self._capture(batch, size))
+
+    def __call__(self, rows: Rows) -> Tensor:
+        """The hidden states of a step in which every sequence has one row."""
+        size = bucket(len(rows))
+        tiles = tile_rows(rows.slots, tile_height(size))
+        graph = self._graphs[size, len(tiles) > 0]
+        for table, values, padding in (
+            (graph.batch.attention.seats, rows.seats, 0),
+            (graph.batch.attention.positions, rows.positions, -1),
+            (graph.batch.lora.tiles.table, tiles, 0),
+        ):
+            padded = np.full(table.shape, padding, np.int32)
+            padded[: len(values)] = values
+            table.copy_(self._backend.upload(padded))
+        graph.replay()
+        return self._hidden[: len(rows)]
+
+    def _capture(self, batch: Batch, size: int) -> Callable[[], object]:
+        def run() -> None:
+            self._hidden[:size] = self._forward(batch)
+
+        if not self._backend.on_gpu:
+            return run
+        run()  # kernels are compiled and communicators opened outside the capture
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread polls events meanwhile, which must not spoil the capture.
+        with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
+            run()
+        return graph.replay

@@ -1,0 +1,84 @@
+"""Bringing adapters into the arena, off the step loop: from the host tier, or else from disk."""
+
+import threading
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from lora.files import read_plan
+from lora.packing import Image, pack
+from lora.pool import AdapterPool
+from worker.backend import Backend
+from worker.messages import Adapter
+from worker.step import Load, Loaded
+
+THREADS = 4  # so that a slow read does not hold up a quick one
+
+
+class HostTier:
+    """The most recently used images that fit in a number of bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.size = limit, 0
+        self._images: OrderedDict[str, Image] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def take(self, digest: str) -> Image | None:
+        with self._lock:
+            if image := self._images.pop(digest, None):
+                self.size -= image.nbytes
+            return image
+
+    def put(self, digest: str, image: Image) -> None:
+        if image.nbytes > self.limit:
+            return
+        with self._lock:
+            self._images[digest] = image
+            self.size += image.nbytes
+            while self.size > self.limit:
+                self.size -= self._images.popitem(last=False)[1].nbytes
+
+
+class Loader:
+    """Runs each `Load` on a thread, and sends rank 0 one `Loaded` for it."""
+
+    def __init__(
+        self, pool: AdapterPool, backend: Backend, host_bytes: int, reports: Connection
+    ) -> None:
+        self.host_tier = HostTier(host_bytes)
+        self._pool, self._backend, self._reports = pool, backend, reports
+        self._stream = torch.cuda.Stream(backend.device) if backend.on_gpu else None
+        self._threads = ThreadPoolExecutor(THREADS, "loader")
+        self._sending = threading.Lock()
+
+    def start(self, load: Load) -> None:
+        # Steps that are already queued on the device may still use these pages or this slot.
+        self._threads.submit(self._run, load, self._backend.fence())
+
+    def _run(self, load: Load, fence: torch.cuda.Event | None) -> None:
+        error = ""
+        try:
+            if self._stream is None or fence is None:
+                self._install(load)
+            else:
+                with torch.cuda.device(self._backend.device), torch.cuda.stream(self._stream):
+                    self._stream.wait_event(fence)
+                    self._install(load)
+                    self._stream.synchronize()
+        except Exception as cause:  # it must reach the requests that wait, whatever it is
+            error = f"{type(cause).__name__}: {cause}"
+        with self._sending:
+            self._reports.send(Loaded(load.adapter.digest, error))
+
+    def _install(self, load: Load) -> None:
+        image = self.host_tier.take(load.adapter.digest) or self._read(load.adapter)
+        self._pool.install(load.slot, image, load.pages)
+        self.host_tier.put(load.adapter.digest, image)
+
+    def _read(self, adapter: Adapter) -> Image:
+        folder, layout = Path(adapter.folder), self._pool.layout
+        plan = read_plan(folder, layout.projections)
+        return pack(folder, plan, layout, self._backend.stored, pinned=self._backend.on_gpu)

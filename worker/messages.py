@@ -1,0 +1,101 @@
+"""What an engine and its client say to each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+PAGE_TOKENS = 16
+
+Finish = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """One version of an adapter. Its folder must not change while a request holds it."""
+
+    digest: str
+    folder: str
+    pages: int
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 16
+    min_tokens: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
+    seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence to generate."""
+
+    id: str
+    prompt: list[int]
+    adapter: Adapter | None
+    sampling: Sampling
+    priority: int = 0  # lower goes first
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True)
+class Abort:
+    id: str
+
+
+@dataclass(frozen=True)
+class Ping:
+    """Asks for `Stats`. The step loop itself answers, which shows that it is turning."""
+
+
+class Logprobs(NamedTuple):
+    """The model's own view of one position, before temperature and penalties."""
+
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+
+class Update(NamedTuple):
+    """One more token of a request, or with `error`, the reason why there will be none."""
+
+    id: str
+    token: int = -1
+    finish: Finish | None = None
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # with the first token; from position 1 on
+    cached_tokens: int = 0
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    pages: int
+    page_bytes: int
+    max_model_len: int
+
+    def room(self, adapter: Adapter | None) -> int:
+        """The most tokens, prompt and output together, that fit beside an adapter."""
+        free = self.pages - (adapter.pages if adapter else 0)
+        return min(self.max_model_len, free * PAGE_TOKENS)
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    pages: int
+    kv_pages: int  # held by running sequences
+    adapter_pages: int
+    batch_adapters: int  # distinct adapters in the last step, with the base as one
+    preemptions: int

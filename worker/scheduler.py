@@ -1,0 +1,213 @@
+"""Continuous batching: who runs in each step, and on which pages. No tensors and no clock.
+
+Steps run in the order in which they are planned. So a page may be read by the very step that
+writes it, and may be given away while the last step that used it is still in flight.
+"""
+
+from bisect import insort
+from collections import deque
+from itertools import count
+
+from worker.messages import PAGE_TOKENS, Capacity, Request, Stats, Update
+from worker.pages import Pages
+from worker.residency import Residency
+from worker.sequence import Sequence
+from worker.step import NOT_FINITE, Chunk, Outcome, Seating, Step
+
+PATIENCE = 64  # steps for which a request that waits for adapter room may be overtaken
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, seats: int, slots: int, token_budget: int) -> None:
+        self.capacity = capacity
+        self.token_budget = token_budget
+        self.pages = Pages(capacity.pages)
+        self.adapters = Residency(self.pages, slots)
+        self.sequences: dict[str, Sequence] = {}
+        self.running: list[Sequence] = []  # both are sorted, most urgent first
+        self.waiting: list[Sequence] = []
+        self._free_seats = list(reversed(range(seats)))
+        self._in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
+        self._now, self._serials = 0, count()
+        self._preemptions = self._batch_adapters = 0
+        # The step being planned:
+        self._step, self._budget = Step(), 0
+        self._batch: list[tuple[Sequence, Chunk]] = []
+
+    def add(self, request: Request) -> None:
+        """Queue a request. One that is accepted can always finish, if need be alone."""
+        needed = len(request.prompt) + request.sampling.max_tokens
+        room = self.capacity.room(request.adapter)
+        if not 0 < len(request.prompt) < needed <= room:
+            raise ValueError(
+                f"a request needs a prompt, an output, and at most {room} tokens in all"
+            )
+        sequence = self.sequences[request.id] = Sequence(request, self._now, next(self._serials))
+        insort(self.waiting, sequence)
+
+    def abort(self, request_id: str) -> None:
+        if sequence := self.sequences.get(request_id):
+            self._end(sequence)
+
+    def loaded(self, digest: str, error: str) -> list[Update]:
+        """Take note that every rank is done with a load."""
+        if not error:
+            self.adapters.loaded(digest)
+            return []
+        users = [s for s in self.running if s.adapter is self.adapters.residents[digest]]
+        updates = [self._fail(user, f"the adapter could not be loaded: {error}") for user in users]
+        self.adapters.evict(digest)
+        return updates
+
+    def schedule(self) -> Step:
+        """Plan a step. If it has chunks, its outcome is owed to `complete`, in order."""
+        self._step, self._batch, self._budget = Step(), [], self.token_budget
+        self._now += 1
+        preemptions = self._preemptions
+        # Decoding goes first, so that a long prompt stalls no stream. Preemption shortens the list
+        # only from the end, which this loop has not reached.
+        for sequence in self.running:
+            decoding = sequence.length - sequence.computed == 1
+            if decoding and sequence.runnable and self._budget and self._grow(sequence):
+                self._run(sequence)
+        for sequence in self.running:
+            if sequence.length - sequence.computed > 1 and sequence.runnable and self._budget:
+                self._run(sequence)
+        if self._preemptions == preemptions:
+            self._admit()
+        if self._batch:
+            self._batch.sort(key=lambda entry: entry[0].slot)  # rows of one adapter lie together
+            self._step.chunks = [chunk for _, chunk in self._batch]
+            self._batch_adapters = len({sequence.slot for sequence, _ in self._batch})
+            self._in_flight.append(self._batch)
+        return self._step
+
+    def complete(self, outcome: Outcome) -> list[Update]:
+        """Take the outcome of the oldest step in flight."""
+        updates = []
+        for sequence, chunk in self._in_flight.popleft():
+            if sequence.done:
+                continue
+            if chunk.scored:
+                sequence.prompt_logprobs[chunk.start :] = outcome.prompt_logprobs[chunk.seat]
+            if not chunk.samples:
+                continue
+            if (token := outcome.tokens[chunk.seat]) == NOT_FINITE:
+                updates.append(
+                    self._fail(sequence, "the model's output overflowed; try another --dtype")
+                )
+                continue
+            updates.append(sequence.append(token, outcome.logprobs.get(chunk.seat)))
+            if updates[-1].finish:
+                self._end(sequence)
+        return updates
+
+    def stats(self) -> Stats:
+        held = self.adapters.held_pages
+        return Stats(
+            running=len(self.running),
+            waiting=len(self.waiting),
+            pages=self.pages.count,
+            kv_pages=self.pages.count - self.pages.available - held,
+            adapter_pages=held,
+            batch_adapters=self._batch_adapters,
+            preemptions=self._preemptions,
+        )
+
+    def _admit(self) -> None:
+        index = 0
+        while index < len(self.waiting) and self._free_seats and self._budget:
+            sequence = self.waiting[index]
+            adapter = sequence.request.adapter
+            if adapter and not self.adapters.within_share(adapter):
+                if self._now - sequence.arrival > PATIENCE:
+                    return
+                index += 1
+            elif sequence.pending or not self._seat(sequence):
+                return
+            else:
+                insort(self.running, self.waiting.pop(index))
+                if sequence.runnable:
+                    self._run(sequence)
+
+    def _seat(self, sequence: Sequence) -> bool:
+        """Give a sequence its seat, its adapter and pages for all its tokens, or nothing."""
+        request = sequence.request
+        # The last token is always run, for its logits; so is every position that is to be scored.
+        reusable = 0 if sequence.scores_prompt else (sequence.length - 1) // PAGE_TOKENS
+        hits = self.pages.find(map(sequence.page_key, range(reusable)))
+        fresh = -(-sequence.length // PAGE_TOKENS) - len(hits)
+        revived = sum(self.pages.users[page] == 0 for page in hits)
+        if fresh + revived > self.adapters.spare_pages(request.adapter):
+            return False
+        self.pages.retain(hits)
+        if request.adapter:
+            sequence.adapter = self.adapters.acquire(request.adapter, self._step.loads)
+        sequence.seat = seat = self._free_seats.pop()
+        sequence.published, sequence.computed = len(hits), len(hits) * PAGE_TOKENS
+        if sequence.generated == 0:
+            sequence.cached_tokens = sequence.computed
+        self._attach(sequence, hits + self.adapters.allocate(fresh))
+        self._step.seatings.append(
+            Seating(
+                seat, sequence.slot, list(sequence.tokens), len(request.prompt), request.sampling
+            )
+        )
+        return True
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Make room for one more position, by preempting the least urgent if need be."""
+        if sequence.computed < len(sequence.pages) * PAGE_TOKENS:
+            return True
+        while self.adapters.spare_pages() == 0:
+            victim = self.running[-1]
+            self._unseat(victim)
+            insort(self.waiting, victim)
+            self._preemptions += 1
+            if victim is sequence:
+                return False
+        self._attach(sequence, self.adapters.allocate(1))
+        return True
+
+    def _attach(self, sequence: Sequence, pages: list[int]) -> None:
+        assert sequence.seat is not None
+        for index, page in enumerate(pages, len(sequence.pages)):
+            self._step.page_edits.append((sequence.seat, index, page))
+        sequence.pages += pages
+
+    def _run(self, sequence: Sequence) -> None:
+        assert sequence.seat is not None
+        start = sequence.computed
+        rows = min(sequence.length - start, self._budget)
+        samples = start + rows == sequence.length
+        scored = rows - samples if sequence.scores_prompt else 0
+        self._batch.append((sequence, Chunk(sequence.seat, start, rows, samples, scored)))
+        self._budget -= rows
+        sequence.computed += rows
+        sequence.pending += samples
+        while sequence.published < min(sequence.computed, len(sequence.tokens)) // PAGE_TOKENS:
+            index = sequence.published
+            self.pages.publish(sequence.pages[index], sequence.page_key(index))
+            sequence.published += 1
+
+    def _unseat(self, sequence: Sequence) -> None:
+        """The one place where a sequence gives back what it holds."""
+        assert sequence.seat is not None
+        self.running.remove(sequence)
+        self._free_seats.append(sequence.seat)
+        self.pages.release(sequence.pages)
+        if sequence.request.adapter:
+            self.adapters.release(sequence.request.adapter.digest)
+        sequence.seat, sequence.adapter, sequence.pages = None, None, []
+
+    def _end(self, sequence: Sequence) -> None:
+        if sequence.seat is None:
+            self.waiting.remove(sequence)
+        else:
+            self._unseat(sequence)
+        sequence.done = True
+        del self.sequences[sequence.request.id]
+
+    def _fail(self, sequence: Sequence, error: str) -> Update:
+        self._end(sequence)
+        return Update(sequence.request.id, finish="error", error=error)

@@ -1,0 +1,81 @@
+"""A request as the scheduler tracks it."""
+
+import hashlib
+import json
+from array import array
+
+from worker.messages import PAGE_TOKENS, Finish, Logprobs, Request, Update
+from worker.residency import Resident
+from lora.directory import NO_ADAPTER
+
+PRIORITY_STEPS = 1000  # one level of priority is worth this long a wait, so none starves
+
+
+class Sequence:
+    def __init__(self, request: Request, now: int, serial: int) -> None:
+        self.request = request
+        self.arrival = now
+        self.order = now + request.priority * PRIORITY_STEPS, serial
+        self.tokens = list(request.prompt)
+        self.pending = 0  # tokens that were sampled on the device and are not read back yet
+        self.prompt_logprobs: list[Logprobs] = []
+        self.cached_tokens = 0
+        self.done = False
+        # What it holds while it runs:
+        self.seat: int | None = None
+        self.adapter: Resident | None = None
+        self.pages: list[int] = []
+        self.computed = 0  # positions whose KV is written, or will be by a launched step
+        self.published = 0  # pages that the prefix cache knows of
+        self._keys: list[bytes] = []
+
+    def __lt__(self, other: "Sequence") -> bool:
+        return self.order < other.order
+
+    @property
+    def slot(self) -> int:
+        return self.adapter.slot if self.adapter else NO_ADAPTER
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.pending
+
+    @property
+    def generated(self) -> int:
+        return self.length - len(self.request.prompt)
+
+    @property
+    def runnable(self) -> bool:
+        loaded = self.adapter is None or self.adapter.ready
+        return loaded and self.generated < self.request.sampling.max_tokens
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.sampling.prompt_logprobs is not None and self.generated == 0
+
+    def page_key(self, index: int) -> bytes:
+        """A digest of all that a page's KV depends on: the adapter, and every token up to its end."""
+        while (known := len(self._keys)) <= index:
+            tokens = array("i", self.tokens[known * PAGE_TOKENS : (known + 1) * PAGE_TOKENS])
+            before = self._keys[-1] if self._keys else self._seed()
+            self._keys.append(hashlib.sha256(before + tokens.tobytes()).digest())
+        return self._keys[index]
+
+    def append(self, token: int, logprobs: Logprobs | None) -> Update:
+        """Take a token that was read back."""
+        sampling = self.request.sampling
+        self.tokens.append(token)
+        self.pending -= 1
+        count = len(self.tokens) - len(self.request.prompt)
+        finish: Finish | None = "length" if count == sampling.max_tokens else None
+        if token in sampling.stop_tokens:
+            finish = "stop"
+        scores = (
+            self.prompt_logprobs if count == 1 and sampling.prompt_logprobs is not None else None
+        )
+        return Update(self.request.id, token, finish, logprobs, scores, self.cached_tokens)
+
+    def _seed(self) -> bytes:
+        adapter = self.request.adapter
+        identity = json.dumps([adapter and adapter.digest, self.request.cache_salt])
+        return hashlib.sha256(identity.encode()).digest()

@@ -1,0 +1,61 @@
+"""One step as rank 0 broadcasts it, and what comes of it. Ranks keep the rest by seat."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from worker.messages import Adapter, Logprobs, Sampling
+
+NOT_FINITE = -1  # in place of a token, when the logits were not finite
+
+
+class Load(NamedTuple):
+    adapter: Adapter
+    slot: int
+    pages: list[int]
+
+
+class Loaded(NamedTuple):
+    """One rank's report on a `Load`."""
+
+    digest: str
+    error: str
+
+
+class Seating(NamedTuple):
+    """A sequence takes a seat: a row of the tables that each rank keeps on its device."""
+
+    seat: int
+    slot: int
+    tokens: list[int]
+    prompt_length: int
+    sampling: Sampling
+
+
+class Chunk(NamedTuple):
+    """Consecutive positions of one sequence to run."""
+
+    seat: int
+    start: int
+    rows: int
+    samples: bool  # whether its last row yields a token
+    scored: int  # how many of its first rows report the next prompt token's log-probability
+
+
+@dataclass
+class Step:
+    loads: list[Load] = field(default_factory=list)
+    seatings: list[Seating] = field(default_factory=list)
+    page_edits: list[tuple[int, int, int]] = field(default_factory=list)  # seat, index, page
+    chunks: list[Chunk] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.loads or self.seatings or self.page_edits or self.chunks)
+
+
+@dataclass
+class Outcome:
+    """What a step computed, by seat."""
+
+    tokens: dict[int, int] = field(default_factory=dict)
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
