@@ -1,0 +1,113 @@
+"""Running a response's jobs side by side, and turning their updates into text."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from cluster.api.errors import ApiError
+from cluster.api.jobs import Job
+from cluster.api.schema import CompletionBody, GenerationBody
+from cluster.api.text import Detokenizer, StopFilter
+from cluster.engines import Engines
+from cluster.tokenizer import Tokenizer
+from worker.messages import Finish, Logprobs, Update
+
+
+@dataclass
+class Delta:
+    """What one choice has gained since it was last reported."""
+
+    index: int
+    job: Job
+    first: bool
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)  # where each token's text begins
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] | None = None
+    finish: Finish | None = None
+
+
+class Choice:
+    def __init__(self, index: int, job: Job, body: GenerationBody, tokenizer: Tokenizer) -> None:
+        self.job, self._body = job, body
+        self.replica = ""
+        self.generated = self.cached = 0
+        self.finished = self.unreported = False
+        # A completion carries on from its prompt's text; a chat message starts afresh.
+        context = job.request.prompt if isinstance(body, CompletionBody) else []
+        self._detokenizer = Detokenizer(tokenizer, context, body.skip_special_tokens)
+        self._filter = StopFilter(body.stop, body.include_stop_str_in_output)
+        self._delta = Delta(index, job, first=True)
+
+    def add(self, update: Update) -> None:
+        if update.finish == "error":
+            raise ApiError(update.error, status=500)
+        delta, finish, text = self._delta, update.finish, ""
+        if self.generated == 0:
+            delta.prompt_logprobs, self.cached = update.prompt_logprobs, update.cached_tokens
+        if self._body.max_tokens == 0:
+            finish = "length"
+        else:
+            self.generated += 1
+            delta.tokens.append(update.token)
+            delta.offsets.append(self._detokenizer.length)
+            delta.logprobs += [update.logprobs] if update.logprobs else []
+            if finish != "stop" or self._body.include_stop_str_in_output:
+                text = self._detokenizer.push(update.token)
+        if finish:
+            text += self._detokenizer.flush()
+        delta.text += self._filter.push(text, armed=self.generated >= self._body.min_tokens)
+        delta.finish = "stop" if self._filter.stopped else finish
+        if delta.finish:
+            delta.text += self._filter.flush()
+        self.finished, self.unreported = delta.finish is not None, True
+
+    def take(self) -> Delta:
+        delta, self._delta = self._delta, Delta(self._delta.index, self.job, first=False)
+        self.unreported = False
+        return delta
+
+
+async def run(
+    choices: list[Choice], engines: Engines, body: GenerationBody
+) -> AsyncGenerator[list[Delta]]:
+    """The choices' news: all at the end, or if streamed, as fast as the reader takes it.
+
+    One choice's failure, or closing this generator, aborts all that still run.
+    """
+    news = asyncio.Event()
+    incremental = body.stream or bool(body.stop)  # stop strings are found here, not in the engine
+
+    async def follow(choice: Choice) -> None:
+        async with aclosing(engines.generate(choice.job.request, incremental)) as stream:
+            async for replica, updates in stream:
+                choice.replica = replica
+                news.set()
+                for update in updates:
+                    choice.add(update)
+                    if choice.finished:
+                        return
+
+    def on_end(task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            errors.append(error)
+            news.set()
+
+    errors: list[BaseException] = []
+    tasks = [asyncio.create_task(follow(choice)) for choice in choices]
+    for task in tasks:
+        task.add_done_callback(on_end)
+    try:
+        while not all(choice.finished and not choice.unreported for choice in choices):
+            await news.wait()
+            news.clear()
+            if errors:
+                raise errors[0]
+            due = body.stream or all(choice.finished for choice in choices)
+            if due and (deltas := [choice.take() for choice in choices if choice.unreported]):
+                yield deltas
+    finally:
+        for task in tasks:
+            task.cancel()

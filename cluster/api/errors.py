@@ -1,0 +1,66 @@
+"""Every failure as OpenAI's error object."""
+
+import json
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from cluster.catalogue import UnknownModelError
+from cluster.engines import UnavailableError
+from lora.refusal import RefusedError
+
+
+class ApiError(Exception):
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param, self.status = param, status
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body that report an exception."""
+    message, param, code = str(error), None, None
+    match error:
+        case ApiError():
+            status, param = error.status, error.param
+        case RefusedError():
+            status, code, message = 400, "adapter_refused", f"the adapter is refused: {error}"
+        case UnknownModelError():
+            status, code = 404, "model_not_found"
+        case UnavailableError():
+            status = 503
+        case HTTPException():
+            status, message = error.status_code, error.detail
+        case RequestValidationError():
+            status, (message, param) = 400, _first_problem(error)
+        case _:
+            status, message = 500, "internal error; the server's log has the cause"
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def report_errors(app: FastAPI) -> None:
+    async def respond(_: Request, error: Exception) -> Response:
+        status, body = describe(error)
+        return Response(json.dumps(body), status, media_type="application/json")
+
+    for kind in (
+        ApiError, RefusedError, UnknownModelError, UnavailableError, HTTPException,
+        RequestValidationError, Exception,
+    ):  # fmt: skip
+        app.add_exception_handler(kind, respond)
+
+
+def _first_problem(error: RequestValidationError) -> tuple[str, str | None]:
+    problem = error.errors()[0]
+    path, message = problem["loc"][1:], problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "json_invalid":
+        return f"the body is not valid JSON: {problem['ctx']['error']}", None
+    if not path and problem["type"] != "value_error":
+        return "the body must be a JSON object, sent as Content-Type: application/json", None
+    if not path:
+        return message, None
+    if problem["type"] == "extra_forbidden":
+        message = "this field is not supported"
+    return f"{'.'.join(map(str, path))[:200]}: {message}", str(path[0])[:200]

@@ -1,0 +1,74 @@
+"""Tokens to text, a little at a time. Whole and streamed answers both come through here."""
+
+import os
+from collections.abc import Sequence
+
+from cluster.tokenizer import REPLACEMENT, Tokenizer
+
+CONTEXT = 6  # tokens of the prompt, enough to decode the first output token in its place
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours, so each is decoded after the ones before it."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool
+    ) -> None:
+        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+        self._before, self._unread = list(prompt[-CONTEXT:]), list[int]()
+        self.length = 0  # of the text so far
+
+    def push(self, token: int) -> str:
+        """The text that this token completes. Part of a character waits for the rest."""
+        self._unread.append(token)
+        text = self._new_text()
+        return "" if text.endswith(REPLACEMENT) else self._advance(text)
+
+    def flush(self) -> str:
+        return self._advance(self._new_text())
+
+    def _new_text(self) -> str:
+        before = self._tokenizer.decode(self._before, self._skip)
+        after = self._tokenizer.decode(self._before + self._unread, self._skip)
+        return after[len(os.path.commonprefix([before, after])) :]
+
+    def _advance(self, text: str) -> str:
+        if text:  # a token with no text is no context: the next would lose its leading space
+            self._before = self._unread
+        self._unread = []
+        self.length += len(text)
+        return text
+
+
+class StopFilter:
+    """Passes text on up to the first stop string, and holds back what may begin one."""
+
+    def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
+        self._stops, self._keep_stop = stops, keep_stop
+        self._held = ""
+        self.stopped = False
+
+    def push(self, text: str, armed: bool = True) -> str:
+        """Unless `armed`, a stop string that this text completes does not count."""
+        seen, text = len(self._held), self._held + text
+        hits = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if armed and (at := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
+        ]
+        if hits:
+            end, start = min(hits)  # the first to be complete
+            self.stopped, self._held = True, ""
+            return text[: end if self._keep_stop else start]
+        safe = min((self._partial_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    @staticmethod
+    def _partial_start(text: str, stop: str) -> int:
+        starts = range(max(0, len(text) - len(stop) + 1), len(text))
+        return next((at for at in starts if stop.startswith(text[at:])), len(text))

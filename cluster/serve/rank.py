@@ -1,0 +1,48 @@
+"""The Ray actor that holds one rank. Ray starts and watches it, and carries none of its steps."""
+
+import logging
+import os
+import sys
+
+import ray
+
+from worker.config import EngineConfig
+from worker.link import Address, Door
+
+
+class RankActor:
+    def place(self) -> tuple[str, str | None]:
+        """This rank's node, and its GPU there."""
+        gpus = ray.get_gpu_ids()
+        return ray.get_runtime_context().get_node_id(), str(gpus[0]) if gpus else None
+
+    def open_door(self) -> Address:
+        self._door = Door(ray.util.get_node_ip_address())
+        return self._door.address
+
+    def run(
+        self, config: EngineConfig, rank: int, address: Address, gpus: list[str], sharers: int
+    ) -> None:
+        """Serve until the group breaks up. `gpus` are the group's on this node."""
+        own_gpu = self.place()[1]
+        if own_gpu is not None:  # NCCL needs to see its peers, to reach them directly
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        # Imported late: CUDA reads that variable once, and a replica should not load torch at all.
+        from worker import rank as loops
+
+        if own_gpu is None:
+            loops.use_threads(max(1, _node_cores() // sharers))
+        else:
+            loops.use_gpu(gpus.index(own_gpu))
+        if rank == 0:
+            logger = logging.getLogger("polyrank")
+            logger.addHandler(logging.StreamHandler(sys.stderr))  # Ray passes it on to the driver
+            logger.setLevel(logging.INFO)
+            loops.lead(config, self._door)
+        else:
+            loops.follow(config, rank, address)
+
+
+def _node_cores() -> int:
+    here = ray.get_runtime_context().get_node_id()
+    return next(int(node["Resources"]["CPU"]) for node in ray.nodes() if node["NodeID"] == here)

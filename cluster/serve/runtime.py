@@ -1,0 +1,66 @@
+"""Starting a private Ray, or joining a cluster. Ray is imported only once its environment is set."""
+
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+
+OBJECT_STORE_BYTES = 256 << 20  # only requests pass through it
+
+
+def private_environment(folder: Path) -> dict[str, str]:
+    """Variables that keep a Ray, whose files go in `folder`, from contacting any other machine."""
+    home, real_home = folder / "home", Path.home()
+    (home / ".ray").mkdir(parents=True)
+    (home / ".ray" / "auth_token").write_text(secrets.token_hex())
+    # Ray asks the cloud metadata services who it is, unless this file exists. There is no switch.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    users_own = {
+        "XDG_CACHE_HOME": str(real_home / ".cache"),  # models, the hub token and compiled kernels
+        "TRITON_HOME": str(real_home),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    return {name: os.environ.get(name, value) for name, value in users_own.items()} | {
+        "HOME": str(home),
+        "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's own use of Ray
+        "RAY_TMPDIR": str(folder),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address is loopback, with no probe
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
+@contextmanager
+def ray_session(address: str | None) -> Iterator[Path]:
+    """Join the Ray at `address`, or else start one. Yields a folder that goes when it does."""
+    # Ray's sockets lie in this folder, and their paths must be short, which $TMPDIR may not be.
+    # Ray also puts the working folder first on its workers' import path, so that must be clean.
+    with (
+        tempfile.TemporaryDirectory(
+            prefix="polyrank-", dir="/tmp", ignore_cleanup_errors=True
+        ) as name,
+        chdir(name),
+    ):
+        options = {}
+        if address is None:
+            os.environ.update(private_environment(Path(name)))
+            options = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES}
+        import ray
+
+        try:
+            ray.init(address or "local", logging_level=logging.ERROR, **options)
+            yield Path(name)
+        finally:
+            ray.shutdown()
+
+
+def cluster_gpus() -> int:
+    import ray
+
+    return int(ray.cluster_resources().get("GPU", 0))

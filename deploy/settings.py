@@ -1,0 +1,66 @@
+"""Every setting of `polyrank serve`, defined once. Flags and variables derive from these fields."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from worker.config import Dtype, EngineConfig
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="POLYRANK_", env_ignore_empty=True, extra="forbid", use_attribute_docstrings=True
+    )
+
+    model: Annotated[str, Field(min_length=1)]
+    """The base model: a folder or a hub id."""
+    lora_modules: Annotated[list[str], NoDecode] = []
+    """Adapters to start with, each as NAME=PATH."""
+    lora_dir: Path | None = None
+    """Start with every adapter folder in this one, named after its folder."""
+    served_model_name: str | None = None
+    """The base model's name in the API. By default, MODEL as given."""
+    host: str = "127.0.0.1"
+    """Where to listen. Except on loopback, adapters cannot be loaded or unloaded over HTTP."""
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    """The HTTP port."""
+    address: str | None = None
+    """A Ray cluster to join. By default RAY_ADDRESS, or else a private Ray is started."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto, cpu or cuda. auto takes GPUs if there are any."""
+    dtype: Dtype = "auto"
+    """auto, float32, float16 or bfloat16. auto is the fast choice; float32 is exact throughout."""
+    tensor_parallel_size: PositiveInt = 1
+    """Ranks in each replica."""
+    fully_sharded_loras: bool = False
+    """Split both factors of each adapter among the ranks, for one more small collective."""
+    replicas: PositiveInt = 1
+    """Copies of the model."""
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a sequence. By default the model's limit, or what the arena holds."""
+    max_num_seqs: Annotated[int, Field(ge=1, le=4096)] = EngineConfig.max_num_seqs
+    """The most sequences that a replica runs at once."""
+    max_num_batched_tokens: PositiveInt | None = None
+    """The most tokens in a step. By default 8192 on a GPU and 512 on a CPU."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = (
+        EngineConfig.gpu_memory_utilization
+    )
+    """The share of each GPU to fill, unless --cache-memory is given."""
+    cache_memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    """Each rank's arena for KV and adapters, such as 512MiB. By default 2GiB on a CPU."""
+    host_cache_memory: ByteSize | None = None
+    """Each rank's host tier for adapters. By default 4GiB with a GPU and 512MiB without."""
+    state_dir: Path | None = None
+    """Where copies of adapters are kept. On several nodes, a folder that they all share."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    step_timeout: PositiveFloat = 300
+    """Seconds after which a step counts as hung, and its replica is replaced."""
+
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _split_words(cls, value: Any) -> Any:
+        return shlex.split(value) if isinstance(value, str) else value
