@@ -21,7 +21,8 @@ def _claim_packages() -> None:
     """Import our packages from beside this file. Their names are common, and a user's may lead."""
     for name in ("lora", "worker", "cluster", "deploy"):
         spec = PathFinder.find_spec(name, [str(Path(__file__).absolute().parent)])
-        assert spec is not None and spec.loader is not None
+        if spec is None or spec.loader is None:
+            raise ImportError(f"Polyrank's package {name!r} is missing from beside {__file__}")
         if name not in sys.modules:
             sys.modules[name] = module = module_from_spec(spec)
             spec.loader.exec_module(module)

@@ -47,7 +47,8 @@ class EngineClient:
 
     async def stats(self) -> Stats:
         self.check()
-        self._pings.append(answer := self._loop.create_future())
+        answer: asyncio.Future[Stats] = self._loop.create_future()
+        self._pings.append(answer)
         self._send(Ping())
         return await answer
 

@@ -16,7 +16,7 @@ logger = logging.getLogger("polyrank")
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
-    logger.addHandler(logging.StreamHandler())
+    logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:

@@ -6,6 +6,7 @@ disagree about a width or about which rank holds a row.
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import NamedTuple
 
 
 class Rule(Enum):
@@ -17,8 +18,7 @@ class Rule(Enum):
     PAD = auto()  # split after padding the end
 
 
-@dataclass(frozen=True)
-class Shard:
+class Shard(NamedTuple):
     """One rank's place in its tensor-parallel group."""
 
     rank: int = 0

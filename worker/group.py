@@ -1,6 +1,6 @@
 """The collectives of one tensor-parallel group: NCCL on GPUs, gloo on CPU."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,8 +9,7 @@ from torch import Tensor
 from lora.layout import Shard
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """With no process group, this is a group of one whose collectives do nothing."""
 
     shard: Shard = Shard()

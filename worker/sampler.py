@@ -26,7 +26,7 @@ class Draw(NamedTuple):
 
     @property
     def uniform(self) -> float:
-        """A number in [0, 1) from the seed and the position, so no batch or preemption alters it."""
+        """A number in [0, 1) from the seed and the position alone, whatever the batch."""
         digest = hashlib.blake2b(b"%d %d" % (self.sampling.seed, self.position), digest_size=6)
         return int.from_bytes(digest.digest()) / 2**48
 

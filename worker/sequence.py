@@ -4,9 +4,9 @@ import hashlib
 import json
 from array import array
 
+from lora.directory import NO_ADAPTER
 from worker.messages import PAGE_TOKENS, Finish, Logprobs, Request, Update
 from worker.residency import Resident
-from lora.directory import NO_ADAPTER
 
 PRIORITY_STEPS = 1000  # one level of priority is worth this long a wait, so none starves
 
@@ -54,7 +54,7 @@ class Sequence:
         return self.request.sampling.prompt_logprobs is not None and self.generated == 0
 
     def page_key(self, index: int) -> bytes:
-        """A digest of all that a page's KV depends on: the adapter, and every token up to its end."""
+        """A digest of what a page's KV depends on: the adapter, and every token up to its end."""
         while (known := len(self._keys)) <= index:
             tokens = array("i", self.tokens[known * PAGE_TOKENS : (known + 1) * PAGE_TOKENS])
             before = self._keys[-1] if self._keys else self._seed()

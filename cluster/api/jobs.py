@@ -3,6 +3,7 @@
 import inspect
 import secrets
 from dataclasses import dataclass, replace
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -42,7 +43,7 @@ class JobMaker:
         for text, tokens in self._prompts(body):
             max_tokens = self._max_tokens(body, len(tokens))
             for copy in range(body.n):
-                # Without a seed, equal prompts should still differ; with one, each acts as if alone.
+                # With a seed each prompt acts as if alone; without, equal prompts still differ.
                 stream = len(jobs) if body.seed is None else copy
                 own = replace(sampling, max_tokens=max_tokens, seed=seed + (stream << 65))
                 name = f"{response_id}-{len(jobs)}"
@@ -120,7 +121,7 @@ class JobMaker:
         self._check_tokens(list(body.logit_bias), "logit_bias")
         self._check_tokens(body.stop_token_ids, "stop_token_ids")
         given = body.model_dump(include={*SAMPLING_DEFAULTS}, exclude_none=True)
-        chosen = {"temperature": 1.0} | self.tokenizer.defaults | given
+        chosen: dict[str, Any] = {"temperature": 1.0} | self.tokenizer.defaults | given
         chosen["top_k"] = max(chosen.get("top_k", 0), 0)
         stops = {*body.stop_token_ids, *(() if body.ignore_eos else self.tokenizer.stop_tokens)}
         prompt_logprobs = body.prompt_logprobs

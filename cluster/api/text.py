@@ -1,7 +1,7 @@
 """Tokens to text, a little at a time. Whole and streamed answers both come through here."""
 
-import os
 from collections.abc import Sequence
+from itertools import takewhile
 
 from cluster.tokenizer import REPLACEMENT, Tokenizer
 
@@ -30,7 +30,8 @@ class Detokenizer:
     def _new_text(self) -> str:
         before = self._tokenizer.decode(self._before, self._skip)
         after = self._tokenizer.decode(self._before + self._unread, self._skip)
-        return after[len(os.path.commonprefix([before, after])) :]
+        shared = takewhile(bool, map(str.__eq__, before, after))  # a cut character may be mended
+        return after[sum(shared) :]
 
     def _advance(self, text: str) -> str:
         if text:  # a token with no text is no context: the next would lose its leading space

@@ -35,7 +35,8 @@ def application(config: ServiceConfig) -> serve.Application:
     ingress = serve.deployment(
         serve.ingress()(Ingress), ray_actor_options={"num_cpus": 0}, **COMMON
     )
-    return ingress.bind(config, replicas.bind(config))
+    bound: serve.Application = ingress.bind(config, replicas.bind(config))
+    return bound
 
 
 def start(config: ServiceConfig, host: str, port: int) -> None:

@@ -70,7 +70,7 @@ class Replica:
             ray.kill(rank)
 
     async def _ping(self, step_timeout: float) -> None:
-        """Return once the group is lost. A stopped rank raises nothing, so steps have a deadline."""
+        """Return once the group is lost. A stopped rank raises nothing, hence the deadline."""
         try:
             with suppress(UnavailableError):
                 while True:

@@ -1,4 +1,4 @@
-"""Starting a private Ray, or joining a cluster. Ray is imported only once its environment is set."""
+"""Starting a private Ray, or joining a cluster. Ray is imported after its environment is set."""
 
 import logging
 import os
@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
+from typing import Any
 
 OBJECT_STORE_BYTES = 256 << 20  # only requests pass through it
 
@@ -47,7 +48,7 @@ def ray_session(address: str | None) -> Iterator[Path]:
         ) as name,
         chdir(name),
     ):
-        options = {}
+        options: dict[str, Any] = {}
         if address is None:
             os.environ.update(private_environment(Path(name)))
             options = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES}

@@ -22,8 +22,8 @@ from lora.kernels.simd import (
     load_first,
     next_task,
     prefetch,
-    team,
     serial,
+    team,
     threaded,
     total,
     view,
@@ -50,7 +50,7 @@ def _tables(site: SiteTables, tiles: Tiles) -> tuple[Array, Array, Array, Array,
 def _strip(arena: Array, addresses: View, j: int, col: int, cols: int, strip_width: int) -> View:
     """The strip of `cols` columns whose first element is `[j, col]` of its factor."""
     address = addresses[0][col // strip_width * MAX_STRIPS + j // STRIP_ROWS]
-    return view(arena, address * ADDRESS_UNIT, (cols + ROW_ALIGN - 1) // ROW_ALIGN * ROW_ALIGN)  # type: ignore[no-any-return]
+    return view(arena, address * ADDRESS_UNIT, (cols + ROW_ALIGN - 1) // ROW_ALIGN * ROW_ALIGN)
 
 
 @inline
@@ -113,8 +113,8 @@ def _expand(threads: int, counter: Array, *arguments: Any) -> None:
 
 @serial
 def _expand_tasks(
-    counter: Array, y: Array, low: Array, arena: Array, directory: Array, targets: Array, tiles: Array,
-    strip_width: int,
+    counter: Array, y: Array, low: Array, arena: Array, directory: Array, targets: Array,
+    tiles: Array, strip_width: int,
 ) -> None:  # fmt: skip
     _, modules, max_rank = low.shape
     scaled = np.empty((tiles[:, 2].max(), max_rank), np.float32)

@@ -72,7 +72,7 @@ def _emits(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         # Numba matches a call against the typer's parameters, less the first.
         parameters = list(inspect.signature(emit).parameters.values())[1:]
         typer.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        return intrinsic(typer)  # type: ignore[no-any-return]
+        return intrinsic(typer)
 
     return decorate
 

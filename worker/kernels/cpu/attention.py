@@ -18,9 +18,9 @@ from lora.kernels.simd import (
     as_array,
     inline,
     next_task,
+    serial,
     store_one,
     team,
-    serial,
     threaded,
     view,
 )

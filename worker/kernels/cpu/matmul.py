@@ -1,7 +1,6 @@
 """Base projections over weights that are packed once, at load."""
 
 from dataclasses import dataclass
-
 from typing import Any
 
 import torch

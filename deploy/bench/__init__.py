@@ -1,0 +1,1 @@
+"""Workload W: our server over HTTP, beside PEFT."""

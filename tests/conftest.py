@@ -1,0 +1,29 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+
+from tests.tiny import Zoo
+
+# A bare GPU box has the engine's dependencies and no others.
+collect_ignore = [] if find_spec("ray") and find_spec("pydantic") else ["service"]
+
+torch.set_num_threads(1)  # tiny models only lose by threads
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("interpreted") and torch.cuda.is_available():
+        pytest.skip("with a GPU, Triton kernels are compiled and not interpreted")
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return Zoo(tmp_path_factory.mktemp("zoo"))

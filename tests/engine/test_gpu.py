@@ -1,0 +1,82 @@
+"""What only a GPU can show. The kernels' own GPU tests lie beside their others."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.engine.test_parity import MIX, ask_mix
+from tests.harness import Local, engine_config, parallel
+from tests.tiny import FAMILIES, random_prompt
+from worker.rank import join_group
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("model", FAMILIES)
+def test_whole_models_against_peft(zoo, model):
+    driver = Local(zoo.model(model), device="cuda", max_num_batched_tokens=100)
+    driver.verify(*ask_mix(driver, zoo, model))
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("float16", 0.02), ("bfloat16", 0.15)])
+def test_16_bit_models_against_peft(zoo, dtype, bound):
+    driver = Local(zoo.model("qwen3"), device="cuda", dtype=dtype)
+    for answer in driver.finish(*ask_mix(driver, zoo, "qwen3")):
+        assert driver.errors(answer).mean() < bound
+
+
+def test_graph_replay_equals_eager_as_the_adapter_mix_changes(zoo):
+    def tokens(pipelined):
+        driver, found = Local(zoo.model("llama"), device="cuda", pipelined=pipelined), []
+        for names in (MIX[1:4], [None] * 3, MIX[3:], ["o", None, "o"]):
+            adapters = [zoo.adapter("llama", name) for name in names]
+            answers = [driver.ask(a, random_prompt(9, i), 8 + i) for i, a in enumerate(adapters)]
+            driver.verify(*answers)
+            found += [answer.tokens for answer in answers]
+        return found
+
+    assert tokens(pipelined=True) == tokens(pipelined=False)
+
+
+def test_a_decode_step_never_waits_for_the_device(zoo):
+    driver = Local(zoo.model("llama"), device="cuda")
+    options = {"temperature": 1.0, "top_p": 0.9, "presence_penalty": 1.0, "logit_bias": {3: 1.0}}
+    answer = driver.ask(zoo.adapter("llama", "all-r3"), random_prompt(9), 20, **options)
+    while not answer.updates:
+        driver.step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        readback = driver.engine.runner.launch(driver.scheduler.schedule())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(readback.wait().tokens) == 1
+
+
+def test_the_arena_fills_the_share_of_the_card_that_it_is_given(zoo):
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    share = 1 - (free - (3 << 30)) / total
+    driver = Local(
+        zoo.model("llama"), device="cuda", cache_memory=None, gpu_memory_utilization=share
+    )
+    driver.verify(driver.ask(None, random_prompt(9)))
+    assert 1 << 30 < driver.engine.runner.arena.nbytes < 3 << 30
+
+
+def test_nccl_collectives_are_captured_in_graphs(zoo):
+    group = join_group(engine_config("", device="cuda"), 0, dist.HashStore())
+    driver = Local(zoo.model("llama"), group, device="cuda", fully_sharded_loras=True)
+    try:
+        driver.verify(*ask_mix(driver, zoo, "llama"))
+    finally:
+        driver.engine.runner.graphs = None  # NCCL cannot end while a graph holds its kernels
+        dist.destroy_process_group()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("fully_sharded", [False, True])
+def test_nccl_between_ranks(zoo, fully_sharded):
+    with parallel(
+        zoo.model("qwen3"), 2, device="cuda", fully_sharded_loras=fully_sharded
+    ) as driver:
+        driver.verify(*ask_mix(driver, zoo, "qwen3"))

@@ -1,0 +1,121 @@
+"""Sampling, against transformers' logits processors and OpenAI's published formulas."""
+
+import pytest
+import torch
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from tests.harness import Local
+from tests.tiny import random_prompt, reference_logprobs, reference_model
+from worker.backend import Backend
+from worker.config import EngineConfig
+from worker.messages import Sampling
+from worker.sampler import Draw, Sampler
+from worker.step import Seating
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+PROMPT, OUTPUT = [3, 4, 4], [5, 6, 6, 6]
+LOGITS = torch.randn(24, generator=torch.Generator().manual_seed(1)) * 1.5
+
+
+def frequencies(device, draws=20_000, **fields):
+    backend = Backend.choose(EngineConfig("", device, kernels="reference"), torch.float32)
+    history = backend.upload([[9] * 9, [*PROMPT, *OUTPUT, 7, 7]])  # the sevens are stale
+    samplings = (Sampling(seed=seed, **{"temperature": 1.0} | fields) for seed in range(draws))
+    rows = [Draw(Seating(1, -1, [], len(PROMPT), s), len(PROMPT + OUTPUT)) for s in samplings]
+    tokens = Sampler(backend, history)(LOGITS.repeat(draws, 1).to(device), rows)
+    return tokens.cpu().bincount(minlength=len(LOGITS)) / draws
+
+
+def openai_penalties(frequency, presence):
+    counts = torch.tensor(OUTPUT).bincount(minlength=len(LOGITS))
+    return lambda _, logits: logits - counts * frequency - (counts > 0) * presence
+
+
+def bias(values):
+    return lambda _, logits: logits + torch.tensor([values.get(i, 0) for i in range(len(LOGITS))])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("fields", "processors"),
+    [
+        ({}, []),
+        ({"temperature": 0.5}, [TemperatureLogitsWarper(0.5)]),
+        ({"top_k": 5}, [TopKLogitsWarper(5)]),
+        ({"top_k": 10**12}, []),
+        ({"top_p": 0.7}, [TopPLogitsWarper(0.7)]),
+        ({"top_p": 0.0}, [TopKLogitsWarper(1)]),
+        ({"min_p": 0.2}, [MinPLogitsWarper(0.2)]),
+        (
+            {"temperature": 2.0, "top_k": 12, "top_p": 0.6, "min_p": 0.1},
+            [
+                TemperatureLogitsWarper(2.0),
+                TopKLogitsWarper(12),
+                TopPLogitsWarper(0.6),
+                MinPLogitsWarper(0.1),
+            ],
+        ),
+        ({"repetition_penalty": 0.2}, [RepetitionPenaltyLogitsProcessor(0.2)]),
+        ({"frequency_penalty": -1.0, "presence_penalty": -1.5}, [openai_penalties(-1.0, -1.5)]),
+        ({"logit_bias": {2: 3.0, 0: -100.0}}, [bias({2: 3.0, 0: -100.0})]),
+        ({"min_tokens": 5, "stop_tokens": {0, 1}}, [bias({0: -torch.inf, 1: -torch.inf})]),
+        ({"min_tokens": 4, "stop_tokens": {0, 1}}, []),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+)
+def test_distribution(device, fields, processors):
+    logits = LOGITS[None].clone()
+    for processor in processors:
+        logits = processor(torch.tensor([PROMPT + OUTPUT]), logits)
+    expected, found = logits[0].softmax(0), frequencies(device, **fields)
+    assert not found[expected == 0].any()
+    assert (
+        (found - expected).abs() <= 4.5 * (expected * (1 - expected) / 20_000).sqrt() + 1e-4
+    ).all()
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_greedy_with_repetition_penalty_is_what_generate_gives(zoo, pipelined):
+    model, adapter, prompt = zoo.model("llama"), zoo.adapter("llama", "all-r3"), random_prompt(12)
+    driver = Local(model, pipelined=pipelined)
+    options = {"repetition_penalty": 1.8, "min_tokens": 40, "stop_tokens": frozenset([1])}
+    driver.verify(answer := driver.ask(adapter, prompt, 40, **options))
+    expected = reference_model(model, adapter).generate(
+        torch.tensor([prompt]),
+        max_new_tokens=40,
+        min_new_tokens=40,
+        repetition_penalty=1.8,
+        do_sample=False,
+    )
+    assert prompt + answer.tokens == expected[0].tolist()
+    ranks = reference_logprobs(model, adapter, expected[0].tolist())[-40:].argsort(descending=True)
+    assert [ranks[i, u.logprobs.rank - 1] for i, u in enumerate(answer.updates)] == answer.tokens
+
+
+def test_a_seed_gives_the_same_tokens_alone_and_in_any_batch(zoo):
+    driver, prompt = Local(zoo.model("llama")), random_prompt(12)
+    (alone,) = driver.finish(driver.ask(None, prompt, 30, temperature=1.0, top_p=0.9, seed=7))
+    others = [driver.ask(None, prompt, 30, temperature=1.0, top_k=k, seed=k) for k in range(3)]
+    others.append(driver.ask(None, prompt, 30, presence_penalty=1.0))
+    together = driver.ask(None, prompt, 30, temperature=1.0, top_p=0.9, seed=7)
+    driver.verify(together, *others)
+    assert together.tokens == alone.tokens
+    assert all(other.tokens != alone.tokens for other in others)
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_a_stop_token_is_the_last(zoo, pipelined):
+    driver, prompt = Local(zoo.model("llama"), pipelined=pipelined), random_prompt(12)
+    (free,) = driver.finish(driver.ask(None, prompt, 20))
+    (stopped,) = driver.finish(
+        driver.ask(None, prompt, 20, stop_tokens=frozenset([free.tokens[5]]))
+    )
+    driver.verify(driver.ask(None, [4]))
+    assert stopped.finish == "stop"
+    assert stopped.tokens == free.tokens[: free.tokens.index(free.tokens[5]) + 1]

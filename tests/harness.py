@@ -1,0 +1,164 @@
+"""Driving an engine with no Ray, in this process or as a group of processes."""
+
+import multiprocessing
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+
+from lora.files import checked_digest, read_plan
+from lora.packing import count_pages
+from tests.tiny import TOLERANCE, VOCABULARY, reference_logprobs
+from worker import rank
+from worker.blueprint import Blueprint
+from worker.checkpoint import Checkpoint
+from worker.config import EngineConfig
+from worker.engine import Engine
+from worker.link import Door, connect
+from worker.messages import Adapter, Request, Sampling
+
+
+def engine_config(model, **fields):
+    defaults = {"dtype": "float32", "cache_memory": 4 << 20, "max_num_seqs": 16}
+    return EngineConfig(str(model), **defaults | fields)
+
+
+def describe(folder, blueprint):
+    plan = read_plan(Path(folder), blueprint.spec.projections)
+    return Adapter(checked_digest(Path(folder)), str(folder), count_pages(plan, blueprint.layout))
+
+
+@dataclass
+class Answer:
+    request: Request
+    updates: list = field(default_factory=list)
+
+    @property
+    def tokens(self):
+        return [update.token for update in self.updates]
+
+    @property
+    def finish(self):
+        return self.updates[-1].finish if self.updates else None
+
+
+class Driver:
+    """Subclasses say how a request is sent, and how one step's updates are received."""
+
+    def __init__(self, config):
+        self.config, self.blueprint = config, Blueprint(config)
+        self.answers, self._ids = {}, count()
+
+    def ask(self, adapter, prompt, max_tokens=6, priority=0, cache_salt="", **sampling):
+        sampling = Sampling(max_tokens, **{"logprobs": VOCABULARY} | sampling)
+        if not isinstance(adapter, Adapter | None):
+            adapter = describe(adapter, self.blueprint)
+        request = Request(str(next(self._ids)), prompt, adapter, sampling, priority, cache_salt)
+        self.answers[request.id] = Answer(request)
+        self.send(request)
+        return self.answers[request.id]
+
+    def step(self):
+        for update in self.receive():
+            self.answers[update.id].updates.append(update)
+
+    def finish(self, *answers):
+        for _ in range(20_000):
+            if all(answer.finish for answer in answers):
+                return answers
+            self.step()
+        raise AssertionError("the requests did not finish")
+
+    def errors(self, answer, best_only=False):
+        """How far each reported log-probability is from transformers + PEFT's."""
+        assert answer.finish in ("length", "stop"), answer.updates[-1:]
+        request = answer.request
+        adapter = request.adapter and request.adapter.folder
+        tokens = request.prompt + answer.tokens
+        scores = [*(answer.updates[0].prompt_logprobs or []), *(u.logprobs for u in answer.updates)]
+        if request.sampling.prompt_logprobs is not None:
+            assert len(scores) == len(tokens) - 1
+        expected = reference_logprobs(self.config.model, adapter, tokens)[-len(scores) :]
+        errors = []
+        for token, score, row in zip(
+            tokens[-len(scores) :], scores, expected.tolist(), strict=True
+        ):
+            pairs = score.top if best_only else [(token, score.logprob), *score.top]
+            errors += [abs(logprob - row[other]) for other, logprob in pairs]
+        return torch.tensor(errors)
+
+    def verify(self, *answers):
+        for answer in self.finish(*answers):
+            assert self.errors(answer).max() < TOLERANCE, answer.request.adapter
+
+
+class Local(Driver):
+    def __init__(self, model, group=None, **fields):
+        super().__init__(engine_config(model, **fields))
+        self.engine = Engine(self.blueprint, Checkpoint(str(model)), group)
+        self.scheduler = self.engine.scheduler
+        self.engine.runner.arena.fill_(torch.nan)  # as a recycled page may be
+
+    def send(self, request):
+        self.engine.submit(request)
+
+    def receive(self):
+        updates = self.engine.step()
+        if self.engine.idle and not updates and self.scheduler.sequences:
+            assert wait(self.engine.reports, timeout=60), "the engine is stuck"
+        return updates
+
+    def preload(self, *adapters):
+        """Make adapters resident, so that the next requests start in the same step."""
+        self.finish(*(self.ask(adapter, [2], 1) for adapter in adapters))
+
+
+class Remote(Driver):
+    def __init__(self, config, link):
+        super().__init__(config)
+        self.link = link
+        self.capacity = self.receive()
+
+    def send(self, request):
+        self.link.send(request)
+
+    def receive(self):
+        assert self.link.poll(300), "the group is stuck"
+        return self.link.recv()
+
+
+def _run_rank(config, index, pipe):
+    rank.use_gpu(index) if config.on_gpu else rank.use_threads(1)
+    if index == 0:
+        door = Door("127.0.0.1")
+        pipe.send(door.address)
+        rank.lead(config, door)
+    else:
+        rank.follow(config, index, pipe.recv())
+
+
+@contextmanager
+def parallel(model, size, **fields):
+    """A real group of `size` processes."""
+    config = engine_config(model, tensor_parallel_size=size, **fields)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "worker.kernels.cpu", "lora.kernels.cpu"])
+    pipes = [context.Pipe() for _ in range(size)]
+    ranks = [context.Process(target=_run_rank, args=(config, i, pipes[i][1])) for i in range(size)]
+    for process in ranks:
+        process.start()
+    try:
+        address = pipes[0][0].recv()
+        for pipe, _ in pipes[1:]:
+            pipe.send(address)
+        with connect(address, "client") as link:
+            yield Remote(config, link)
+        for process in ranks:
+            process.join(60)
+            assert process.exitcode == 0, "a rank did not end with its client"
+    finally:
+        for process in ranks:
+            process.kill()

@@ -1,0 +1,116 @@
+"""Rehearse the GPU path without a GPU, and print what was seen as JSON.
+
+The engine runs at a real model's size on torch's meta device, where reading any value is an error.
+Triton's launches are recorded, not run, and then compiled for real cards. This is a program of its
+own because the tests' process has Triton's interpreter switched on.
+"""
+
+import json
+import sys
+from dataclasses import replace
+from multiprocessing import Pipe
+from unittest.mock import patch
+
+import torch
+import triton
+from transformers import AutoConfig
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from worker import runner as runner_module
+from worker.backend import Backend
+from worker.benchmark import LLAMA_8B
+from worker.blueprint import Blueprint
+from worker.config import EngineConfig
+from worker.families import spec_of
+from worker.group import Group
+from worker.messages import Sampling
+from worker.step import Chunk, Seating, Step
+from worker.synthetic import RandomWeights
+
+LAYERS = 32
+EVERY_OPTION = Sampling(
+    min_tokens=900, stop_tokens=frozenset([1]), temperature=0.7, top_p=0.9, top_k=50, min_p=0.1,
+    presence_penalty=1, repetition_penalty=1.1, logit_bias={5: 1}, logprobs=5,
+)  # fmt: skip
+
+
+def rehearse(family, dtype):
+    """The launches of some steps, by the step's name."""
+    launches, steps = [], {}
+
+    def record(kernel, *arguments, grid, warmup, **options):
+        launches.append((kernel, grid, arguments, options))
+
+    config = EngineConfig(
+        "", "cpu", dtype, cache_memory=60 << 30, max_num_seqs=32, kernels="gpu", pipelined=True
+    )
+    blueprint = Blueprint(
+        config, spec=spec_of(AutoConfig.for_model(family, **LLAMA_8B, head_dim=128))
+    )
+    backend = replace(Backend.choose(config, blueprint.dtype), device=torch.device("meta"))
+    with (
+        patch.object(JITFunction, "run", record),
+        patch.object(Backend, "choose", return_value=backend),
+        patch("worker.readback.to_host", torch.clone),
+        patch.object(runner_module, "to_host", torch.clone),
+    ):
+        runner = runner_module.Runner(blueprint, RandomWeights("meta"), Group(), Pipe()[1])
+        runner.pool._max_ranks[:32], runner.pool._sites[:32] = (
+            [16] * 32,
+            [2 ** (4 * LAYERS) - 1] * 32,
+        )
+        for name, slots, rows in [
+            ("prefill", range(16), 512),
+            ("decode base", [-1] * 32, 1),
+            ("decode 1 adapter", [3] * 30, 1),
+            ("decode 32 adapters", range(32), 1),
+        ]:
+            seatings = [
+                Seating(i, slot, [7] * 512, 512, EVERY_OPTION) for i, slot in enumerate(slots)
+            ]
+            chunks = [Chunk(i, 512 - rows, rows, True, 0) for i in range(len(seatings))]
+            launches.clear()
+            runner.launch(Step(seatings=seatings, page_edits=[(0, 0, 9)], chunks=chunks))
+            steps[name] = list(launches)
+    return steps
+
+
+def compile_launch(kernel, arguments, options, target):
+    """Specialise as a real launch would, on the arguments' types, values and alignment."""
+    backend = make_backend(target)
+    bound, specialisation, extra = create_function_from_signature(
+        kernel.signature, kernel.params, backend
+    )(*arguments, **options)
+    parsed, signature, constants, attributes = kernel._pack_args(
+        backend, options, bound, specialisation, extra
+    )
+    source = ASTSource(kernel, signature, constants, attributes)
+    return source.hash(), lambda: triton.compile(source, target=target, options=parsed.__dict__)
+
+
+def main(family, dtype, *architectures):
+    steps, kernels = rehearse(family, dtype), {}
+    for architecture in architectures:
+        target = GPUTarget("cuda", int(architecture), 32)
+        for kernel, _, arguments, options in (launch for step in steps.values() for launch in step):
+            key, build = compile_launch(kernel, arguments, options, target)
+            if (key, architecture) not in kernels:
+                ptx = (compiled := build()).asm["ptx"]
+                kernels[key, architecture] = {
+                    "name": kernel.__name__,
+                    "architecture": architecture,
+                    "shared": compiled.metadata.shared,
+                    "tensor_cores": "mma" in ptx,
+                    "wide_loads": "cp.async.cg" in ptx or "ld.global.v4" in ptx,
+                    "two_byte_loads": "ld.global.b16" in ptx,
+                }
+    grids = {
+        name: [(kernel.__name__, grid) for kernel, grid, *_ in step] for name, step in steps.items()
+    }
+    print(json.dumps({"grids": grids, "kernels": list(kernels.values())}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,112 @@
+"""The paged LoRA kernels against their plain-torch twins, and the twins against `B @ A @ x`."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from lora.directory import NO_ADAPTER, DirectoryLayout
+from lora.files import CONFIG, WEIGHTS, read_plan
+from lora.kernels import reference
+from lora.layout import Axis, Module, Projection, Shard
+from lora.packing import pack
+from lora.pool import AdapterPool, tile_rows
+
+# By slot, each module's rank.
+RANKS = [{"a": 1, "b": 3}, {"b": 24}, {"a": 67, "b": 8}]
+
+
+def write_adapter(folder, projection, ranks):
+    """Returns the dense update."""
+    tensors, updates = {}, []
+    for module in projection.modules:
+        rank = ranks.get(module.name, 0)
+        a, b = (
+            torch.randn(shape).bfloat16()
+            for shape in [(rank, projection.input.width), (module.width, rank)]
+        )
+        if rank:
+            tensors |= {f"{module.name}.lora_A.weight": a, f"{module.name}.lora_B.weight": b}
+        updates.append(b.float() @ a.float() * 0.25 / max(rank, 1))
+    folder.mkdir()
+    config = {
+        "peft_type": "LORA",
+        "lora_alpha": 0.25,
+        "rank_pattern": ranks,
+        "target_modules": list(ranks),
+    }
+    (folder / CONFIG).write_text(json.dumps(config))
+    save_file(tensors, folder / WEIGHTS)
+    return torch.cat(updates)
+
+
+def check(
+    backend, randn, assert_close, tmp_path, widths, page_size, ranks, slots, fixed_tables=False
+):
+    inputs, *outputs = (Axis("", width) for width in widths)
+    projection = Projection(
+        inputs, tuple(Module(n, (axis,)) for n, axis in zip("ab", outputs, strict=True))
+    )
+    layout = DirectoryLayout([projection], Shard(), False, page_size)
+    updates = [write_adapter(tmp_path / str(i), projection, own) for i, own in enumerate(ranks)]
+    folders = [tmp_path / str(slot) for slot in range(len(ranks))]
+    images = [pack(f, read_plan(f, [projection]), layout, backend.stored) for f in folders]
+    free = torch.randperm(sum(len(image.pages) for image in images) + 3).tolist()
+    arena = randn(len(free), page_size, dtype=backend.stored).fill_(torch.nan)
+    pool = AdapterPool(arena, layout, len(ranks), backend.lora_kernels, lambda x: x)
+    for slot, image in enumerate(images):
+        pool.install(slot, image, [free.pop() for _ in image.pages])
+
+    batch = pool.batch(np.array(slots, np.int32), backend.upload)
+    if fixed_tables:
+        table = backend.upload(np.zeros((len(slots), 3)))
+        table[: len(batch.tiles.table)] = batch.tiles.table
+        batch = pool.open_batch(table, adapted=True)
+    x, before = randn(len(slots), widths[0]), randn(len(slots), sum(widths[1:]))
+    found, twin, dense = before.clone(), before.clone(), before.float().cpu().clone()
+    batch.add_to(found, x, 0)
+    pool.kernels = reference
+    batch.add_to(twin, x, 0)
+    for row, slot in enumerate(slots):
+        if slot != NO_ADAPTER:
+            dense[row] += updates[slot] @ x[row].float().cpu()
+    assert_close(twin.cpu(), dense)
+    assert_close(found, twin)
+    base_rows = [slot == NO_ADAPTER for slot in slots]
+    assert torch.equal(found[base_rows], before[base_rows])
+
+
+@pytest.mark.parametrize(
+    ("widths", "page_size"),
+    [((192, 320, 64), 1 << 14), ((75, 9, 131), 512), ((700, 48, 300), 2880)],
+    ids=["aligned", "ragged-and-tiled", "wider-than-a-page-allows"],
+)
+@pytest.mark.parametrize("fixed_tables", [False, True], ids=["eager", "fixed-tables"])
+def test_mixed_ranks(backend, randn, assert_close, tmp_path, widths, page_size, fixed_tables):
+    slots = [2, NO_ADAPTER, *[0] * 19, 1, NO_ADAPTER, 1]
+    check(backend, randn, assert_close, tmp_path, widths, page_size, RANKS, slots, fixed_tables)
+
+
+def test_a_long_prefill(backend, randn, assert_close, tmp_path):
+    slots = [1] * 129 + [NO_ADAPTER] * 300 + [0] * 127
+    check(backend, randn, assert_close, tmp_path, (80, 32, 144), 1 << 14, RANKS, slots)
+
+
+def test_ranks_1_and_512_together(backend, randn, assert_close, tmp_path):
+    ranks = [{"a": 1}, {"a": 512, "b": 511}]
+    check(backend, randn, assert_close, tmp_path, (48, 32, 24), 1024, ranks, [0, 1, 1])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tiles_cover_exactly_the_adapted_rows(seed):
+    draw = np.random.default_rng(seed)
+    slots = np.repeat(draw.integers(-1, 3, 12), draw.integers(1, 40, 12)).astype(np.int32)
+    covered = np.full_like(slots, NO_ADAPTER)
+    for slot, first, count in tile_rows(slots, 16):
+        assert 0 < count <= 16
+        assert slot != NO_ADAPTER
+        assert (covered[first : first + count] == NO_ADAPTER).all()
+        covered[first : first + count] = slot
+    assert (covered == slots).all()

@@ -1,0 +1,145 @@
+"""A real `polyrank serve`, on a real Ray, for tests."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+
+import openai
+import psutil
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.tiny import TOLERANCE, reference_logprobs
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, str(ROOT / "polyrank.py")]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        return placeholder.getsockname()[1]
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not come true in time"
+        time.sleep(0.05)
+    return result
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return found
+
+
+class Live:
+    def __init__(self, process, port, log):
+        self.process, self.port, self._log = process, port, log
+        self.url = f"http://127.0.0.1:{port}/v1"
+        self.client = openai.OpenAI(base_url=self.url, api_key="none", max_retries=0, timeout=120)
+
+    @property
+    def log(self):
+        return Path(self._log).read_text()
+
+    def call(self, path, body=None):
+        """The status and text of a raw request."""
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=60)
+        data = body if isinstance(body, bytes | None) else json.dumps(body)
+        try:
+            connection.request(
+                "POST" if data else "GET", path, data, {"Content-Type": "application/json"}
+            )
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+        finally:
+            connection.close()
+
+    def abandoned(self, path, body):
+        """Send a request, read nothing, and hang up at the end of the `with` block."""
+        connection = HTTPConnection("127.0.0.1", self.port)
+        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        return closing(connection)
+
+    def healthy(self):
+        assert self.process.poll() is None, self.log
+        with suppress(OSError):
+            return self.call("/health")[0] == 200
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.call("/metrics")[1])
+        return sum(
+            sample.value for family in families for sample in family.samples if sample.name == name
+        )
+
+    def load(self, name, path, **fields):
+        return self.call(
+            "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(path)} | fields
+        )
+
+    def unload(self, name):
+        return self.call("/v1/unload_lora_adapter", {"lora_name": name})
+
+    def complete(self, model, prompt, max_tokens=8, extra=(), **fields):
+        """Greedy, of a known length, and with the token ids and their log-probabilities."""
+        extra = {"ignore_eos": True, "return_token_ids": True} | dict(extra)
+        fields = {"temperature": 0, "logprobs": 0} | fields
+        return self.client.completions.create(
+            model=model, prompt=prompt, max_tokens=max_tokens, extra_body=extra, **fields
+        )
+
+    def descendants(self, root=None):
+        return psutil.Process(root or self.process.pid).children(recursive=True)
+
+    def ranks(self, root=None):
+        return [p for p in alive(self.descendants(root)) if "RankActor" in "".join(p.cmdline())]
+
+    def interrupt(self):
+        """As Ctrl-C does, to the whole foreground process group."""
+        os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(60)
+
+
+@contextmanager
+def serving(*arguments, command=COMMAND, cwd=ROOT, env=()):
+    port = free_port()
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "POLYRANK_"))}
+    with tempfile.NamedTemporaryFile("w") as log:
+        process = subprocess.Popen(
+            [*command, "serve", *map(str, arguments), "--port", str(port), "--device", "cpu"],
+            stdout=log, stderr=log, cwd=cwd, env=environment | dict(env), start_new_session=True,
+        )  # fmt: skip
+        live = Live(process, port, log.name)
+        try:
+            eventually(lambda: live.healthy() and "Ready at" in live.log, seconds=600)
+            yield live
+        finally:
+            live.client.close()
+            process.terminate()
+            process.wait(60)
+            print(live.log)
+
+
+def assert_parity(responses, model, adapter, prompt):
+    """A completion, or a stream's chunks, from `Live.complete` against transformers + PEFT."""
+    choices = [
+        response.choices[0]
+        for response in (responses if isinstance(responses, list) else [responses])
+    ]
+    tokens = [token for choice in choices for token in choice.token_ids]
+    found = torch.tensor([value for choice in choices for value in choice.logprobs.token_logprobs])
+    expected = reference_logprobs(model, adapter, prompt + tokens)[-len(tokens) :]
+    assert (found - expected[range(len(tokens)), tokens]).abs().max() < TOLERANCE
+    assert (found - expected.max(1).values).abs().max() < TOLERANCE

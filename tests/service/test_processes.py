@@ -1,0 +1,169 @@
+"""Starting, failing and stopping, on real Rays."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import openai
+import pytest
+
+from cluster.serve.runtime import private_environment
+from deploy.bench.server import Server
+from deploy.bench.workload import Call
+from tests.service.live import ROOT, alive, assert_parity, eventually, free_port, serving
+from tests.tiny import EXAMPLES, SMOLLM, random_prompt
+
+PROMPT = random_prompt(30)
+
+
+def test_the_examples_stream_in_one_batch_and_ctrl_c_leaves_nothing():
+    question = [{"role": "user", "content": "What is a lighthouse for?"}]
+
+    async def ask_all(live):
+        async with openai.AsyncOpenAI(base_url=live.url, api_key="none") as client:
+            options = {"messages": question, "temperature": 0, "stream": True, "max_tokens": 100}
+            names = [card.id async for card in client.models.list()]
+            create = client.chat.completions.create
+            streams = await asyncio.gather(
+                *(create(model=n, **options, extra_body={"min_tokens": 100}) for n in names)
+            )
+            assert live.metric("polyrank_batch_adapters") == 4
+            texts = [
+                "".join([chunk.choices[0].delta.content async for chunk in s]) for s in streams
+            ]
+            return dict(zip(names, texts, strict=True))
+
+    with serving(SMOLLM, "--lora-dir", EXAMPLES) as live:
+        answers = asyncio.run(ask_all(live))
+        assert answers["pirate"].startswith("Arr, matey!")
+        assert answers["json"].startswith('{"answer": "')
+        assert answers["emoji"].startswith("🎉")
+        assert answers[SMOLLM].startswith("A lighthouse")
+        for stream in (False, True):  # the benchmark's client checks each answer's length itself
+            calls = [Call("json", [5]), Call(SMOLLM, [6])]
+            assert asyncio.run(Server(live.process, live.port).throughput(calls, stream, 2)) > 0
+
+        processes, scratch = live.descendants(), Path(os.readlink(f"/proc/{live.process.pid}/cwd"))
+        peers = {c.raddr.ip for process in processes for c in process.net_connections() if c.raddr}
+        assert peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+        with live.complete("json", "x", 5000, stream=True):
+            assert live.interrupt() == 0
+        eventually(lambda: not alive(processes), seconds=10)
+        assert not scratch.exists()
+        assert "Loaded 30 of 30 layers" in live.log
+        assert "Traceback" not in live.log
+
+
+def test_a_group_is_replaced_when_a_rank_dies_or_hangs(zoo):
+    model, adapter = zoo.model("llama"), zoo.adapter("llama", "all-r3")
+    with serving(
+        model, "--dtype", "float32", "--tensor-parallel-size", 2, "--fully-sharded-loras",
+        "--step-timeout", 6,
+    ) as live:  # fmt: skip
+        assert live.load("a", adapter)[0] == 200
+        for number, cause in (signal.SIGKILL, "rank|connection"), (signal.SIGSTOP, "step-timeout"):
+            assert_parity(live.complete("a", PROMPT), model, adapter, PROMPT)
+            ranks = live.ranks()
+            assert len(ranks) == 2
+            stream = live.complete("a", [5], 500, stream=True, n=8)
+            ranks[-1].send_signal(number)
+            with pytest.raises(openai.APIError, match=cause):
+                list(stream)
+            assert live.call("/health")[0] == 503
+            eventually(live.healthy)
+            eventually(lambda ranks=ranks: not alive(ranks))
+        assert_parity(live.complete("a", PROMPT), model, adapter, PROMPT)
+
+
+@pytest.fixture
+def users_folder(tmp_path):
+    folder = tmp_path / "project"
+    (folder / "lora").mkdir(parents=True)
+    for name in ("worker.py", "deploy.py", "cluster.py", "lora/__init__.py"):
+        (folder / name).write_text("raise SystemExit('a module of the user was imported')\n")
+    return folder
+
+
+def test_a_built_wheel_serves_from_a_folder_with_modules_of_the_same_names(
+    zoo, tmp_path, users_folder
+):
+    site = tmp_path / "site"
+    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "-t", site, wheel],
+        check=True,
+    )
+    names = {path.name for path in site.iterdir() if "dist-info" not in path.name}
+    assert names - {"__pycache__"} == {
+        "bin", "cluster", "deploy", "lora", "polyrank.py", "worker",
+    }  # fmt: skip
+
+    model, adapter = zoo.model("llama"), zoo.adapter("llama", "all-r3")
+    (users_folder / "lora" / "mine").symlink_to(adapter)
+    with serving(
+        os.path.relpath(model, users_folder), "--dtype", "float32", "--lora-dir", "lora",
+        command=[sys.executable, "-m", "polyrank"], cwd=users_folder, env={"PYTHONPATH": str(site)},
+    ) as live:  # fmt: skip
+        assert live.load("again", "lora/mine")[0] == 200
+        for name in ("mine", "again"):
+            assert_parity(live.complete(name, PROMPT), model, adapter, PROMPT)
+        assert list(site.glob("worker/kernels/cpu/__pycache__/*.nbi")), (
+            "the wheel's code did not run"
+        )
+
+
+@pytest.fixture
+def cluster(users_folder):
+    """A Ray head that was started apart from us. Yields the variables that reach it."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        port = free_port()
+        environment = private_environment(Path(folder)) | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+        command = [
+            Path(sys.executable).with_name("ray"),
+            "start",
+            "--head",
+            "--block",
+            f"--port={port}",
+        ]
+        command += ["--include-dashboard=false", "--object-store-memory=100000000"]
+        log = Path(folder, "head.log")
+        with log.open("w") as output:
+            head = subprocess.Popen(
+                command, env=os.environ | environment | {"PYTHONUNBUFFERED": "1"}, cwd=users_folder,
+                stdout=output, stderr=output,
+            )  # fmt: skip
+        try:
+            eventually(lambda: "Ray runtime started" in log.read_text() or head.poll())
+            assert head.poll() is None, log.read_text()
+            yield head, environment
+        finally:
+            head.terminate()
+            head.wait(60)
+
+
+def test_two_replicas_join_a_cluster_and_leave_it_running(zoo, cluster, users_folder):
+    (head, environment), model, adapter = cluster, zoo.model("llama"), zoo.adapter("llama", "o")
+    arguments = model, "--dtype", "float32", "--replicas", 2, "--served-model-name", "base"
+    with serving(*arguments, cwd=users_folder, env=environment) as live:
+        assert live.ranks() == []  # they are the cluster's processes, not ours
+        assert live.load("a", adapter)[0] == 200
+        replicas = set()
+        for _ in range(100):
+            extra = {"ignore_eos": True, "return_token_ids": True}
+            raw = live.client.completions.with_raw_response.create(
+                model="a", prompt=PROMPT, temperature=0, logprobs=0, extra_body=extra
+            )
+            if raw.headers["x-polyrank-replica"] not in replicas:
+                replicas.add(raw.headers["x-polyrank-replica"])
+                assert_parity(raw.parse(), model, adapter, PROMPT)
+        assert len(replicas) == 2
+        ranks = live.ranks(head.pid)
+        assert len(ranks) == 2
+        assert live.interrupt() == 0
+        eventually(lambda: not alive(ranks))
+        assert head.poll() is None

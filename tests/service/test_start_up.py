@@ -1,0 +1,152 @@
+"""What the command line takes, and what it refuses before Ray starts or a weight is read."""
+
+import asyncio
+import json
+import shutil
+import socket
+
+import pytest
+from starlette.testclient import TestClient
+
+import polyrank
+from cluster.api.app import create_app
+from cluster.store import Store
+from deploy import server
+from deploy.preflight import service_config
+from deploy.settings import Settings
+from tests.tiny import CHAT_TEMPLATE, save_adapter
+from worker.messages import Capacity, Update
+
+
+@pytest.fixture
+def weightless(zoo, tmp_path):
+    ignore = shutil.ignore_patterns("*.safetensors*")
+    return shutil.copytree(zoo.model("llama"), tmp_path / "model", ignore=ignore)
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys):
+    monkeypatch.setattr(server, "ray_session", lambda _: pytest.fail("Ray was started"))
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+
+    def run(*arguments, status=1):
+        assert polyrank.main(["serve", *map(str, arguments)]) == status
+        return capsys.readouterr().err
+
+    return run
+
+
+def test_every_bad_adapter_is_named(zoo, weightless, refusal, tmp_path):
+    dora = save_adapter(tmp_path / "dora", zoo.model("llama"), use_dora=True)
+    good, big = zoo.adapter("llama", "o"), zoo.adapter("llama", "r512")
+    modules = f"good={good}", f"d={dora}", f"lost={tmp_path}/lost", f"big={big}"
+    message = refusal(weightless, "--cache-memory", "64KiB", "--lora-modules", *modules)
+    assert "'d' is refused: use_dora" in message
+    assert "'lost' is refused: there is no adapter folder" in message
+    assert "'big' is refused: it takes" in message
+    assert "'good'" not in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["--tensor-parallel-size", 3], 1, "3 does not divide the model's 8 attention heads"),
+        (["--tensor-parallel-size", 0], 2, "--tensor-parallel-size"),
+        (["--dtype", "int8"], 2, "--dtype"),
+        (["--cache-memory", "lots"], 2, "--cache-memory"),
+        (["--lora-modules", "nameless"], 1, "NAME=PATH"),
+        (["--lora-modules", "a=x", "a=y"], 1, "two adapters are named 'a'"),
+        (["--lora-dir", "/no/such/folder"], 1, "/no/such/folder"),
+        (["--chat-template", "/no/such/file"], 1, "/no/such/file"),
+        (["--device", "cuda", "--replicas", 99], 1, "99 GPUs"),
+    ],
+)
+def test_a_bad_flag(weightless, refusal, arguments, status, cause):
+    assert cause in refusal(weightless, *arguments, status=status)
+
+
+def test_a_bad_model(weightless, refusal, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"cannot listen on 127.0.0.1:{port}" in refusal(weightless, "--port", port)
+    assert "model.safetensors" in refusal(weightless, "--port", port)
+    for file in weightless.glob("tokenizer*"):
+        file.unlink()
+    assert "tokenizer" in refusal(weightless)
+    assert "has no config.json" in refusal(tmp_path)
+    assert "there is no model folder" in refusal(tmp_path / "nowhere")
+    assert "MODEL" in refusal(status=2)
+
+
+def test_settings_come_from_variables_and_flags_win(monkeypatch):
+    monkeypatch.setenv("POLYRANK_CACHE_MEMORY", "512MiB")
+    monkeypatch.setenv("POLYRANK_LORA_MODULES", "a=x 'b=y z'")
+    monkeypatch.setenv("POLYRANK_PORT", "1")
+    settings = Settings(model="m", port="2")
+    assert (settings.cache_memory, settings.lora_modules, settings.port) == (
+        512 << 20,
+        ["a=x", "b=y z"],
+        2,
+    )
+
+
+class RecordingEngines:
+    def __init__(self):
+        self.requests = []
+
+    async def capacity(self):
+        return Capacity(100, 4096, 512)
+
+    async def generate(self, request, incremental):
+        self.requests.append(request)
+        yield "replica", [Update(request.id, 1, "stop")]
+
+
+def application(model, engines, peer="127.0.0.1", **settings):
+    config = service_config(Settings(model=str(model), served_model_name="base", **settings), "cpu")
+    return TestClient(asyncio.run(create_app(config, engines, Store(model))), client=(peer, 1))
+
+
+@pytest.mark.parametrize(
+    ("host", "peer", "status"),
+    [
+        ("127.0.0.1", "127.0.0.1", 200),
+        ("localhost", "::1", 200),
+        ("0.0.0.0", "127.0.0.1", 403),
+        ("127.0.0.1", "192.0.2.1", 403),
+    ],
+)
+def test_adapters_change_only_on_loopback(zoo, weightless, host, peer, status):
+    client = application(weightless, RecordingEngines(), peer, host=host)
+    body = {"lora_name": "a", "lora_path": str(zoo.adapter("llama", "o"))}
+    assert client.post("/v1/load_lora_adapter", json=body).status_code == status
+    assert client.post("/v1/unload_lora_adapter", json={"lora_name": "a"}).status_code == status
+
+
+def test_generation_config_gives_the_defaults_and_the_stop_tokens(weightless):
+    generation = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "eos_token_id": [1, 7]}
+    (weightless / "generation_config.json").write_text(json.dumps(generation))
+    client = application(weightless, engines := RecordingEngines())
+    client.post(
+        "/v1/completions", json={"model": "base", "prompt": "x", "top_p": 0.5, "top_k": None}
+    )
+    sampling = engines.requests[0].sampling
+    assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.stop_tokens) == (
+        0.6,
+        20,
+        0.5,
+        {1, 7},
+    )
+
+
+def test_a_chat_template_as_windows_saves_it_overrides_the_models(weightless, tmp_path):
+    def prompt(**settings):
+        body = {"model": "base", "messages": [{"role": "user", "content": "x"}]}
+        application(weightless, engines := RecordingEngines(), **settings).post(
+            "/v1/chat/completions", json=body
+        )
+        assert engines.requests[0].sampling.max_tokens == 512 - len(engines.requests[0].prompt)
+        return engines.requests[0].prompt
+
+    (tmp_path / "template").write_text("<s>" + CHAT_TEMPLATE, "utf-8-sig", newline="\r\n")
+    assert prompt(chat_template=tmp_path / "template") == [0, *prompt()]

@@ -1,0 +1,77 @@
+"""Text that is made a token at a time equals text that is made at once."""
+
+import random
+
+import pytest
+from transformers import AutoTokenizer, LlamaTokenizer
+
+from cluster.api.text import Detokenizer, StopFilter
+from cluster.tokenizer import Tokenizer
+from tests.tiny import SMOLLM
+
+WORDS = ["the", "a", " ", "  ", "\n", "é", "日本語", "🎉", "👩‍👩‍👧", "."]
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def tokenizers(request, tmp_path_factory):
+    model = SMOLLM
+    if request.param == "sentencepiece":  # Llama 2's kind: byte fallback, and a dropped first space
+        model = tmp_path_factory.mktemp("sentencepiece")
+        pieces = [
+            "<unk>",
+            "<s>",
+            "</s>",
+            *(f"<0x{byte:02X}>" for byte in range(256)),
+            *"▁thea",
+            "▁a",
+        ]
+        LlamaTokenizer({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")]).save_pretrained(
+            model
+        )
+    return Tokenizer(str(model)), AutoTokenizer.from_pretrained(model)
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_detokenizing(tokenizers, skip):
+    ours, reference = tokenizers
+    for seed in range(100):
+        draw = random.Random(seed)
+        prompt, output = (
+            reference.encode(
+                " ".join(draw.choices([*WORDS, reference.eos_token], k=k)), add_special_tokens=False
+            )
+            for k in (draw.randint(0, 3), 12)
+        )
+        detokenizer = Detokenizer(ours, prompt, skip)
+        pieces = [*map(detokenizer.push, output), detokenizer.flush()]
+        before, whole = (
+            reference.decode(t, skip_special_tokens=skip) for t in (prompt, prompt + output)
+        )
+        assert before + "".join(pieces) == whole, seed
+
+
+def test_a_tokens_bytes_are_its_own(tokenizers):
+    ours, reference = tokenizers
+    tokens = reference.encode("a a 🎉é", add_special_tokens=False)
+    assert b"".join(map(ours.piece_bytes, tokens)).decode().strip() == "a a 🎉é"
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_stop_strings_however_the_text_is_cut(keep):
+    for seed in range(500):
+        draw = random.Random(seed)
+        text = "".join(draw.choices("abc", k=30))
+        stops = ["".join(draw.choices("abc", k=draw.randint(2, 5))) for _ in range(2)]
+        prefixes = (text[:end] for end in range(31))
+        hit = next((prefix for prefix in prefixes if prefix.endswith(tuple(stops))), None)
+        expected = text if hit is None else hit
+        if hit and not keep:
+            expected = hit[: -max(len(stop) for stop in stops if hit.endswith(stop))]
+
+        stop_filter, found, rest = StopFilter(stops, keep), "", text
+        while rest and not stop_filter.stopped:
+            size = draw.randint(0, 4)
+            found, rest = found + stop_filter.push(rest[:size]), rest[size:]
+        assert (found + stop_filter.flush(), stop_filter.stopped) == (expected, hit is not None), (
+            seed
+        )

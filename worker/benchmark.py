@@ -1,0 +1,134 @@
+"""Workload G, through the engine alone: `python -m worker.benchmark`.
+
+Llama-3.1-8B's shapes with random bfloat16 weights. It needs one GPU of 40 GB, and no Ray.
+"""
+
+import random
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from transformers import AutoConfig
+
+from lora.files import read_plan
+from lora.packing import count_pages
+from worker.blueprint import Blueprint
+from worker.config import EngineConfig
+from worker.engine import Engine
+from worker.families import spec_of
+from worker.messages import PAGE_TOKENS, Adapter, Request, Sampling
+from worker.spec import ModelSpec
+from worker.synthetic import RandomWeights, write_random_adapter
+
+LLAMA_8B = {
+    "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
+    "max_position_embeddings": 8192, "rope_theta": 500000.0, "dtype": "bfloat16",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch: int = 32
+    context: int = 512
+    steps: int = 64
+    rank: int = 16
+    distinct_adapters: tuple[int, ...] = (0, 4, 32)
+    prefill_prompts: int = 16  # of `context` tokens each
+
+
+class Row(NamedTuple):
+    adapters: int
+    decode_seconds: float
+    decode_bytes: int  # the least that a step must read
+    prefill_rate: float  # tokens a second
+
+
+def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterator[Row]:
+    blueprint = Blueprint(config, spec=spec)
+    engine, draw = Engine(blueprint, RandomWeights(config.device)), random.Random(0)
+    matrices = sum(p.input.width * m.width for p in spec.projections for m in p.modules)
+    weight_bytes = (matrices + spec.vocabulary.width * spec.hidden.width) * blueprint.dtype.itemsize
+    kv_pages = workload.batch * (workload.context + workload.steps // 2) // PAGE_TOKENS
+
+    def run(adapters: list[Adapter], prompts: int, tokens: int) -> list[float]:
+        """When each step that gave every request a token ended, after the time of the start."""
+        for index in range(prompts):
+            prompt = draw.choices(range(spec.vocabulary.width), k=workload.context)
+            adapter = adapters[index % len(adapters)] if adapters else None
+            engine.submit(Request(uuid.uuid4().hex, prompt, adapter, Sampling(max_tokens=tokens)))
+        times = [time.perf_counter()]
+        while engine.scheduler.sequences:
+            updates = engine.step()
+            if errors := [update.error for update in updates if update.error]:
+                raise RuntimeError(errors[0])
+            if len(updates) == prompts:
+                times.append(time.perf_counter())
+            if engine.idle:
+                wait(engine.reports, timeout=1)
+        return times
+
+    with tempfile.TemporaryDirectory() as name:
+        # Timing does not depend on the values, so one file under many digests fills as many slots.
+        folder = Path(name, "adapter")
+        write_random_adapter(folder, spec, workload.rank, seed=0)
+        pages = count_pages(read_plan(folder, spec.projections), blueprint.layout)
+        for count in workload.distinct_adapters:
+            adapters = [Adapter(f"copy-{index}", str(folder), pages) for index in range(count)]
+            run(adapters, workload.batch, 2)  # loads them
+            ends = run(adapters, workload.batch, workload.steps)[1:]
+            prefills = [run(adapters, workload.prefill_prompts, 1) for _ in range(4)]
+            yield Row(
+                adapters=count,
+                decode_seconds=(ends[-1] - ends[0]) / (len(ends) - 1),
+                decode_bytes=weight_bytes + (kv_pages + count * pages) * blueprint.page_bytes,
+                prefill_rate=workload.prefill_prompts
+                * workload.context
+                / min(end - start for start, end in prefills),
+            )
+
+
+def _seconds(work: Callable[[], object], repeats: int = 20) -> float:
+    work()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def _bandwidth() -> float:
+    """Bytes read and written a second, in a large copy."""
+    source, target = torch.empty(2, 1 << 30, dtype=torch.uint8, device="cuda")
+    return 2 * int(source.nbytes) / _seconds(lambda: target.copy_(source))
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("Workload G needs a CUDA device")
+    bandwidth = _bandwidth()
+    print(f"{torch.cuda.get_device_name()}, copying {bandwidth / 1e12:.2f} TB/s")
+    config = EngineConfig("random", device="cuda", max_num_seqs=32, max_model_len=1024)
+    rows = list(measure(config, spec_of(AutoConfig.for_model("llama", **LLAMA_8B)), Workload()))
+    print("adapters  decode ms  floor ms  of base   prefill tokens/s  of base")
+    for adapters, decode, least_bytes, prefill in rows:
+        decode_ratio, prefill_ratio = (
+            rows[0].decode_seconds / decode,
+            prefill / rows[0].prefill_rate,
+        )
+        print(
+            f"{adapters:8}  {decode * 1e3:9.2f}  {least_bytes / bandwidth * 1e3:8.2f}"
+            f"  {decode_ratio:7.2f}   {prefill:16.0f}  {prefill_ratio:7.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Random weights and adapters of a model's true shapes, for benchmarks."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lora.files import CONFIG, WEIGHTS
+from worker.spec import ModelSpec
+
+SPREAD = 0.02
+
+
+class RandomWeights:
+    """`Weights` that are made on the device as they are read."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def read(self, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
+        size = [len(range(n)[r.start : r.stop]) for r, n in zip(ranges, shape, strict=True)]
+        if name.endswith("norm.weight"):
+            return torch.ones(size, device=self._device)
+        return torch.randn(size, device=self._device) * SPREAD
+
+
+def write_random_adapter(folder: Path, spec: ModelSpec, rank: int, seed: int) -> None:
+    """A PEFT adapter on every projection, with B as random as A."""
+    generator, tensors, targets = torch.Generator().manual_seed(seed), {}, set()
+    for projection in spec.projections:
+        for module in projection.modules:
+            targets.add(module.name.rpartition(".")[2])
+            for factor, shape in ("A", (rank, projection.input.width)), ("B", (module.width, rank)):
+                values = torch.randn(shape, generator=generator) * SPREAD
+                tensors[f"base_model.model.{module.name}.lora_{factor}.weight"] = values.bfloat16()
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank}
+    folder.mkdir(parents=True)
+    (folder / CONFIG).write_text(json.dumps(config | {"target_modules": sorted(targets)}))
+    save_file(tensors, folder / WEIGHTS)
