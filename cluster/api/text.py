@@ -16,6 +16,9 @@ class Detokenizer:
     ) -> None:
         self._tokenizer, self._skip = tokenizer, skip_special_tokens
         self._before, self._unread = list(prompt[-CONTEXT:]), list[int]()
+        # Context that starts inside a character would spoil the bytes that follow it.
+        while self._before and tokenizer.decode(self._before, False).startswith(REPLACEMENT):
+            del self._before[0]
         self.length = 0  # of the text so far
 
     def push(self, token: int) -> str:
@@ -34,8 +37,8 @@ class Detokenizer:
         return after[sum(shared) :]
 
     def _advance(self, text: str) -> str:
-        if text:  # a token with no text is no context: the next would lose its leading space
-            self._before = self._unread
+        # A token with no text is too little context: the next would lose its leading space.
+        self._before = self._unread if text else self._before[:CONTEXT] + self._unread
         self._unread = []
         self.length += len(text)
         return text

@@ -16,8 +16,10 @@ OBJECT_STORE_BYTES = 256 << 20  # only requests pass through it
 def private_environment(folder: Path) -> dict[str, str]:
     """Variables that keep a Ray, whose files go in `folder`, from contacting any other machine."""
     home, real_home = folder / "home", Path.home()
-    (home / ".ray").mkdir(parents=True)
-    (home / ".ray" / "auth_token").write_text(secrets.token_hex())
+    token = home / ".ray" / "auth_token"
+    token.parent.mkdir(0o700, parents=True)
+    token.touch(0o600)
+    token.write_text(secrets.token_hex())
     # Ray asks the cloud metadata services who it is, unless this file exists. There is no switch.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     users_own = {

@@ -15,7 +15,7 @@ from tests.tiny import TOLERANCE, random_prompt, reference_logprobs, save_adapte
 
 PROMPT = random_prompt(40)
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "héllo 🌟"}]
-LONG = 4000  # tokens; far more than a test waits for
+LONG = 2500  # tokens; enough to outlast a few other calls
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_headers_name_the_replica_and_the_version(live, adapters):
 
 @pytest.mark.parametrize("name", ["A", "", "org/base:", "org/base:c", "other:a"])
 def test_an_unknown_name_is_never_the_base(live, name):
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="no model or adapter named"):
         live.complete(name, PROMPT)
 
 

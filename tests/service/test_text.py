@@ -34,14 +34,14 @@ def tokenizers(request, tmp_path_factory):
 @pytest.mark.parametrize("skip", [True, False])
 def test_detokenizing(tokenizers, skip):
     ours, reference = tokenizers
-    for seed in range(100):
+    for seed in range(300):
         draw = random.Random(seed)
-        prompt, output = (
-            reference.encode(
-                " ".join(draw.choices([*WORDS, reference.eos_token], k=k)), add_special_tokens=False
-            )
-            for k in (draw.randint(0, 3), 12)
+        text = "".join(draw.choices([*WORDS, reference.eos_token], k=16))
+        tokens = reference.encode(text, add_special_tokens=False)
+        cut = draw.choice(
+            [i for i in range(len(tokens)) if "\ufffd" not in reference.decode(tokens[:i])]
         )
+        prompt, output = tokens[:cut], tokens[cut:]
         detokenizer = Detokenizer(ours, prompt, skip)
         pieces = [*map(detokenizer.push, output), detokenizer.flush()]
         before, whole = (
