@@ -69,6 +69,9 @@ def bind(
             reasons.append(
                 f"{module} is selected but has no tensors, so PEFT would use random ones"
             )
+    if config.init_lora_weights is False and config.target_modules != "all-linear":
+        selected = filter(config.selects, ("model.embed_tokens", "lm_head"))
+        reasons += [f"{module} is selected, which is not supported" for module in selected]
     if not header:
         reasons.append("the weights file holds no tensors")
     if reasons:

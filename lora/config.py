@@ -5,14 +5,16 @@ it could give an answer that PEFT would not.
 """
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import regex
+
 from lora.refusal import RefusedError
 
 MAX_RANK = 512
+REGEX_SECONDS = 2
 
 NO_EFFECT = frozenset({
     "astra_config", "auto_mapping", "base_model_name_or_path", "corda_config",
@@ -48,10 +50,10 @@ def _is_alpha(value: Any) -> bool:
 
 def _is_regex(value: Any) -> bool:
     try:
-        re.compile(f"({value})")
-    except re.error:
+        regex.compile(value)
+    except (regex.error, OverflowError, TypeError):
         return False
-    return isinstance(value, str)
+    return True
 
 
 def _is_list_of(kind: type, value: Any) -> bool:
@@ -147,7 +149,7 @@ class AdapterConfig:
         if layers == []:
             return True
         for stack in [stacks] if isinstance(stacks, str) else stacks:
-            if found := re.search(rf"(?:^|\.){stack}\.(?P<layer>\d+)\.", module):
+            if found := _match(rf"(?:.*?\.)??(?:{stack})\.(?P<layer>\d+)\..*", module):
                 return int(found["layer"]) in ([layers] if isinstance(layers, int) else layers)
         return False
 
@@ -166,15 +168,23 @@ def _objections(given: Mapping[str, Any]) -> Iterator[str]:
             yield f"the unknown field {name!r:.80} is set; remove it if it only affects training"
 
 
+def _match(pattern: str, module: str) -> regex.Match[str] | None:
+    """As `re.fullmatch`, but a pattern that backtracks without end cannot hang the server."""
+    try:
+        return regex.fullmatch(pattern, module, timeout=REGEX_SECONDS)
+    except (TimeoutError, regex.error) as error:
+        raise RefusedError(f"the regex {pattern!r:.80} cannot be used: {error}") from error
+
+
 def _matches(selector: str | list[str], module: str) -> bool:
     if isinstance(selector, str):
-        return re.fullmatch(selector, module) is not None
+        return _match(selector, module) is not None
     return any(f".{module}".endswith(f".{name}") for name in selector)
 
 
 def _first_match(pattern: Mapping[str, float], module: str, default: float) -> float:
     """The value of the first regex that covers the module's path, or a tail of it after a dot."""
-    for regex, value in pattern.items():
-        if re.fullmatch(rf"(.*\.)?({regex})", module):
+    for key, value in pattern.items():
+        if _match(rf"(.*\.)?({key})", module):
             return value
     return default

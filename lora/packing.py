@@ -50,7 +50,10 @@ class Image:
 
     @property
     def nbytes(self) -> int:
-        return self.pages.nbytes + self.row.nbytes + 2 * self.strip_starts.nbytes
+        size = self.pages.nbytes
+        if self.pages.is_pinned():  # torch rounds pinned blocks up to a power of two
+            size = 1 << (size - 1).bit_length()
+        return size + self.row.nbytes + 2 * self.strip_starts.nbytes
 
     def row_at(self, pages: list[int]) -> NDArray[np.int32]:
         """The directory row of this adapter once it lies in `pages`."""

@@ -4,9 +4,12 @@ A graph's launches depend on its bucket alone. Whatever varies is read from fixe
 step rewrites their whole extent. Without a GPU a plain call stands in for the replay.
 """
 
+import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import torch
@@ -53,10 +56,12 @@ class DecodeGraphs:
         )
         # Largest first and in one pool, so that the smaller graphs reuse its memory.
         self._memory = torch.cuda.graph_pool_handle() if backend.on_gpu else None
+        # cuBLAS keeps a workspace for each stream, and frees it with any graph captured there.
+        self._stream = torch.cuda.Stream() if backend.on_gpu else None
         logger.info("Capturing %d decode graphs", 2 * len(sizes))
         self._graphs = {}
-        for size in sizes:
-            for adapted in (True, False):
+        with _no_collection():
+            for size, adapted in product(sizes, (True, False)):
                 tiles = backend.upload(np.zeros((size, 3), np.int32))
                 batch = Batch(tables.padding(size), pool.open_batch(tiles, adapted))
                 self._graphs[size, adapted] = Graph(batch, self._capture(batch, size))
@@ -86,6 +91,17 @@ class DecodeGraphs:
         run()  # kernels are compiled and communicators opened outside the capture
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread polls events meanwhile, which must not spoil the capture.
-        with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
             run()
         return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an earlier engine's graph in the middle of a capture would spoil it."""
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

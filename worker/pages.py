@@ -52,6 +52,14 @@ class Pages:
         if key not in self._pages:
             self._pages[key], self._keys[page] = page, key
 
+    def withdraw(self, keys: Iterable[bytes]) -> None:
+        """Let nobody else find these pages."""
+        for page in [self._pages.pop(key) for key in keys if key in self._pages]:
+            del self._keys[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._free.append(page)
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest run of published keys, not yet retained."""
         return [self._pages[key] for key in takewhile(self._pages.__contains__, keys)]

@@ -93,6 +93,8 @@ class Scheduler:
             if not chunk.samples:
                 continue
             if (token := outcome.tokens[chunk.seat]) == NOT_FINITE:
+                # In a tiled product, an infinity can reach the KV of earlier positions.
+                self.pages.withdraw(map(sequence.page_key, range(sequence.published)))
                 updates.append(
                     self._fail(sequence, "the model's output overflowed; try another --dtype")
                 )

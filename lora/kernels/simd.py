@@ -5,8 +5,11 @@ So float16 travels as uint16 and bfloat16 as int16, and both widen to float32 as
 A `View` is a pointer and a row stride. Nothing here checks bounds.
 """
 
+import hashlib
 import inspect
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -20,6 +23,24 @@ from numpy.typing import NDArray
 
 # OpenMP's workers wake fastest, and a step makes hundreds of short parallel calls.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+
+
+def _cache_folder() -> str:
+    """Numba would miss a change in a file that a kernel inlines, so all of them name the folder."""
+    root = Path(__file__).parents[2]
+    patterns = "lora/directory.py", "lora/kernels/*.py", "worker/kernels/**/*.py"
+    sources = sorted(
+        path
+        for p in patterns
+        for path in root.glob(p)
+        if "gpu" not in path.relative_to(root).as_posix()
+    )
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return str(Path(numba.config.CACHE_DIR or Path(caches, "polyrank"), digest[:16]))
+
+
+numba.config.CACHE_DIR = _cache_folder()
 
 LANES = 16
 Array = NDArray[Any]

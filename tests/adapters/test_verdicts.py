@@ -78,6 +78,16 @@ def test_a_config_field_is_refused_by_name(copy, field, value):
     copy.refused(field)
 
 
+def test_regexes_that_are_odd_or_endless(copy):
+    expected = copy.terms()
+    copy.configure(target_modules="(?i).*_PROJ")
+    assert copy.terms() == expected
+    copy.configure(target_modules="a)|(b")
+    copy.refused("target_modules")
+    copy.configure(target_modules=r"(?:(.|..|.*)*\1)*\d{9}")
+    copy.refused("timed out")
+
+
 def test_fields_that_are_unset_or_harmless_change_nothing(copy):
     expected = copy.terms()
     copy.configure(

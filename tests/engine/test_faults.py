@@ -12,6 +12,7 @@ from tests.harness import Local, describe, engine_config, parallel
 from tests.tiny import VOCABULARY, random_prompt
 from worker import loader
 from worker.blueprint import Blueprint
+from worker.sequence import Sequence
 
 both_loops = pytest.mark.parametrize("pipelined", [False, True], ids=["plain", "pipelined"])
 
@@ -232,6 +233,8 @@ def test_an_adapter_that_overflows_fails_its_own_request_alone(zoo, tmp_path):
     other = driver.ask(None, random_prompt(20), 30)
     (broken,) = driver.finish(driver.ask(adapter, random_prompt(20), temperature=1.0, top_p=0.5))
     assert "overflowed" in broken.updates[-1].error
+    keys = [Sequence(answer.request, 0, 0).page_key(0) for answer in (broken, other)]
+    assert [len(driver.scheduler.pages.find([key])) for key in keys] == [0, 1]
     driver.verify(other, driver.ask(None, random_prompt(21)))
 
 

@@ -95,7 +95,18 @@ def test_a_built_wheel_serves_from_a_folder_with_modules_of_the_same_names(
     subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*.whl")
     subprocess.run(
-        [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "-t", site, wheel],
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--no-deps",
+            "--no-index",
+            "--no-compile",
+            "-t",
+            site,
+            wheel,
+        ],
         check=True,
     )
     names = {path.name for path in site.iterdir() if "dist-info" not in path.name}
@@ -112,7 +123,7 @@ def test_a_built_wheel_serves_from_a_folder_with_modules_of_the_same_names(
         assert live.load("again", "lora/mine")[0] == 200
         for name in ("mine", "again"):
             assert_parity(live.complete(name, PROMPT), model, adapter, PROMPT)
-        assert list(site.glob("worker/kernels/cpu/__pycache__/*.nbi")), (
+        assert list(site.glob("worker/kernels/cpu/__pycache__/*.pyc")), (
             "the wheel's code did not run"
         )
 
