@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
-from cluster.inspection import check_name, check_text_files, inspect
+from cluster.config import ServiceConfig
+from cluster.inspection import Inspector, Verdict, check_name
+from cluster.sources import locate_adapter
 from cluster.store import Store
 from cluster.tokenizer import Tokenizer
 from lora.refusal import RefusedError
@@ -23,64 +24,78 @@ class UnknownModelError(LookupError):
 
 @dataclass(frozen=True)
 class Entry:
-    adapter: Adapter
-    source: Path
+    """What a name stands for. The base model has no adapter."""
+
+    adapter: Adapter | None
+    tokenizer: Tokenizer
+    vocabulary_size: int
+    source: str
     created: int
 
 
 class Catalogue:
-    def __init__(
-        self, model_name: str, blueprint: Blueprint, tokenizer: Tokenizer, store: Store
-    ) -> None:
-        self.model_name = model_name
-        self.entries: dict[str, Entry] = {}
-        self._blueprint, self._tokenizer, self._store = blueprint, tokenizer, store
+    def __init__(self, config: ServiceConfig, store: Store) -> None:
+        blueprint, tokenizer = (
+            Blueprint(config.engine),
+            Tokenizer(config.engine.model, config.chat_template),
+        )
+        self._base_name, self._working_dir, self._store = (
+            config.model_name,
+            config.working_dir,
+            store,
+        )
+        self._inspect = Inspector(blueprint, tokenizer, reads_base=True)
+        self._base = Entry(
+            None, tokenizer, blueprint.spec.vocabulary.width, config.model_name, int(time.time())
+        )
         self._loading: Counter[str] = Counter()
+        self.entries = {config.model_name: self._base}
 
     async def load(
-        self, name: str, source: Path, capacity: Capacity | None = None, replace: bool = False
-    ) -> Adapter:
-        """Point a name at a folder's adapter. A refusal leaves everything as it was."""
-        check_name(name, self.model_name)
+        self, name: str, source: str, capacity: Capacity | None = None, replace: bool = False
+    ) -> None:
+        """Point a name at an adapter. A refusal leaves everything as it was."""
+        check_name(name, self._base_name)
         if not replace and (name in self.entries or self._loading[name]):
             raise RefusedError(f"{name!r} is already loaded; set load_inplace to replace it")
         self._loading[name] += 1
         try:
-            staged = await asyncio.to_thread(self._stage, source, capacity)
+            verdict = await asyncio.to_thread(self._stage, source, capacity)
         finally:
             self._loading -= Counter([name])
-        adapter = self._store.commit(staged)
+        adapter, tokenizer = (
+            self._store.commit(verdict.adapter),
+            verdict.tokenizer or self._base.tokenizer,
+        )
         if name in self.entries:
             self.unload(name)
-        self.entries[name] = Entry(adapter, source, int(time.time()))
-        return adapter
+        self.entries[name] = Entry(
+            adapter, tokenizer, verdict.plan.vocabulary, source, int(time.time())
+        )
 
     def unload(self, name: str) -> None:
-        if name not in self.entries:
+        if (adapter := self.entries.get(name, self._base).adapter) is None:
             raise UnknownModelError(name)
-        self._store.release(self.entries.pop(name).adapter)
+        del self.entries[name]
+        self._store.release(adapter)
 
     @contextmanager
-    def resolve(self, model: str) -> Iterator[Adapter | None]:
-        """The version that a request keeps to its end. `None` is the base model."""
-        if model == self.model_name:
-            yield None
-            return
+    def resolve(self, model: str) -> Iterator[Entry]:
+        """The version that a request keeps to its end."""
         entry = self.entries.get(model) or self.entries.get(
-            model.removeprefix(f"{self.model_name}:")
+            model.removeprefix(f"{self._base_name}:")
         )
         if entry is None:
             raise UnknownModelError(model)
+        if entry.adapter is None:
+            yield entry
+            return
         self._store.hold(entry.adapter)
         try:
-            yield entry.adapter
+            yield entry
         finally:
             self._store.release(entry.adapter)
 
-    def _stage(self, source: Path, capacity: Capacity | None) -> Adapter:
-        def judge(copy: Path) -> Adapter:
-            adapter = inspect(copy, self._blueprint, capacity)
-            check_text_files(source, self._tokenizer)
-            return adapter
-
-        return self._store.stage(source, judge)
+    def _stage(self, source: str, capacity: Capacity | None) -> Verdict:
+        with self._store.staged(locate_adapter(source, self._working_dir)) as copy:
+            return self._inspect(copy, capacity)

@@ -1,4 +1,4 @@
-"""What a service is asked to be, with every path made absolute."""
+"""What a service is asked to be."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from worker.config import EngineConfig
 class ServiceConfig:
     engine: EngineConfig
     model_name: str
-    adapters: Mapping[str, Path]  # to start with
+    adapters: Mapping[str, str]  # to start with: paths or hub ids by name
     chat_template: str | None
     replicas: int
     step_timeout: float
     state_dir: Path | None
-    working_dir: Path  # where relative paths in requests start
+    working_dir: Path  # where adapters' relative paths start
     accepts_changes: bool  # whether adapters may be loaded and unloaded over HTTP

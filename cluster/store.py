@@ -3,7 +3,8 @@
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from worker.messages import Adapter
 class Store:
     """An adapter's files stay for as long as a name or a request holds it.
 
-    Only `stage` may be called from other threads. Nothing here outlives the service.
+    Only `staged` may be called from other threads. Nothing here outlives the service.
     """
 
     def __init__(self, parent: Path | None) -> None:
@@ -23,14 +24,15 @@ class Store:
         self._root = tempfile.TemporaryDirectory(prefix="polyrank-adapters-", dir=parent)
         self._holds: Counter[str] = Counter()
 
-    def stage(self, source: Path, inspect: Callable[[Path], Adapter]) -> Adapter:
-        """Copy an adapter and judge the copy, which no trainer can rewrite meanwhile."""
+    @contextmanager
+    def staged(self, source: Path) -> Iterator[Path]:
+        """A copy to judge, which no trainer can rewrite meanwhile. A refusal removes it."""
         files = adapter_files(source)
         folder = Path(tempfile.mkdtemp(dir=self._root.name))
         try:
             for file in files:
                 shutil.copyfile(file, folder / file.name)
-            return inspect(folder)
+            yield folder
         except BaseException:
             shutil.rmtree(folder)
             raise

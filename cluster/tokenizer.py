@@ -1,51 +1,88 @@
-"""The base model's text side: its tokenizer, chat template and generation defaults."""
+"""A model's or an adapter's text side: its tokenizer, chat template and generation defaults."""
 
+import copy
 import json
 import re
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer
+from pydantic import BaseModel, Field
+from transformers import AutoConfig, AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.hub import cached_file
 
-SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+from lora.refusal import RefusedError
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 REPLACEMENT = "\ufffd"  # what a decoder gives for part of a character
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
+class Defaults(BaseModel):
+    """The sampling fields that `generation_config.json` may preset, and a request override."""
+
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+
+
 class Tokenizer:
     def __init__(self, model: str, chat_template: str | None = None) -> None:
-        self._hf: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-        # Given no files, transformers makes a tokenizer of special tokens alone.
-        if not (anchor := self.encode("a", add_special_tokens=False)) or not self.decode(
-            anchor, True
-        ):
-            raise ValueError(f"{model} has no tokenizer files")
-        self._anchor = anchor
-        self._template_override = chat_template
-        self._pieces: dict[int, str] = {}
-
+        self._model = model
+        self._load(model)
+        self.added: dict[str, int] = {}  # an adapter's tokens that the base model's tokenizer lacks
+        self._own_template = self._hf.chat_template
+        self._template = chat_template or self._own_template
         generation = _read_config(model, "generation_config.json") or _read_config(
             model, "config.json"
         )
-        self.defaults = {
-            key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None
-        }
+        self.defaults: dict[str, Any] = {}
+        self.stop_tokens: frozenset[int] = frozenset()
+        self._adopt(generation.get("text_config", {}) | generation)
+
+    def for_adapter(self, folder: Path) -> "Tokenizer":
+        """This tokenizer, with whatever the adapter's own files change."""
+        own = copy.copy(self)
+        try:
+            if any((folder / name).is_file() for name in VOCABULARY_FILES):
+                config = AutoConfig.from_pretrained(self._model)  # for the tokenizer's class
+                own._load(str(folder), config=config)
+            known = self._hf.get_vocab()
+            own.added = {text: i for text, i in own._hf.get_vocab().items() if known.get(text) != i}
+            listed = _read_config(str(folder), "added_tokens.json")
+            if missing := [text for text in listed if text not in known and text not in own.added]:
+                raise ValueError(
+                    f"added_tokens.json lists {missing[0]!r}, but no tokenizer.json has it"
+                )
+            template = _read_config(str(folder), "tokenizer_config.json").get("chat_template")
+            if (file := folder / "chat_template.jinja").is_file():
+                template = file.read_text("utf-8-sig")
+            # A copy of the model's template is not its own, so --chat-template still wins.
+            if isinstance(template, str) and template != self._own_template:
+                own._template = template
+            own._adopt(_read_config(str(folder), "generation_config.json"))
+        except Exception as error:  # the tokenizers library raises the bare class
+            raise RefusedError(f"its tokenizer files cannot be used: {error!s:.300}") from error
+        return own
+
+    def _load(self, source: str, **options: Any) -> None:
+        self._hf: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
+        self._anchor = self.encode("a", add_special_tokens=False)
+        # Given no files, transformers makes a tokenizer of special tokens alone.
+        if not self.decode(self._anchor, True):
+            raise ValueError(f"{source} has no tokenizer files")
+        self._pieces: dict[int, str] = {}
+        self.longest_token = max(map(len, self._hf.get_vocab()))  # in characters
+
+    def _adopt(self, generation: dict[str, Any]) -> None:
+        presets = Defaults.model_validate(generation)
+        self.defaults = self.defaults | presets.model_dump(exclude_none=True)
         eos = generation.get("eos_token_id")
         stops = [*(eos if isinstance(eos, list) else [eos]), self._hf.eos_token_id]
-        self.stop_tokens = frozenset(token for token in stops if token is not None)
-
-    @cached_property
-    def vocabulary(self) -> dict[str, int]:
-        return dict(self._hf.get_vocab())
-
-    @cached_property
-    def longest_token(self) -> int:
-        """In characters."""
-        return max(map(len, self.vocabulary))
+        self.stop_tokens |= {token for token in stops if isinstance(token, int) and token >= 0}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._hf.encode(text, add_special_tokens=add_special_tokens, verbose=False))
@@ -79,27 +116,21 @@ class Tokenizer:
 
     def render_chat(self, messages: list[dict[str, Any]], **options: Any) -> str:
         """Raises `ValueError` if there is no template, or if it rejects the conversation."""
-        if not (self._template_override or self._hf.chat_template):
+        if not self._template:
             raise ValueError(
                 "the model has no chat template; start the server with --chat-template"
             )
         try:
             return str(
                 self._hf.apply_chat_template(
-                    messages, chat_template=self._template_override, tokenize=False, **options
+                    messages,
+                    chat_template=self._template if isinstance(self._template, str) else None,
+                    tokenize=False,
+                    **options,
                 )
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template rejected the request: {error}") from error
-
-    def would_ignore(self, chat_template: Any) -> bool:
-        """Whether an adapter that brings this template would silently get another."""
-        if not chat_template or self._template_override:
-            return False
-        own = self._hf.chat_template or ""
-        if isinstance(own, str) and isinstance(chat_template, str):
-            return own.split() != chat_template.split()  # editors and git change line ends
-        return isinstance(own, str)
 
 
 def _read_config(model: str, name: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,11 @@ from deploy.settings import Settings
 
 logger = logging.getLogger("polyrank")
 
+CHECK_SETTINGS = (
+    "device", "dtype", "tensor_parallel_size", "fully_sharded_loras", "max_model_len",
+    "max_num_seqs", "max_num_batched_tokens", "cache_memory",
+)  # fmt: skip
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
@@ -20,9 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        arguments.pop("run")(**arguments)
+        return arguments.pop("run")(**arguments) or 0
     except KeyboardInterrupt:
-        pass
+        return 0
     except ValidationError as error:
         for problem in error.errors():
             logger.error("error: %s: %s", _flag(str(problem["loc"][0])), problem["msg"])
@@ -30,7 +35,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         logger.error("error: %s", error)
         return 1
-    return 0
 
 
 # Commands import what they need when they run, so that --help and a bad flag answer at once.
@@ -39,6 +43,13 @@ def _serve(**flags: Any) -> None:
     from deploy.server import serve
 
     serve(settings)
+
+
+def _check(sources: Sequence[str] = (), json: bool = False, **flags: Any) -> int:
+    settings = Settings(**flags)
+    from deploy.check import check
+
+    return check(settings, list(sources), json)
 
 
 def _bench(**flags: Any) -> None:
@@ -62,18 +73,20 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     serve.set_defaults(run=_serve)
-    for name, field in Settings.model_fields.items():
-        options: dict[str, Any] = {"help": field.description}
-        if name == "model":
-            serve.add_argument(name, metavar="MODEL", nargs="?", **options)
-            continue
-        if field.annotation is bool:
-            options["action"] = argparse.BooleanOptionalAction
-        elif field.default == []:
-            options |= {"action": "extend", "nargs": "+", "metavar": "NAME=PATH"}
-        elif field.default is not None:
-            options["help"] += f" Default: {field.default}."
-        serve.add_argument(_flag(name), **options)
+    serve.add_argument("model", metavar="MODEL", nargs="?", help="a folder or a hub id")
+    _add_settings(serve, (name for name in Settings.model_fields if name != "model"))
+
+    check = commands.add_parser(
+        "check",
+        help="judge adapters and plan memory, without reading base weights",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    check.set_defaults(run=_check)
+    check.add_argument("model", metavar="MODEL", help="a folder with config.json, or a hub id")
+    check.add_argument("sources", metavar="ADAPTER", nargs="*", help="folders or hub ids")
+    check.add_argument("--json", action="store_true", help="print the report as JSON")
+    _add_settings(check, CHECK_SETTINGS)
 
     bench = commands.add_parser("bench", help="measure workload W over HTTP", allow_abbrev=False)
     bench.set_defaults(run=_bench)
@@ -89,6 +102,19 @@ def _parser() -> argparse.ArgumentParser:
         "--json", dest="output", type=Path, metavar="FILE", help="also write the figures here"
     )
     return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    for name in names:
+        field = Settings.model_fields[name]
+        options: dict[str, Any] = {"help": field.description}
+        if field.annotation is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif field.default == []:
+            options |= {"action": "extend", "nargs": "+", "metavar": "NAME=PATH"}
+        elif field.default is not None:
+            options["help"] += f" Default: {field.default}."
+        parser.add_argument(_flag(name), **options)
 
 
 def _flag(setting: str) -> str:

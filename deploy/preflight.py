@@ -6,7 +6,8 @@ from pathlib import Path
 
 from cluster.api.adapters import is_loopback
 from cluster.config import ServiceConfig
-from cluster.inspection import check_name, check_text_files, inspect
+from cluster.inspection import Inspector, check_name
+from cluster.sources import locate_adapter
 from cluster.tokenizer import Tokenizer
 from deploy.settings import Settings
 from lora.files import CONFIG
@@ -42,36 +43,40 @@ def check(config: ServiceConfig) -> None:
     """Raise `ValueError` or `OSError` with the cause, if the service could not start."""
     blueprint = Blueprint(config.engine)
     capacity = blueprint.capacity(blueprint.arena_bytes) if blueprint.arena_bytes else None
-    tokenizer = Tokenizer(config.engine.model, config.chat_template)
+    inspect = Inspector(blueprint, Tokenizer(config.engine.model), reads_base=False)
     problems = []
-    for name, folder in config.adapters.items():
+    for name, source in config.adapters.items():
         try:
             check_name(name, config.model_name)
-            inspect(folder, blueprint, capacity)
-            check_text_files(folder, tokenizer)
+            if inert := inspect(locate_adapter(source, config.working_dir), capacity).plan.inert:
+                logger.info(
+                    "%s: %d tensors, such as %s, have no effect on text", name, len(inert), inert[0]
+                )
         except (RefusedError, OSError) as error:
             problems.append(f"the adapter {name!r} is refused: {error}")
     if problems:
         raise ValueError("\n".join(problems))
 
 
-def _named_adapters(settings: Settings) -> dict[str, Path]:
+def _named_adapters(settings: Settings) -> dict[str, str]:
     pairs = []
     if settings.lora_dir:
         folders = sorted(settings.lora_dir.expanduser().iterdir())
-        pairs = [(folder.name, folder) for folder in folders if _holds_adapter(folder)]
+        pairs = [
+            (folder.name, str(folder.absolute())) for folder in folders if _holds_adapter(folder)
+        ]
         if not pairs:
             logger.warning("No folder in %s holds an %s", settings.lora_dir, CONFIG)
     for entry in settings.lora_modules:
         name, _, path = entry.partition("=")
         if not path:
             raise ValueError(f"--lora-modules takes NAME=PATH, not {entry!r}")
-        pairs.append((name, Path(path).expanduser()))
-    adapters: dict[str, Path] = {}
-    for name, folder in pairs:
+        pairs.append((name, path))
+    adapters: dict[str, str] = {}
+    for name, source in pairs:
         if name in adapters:
             raise ValueError(f"two adapters are named {name!r}")
-        adapters[name] = folder.absolute()
+        adapters[name] = source
     return adapters
 
 

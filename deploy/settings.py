@@ -18,7 +18,7 @@ class Settings(BaseSettings):
     model: Annotated[str, Field(min_length=1)]
     """The base model: a folder or a hub id."""
     lora_modules: Annotated[list[str], NoDecode] = []
-    """Adapters to start with, each as NAME=PATH."""
+    """Adapters to start with, each as NAME=PATH. PATH may be a hub id."""
     lora_dir: Path | None = None
     """Start with every adapter folder in this one, named after its folder."""
     served_model_name: str | None = None

@@ -18,23 +18,17 @@ REGEX_SECONDS = 2
 
 NO_EFFECT = frozenset({
     "astra_config", "auto_mapping", "base_model_name_or_path", "corda_config",
-    "ensure_weight_tying", "eva_config", "fan_in_fan_out", "inference_mode", "loftq_config",
+    "eva_config", "fan_in_fan_out", "inference_mode", "loftq_config",
     "lora_dropout", "lora_ga_config", "megatron_config", "megatron_core", "monteclora_config",
-    "peft_version", "qalora_group_size", "revision", "runtime_config", "use_qalora",
+    "qalora_group_size", "revision", "runtime_config", "use_qalora",
     "velora_config",
 })  # fmt: skip
 
 NOT_SERVED = {
-    "alora_invocation_tokens": "activated LoRA",
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
     "layer_replication": "layer replication",
-    "lora_bias": "a LoRA bias",
-    "modules_to_save": "a fully trained module",
-    "target_parameters": "LoRA on raw parameters",
-    "trainable_token_indices": "a trained token row",
     "use_bdlora": "block-diagonal LoRA",
-    "use_dora": "DoRA",
 }
 
 BASE_KEEPING_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -60,6 +54,10 @@ def _is_list_of(kind: type, value: Any) -> bool:
     return isinstance(value, list) and all(type(item) is kind for item in value)
 
 
+def _is_tokens(value: Any) -> bool:
+    return _is_list_of(int, value) and min(value, default=0) >= 0
+
+
 def _is_selector(value: Any) -> bool:
     return _is_list_of(str, value) or _is_regex(value)
 
@@ -74,10 +72,21 @@ def _is_pattern(is_value: Callable[[Any], bool]) -> Callable[[Any], bool]:
 # For each field that is read: the test of its value, and what the test expects.
 EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "task_type": (lambda value: value == "CAUSAL_LM", "CAUSAL_LM"),
-    "bias": (lambda value: value == "none", "'none', since trained biases are not supported"),
+    "bias": (lambda value: value in ("none", "all", "lora_only"), "none, all or lora_only"),
+    "peft_version": (lambda value: isinstance(value, str), "text"),
+    "modules_to_save": (lambda value: _is_list_of(str, value), "a list of names"),
+    "target_parameters": (lambda value: _is_list_of(str, value), "a list of names"),
+    "alora_invocation_tokens": (_is_tokens, "a list of token ids"),
+    "trainable_token_indices": (
+        lambda value: all(map(_is_tokens, value.values() if isinstance(value, dict) else [value])),
+        "a list of token ids, or a map from modules to such lists",
+    ),
     "r": (_is_rank, f"a whole number from 1 to {MAX_RANK}"),
     "lora_alpha": (_is_alpha, "a finite number other than 0, which would switch the adapter off"),
-    "use_rslora": (lambda value: isinstance(value, bool), "true or false"),
+    **dict.fromkeys(
+        ("use_rslora", "use_dora", "lora_bias", "ensure_weight_tying"),
+        (lambda value: isinstance(value, bool), "true or false"),
+    ),
     "rank_pattern": (_is_pattern(_is_rank), f"a map from regexes to ranks of 1 to {MAX_RANK}"),
     "alpha_pattern": (_is_pattern(_is_alpha), "a map from regexes to numbers other than 0"),
     "target_modules": (_is_selector, "a list of names or a regex"),
@@ -100,19 +109,26 @@ EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 @dataclass(frozen=True)
 class AdapterConfig:
-    """The fields that decide a plain LoRA adapter's output, with PEFT's defaults."""
+    """The fields that decide a LoRA adapter's output, with PEFT's defaults."""
 
     r: int = 8
     lora_alpha: float = 8
     use_rslora: bool = False
     rank_pattern: Mapping[str, int] = field(default_factory=dict)
     alpha_pattern: Mapping[str, float] = field(default_factory=dict)
-    # PEFT's default for every family that is served.
     target_modules: str | list[str] = field(default_factory=lambda: ["q_proj", "v_proj"])
     exclude_modules: str | list[str] = field(default_factory=list)
     layers_to_transform: int | list[int] = field(default_factory=list)
     layers_pattern: str | list[str] = field(default_factory=list)
     init_lora_weights: bool | str = True
+    use_dora: bool = False
+    lora_bias: bool = False
+    ensure_weight_tying: bool = False
+    modules_to_save: list[str] = field(default_factory=list)
+    target_parameters: list[str] = field(default_factory=list)
+    trainable_token_indices: list[int] | Mapping[str, list[int]] = field(default_factory=list)
+    alora_invocation_tokens: list[int] = field(default_factory=list)
+    peft_version: str = ""
 
     @classmethod
     def parse(cls, fields: Any) -> "AdapterConfig":
@@ -123,10 +139,29 @@ class AdapterConfig:
         given = {name: value for name, value in fields.items() if value is not None}
         if reasons := list(_objections(given)):
             raise RefusedError(*reasons)
+        if given.get("target_parameters"):
+            given.setdefault("target_modules", [])
         return cls(**{name: given[name] for name in cls.__dataclass_fields__ if name in given})
 
+    @property
+    def written_by(self) -> tuple[int, ...]:
+        """PEFT's version, or an empty one for those that did not record it."""
+        return tuple(map(int, regex.findall(r"\d{1,9}", self.peft_version)[:2]))
+
+    def saves(self, module: str) -> bool:
+        return _matches(self.modules_to_save, module)
+
+    def selects_parameter(self, parameter: str) -> bool:
+        return _matches(self.target_parameters, parameter)
+
+    def trained_tokens(self, module: str, is_embedding: bool) -> list[int]:
+        indices = self.trainable_token_indices
+        if isinstance(indices, list):
+            return indices if is_embedding else []
+        return next((tokens for name, tokens in indices.items() if _matches([name], module)), [])
+
     def selects(self, module: str) -> bool:
-        if _matches(self.exclude_modules, module):
+        if _matches(self.exclude_modules, module) or self.saves(module):
             return False
         if self.target_modules == "all-linear":
             return True

@@ -1,19 +1,20 @@
-"""Which part of each factor a rank holds, and where the kernels look it up.
+"""Which part of each term a rank holds, and where the kernels look it up.
 
 A and transposed B are both `[rank, width]`. Each is cut into strips of up to `STRIP_ROWS` rank rows
-and `strip_width` columns, so that no strip crosses a page. A resident adapter has one directory
-row, with this entry for each module of the model:
+and `strip_width` columns, so that no strip crosses a page. An output's `[scale - 1, shift]` is cut
+in the same way. A resident adapter has one directory row, with this entry for each module:
 
-    rank, scale (float32 bits), addresses of A's strips, addresses of B's strips
+    rank, scale (float32 bits), whether it is affine, and the addresses of A's strips, of B's, and
+    of the affine strips
 
-The strip that holds `[j, k]` is number `k // strip_width * MAX_STRIPS + j // STRIP_ROWS`.
+A factor's `[j, k]` lies in strip number `k // strip_width * MAX_STRIPS + j // STRIP_ROWS`.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from lora.config import MAX_RANK
-from lora.layout import Projection, Shard
+from lora.layout import Axis, Module, Projection, Shard, Surface
 
 NO_ADAPTER = -1  # in place of a slot
 STRIP_ROWS = 8
@@ -22,67 +23,86 @@ ROW_ALIGN = 16  # a strip's rows are padded with zeros to whole vector loads
 # Addresses count units of this many elements. That fits a large arena into int32, and lets the
 # GPU compiler prove alignment.
 ADDRESS_UNIT = 64
-RANK, SCALE, A_STRIPS = 0, 1, 2  # offsets in a module's entry
+RANK, SCALE, AFFINE, A_STRIPS = range(4)  # offsets in a module's entry
 
 
-@dataclass(frozen=True)
-class Target:
-    """One module's low-rank pair on one rank: `A[:, cols]` and `B[rows, :]`."""
+class Span(NamedTuple):
+    """Some of a module's rows on one rank."""
 
-    module: str
     rows: tuple[range, ...]
-    out_start: int  # where those rows begin in the rank's output of the projection
-    entry: int
-    b_strips: int
+    start: int  # where they begin in the rank's output of the projection
+    strips: int  # where the directory row holds the addresses of their strips
 
     @property
-    def out_width(self) -> int:
+    def width(self) -> int:
         return sum(map(len, self.rows))
+
+
+class Target(NamedTuple):
+    module: Module
+    entry: int
+    b: Span
+    affine: Span  # always the rows of the base weight
 
 
 @dataclass(frozen=True)
 class Site:
-    """One projection's targets on one rank."""
+    """One projection's targets on one rank. A norm is a site with no input."""
 
-    cols: range
+    projection: Projection
+    cols: range  # of A
     in_start: int  # where those columns begin in the rank's input to the projection
     targets: tuple[Target, ...]
+    expert_stride: int  # between two experts' entries
 
 
 class DirectoryLayout:
-    """The sites of a model on one rank, in the order of its projections.
+    """The sites of a model on one rank.
 
     By default a factor is sliced exactly as the base weight is, so one of each pair is repeated on
     every rank. When `fully_sharded`, that one is split along its width too, and the ranks sum their
     rank-sized products. Splitting the width, not the rank, is what lets any rank work.
     """
 
-    def __init__(
-        self, projections: Iterable[Projection], shard: Shard, fully_sharded: bool, page_size: int
-    ) -> None:
-        self.projections = tuple(projections)
+    def __init__(self, surface: Surface, shard: Shard, fully_sharded: bool, page_size: int) -> None:
+        self.surface, self.shard = surface, shard
         self.fully_sharded = fully_sharded
         self.page_size = page_size
         self.strip_width = 1 << (page_size // STRIP_ROWS).bit_length() - 1
         self.row_size = 0
-        self.sites = [self._add_site(projection, shard) for projection in self.projections]
+        norms = [Projection(Axis("inputs", 0), modules) for modules in surface.norms]
+        self.sites = [self._add_site(projection) for projection in [*surface.projections, *norms]]
+        self._indices = {site.targets[0].module: index for index, site in enumerate(self.sites)}
 
-    def _add_site(self, projection: Projection, shard: Shard) -> Site:
+    def index(self, modules: tuple[Module, ...]) -> int:
+        """The site of a projection's or a norm's modules."""
+        return self._indices[modules[0]]
+
+    def _add_site(self, projection: Projection) -> Site:
+        shard, first_entry = self.shard, self.row_size
         base_cols = projection.input.take(shard)
         cols = projection.input.divided().take(shard) if self.fully_sharded else base_cols
-        targets, offset = [], 0
-        for module in projection.modules:
-            held = module
-            if self.fully_sharded and projection.partial:
-                held = replace(module, outputs=tuple(axis.divided() for axis in module.outputs))
-            rows = held.rows(shard)
-            out_start = offset + rows[0].start - module.rows(shard)[0].start
-            entry = self.row_size
-            b_strips = entry + A_STRIPS + self._addresses(len(cols))
-            self.row_size = b_strips + self._addresses(held.local_width(shard))
-            targets.append(Target(module.name, rows, out_start, entry, b_strips))
-            offset += module.local_width(shard)
-        return Site(cols, cols.start - base_cols.start, tuple(targets))
+        targets = []
+        for modules in projection.groups:
+            offset = 0
+            for module in modules:
+                rows = base_rows = module.rows(shard)
+                if self.fully_sharded and projection.partial:
+                    rows = replace(module, outputs=tuple(a.divided() for a in module.outputs)).rows(
+                        shard
+                    )
+                entry = self._reserve(A_STRIPS + self._pieces(cols) * MAX_STRIPS)
+                b_start = offset + rows[0].start - base_rows[0].start
+                b = Span(rows, b_start, self._reserve(self._pieces(*rows) * MAX_STRIPS))
+                affine = Span(base_rows, offset, self._reserve(self._pieces(*base_rows)))
+                targets.append(Target(module, entry, b, affine))
+                offset += affine.width
+        stride = (self.row_size - first_entry) // projection.experts
+        return Site(projection, cols, cols.start - base_cols.start, tuple(targets), stride)
 
-    def _addresses(self, width: int) -> int:
-        return len(range(0, width, self.strip_width)) * MAX_STRIPS
+    def _reserve(self, count: int) -> int:
+        self.row_size += count
+        return self.row_size - count
+
+    def _pieces(self, *runs: range) -> int:
+        return -(-sum(map(len, runs)) // self.strip_width)

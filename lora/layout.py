@@ -4,6 +4,7 @@ The base loader, the adapter sharder and the caches all read these declarations,
 disagree about a width or about which rank holds a row.
 """
 
+import re
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -91,8 +92,41 @@ class Projection:
 
     input: Axis
     modules: tuple[Module, ...]
+    experts: int = 1  # with more, `modules` holds each expert's in turn
+    stacked: str = ""  # the name of the parameter that holds all those experts in transformers
+
+    @property
+    def groups(self) -> list[tuple[Module, ...]]:
+        """Each expert's modules."""
+        size = len(self.modules) // self.experts
+        return [self.modules[first : first + size] for first in range(0, len(self.modules), size)]
 
     @property
     def partial(self) -> bool:
         """Whether each rank computes a partial sum, to be all-reduced."""
         return self.input.rule is not Rule.WHOLE
+
+
+@dataclass(frozen=True)
+class Surface:
+    """Everything in a model that an adapter may change."""
+
+    projections: tuple[Projection, ...]
+    norms: tuple[tuple[Module, ...], ...]  # each group is applied by one kernel
+    vocabulary: Axis
+    hidden: Axis
+    tied: bool = False
+    multimodal: bool = False  # its adapters may also hold tensors that no text passes through
+    embedding: str = "model.embed_tokens"
+    head: str = "lm_head"
+
+    @property
+    def modules(self) -> list[Module]:
+        groups = [*(projection.modules for projection in self.projections), *self.norms]
+        tables = [Module(name, (self.vocabulary,)) for name in (self.embedding, self.head)]
+        return [*(module for group in groups for module in group), *tables]
+
+
+def text_name(name: str) -> str:
+    """A tensor's name in the text model, whichever class of the family it was saved from."""
+    return re.sub(r"^model\.language_model\.", "model.", name).removeprefix("language_model.")

@@ -1,148 +1,153 @@
-"""Cutting one rank's share of an adapter into strips, and fitting the strips into pages."""
+"""Writing one rank's share of an adapter into an image of its pages."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import groupby
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import safe_open
 from torch import Tensor
 
-from lora.bind import LoadPlan
-from lora.directory import (
-    A_STRIPS,
-    ADDRESS_UNIT,
-    MAX_STRIPS,
-    RANK,
-    ROW_ALIGN,
-    SCALE,
-    STRIP_ROWS,
-    DirectoryLayout,
-)
-from lora.files import WEIGHTS
+from lora.directory import ADDRESS_UNIT, AFFINE, RANK, SCALE, DirectoryLayout, Site, Target
+from lora.lowering import Lowering
+from lora.placement import Part, Placement, Table
+from lora.plan import LoadPlan, Terms
+
+
+class Needs(NamedTuple):
+    """The work that some adapters ask of a step. The masks have a bit for each site."""
+
+    max_rank: int = 0
+    low_rank: int = 0
+    affine: int = 0
+
+    def __or__(self, other: "Needs") -> "Needs":
+        rank = max(self.max_rank, other.max_rank)
+        return Needs(rank, self.low_rank | other.low_rank, self.affine | other.affine)
 
 
 @dataclass
-class Strip:
-    key: str  # the factor's key in the file
-    rows: slice
-    cols: slice
-    entry: int  # where the directory row holds its address
-    stride: int
-    size: int
-    start: int = 0  # in the adapter's pages, taken end to end
-
-
-@dataclass(frozen=True)
 class Image:
-    """One rank's share of an adapter in host memory, ready to be copied into any free pages."""
+    """An adapter in host memory, ready to be copied into any free pages."""
 
     pages: Tensor
     row: NDArray[np.int32]  # the directory row, less its addresses
-    strip_entries: NDArray[np.int64]
-    strip_starts: NDArray[np.int64]
-    max_rank: int
-    sites: int  # a bit for each site that the adapter changes
+    addresses: NDArray[np.int64]  # [strips, 2]: entry, and start in `pages`
+    vocabulary: int
+    needs: Needs = field(default_factory=Needs)
+    tables: dict[tuple[str, Part], tuple[Table, float]] = field(default_factory=dict)  # with gains
+    replaced_tokens: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
         size = self.pages.nbytes
         if self.pages.is_pinned():  # torch rounds pinned blocks up to a power of two
             size = 1 << (size - 1).bit_length()
-        return size + self.row.nbytes + 2 * self.strip_starts.nbytes
+        return size + self.row.nbytes + self.addresses.nbytes
 
     def row_at(self, pages: list[int]) -> NDArray[np.int32]:
         """The directory row of this adapter once it lies in `pages`."""
-        page_size = self.pages.shape[1]
-        page, offset = np.divmod(self.strip_starts, page_size)
+        page_size, (entries, starts) = self.pages.shape[1], self.addresses.T
+        page, offset = np.divmod(starts, page_size)
         row = self.row.copy()
-        row[self.strip_entries] = (np.array(pages)[page] * page_size + offset) // ADDRESS_UNIT
+        row[entries] = (np.array(pages)[page] * page_size + offset) // ADDRESS_UNIT
         return row
 
 
-def count_pages(plan: LoadPlan, layout: DirectoryLayout) -> int:
-    """The pages that an adapter takes. Shards are equally wide, so all ranks agree."""
-    return _place(list(_strips(plan, layout)), layout.page_size)
-
-
 def pack(
-    folder: Path, plan: LoadPlan, layout: DirectoryLayout, dtype: torch.dtype, pinned: bool = False
+    plan: LoadPlan,
+    values: Lowering,
+    layout: DirectoryLayout,
+    dtype: torch.dtype,
+    pinned: bool = False,
 ) -> Image:
-    strips = list(_strips(plan, layout))
-    count = _place(strips, layout.page_size)
-    pages = torch.zeros(count * layout.page_size, dtype=dtype, pin_memory=pinned)
-    row = np.zeros(layout.row_size, np.int32)
-    factors, sites = {}, 0
-    with safe_open(folder / WEIGHTS, "pt") as weights:
-        for index, site in enumerate(layout.sites):
-            for target in site.targets:
-                if (term := plan.low_rank.get(target.module)) is None:
-                    continue
-                a, a_gain = _normalised(weights.get_tensor(term.a))
-                b, b_gain = _normalised(weights.get_tensor(term.b))
-                factors[term.a] = a[:, site.cols.start : site.cols.stop].to(dtype)
-                factors[term.b] = torch.cat([b[r.start : r.stop] for r in target.rows]).to(dtype).T
-                row[target.entry + RANK] = term.rank
-                row.view(np.float32)[target.entry + SCALE] = term.scale * a_gain * b_gain
-                sites |= 1 << index
-    for strip in strips:
-        values = factors[strip.key][strip.rows, strip.cols]
-        pages.as_strided(values.shape, (strip.stride, 1), strip.start).copy_(values)
-    return Image(
-        pages.view(count, -1),
-        row,
-        np.array([strip.entry for strip in strips]),
-        np.array([strip.start for strip in strips]),
-        max(term.rank for term in plan.low_rank.values()),
-        sites,
-    )
+    packer = _Packer(plan, values, layout, dtype, pinned)
+    for index, site in enumerate(layout.sites):
+        for target in site.targets:
+            if terms := plan.terms.get(target.module.name):
+                packer.add_pair(1 << index, site, target, terms)
+                packer.add_affine(1 << index, site, target, terms)
+    for (name, part), table in packer.placement.tables.items():
+        packer.add_table(name, part, table)
+    return packer.image
+
+
+class _Packer:
+    def __init__(
+        self,
+        plan: LoadPlan,
+        values: Lowering,
+        layout: DirectoryLayout,
+        dtype: torch.dtype,
+        pinned: bool,
+    ) -> None:
+        self.plan, self.values, self.layout = plan, values, layout
+        self.placement = Placement(plan, layout)
+        strips = [(s.entry, s.start) for strips in self.placement.strips.values() for s in strips]
+        self.image = Image(
+            pages=torch.zeros(
+                self.placement.pages, layout.page_size, dtype=dtype, pin_memory=pinned
+            ),
+            row=np.zeros(layout.row_size, np.int32),
+            addresses=np.array(strips, np.int64).reshape(-1, 2),
+            vocabulary=plan.vocabulary,
+        )
+
+    def add_pair(self, bit: int, site: Site, target: Target, terms: Terms) -> None:
+        if (pair := terms.low_rank) is None:
+            return
+        a, a_gain = _normalised(self.values.tensors.factor(pair.a))
+        b, b_gain = _normalised(self.values.tensors.factor(pair.b))
+        self._write(target, "a", a[:, site.cols.start : site.cols.stop])
+        self._write(target, "b", torch.cat([b[rows.start : rows.stop] for rows in target.b.rows]).T)
+        self.image.row[target.entry + RANK] = pair.rank
+        self.image.row.view(np.float32)[target.entry + SCALE] = pair.scale * a_gain * b_gain
+        self.image.needs |= Needs(pair.rank, low_rank=bit)
+
+    def add_affine(self, bit: int, site: Site, target: Target, terms: Terms) -> None:
+        if not terms.affine:
+            return
+        module, inputs, runs = target.module, site.projection.input.width, target.affine.rows
+        if inputs:
+            affine = torch.cat(
+                [self.values.projection_affine(module, inputs, terms, r) for r in runs], 1
+            )
+        else:
+            affine = self.values.norm_affine(module, terms, runs[0])
+        if site.projection.partial and self.layout.shard.rank:
+            affine[1] = 0  # a sum takes its shift once
+        self._write(target, "affine", affine)
+        self.image.row[target.entry + AFFINE] = 1
+        self.image.needs |= Needs(affine=bit)
+
+    def add_table(self, name: str, part: Part, table: Table) -> None:
+        terms, surface = self.plan.terms[name], self.layout.surface
+        held, gain = slice(table.held.start, table.held.stop), 1.0
+        if part == "rows":
+            tokens = terms.replaced_tokens
+            self.image.replaced_tokens[name] = torch.tensor(tokens, dtype=torch.int32)
+            rows = self.values.replaced_rows(terms, tokens[held], table.width)
+        elif part == "affine":
+            rows = self.values.vocabulary_affine(surface, name, terms, self.plan.vocabulary).T[held]
+        else:
+            assert terms.low_rank is not None
+            whole, gain = _normalised(self.values.tensors.factor(getattr(terms.low_rank, part)))
+            rows = (whole.T if (name, part) == (surface.embedding, "a") else whole)[held]
+            gain *= terms.low_rank.scale if part == "b" else 1
+        for page, some in zip(table.pages, rows.split(table.page_rows), strict=False):
+            self._place(some, table.stride, page * self.layout.page_size)
+        self.image.tables[name, part] = table, gain
+
+    def _write(self, target: Target, part: Part, matrix: Tensor) -> None:
+        for strip in self.placement.strips[target.module.name, part]:
+            self._place(matrix[strip.rows, strip.cols], strip.stride, strip.start)
+
+    def _place(self, values: Tensor, stride: int, start: int) -> None:
+        self.image.pages.as_strided(values.shape, (stride, 1), start).copy_(values)
 
 
 def _normalised(factor: Tensor) -> tuple[Tensor, float]:
     """Split off a power of two, exactly, so that no factor is too large or small for float16."""
-    factor = factor.float()
     gain = 2.0 ** (math.frexp(factor.abs().max().item())[1] - 1)
     return factor / gain, gain
-
-
-def _strips(plan: LoadPlan, layout: DirectoryLayout) -> Iterator[Strip]:
-    step = layout.strip_width
-    for site in layout.sites:
-        for target in site.targets:
-            if term := plan.low_rank.get(target.module):
-                yield from _cut(term.a, term.rank, len(site.cols), step, target.entry + A_STRIPS)
-                yield from _cut(term.b, term.rank, target.out_width, step, target.b_strips)
-
-
-def _cut(key: str, rank: int, width: int, step: int, first_entry: int) -> Iterator[Strip]:
-    for col in range(0, width, step):
-        stride = _round_up(min(step, width - col), ROW_ALIGN)
-        for row in range(0, rank, STRIP_ROWS):
-            entry = first_entry + col // step * MAX_STRIPS + row // STRIP_ROWS
-            size = _round_up(min(STRIP_ROWS, rank - row) * stride, ADDRESS_UNIT)
-            yield Strip(
-                key, slice(row, row + STRIP_ROWS), slice(col, col + step), entry, stride, size
-            )
-
-
-def _place(strips: list[Strip], page_size: int) -> int:
-    """Give each strip its start by first fit, largest first, and return the page count."""
-    used = [0]
-    for size, alike in groupby(sorted(strips, key=lambda s: -s.size), key=lambda s: s.size):
-        page = 0
-        for strip in alike:
-            while used[page] + size > page_size:
-                page += 1
-                if page == len(used):
-                    used.append(0)
-            strip.start = page * page_size + used[page]
-            used[page] += size
-    return len(used)
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple

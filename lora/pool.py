@@ -1,8 +1,9 @@
-"""The adapters that lie in one rank's arena, and their use by a batch."""
+"""The adapters that lie in one rank's arena."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,100 +11,88 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lora.config import MAX_RANK
-from lora.directory import NO_ADAPTER, DirectoryLayout, Site
-from lora.kernels import LoraKernels, SiteTables, Tiles
-from lora.packing import Image
+from lora.directory import DirectoryLayout, Site, Span
+from lora.group import Group
+from lora.kernels import LoraKernels, Outputs, SiteTables
+from lora.packing import Image, Needs
+from lora.tiling import tile_rows
+from lora.vocabulary import PagedTable, Side, VocabularyTerms
 
 
 class AdapterPool:
     """A fixed directory over the arena's pages. The scheduler decides what goes where."""
 
     def __init__(
-        self,
-        arena: Tensor,
-        layout: DirectoryLayout,
-        slots: int,
-        kernels: LoraKernels,
-        all_reduce: Callable[[Tensor], Tensor],
+        self, arena: Tensor, layout: DirectoryLayout, slots: int, kernels: LoraKernels, group: Group
     ) -> None:
-        self.arena = arena
-        self.layout = layout
-        self.kernels = kernels
-        self.all_reduce = all_reduce
+        self.arena, self.layout, self.kernels, self.group = arena, layout, kernels, group
         # Kernels read only the rows of installed slots, so the rest need no value.
         self.directory = arena.new_empty((slots, layout.row_size), dtype=torch.int32)
         self.tables = [self._tables(site) for site in layout.sites]
-        self._max_ranks = [0] * slots
-        self._sites = [0] * slots
+        self._needs = [Needs()] * slots
+        self._vocabularies: dict[int, VocabularyTerms] = {}
 
     def install(self, slot: int, image: Image, pages: list[int]) -> None:
         """Copy an adapter in. No step may be using the slot or the pages."""
         for page, values in zip(pages, image.pages, strict=True):
             self.arena[page].copy_(values, non_blocking=True)
         self.directory[slot].copy_(torch.from_numpy(image.row_at(pages)))
-        self._max_ranks[slot], self._sites[slot] = image.max_rank, image.sites
+        self._needs[slot] = image.needs
+        self._vocabularies.pop(slot, None)
+        surface = self.layout.surface
+        if image.tables or image.vocabulary != surface.vocabulary.width:
+            sides = (self._side(name, image, pages) for name in (surface.embedding, surface.head))
+            self._vocabularies[slot] = VocabularyTerms(image.vocabulary, *sides)
 
-    def batch(
-        self, slots: NDArray[np.int32], upload: Callable[[NDArray[np.int32]], Tensor]
-    ) -> "LoraBatch":
-        """The batch whose row `i` uses the adapter in `slots[i]`."""
-        height = tile_height(len(slots))
-        table = tile_rows(slots, height)
-        max_rank, sites = 0, 0
-        for slot in set(table[:, 0].tolist()):
-            max_rank = max(max_rank, self._max_ranks[slot])
-            sites |= self._sites[slot]
-        return LoraBatch(self, Tiles(upload(table), height, max_rank), sites)
+    def needs(self, slots: set[int]) -> Needs:
+        return reduce(or_, (self._needs[slot] for slot in slots), Needs())
 
-    def open_batch(self, table: Tensor, adapted: bool) -> "LoraBatch":
-        """A batch that assumes nothing about its adapters, so that `table` can be rewritten."""
-        every_site = (1 << len(self.tables)) - 1
-        tiles = Tiles(table, tile_height(len(table)), MAX_RANK)
-        return LoraBatch(self, tiles, every_site if adapted else 0)
+    def all_needs(self, low_rank: bool, affine: bool) -> Needs:
+        """What any adapters with these kinds of term could need."""
+        sites = [(1 << i, site.projection) for i, site in enumerate(self.layout.sites)]
+        return Needs(
+            MAX_RANK,
+            sum(bit for bit, projection in sites if low_rank and projection.input.width),
+            sum(bit for bit, projection in sites if affine and not projection.stacked),
+        )
+
+    def vocabularies(self, slots: NDArray[np.int32]) -> list[tuple[slice, VocabularyTerms]]:
+        """The runs of rows whose adapter changes the embedding or the head."""
+        runs = tile_rows(slots, len(slots)).tolist() if self._vocabularies else []
+        return [
+            (slice(first, first + count), self._vocabularies[slot])
+            for slot, first, count in runs
+            if slot in self._vocabularies
+        ]
+
+    def _side(self, name: str, image: Image, pages: list[int]) -> Side:
+        parts: dict[str, Any] = {
+            part: PagedTable(table, gain, pages, self.arena, self.kernels, self.group)
+            for (owner, part), (table, gain) in image.tables.items()
+            if owner == name
+        }
+        tokens = image.replaced_tokens.get(name)
+        return Side(None if tokens is None else tokens.to(self.arena.device), **parts)
 
     def _tables(self, site: Site) -> SiteTables:
-        targets = [(t.entry, t.b_strips, t.out_start, t.out_width) for t in site.targets]
+        targets = site.targets[: len(site.targets) // site.projection.experts]
+
+        def outputs(spans: list[Span]) -> Outputs:
+            rows = [
+                (t.entry, s.strips, s.start, s.width) for t, s in zip(targets, spans, strict=True)
+            ]
+            return Outputs(
+                self.arena.new_tensor(rows, dtype=torch.int32),
+                width=max(span.width for span in spans),
+                align=math.gcd(16, *(n for span in spans for n in (span.start, span.width))),
+            )
+
         return SiteTables(
             arena=self.arena,
-            directory=self.directory,
-            targets=torch.tensor(targets, dtype=torch.int32, device=self.arena.device),
+            directory=self.directory.flatten(),
             strip_width=self.layout.strip_width,
             in_start=site.in_start,
             in_width=len(site.cols),
-            out_width=max(t.out_width for t in site.targets),
-            out_align=math.gcd(16, *(n for t in site.targets for n in (t.out_start, t.out_width))),
+            b=outputs([target.b for target in targets]),
+            affine=outputs([target.affine for target in targets]),
         )
-
-
-@dataclass(frozen=True)
-class LoraBatch:
-    """Which adapter each row of a step uses. A model holds no adapter state of its own."""
-
-    pool: AdapterPool
-    tiles: Tiles
-    sites: int  # a bit for each site that some adapter in the batch changes
-
-    def add_to(self, y: Tensor, x: Tensor, site: int) -> None:
-        """Add each row's `scale * B @ A @ x` to the base projection's output `y`."""
-        if not self.sites >> site & 1:
-            return
-        pool = self.pool
-        low = pool.kernels.shrink(x, pool.tables[site], self.tiles)
-        if pool.layout.fully_sharded:
-            low = pool.all_reduce(low.sum(0, keepdim=True))
-        pool.kernels.expand(y, low, pool.tables[site], self.tiles)
-
-
-def tile_height(rows: int) -> int:
-    """Short tiles suit decoding, where few rows share an adapter."""
-    return 16 if rows <= 512 else 64
-
-
-def tile_rows(slots: NDArray[np.int32], height: int) -> NDArray[np.int32]:
-    """Cut runs of rows that share an adapter into tiles of (slot, first row, row count)."""
-    rows = np.arange(len(slots))
-    starts_run = np.diff(slots, prepend=NO_ADAPTER - 1) != 0
-    place_in_run = rows - np.maximum.accumulate(rows * starts_run)
-    firsts = rows[place_in_run % height == 0]
-    table = np.stack([slots[firsts], firsts, np.diff(firsts, append=len(slots))], axis=1)
-    return np.array(table[table[:, 0] != NO_ADAPTER], np.int32)

@@ -1,6 +1,9 @@
 import os
 from importlib.util import find_spec
 
+# Tests run side by side, and a thread that spins while it waits would take a core from the others.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
 import pytest
 import torch
 

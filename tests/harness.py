@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 
-from lora.files import checked_digest, read_plan
-from lora.packing import count_pages
+from lora.files import checked_digest, open_tensors, read_plan
+from lora.lowering import find_copies
+from lora.placement import Placement
 from tests.tiny import TOLERANCE, VOCABULARY, reference_logprobs
 from worker import rank
 from worker.blueprint import Blueprint
@@ -27,8 +28,12 @@ def engine_config(model, **fields):
 
 
 def describe(folder, blueprint):
-    plan = read_plan(Path(folder), blueprint.spec.projections)
-    return Adapter(checked_digest(Path(folder)), str(folder), count_pages(plan, blueprint.layout))
+    folder, surface = Path(folder), blueprint.spec.surface
+    base = Checkpoint(blueprint.config.model, surface)
+    copies = find_copies(read_plan(folder, surface), open_tensors(folder), surface, base)
+    plan = read_plan(folder, surface, copies)
+    pages = Placement(plan, blueprint.layout).pages
+    return Adapter(checked_digest(folder), str(folder), pages, plan.invocation, copies)
 
 
 @dataclass
@@ -81,7 +86,9 @@ class Driver:
         scores = [*(answer.updates[0].prompt_logprobs or []), *(u.logprobs for u in answer.updates)]
         if request.sampling.prompt_logprobs is not None:
             assert len(scores) == len(tokens) - 1
-        expected = reference_logprobs(self.config.model, adapter, tokens)[-len(scores) :]
+        expected = reference_logprobs(self.config.model, adapter, tokens, len(request.prompt))[
+            -len(scores) :
+        ]
         errors = []
         for token, score, row in zip(
             tokens[-len(scores) :], scores, expected.tolist(), strict=True
@@ -98,7 +105,9 @@ class Driver:
 class Local(Driver):
     def __init__(self, model, group=None, **fields):
         super().__init__(engine_config(model, **fields))
-        self.engine = Engine(self.blueprint, Checkpoint(str(model)), group)
+        self.engine = Engine(
+            self.blueprint, Checkpoint(str(model), self.blueprint.spec.surface), group
+        )
         self.scheduler = self.engine.scheduler
         self.engine.runner.arena.fill_(torch.nan)  # as a recycled page may be
 

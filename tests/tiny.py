@@ -1,12 +1,20 @@
 """Tiny random models and adapters, and the right answers for them, all by transformers + PEFT."""
 
 import random
+import warnings
 from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora.variants import calculate_alora_offsets
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 from transformers.utils import logging
 
 logging.disable_progress_bar()
@@ -35,6 +43,30 @@ def rope(kind, **fields):
 
 
 ORIGINAL = {"original_max_position_embeddings": 128}
+GEMMA = {
+    "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 21,
+    "query_pre_attn_scalar": 5, "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+}  # fmt: skip
+QWEN35 = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3, "head_dim": 16, "linear_num_key_heads": 2, "linear_key_head_dim": 10,
+    "linear_num_value_heads": 8, "linear_value_head_dim": 6,
+}  # fmt: skip
+VISION = {
+    "qwen3_5": {
+        "depth": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_heads": 2,
+        "out_hidden_size": 40,
+    },
+    "gemma3": {
+        "num_hidden_layers": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_attention_heads": 2,
+    },
+}
 MODELS = {
     "llama": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
     "mistral": ("mistral", {"sliding_window": 19}),
@@ -48,8 +80,24 @@ MODELS = {
     "llama-linear": ("llama", rope("linear") | {"attention_bias": True, "mlp_bias": True}),
     "llama-dynamic": ("llama", rope("dynamic")),
     "qwen2-yarn": ("qwen2", rope("yarn", **ORIGINAL)),
+    "phi3": ("phi3", {"hidden_size": 64, "sliding_window": 30, "partial_rotary_factor": 0.75}),
+    "phi3-longrope": (
+        "phi3",
+        {"hidden_size": 64}
+        | ORIGINAL
+        | rope("longrope", short_factor=[1.0, 1.5, 2.0, 3.0], long_factor=[4.0] * 4),
+    ),
+    "gemma3": ("gemma3_text", GEMMA | {"final_logit_softcapping": 4.0}),
+    "gemma3-vision": ("gemma3", GEMMA),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+        | {"norm_topk_prob": True, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    ),
+    "qwen3.5": ("qwen3_5_text", QWEN35),
+    "qwen3.5-vision": ("qwen3_5", QWEN35 | {"tie_word_embeddings": True}),
 }
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3", "qwen3-moe", "qwen3.5"]
 
 ADAPTERS = {
     "all-r3": {"r": 3, "lora_alpha": 6},
@@ -73,6 +121,52 @@ ADAPTERS = {
 }  # fmt: skip
 
 
+TABLES = ["embed_tokens", "lm_head"]
+NORMS = ["input_layernorm", "q_norm", "norm"]
+INVOCATION = [7, 8]
+# Options beyond a plain pair. `vocabulary` resizes the model before it is adapted.
+TYPES = {
+    "dora": {"use_dora": True, "target_modules": "linear"},
+    "lora-bias": {"lora_bias": True, "target_modules": "linear", "also": ["lm_head"]},
+    "biases": {"bias": "all", "use_dora": True, "target_modules": ["o_proj"]},
+    "tables": {"target_modules": TABLES, "r": 3},
+    "tables-dora": {"target_modules": TABLES, "use_dora": True},
+    "tied-tables": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    "saved": {"target_modules": ["o_proj"], "modules_to_save": TABLES + NORMS},
+    "saved-head": {"target_modules": ["o_proj"], "modules_to_save": ["lm_head"]},
+    "saved-embedding": {"target_modules": ["o_proj"], "modules_to_save": ["embed_tokens"]},
+    "token-rows": {"target_modules": ["o_proj"], "trainable_token_indices": [9, 7, 250]},
+    "own-token-rows": {
+        "target_modules": ["o_proj"],
+        "trainable_token_indices": {"embed_tokens": [7], "lm_head": [3, 8]},
+    },
+    "added-saved": {"target_modules": ["o_proj"], "modules_to_save": TABLES, "vocabulary": 310},
+    "added-lora": {"target_modules": ["o_proj", *TABLES], "use_dora": True, "vocabulary": 304},
+    "added-rows": {
+        "target_modules": ["o_proj"], "trainable_token_indices": [302, 7], "vocabulary": 303,
+    },
+    "shrunk": {"target_modules": ["o_proj"], "vocabulary": 258},
+    "activated": {
+        "alora_invocation_tokens": INVOCATION, "target_modules": "linear", "also": ["lm_head"],
+    },
+}  # fmt: skip
+ADAPTERS_BY_FAMILY = {
+    "phi3": {"qkv-r1": {"r": 1, "target_modules": ["qkv_proj"]}, "fused-r1": {"r": 1}},
+    "qwen3-moe": {
+        "gate-up": {"target_modules": [], "target_parameters": ["experts.gate_up_proj"], "r": 3},
+        "down": {"target_modules": [], "target_parameters": ["down_proj"], "use_rslora": True},
+        "router": {"target_modules": ["gate"], "lora_alpha": 32},
+    },
+    "qwen3.5": {
+        "+".join(names): {"target_modules": list(names), "lora_alpha": 32}
+        for names in [
+            ["in_proj_qkv"], ["in_proj_z"], ["in_proj_qkv", "in_proj_z"], ["in_proj_b"],
+            ["in_proj_a", "out_proj"], ["q_proj"],
+        ]
+    },
+}  # fmt: skip
+
+
 class Zoo:
     """Builds each model and adapter on first use."""
 
@@ -92,15 +186,34 @@ class Zoo:
             return None
         folder = self.root / f"{model}-{name}-{seed}"
         if not folder.exists():
-            save_adapter(folder, self.model(model), seed, **ADAPTERS[name])
+            save_adapter(
+                folder,
+                self.model(model),
+                seed,
+                **(ADAPTERS | TYPES | ADAPTERS_BY_FAMILY.get(model.removesuffix("-vision"), {}))[
+                    name
+                ],
+            )
         return folder
 
 
 def save_model(folder, kind, **fields):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **GEOMETRY | fields))
+    config = (
+        AutoConfig.for_model(kind, **GEOMETRY | fields)
+        if kind not in VISION
+        else AutoConfig.for_model(
+            kind,
+            text_config=GEOMETRY | fields,
+            vision_config=VISION[kind],
+            tie_word_embeddings=fields.get("tie_word_embeddings", False),
+        )
+    )
+    model = _model_class(config).from_config(config)
     for name, parameter in model.named_parameters():
-        if parameter.dim() == 1:  # ones and zeros would hide a misplaced norm or bias
+        if name.endswith("A_log"):  # a slow decay, so that old state still matters
+            parameter.data.normal_(-3, 1)
+        elif parameter.dim() == 1:  # ones and zeros would hide a misplaced norm or bias
             parameter.data.normal_(0.0 if name.endswith("bias") else 1.0, 0.2)
     model.save_pretrained(folder, max_shard_size="60KB")
     byte_tokenizer().save_pretrained(folder)
@@ -116,27 +229,58 @@ def byte_tokenizer():
     )
 
 
-def save_adapter(folder, model, seed=0, dtype=torch.float32, **fields):
+def save_adapter(folder, model, seed=0, dtype=torch.float32, vocabulary=None, also=(), **fields):
+    """As a trainer would leave it: whatever PEFT trains has moved."""
     torch.manual_seed(seed)
-    config = LoraConfig(task_type="CAUSAL_LM", **{"target_modules": "all-linear"} | fields)
-    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model), config)
-    for name, parameter in adapted.named_parameters():
-        if "lora_B" in name:
-            parameter.data.normal_(0, 0.15)
-    adapted.to(dtype).save_pretrained(folder)
+    base, fields = reference_model(model), {"target_modules": "all-linear"} | fields
+    if fields["target_modules"] == "linear":  # without experts, which take no DoRA or bias
+        linear = (name for name, m in base.model.named_modules() if isinstance(m, torch.nn.Linear))
+        sparse = hasattr(base.config, "num_experts")
+        fields["target_modules"] = [
+            *{n.rpartition(".")[2] for n in linear if "_proj" in n and not (sparse and "mlp" in n)},
+            *also,
+        ]
+    if vocabulary:
+        base.resize_token_embeddings(vocabulary, mean_resizing=False)
+    with warnings.catch_warnings(action="ignore"):
+        adapted = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **fields))
+        for name, parameter in adapted.named_parameters():
+            if parameter.requires_grad and "lora_A" not in name:
+                parameter.data += torch.randn_like(parameter) * 0.15
+        adapted.to(dtype).save_pretrained(folder)
     return folder
 
 
 def reference_model(model, adapter=None):
     """A fresh one every time, since PEFT changes the base model that it is given."""
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    return (PeftModel.from_pretrained(base, adapter) if adapter else base).eval()
+    base = _model_class(AutoConfig.from_pretrained(model)).from_pretrained(
+        model, dtype=torch.float32, experts_implementation="eager"
+    )
+    if adapter is None:
+        return base.eval()
+    for key, tensor in load_file(Path(adapter, "adapter_model.safetensors")).items():
+        if "embed_tokens" in key and key.endswith(
+            "weight"
+        ):  # PEFT leaves the resizing to its caller
+            base.resize_token_embeddings(len(tensor), mean_resizing=False)
+    with warnings.catch_warnings(action="ignore"):
+        return PeftModel.from_pretrained(base, adapter).eval()
 
 
 @torch.no_grad()
-def reference_logprobs(model, adapter, tokens):
+def reference_logprobs(model, adapter, tokens, prompt_length=None):
     """Row `i` is the distribution of token `i + 1`."""
-    return reference_model(model, adapter)(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    reference, options = reference_model(model, adapter), {}
+    if adapter and reference.peft_config["default"].alora_invocation_tokens:
+        # As in `generate`, only the prompt is searched. Offsets count from the end.
+        prompt = torch.tensor([tokens[:prompt_length]])
+        (offset,) = calculate_alora_offsets(reference.peft_config, "default", prompt)
+        options["alora_offsets"] = [offset and offset + len(tokens) - prompt.shape[1]]
+    return reference(torch.tensor([tokens]), **options).logits[0, :-1].log_softmax(-1)
+
+
+def _model_class(config):
+    return AutoModelForImageTextToText if config.model_type in VISION else AutoModelForCausalLM
 
 
 def random_prompt(length, seed=0):

@@ -18,7 +18,7 @@ import torch
 from transformers import AutoConfig
 
 from lora.files import read_plan
-from lora.packing import count_pages
+from lora.placement import Placement
 from worker.blueprint import Blueprint
 from worker.config import EngineConfig
 from worker.engine import Engine
@@ -54,7 +54,7 @@ class Row(NamedTuple):
 def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterator[Row]:
     blueprint = Blueprint(config, spec=spec)
     engine, draw = Engine(blueprint, RandomWeights(config.device)), random.Random(0)
-    matrices = sum(p.input.width * m.width for p in spec.projections for m in p.modules)
+    matrices = sum(p.input.width * m.width for p in spec.surface.projections for m in p.modules)
     weight_bytes = (matrices + spec.vocabulary.width * spec.hidden.width) * blueprint.dtype.itemsize
     kv_pages = workload.batch * (workload.context + workload.steps // 2) // PAGE_TOKENS
 
@@ -79,7 +79,7 @@ def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterat
         # Timing does not depend on the values, so one file under many digests fills as many slots.
         folder = Path(name, "adapter")
         write_random_adapter(folder, spec, workload.rank, seed=0)
-        pages = count_pages(read_plan(folder, spec.projections), blueprint.layout)
+        pages = Placement(read_plan(folder, spec.surface), blueprint.layout).pages
         for count in workload.distinct_adapters:
             adapters = [Adapter(f"copy-{index}", str(folder), pages) for index in range(count)]
             run(adapters, workload.batch, 2)  # loads them

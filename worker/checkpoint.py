@@ -2,21 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Protocol
 
 from safetensors import safe_open
 from torch import Tensor
 from transformers.utils.hub import cached_file, cached_files
 
+from lora.layout import Surface, text_name
+
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-
-
-class Weights(Protocol):
-    def __contains__(self, name: str) -> bool: ...
-
-    def read(self, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
-        """Part of a tensor that must have this shape. Ranges are cut short at its end."""
 
 
 def locate(model: str) -> Path:
@@ -38,22 +32,27 @@ def fetch_weights(model: str) -> list[str]:
 
 
 class Checkpoint:
-    """Files are memory-mapped, so a rank reads only the slices that it asks for."""
+    """The `Weights` in a model's files. They are memory-mapped, so only slices are read."""
 
-    def __init__(self, model: str) -> None:
-        self._paths = {}
+    def __init__(self, model: str, surface: Surface) -> None:
+        self._places: dict[str, tuple[str, str]] = {}
         for path in fetch_weights(model):
             with safe_open(path, "pt") as file:
-                self._paths.update(dict.fromkeys(file.offset_keys(), path))
+                self._places |= {text_name(key): (path, key) for key in file.offset_keys()}
+        tables = [f"{surface.embedding}.weight", f"{surface.head}.weight"]
+        found = [self._places[name] for name in tables if name in self._places]
+        if surface.tied and found:  # a tied checkpoint may hold either tensor, or both
+            self._places = dict.fromkeys(tables, found[0]) | self._places
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._paths
+    def stored_name(self, name: str) -> str:
+        if name not in self._places:
+            raise ValueError(f"the checkpoint has no tensor {name}")
+        return self._places[name][1]
 
     def read(self, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
-        if name not in self:
-            raise ValueError(f"the checkpoint has no tensor {name}")
-        with safe_open(self._paths[name], "pt") as file:
-            stored = file.get_slice(name)
+        key = self.stored_name(name)
+        with safe_open(self._places[name][0], "pt") as file:
+            stored = file.get_slice(key)
             if (found := tuple(stored.get_shape())) != shape:
                 raise ValueError(
                     f"{name} has shape {list(found)}; config.json implies {list(shape)}"

@@ -40,8 +40,3 @@ class EngineConfig:
     def host_tier_bytes(self) -> int:
         default = 4 * GIB if self.on_gpu else GIB // 2
         return default if self.host_cache_memory is None else self.host_cache_memory
-
-    @property
-    def adapter_slots(self) -> int:
-        """Enough for every running sequence to have its own adapter, and for some idle ones."""
-        return self.max_num_seqs + 256

@@ -5,9 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
 
+from lora.group import Group
+from lora.lowering import Weights
 from worker.blueprint import Blueprint
-from worker.checkpoint import Weights
-from worker.group import Group
 from worker.messages import Request, Update
 from worker.readback import Readback
 from worker.runner import Runner
@@ -26,7 +26,7 @@ class Engine:
         own_reports, own_sender = Pipe(duplex=False)
         self.runner = Runner(blueprint, weights, group or Group(), own_sender)
         self.scheduler = Scheduler(
-            self.runner.capacity, config.max_num_seqs, config.adapter_slots, config.token_budget
+            self.runner.capacity, config.max_num_seqs, blueprint.adapter_slots, config.token_budget
         )
         self.reports = [own_reports, *followers]  # each rank's word on the adapters it has loaded
         self.idle = True  # nothing more can happen until a request or a report comes

@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs: two for each batch size, with adapters and without.
+"""Decode steps as CUDA graphs: for each batch size, one for each kind of adapter work.
 
 A graph's launches depend on its bucket alone. Whatever varies is read from fixed tables, and each
 step rewrites their whole extent. Without a GPU a plain call stands in for the replay.
@@ -15,13 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora.pool import AdapterPool, tile_height, tile_rows
+from lora.batch import LoraBatch, adapter_tiles
+from lora.directory import NO_ADAPTER
+from lora.pool import AdapterPool
+from lora.tiling import tile_height
 from worker.backend import Backend
 from worker.model import Batch
 from worker.tables import Rows, SeatTables
 
 logger = logging.getLogger("polyrank")
 
+KINDS = (True, True), (True, False), (False, False)  # with low-rank terms, with affine terms
 LARGEST_BUCKET = 512  # beyond it a step is long enough to hide its launches
 
 
@@ -42,39 +46,43 @@ def bucket(rows: int) -> int:
 class DecodeGraphs:
     def __init__(
         self,
-        forward: Callable[[Batch], Tensor],
+        forward: Callable[[Tensor, Batch], Tensor],
         tables: SeatTables,
         pool: AdapterPool,
         backend: Backend,
         hidden_width: int,
     ) -> None:
-        self._forward, self._backend = forward, backend
-        self.most_rows = min(len(tables.slots), LARGEST_BUCKET)
+        self._forward, self._backend, self._pool = forward, backend, pool
+        self.most_rows = min(len(tables.tokens), LARGEST_BUCKET)
         sizes = sorted({bucket(rows) for rows in range(1, self.most_rows + 1)}, reverse=True)
-        self._hidden = torch.empty(
+        self._inputs = torch.zeros(
             sizes[0], hidden_width, dtype=backend.computed, device=backend.device
         )
+        self._hidden = torch.empty_like(self._inputs)
         # Largest first and in one pool, so that the smaller graphs reuse its memory.
         self._memory = torch.cuda.graph_pool_handle() if backend.on_gpu else None
         # cuBLAS keeps a workspace for each stream, and frees it with any graph captured there.
         self._stream = torch.cuda.Stream() if backend.on_gpu else None
-        logger.info("Capturing %d decode graphs", 2 * len(sizes))
+        logger.info("Capturing %d decode graphs", len(KINDS) * len(sizes))
         self._graphs = {}
         with _no_collection():
-            for size, adapted in product(sizes, (True, False)):
-                tiles = backend.upload(np.zeros((size, 3), np.int32))
-                batch = Batch(tables.padding(size), pool.open_batch(tiles, adapted))
-                self._graphs[size, adapted] = Graph(batch, self._capture(batch, size))
+            for size, kind in product(sizes, KINDS):
+                batch = Batch(
+                    tables.padding(size), LoraBatch.blank(pool, size, pool.all_needs(*kind))
+                )
+                self._graphs[size, kind] = Graph(batch, self._capture(batch, size))
 
-    def __call__(self, rows: Rows) -> Tensor:
-        """The hidden states of a step in which every sequence has one row."""
-        size = bucket(len(rows))
-        tiles = tile_rows(rows.slots, tile_height(size))
-        graph = self._graphs[size, len(tiles) > 0]
+    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
+        """From embeddings to hidden states, in a step in which every sequence has one row."""
+        size, needs = bucket(len(rows)), self._pool.needs(set(rows.slots.tolist()) - {NO_ADAPTER})
+        graph = self._graphs[size, (bool(needs.low_rank or needs.affine), bool(needs.affine))]
+        sequences, lora = graph.batch.sequences, graph.batch.lora
+        self._inputs[: len(rows)] = x
         for table, values, padding in (
-            (graph.batch.attention.seats, rows.seats, 0),
-            (graph.batch.attention.positions, rows.positions, -1),
-            (graph.batch.lora.tiles.table, tiles, 0),
+            (sequences.seats, rows.seats, 0),
+            (sequences.positions, rows.positions, -1),
+            (lora.slots, rows.slots, NO_ADAPTER),
+            (lora.tiles.table, adapter_tiles(self._pool, rows.slots, tile_height(size)), 0),
         ):
             padded = np.full(table.shape, padding, np.int32)
             padded[: len(values)] = values
@@ -84,7 +92,7 @@ class DecodeGraphs:
 
     def _capture(self, batch: Batch, size: int) -> Callable[[], object]:
         def run() -> None:
-            self._hidden[:size] = self._forward(batch)
+            self._hidden[:size] = self._forward(self._inputs[:size], batch)
 
         if not self._backend.on_gpu:
             return run

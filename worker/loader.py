@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from lora.files import read_plan
+from lora.files import open_tensors, read_plan
+from lora.lowering import Lowering, Weights
 from lora.packing import Image, pack
 from lora.pool import AdapterPool
 from worker.backend import Backend
@@ -46,10 +47,16 @@ class Loader:
     """Runs each `Load` on a thread, and sends rank 0 one `Loaded` for it."""
 
     def __init__(
-        self, pool: AdapterPool, backend: Backend, host_bytes: int, reports: Connection
+        self,
+        pool: AdapterPool,
+        weights: Weights,
+        backend: Backend,
+        host_bytes: int,
+        reports: Connection,
     ) -> None:
         self.host_tier = HostTier(host_bytes)
         self._pool, self._backend, self._reports = pool, backend, reports
+        self._weights = weights
         self._stream = torch.cuda.Stream(backend.device) if backend.on_gpu else None
         self._threads = ThreadPoolExecutor(THREADS, "loader")
         self._sending = threading.Lock()
@@ -80,5 +87,6 @@ class Loader:
 
     def _read(self, adapter: Adapter) -> Image:
         folder, layout = Path(adapter.folder), self._pool.layout
-        plan = read_plan(folder, layout.projections)
-        return pack(folder, plan, layout, self._backend.stored, pinned=self._backend.on_gpu)
+        plan = read_plan(folder, layout.surface, adapter.copies)
+        values = Lowering(open_tensors(folder), self._weights, self._backend.device)
+        return pack(plan, values, layout, self._backend.stored, pinned=self._backend.on_gpu)

@@ -16,6 +16,8 @@ class Adapter:
     digest: str
     folder: str
     pages: int
+    invocation: tuple[int, ...] = ()  # activated LoRA starts at the last occurrence of these tokens
+    copies: frozenset[str] = frozenset()  # keys of tables that only repeat the base's rows
 
 
 @dataclass(frozen=True)
@@ -83,10 +85,11 @@ class Capacity:
     pages: int
     page_bytes: int
     max_model_len: int
+    state_pages: int = 0  # that each sequence needs beside its KV
 
     def room(self, adapter: Adapter | None) -> int:
         """The most tokens, prompt and output together, that fit beside an adapter."""
-        free = self.pages - (adapter.pages if adapter else 0)
+        free = self.pages - self.state_pages - (adapter.pages if adapter else 0)
         return min(self.max_model_len, free * PAGE_TOKENS)
 
 
@@ -95,7 +98,7 @@ class Stats:
     running: int
     waiting: int
     pages: int
-    kv_pages: int  # held by running sequences
+    kv_pages: int  # held by running sequences, for KV and state
     adapter_pages: int
     batch_adapters: int  # distinct adapters in the last step, with the base as one
     preemptions: int

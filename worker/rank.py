@@ -12,12 +12,12 @@ from multiprocessing.connection import Connection, wait
 import torch
 import torch.distributed as dist
 
+from lora.group import Group
 from lora.layout import Shard
 from worker.blueprint import Blueprint
 from worker.checkpoint import Checkpoint
 from worker.config import EngineConfig
 from worker.engine import Engine
-from worker.group import Group
 from worker.link import Address, Door, connect
 from worker.messages import Abort, Request
 from worker.runner import Runner
@@ -26,7 +26,8 @@ from worker.runner import Runner
 def lead(config: EngineConfig, door: Door) -> None:
     client, followers = door.admit(config.tensor_parallel_size - 1)
     group = _host_group(config, door.address.host, followers) if followers else Group()
-    engine = Engine(Blueprint(config), Checkpoint(config.model), group, followers)
+    blueprint = Blueprint(config)
+    engine = Engine(blueprint, Checkpoint(config.model, blueprint.spec.surface), group, followers)
     _settle()
     client.send(engine.runner.capacity)
     with suppress(EOFError, ConnectionError):
@@ -45,7 +46,8 @@ def follow(config: EngineConfig, rank: int, address: Address) -> None:
     with connect(address, "follower") as leader:
         store = dist.TCPStore(address.host, leader.recv(), config.tensor_parallel_size)
         group = join_group(config, rank, store)
-        runner = Runner(Blueprint(config, rank), Checkpoint(config.model), group, leader)
+        blueprint = Blueprint(config, rank)
+        runner = Runner(blueprint, Checkpoint(config.model, blueprint.spec.surface), group, leader)
         _settle()
         with suppress(EOFError, ConnectionError):
             while True:

@@ -28,9 +28,14 @@ class Scores:
     def read(self) -> list[Logprobs]:
         rows = zip(self._alternatives, *(column.tolist() for column in self._columns), strict=True)
         return [
-            Logprobs(logprob, rank, list(zip(tokens, values, strict=True))[:count])
+            Logprobs(logprob, rank, _possible(tokens[:count], values[:count]))
             for count, logprob, rank, tokens, values in rows
         ]
+
+
+def _possible(tokens: list[int], values: list[float]) -> list[tuple[int, float]]:
+    """Tokens that only another row's adapter has are no alternatives."""
+    return [entry for entry in zip(tokens, values, strict=True) if entry[1] != -torch.inf]
 
 
 @dataclass

@@ -7,18 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lora.batch import LoraBatch
+from lora.directory import ROW_ALIGN
+from lora.group import Group
+from lora.lowering import Weights
 from lora.pool import AdapterPool
 from worker.backend import Backend
 from worker.blueprint import HEAD_ROWS, Blueprint
-from worker.checkpoint import Weights
 from worker.graphs import DecodeGraphs
-from worker.group import Group
 from worker.loader import Loader
 from worker.model import Batch, Builder, Decoder
 from worker.readback import Readback, Scores, to_host
 from worker.sampler import Draw, Sampler
 from worker.step import NOT_FINITE, Chunk, Step
-from worker.tables import Rows, SeatTables
+from worker.tables import Column, Rows, SeatTables
 
 logger = logging.getLogger("polyrank")
 
@@ -32,7 +34,7 @@ class Runner:
         config, spec = blueprint.config, blueprint.spec
         self.group, self.leads = group, group.shard.rank == 0
         self.backend = backend = Backend.choose(config, blueprint.dtype)
-        self.model = Decoder(Builder(spec, weights, backend, group, blueprint.context))
+        self.model = Decoder(Builder(blueprint, weights, backend, group))
 
         self.capacity = blueprint.capacity(blueprint.arena_bytes or self._spare_bytes(blueprint))
         pages, context = self.capacity.pages, self.capacity.max_model_len
@@ -45,64 +47,75 @@ class Runner:
             pages, blueprint.page_size, dtype=backend.stored, device=backend.device
         )
         cache = self.arena.view(pages, *blueprint.page_shape)
-        self.tables = SeatTables(backend, cache, config.max_num_seqs, context)
+        self.tables = SeatTables(
+            backend, cache, config.max_num_seqs, context, blueprint.state_pages
+        )
         self.pool = AdapterPool(
             self.arena,
             blueprint.layout,
-            config.adapter_slots,
+            blueprint.adapter_slots,
             backend.lora_kernels,
-            group.all_reduce,
+            group,
         )
-        self.loader = Loader(self.pool, backend, config.host_tier_bytes, reports)
+        self.loader = Loader(self.pool, weights, backend, config.host_tier_bytes, reports)
         self.sampler = Sampler(backend, self.tables.tokens)
 
-        self._warm_up()
+        self._warm_up(spec.hidden.width)
         self.pipelined = config.on_gpu if config.pipelined is None else config.pipelined
         self.graphs = None
         if self.pipelined:
             self.graphs = DecodeGraphs(
-                self._forward, self.tables, self.pool, backend, spec.hidden.width
+                self.model, self.tables, self.pool, backend, spec.hidden.width
             )
 
     def launch(self, step: Step) -> Readback:
         """Queue a step's work. On a GPU this waits for none of it."""
+        self.tables.apply(step)  # before the loads, which may be given pages that it copies
         for load in step.loads:
             self.loader.start(load)
-        self.tables.apply(step)
         readback = Readback()
         if not step.chunks:
             return readback
-        rows = Rows(step.chunks, self.tables.slots)
-        if self.graphs and len(step.chunks) == len(rows) <= self.graphs.most_rows:
-            hidden = self.graphs(rows)
-        else:
-            lora = self.pool.batch(rows.slots, self.backend.upload)
-            hidden = self._forward(Batch(self.tables.attention(rows), lora))
+        rows = self.tables.rows(step.chunks)
+        hidden = self._forward(rows)
         for chunk, first in zip(step.chunks, rows.firsts.tolist(), strict=True):
             if chunk.scored:
-                self._score_prompt(hidden[first : first + chunk.scored], chunk, readback)
+                scored = slice(first, first + chunk.scored)
+                self._score_prompt(hidden[scored], rows.slots[scored], chunk, readback)
         if ending := [chunk for chunk in step.chunks if chunk.samples]:
-            last_rows = (rows.firsts + rows.counts - 1)[[chunk.samples for chunk in step.chunks]]
-            self._sample(hidden[self.backend.upload(last_rows)], ending, readback)
+            last = (rows.firsts + rows.counts - 1)[[chunk.samples for chunk in step.chunks]]
+            self._sample(
+                self._logits(hidden[self.backend.upload(last)], rows.slots[last]), ending, readback
+            )
         readback.fence = self.backend.fence()
         return readback
 
-    def _forward(self, batch: Batch) -> Tensor:
-        return self.model(
-            self.tables.tokens[batch.attention.seats, batch.attention.positions], batch
+    def _forward(self, rows: Rows) -> Tensor:
+        seats, positions = self.backend.upload(np.stack([rows.seats, rows.positions]))
+        x = self.model.vocabulary.embed(
+            self.tables.tokens[seats, positions], self.pool.vocabularies(rows.slots)
         )
+        if self.graphs and len(rows.counts) == len(rows) <= self.graphs.most_rows:
+            return self.graphs(x, rows)
+        lora = LoraBatch.of(self.pool, rows.slots, self.backend.upload)
+        return self.model(x, Batch(self.tables.sequences(rows), lora))
 
-    def _score_prompt(self, hidden: Tensor, chunk: Chunk, readback: Readback) -> None:
+    def _logits(self, hidden: Tensor, slots: Column) -> Tensor:
+        return self.model.vocabulary.logits(hidden, self.pool.vocabularies(slots))
+
+    def _score_prompt(
+        self, hidden: Tensor, slots: Column, chunk: Chunk, readback: Readback
+    ) -> None:
         alternatives = self.tables.seatings[chunk.seat].sampling.prompt_logprobs or 0
         following = self.tables.tokens[chunk.seat, chunk.start + 1 :][: chunk.scored]
-        for some, tokens in zip(hidden.split(HEAD_ROWS), following.split(HEAD_ROWS), strict=True):
-            logits = self.model.vocabulary.logits(some)
+        for start in range(0, chunk.scored, HEAD_ROWS):
+            some = slice(start, start + HEAD_ROWS)
+            logits = self._logits(hidden[some], slots[some])
             if self.leads:
-                scores = Scores(logits, tokens, [alternatives] * len(tokens))
+                scores = Scores(logits, following[some], [alternatives] * len(logits))
                 readback.prompt_logprobs.append((chunk.seat, scores))
 
-    def _sample(self, hidden: Tensor, chunks: list[Chunk], readback: Readback) -> None:
-        logits = self.model.vocabulary.logits(hidden)
+    def _sample(self, logits: Tensor, chunks: list[Chunk], readback: Readback) -> None:
         draws = [Draw(self.tables.seatings[c.seat], c.start + c.rows) for c in chunks]
         # Only rank 0 chooses, so that the ranks cannot drift apart.
         if self.leads:
@@ -120,7 +133,7 @@ class Runner:
             i: d.sampling.logprobs for i, d in enumerate(draws) if d.sampling.logprobs is not None
         }
         index = self.backend.upload(list(asked))
-        untouched, finite = logits[index], logits.sum(1).isfinite()
+        untouched, finite = logits[index], logits.amax(1).isfinite()
         tokens = self.sampler(logits, draws)
         readback.tokens = seats, to_host(torch.where(finite, tokens, NOT_FINITE))
         if asked:
@@ -128,12 +141,18 @@ class Runner:
             readback.logprobs = [seats[i] for i in asked], scores
         return tokens
 
-    def _warm_up(self) -> None:
-        """Run every kernel on padding, so that no request waits for a compiler."""
+    def _warm_up(self, width: int) -> None:
+        """Run the kernels on padding, so that no request waits for a compiler."""
         logger.info("Preparing kernels; the first start compiles them")
         for count in (1, 1024) if self.backend.on_gpu else (1,):  # a GPU has two tile heights
-            lora = self.pool.open_batch(self.backend.upload([(0, 0, 0)] * count), adapted=True)
-            self._forward(Batch(self.tables.padding(count, prefill_tiles=1), lora))
+            lora = LoraBatch.blank(
+                self.pool, count, self.pool.all_needs(low_rank=True, affine=True)
+            )
+            x = self.arena.new_zeros(count, width, dtype=self.backend.computed)
+            self.model(x, Batch(self.tables.padding(count, prefill_tiles=1), lora))
+        self.pool.kernels.project(
+            x[:1, :ROW_ALIGN].contiguous(), self.arena, self.backend.upload([0]), ROW_ALIGN, 1
+        )
 
     def _spare_bytes(self, blueprint: Blueprint) -> int:
         """What the fullest GPU of the group has left for an arena."""

@@ -67,7 +67,8 @@ class Sampler:
             self._upload([d.seating.seat for d in chosen]),
             max(d.position for d in chosen),
         )
-        tokens = self._history[seats, :longest].long()
+        # What lies past a row's end is stale, and may be another adapter's added token.
+        tokens = self._history[seats, :longest].long().clamp(max=logits.shape[1] - 1)
         at, scores = torch.arange(longest, device=logits.device), logits[index]
 
         def counts(where: Tensor) -> Tensor:

@@ -10,9 +10,10 @@ from itertools import count
 
 from worker.messages import PAGE_TOKENS, Capacity, Request, Stats, Update
 from worker.pages import Pages
+from worker.prefixes import Hit, find_prefix, take_snapshot
 from worker.residency import Residency
 from worker.sequence import Sequence
-from worker.step import NOT_FINITE, Chunk, Outcome, Seating, Step
+from worker.step import NOT_FINITE, Chunk, Outcome, Step
 
 PATIENCE = 64  # steps for which a request that waits for adapter room may be overtaken
 
@@ -70,8 +71,9 @@ class Scheduler:
             decoding = sequence.length - sequence.computed == 1
             if decoding and sequence.runnable and self._budget and self._grow(sequence):
                 self._run(sequence)
+        decoded = {sequence for sequence, _ in self._batch}
         for sequence in self.running:
-            if sequence.length - sequence.computed > 1 and sequence.runnable and self._budget:
+            if sequence not in decoded and sequence.runnable and self._budget:
                 self._run(sequence)
         if self._preemptions == preemptions:
             self._admit()
@@ -134,27 +136,27 @@ class Scheduler:
 
     def _seat(self, sequence: Sequence) -> bool:
         """Give a sequence its seat, its adapter and pages for all its tokens, or nothing."""
-        request = sequence.request
-        # The last token is always run, for its logits; so is every position that is to be scored.
-        reusable = 0 if sequence.scores_prompt else (sequence.length - 1) // PAGE_TOKENS
-        hits = self.pages.find(map(sequence.page_key, range(reusable)))
-        fresh = -(-sequence.length // PAGE_TOKENS) - len(hits)
-        revived = sum(self.pages.users[page] == 0 for page in hits)
-        if fresh + revived > self.adapters.spare_pages(request.adapter):
-            return False
-        self.pages.retain(hits)
+        request, state_pages = sequence.request, self.capacity.state_pages
+        hit = find_prefix(self.pages, sequence, state_pages)
+        fresh = -(-sequence.length // PAGE_TOKENS) - len(hit.pages)
+        spare = self.adapters.spare_pages(request.adapter) - state_pages
+        if fresh + sum(self.pages.users[page] == 0 for page in hit.pages + hit.snapshot) > spare:
+            if not hit.snapshot or fresh + len(hit.pages) > spare:
+                return False
+            hit, fresh = Hit(), fresh + len(hit.pages)  # there is room for all but the snapshot
+        self.pages.retain(hit.pages + hit.snapshot)
         if request.adapter:
             sequence.adapter = self.adapters.acquire(request.adapter, self._step.loads)
         sequence.seat = seat = self._free_seats.pop()
-        sequence.published, sequence.computed = len(hits), len(hits) * PAGE_TOKENS
+        sequence.published, sequence.computed = len(hit.pages), len(hit.pages) * PAGE_TOKENS
+        sequence.state, sequence.checkpoints = self.adapters.allocate(state_pages), hit.checkpoints
         if sequence.generated == 0:
             sequence.cached_tokens = sequence.computed
-        self._attach(sequence, hits + self.adapters.allocate(fresh))
-        self._step.seatings.append(
-            Seating(
-                seat, sequence.slot, list(sequence.tokens), len(request.prompt), request.sampling
-            )
-        )
+        self._attach(sequence, hit.pages + self.adapters.allocate(fresh))
+        if hit.snapshot:
+            self._step.copies.append((hit.snapshot, sequence.state))
+            self.pages.release(hit.snapshot)
+        self._step.seatings.append(sequence.seating(seat))
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -180,7 +182,10 @@ class Scheduler:
     def _run(self, sequence: Sequence) -> None:
         assert sequence.seat is not None
         start = sequence.computed
-        rows = min(sequence.length - start, self._budget)
+        if start in sequence.checkpoints:
+            self._step.copies += take_snapshot(self.pages, sequence)
+        end = min((at for at in sequence.checkpoints if at > start), default=sequence.length)
+        rows = min(end - start, self._budget)
         samples = start + rows == sequence.length
         scored = rows - samples if sequence.scores_prompt else 0
         self._batch.append((sequence, Chunk(sequence.seat, start, rows, samples, scored)))
@@ -197,10 +202,10 @@ class Scheduler:
         assert sequence.seat is not None
         self.running.remove(sequence)
         self._free_seats.append(sequence.seat)
-        self.pages.release(sequence.pages)
+        self.pages.release(sequence.pages + sequence.state)
         if sequence.request.adapter:
             self.adapters.release(sequence.request.adapter.digest)
-        sequence.seat, sequence.adapter, sequence.pages = None, None, []
+        sequence.seat, sequence.adapter, sequence.pages, sequence.state = None, None, [], []
 
     def _end(self, sequence: Sequence) -> None:
         if sequence.seat is None:

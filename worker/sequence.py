@@ -1,13 +1,15 @@
 """A request as the scheduler tracks it."""
 
 import hashlib
-import json
 from array import array
+from collections.abc import Iterator
 
 from lora.directory import NO_ADAPTER
 from worker.messages import PAGE_TOKENS, Finish, Logprobs, Request, Update
 from worker.residency import Resident
+from worker.step import Seating
 
+NEVER = 2**31 - 1
 PRIORITY_STEPS = 1000  # one level of priority is worth this long a wait, so none starves
 
 
@@ -21,12 +23,15 @@ class Sequence:
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0
         self.done = False
+        self.first_adapted = _first_adapted(request)
         # What it holds while it runs:
         self.seat: int | None = None
         self.adapter: Resident | None = None
         self.pages: list[int] = []
         self.computed = 0  # positions whose KV is written, or will be by a launched step
         self.published = 0  # pages that the prefix cache knows of
+        self.state: list[int] = []  # pages
+        self.checkpoints: list[int] = []  # positions at which a chunk should end, for a snapshot
         self._keys: list[bytes] = []
 
     def __lt__(self, other: "Sequence") -> bool:
@@ -57,9 +62,27 @@ class Sequence:
         """A digest of what a page's KV depends on: the adapter, and every token up to its end."""
         while (known := len(self._keys)) <= index:
             tokens = array("i", self.tokens[known * PAGE_TOKENS : (known + 1) * PAGE_TOKENS])
-            before = self._keys[-1] if self._keys else self._seed()
+            before = self._keys[-1] if self._keys else self._salt()
+            if self.request.adapter and known == self.first_adapted // PAGE_TOKENS:
+                before += f"{self.request.adapter.digest} {self.first_adapted}".encode()
             self._keys.append(hashlib.sha256(before + tokens.tobytes()).digest())
         return self._keys[index]
+
+    def state_keys(self, pages: int, count: int) -> Iterator[bytes]:
+        """The keys of the `count` pages of a snapshot, taken after so many `pages` of tokens."""
+        return (self.page_key(pages - 1) + index.to_bytes(4) for index in range(count))
+
+    def seating(self, seat: int) -> Seating:
+        prompt_length, sampling = len(self.request.prompt), self.request.sampling
+        return Seating(
+            seat,
+            self.slot,
+            list(self.tokens),
+            prompt_length,
+            sampling,
+            self.first_adapted,
+            tuple(self.state),
+        )
 
     def append(self, token: int, logprobs: Logprobs | None) -> Update:
         """Take a token that was read back."""
@@ -75,7 +98,16 @@ class Sequence:
         )
         return Update(self.request.id, token, finish, logprobs, scores, self.cached_tokens)
 
-    def _seed(self) -> bytes:
-        adapter = self.request.adapter
-        identity = json.dumps([adapter and adapter.digest, self.request.cache_salt])
-        return hashlib.sha256(identity.encode()).digest()
+    def _salt(self) -> bytes:
+        return hashlib.sha256(self.request.cache_salt.encode()).digest()
+
+
+def _first_adapted(request: Request) -> int:
+    """Where an activated adapter starts. Before it, a sequence shares the base model's KV."""
+    invocation = list(request.adapter.invocation) if request.adapter else []
+    if not invocation:
+        return 0
+    starts = reversed(range(len(request.prompt)))
+    return next(
+        (at for at in starts if request.prompt[at : at + len(invocation)] == invocation), NEVER
+    )

@@ -29,6 +29,8 @@ class Seating(NamedTuple):
     tokens: list[int]
     prompt_length: int
     sampling: Sampling
+    first_adapted: int = 0  # earlier positions run on the base model
+    state_pages: tuple[int, ...] = ()
 
 
 class Chunk(NamedTuple):
@@ -43,13 +45,14 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Step:
+    copies: list[tuple[list[int], list[int]]] = field(default_factory=list)  # pages from and to
     loads: list[Load] = field(default_factory=list)
     seatings: list[Seating] = field(default_factory=list)
     page_edits: list[tuple[int, int, int]] = field(default_factory=list)  # seat, index, page
     chunks: list[Chunk] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.loads or self.seatings or self.page_edits or self.chunks)
+        return bool(self.copies or self.loads or self.seatings or self.page_edits or self.chunks)
 
 
 @dataclass

@@ -19,11 +19,12 @@ class RandomWeights:
     def __init__(self, device: str) -> None:
         self._device = device
 
-    def __contains__(self, name: str) -> bool:
-        return True
+    def stored_name(self, name: str) -> str:
+        return name
 
     def read(self, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
-        size = [len(range(n)[r.start : r.stop]) for r, n in zip(ranges, shape, strict=True)]
+        size = [len(range(n)[r.start : r.stop]) for r, n in zip(ranges, shape, strict=False)]
+        size += shape[len(ranges) :]
         if name.endswith("norm.weight"):
             return torch.ones(size, device=self._device)
         return torch.randn(size, device=self._device) * SPREAD
@@ -32,7 +33,7 @@ class RandomWeights:
 def write_random_adapter(folder: Path, spec: ModelSpec, rank: int, seed: int) -> None:
     """A PEFT adapter on every projection, with B as random as A."""
     generator, tensors, targets = torch.Generator().manual_seed(seed), {}, set()
-    for projection in spec.projections:
+    for projection in spec.surface.projections:
         for module in projection.modules:
             targets.add(module.name.rpartition(".")[2])
             for factor, shape in ("A", (rank, projection.input.width)), ("B", (module.width, rank)):

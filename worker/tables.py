@@ -2,11 +2,12 @@
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from lora.directory import NO_ADAPTER
 from worker.backend import Backend
-from worker.kernels import PREFILL_ROWS, AttentionBatch
+from worker.kernels import PREFILL_ROWS, Sequences
 from worker.messages import PAGE_TOKENS
 from worker.step import Chunk, Seating, Step
 
@@ -16,12 +17,14 @@ Column = NDArray[np.int32]
 class Rows:
     """A step's chunks, spelled out row by row on the host."""
 
-    def __init__(self, chunks: list[Chunk], slots: Column) -> None:
+    def __init__(self, chunks: list[Chunk], slots: Column, first_adapted: Column) -> None:
         seats, starts, self.counts = np.array([chunk[:3] for chunk in chunks], np.int32).T
         self.firsts = np.cumsum(self.counts, dtype=np.int32) - self.counts  # each chunk's first row
         self.seats = np.repeat(seats, self.counts)
         self.positions = np.arange(len(self.seats)) + np.repeat(starts - self.firsts, self.counts)
-        self.slots = slots[self.seats]
+        self.slots = np.where(
+            self.positions < first_adapted[self.seats], NO_ADAPTER, slots[self.seats]
+        )
 
     def __len__(self) -> int:
         return len(self.seats)
@@ -38,39 +41,49 @@ class Rows:
 class SeatTables:
     """Tokens stay on the device, so a step can start before the last one's are read back."""
 
-    def __init__(self, backend: Backend, cache: Tensor, seats: int, context: int) -> None:
+    def __init__(
+        self, backend: Backend, cache: Tensor, seats: int, context: int, state_pages: int
+    ) -> None:
         self._upload, self._cache = backend.upload, cache
+        self._state = cache.flatten(1).view(torch.float32)
         self.tokens = cache.new_zeros((seats, context), dtype=torch.int32)
         self.pages = cache.new_zeros((seats, -(-context // PAGE_TOKENS)), dtype=torch.int32)
-        self.slots = np.zeros(seats, np.int32)
+        self.state_pages = cache.new_zeros((seats, state_pages), dtype=torch.int32)
         self.seatings: dict[int, Seating] = {}
+        self._slots, self._first_adapted = np.zeros((2, seats), np.int32)
 
     def apply(self, step: Step) -> None:
+        for sources, targets in step.copies:  # in order, since one may read what another wrote
+            self._cache[self._upload(targets)] = self._cache[self._upload(sources)]
         for seating in step.seatings:
-            self.seatings[seating.seat] = seating
-            self.slots[seating.seat] = seating.slot
-            self.tokens[seating.seat, : len(seating.tokens)] = self._upload(seating.tokens)
+            seat = seating.seat
+            self.seatings[seat] = seating
+            self._slots[seat], self._first_adapted[seat] = seating.slot, seating.first_adapted
+            self.tokens[seat, : len(seating.tokens)] = self._upload(seating.tokens)
+            if seating.state_pages:
+                self.state_pages[seat] = self._upload(seating.state_pages)
         if step.page_edits:
             seats, indices, pages = self._upload(step.page_edits).T
             self.pages[seats, indices] = pages
 
-    def attention(self, rows: Rows) -> AttentionBatch:
-        return AttentionBatch(
-            cache=self._cache,
-            page_table=self.pages,
-            seats=self._upload(rows.seats),
-            positions=self._upload(rows.positions),
-            decode_rows=self._upload(rows.firsts[rows.counts == 1]),
-            prefill_tiles=self._upload(rows.prefill_tiles()),
+    def rows(self, chunks: list[Chunk]) -> Rows:
+        return Rows(chunks, self._slots, self._first_adapted)
+
+    def sequences(self, rows: Rows) -> Sequences:
+        chunks = np.stack([rows.firsts, rows.counts], axis=1)
+        decode_rows = rows.firsts[rows.counts == 1]
+        return self._sequences(
+            rows.seats, rows.positions, chunks, decode_rows, rows.prefill_tiles()
         )
 
-    def padding(self, count: int, prefill_tiles: int = 0) -> AttentionBatch:
-        """A batch of rows that read and write no KV."""
-        return AttentionBatch(
-            cache=self._cache,
-            page_table=self.pages,
-            seats=self._upload([0] * count),
-            positions=self._upload([-1] * count),
-            decode_rows=self._upload(np.arange(count)),
-            prefill_tiles=self._upload([(0, 0)] * prefill_tiles),
+    def padding(self, count: int, prefill_tiles: int = 0) -> Sequences:
+        """A batch of rows that read and write no past."""
+        chunks = [(row, 1) for row in range(count)]
+        return self._sequences(
+            [0] * count, [-1] * count, chunks, np.arange(count), [(0, 0)] * prefill_tiles
+        )
+
+    def _sequences(self, *tables: ArrayLike) -> Sequences:
+        return Sequences(
+            self._cache, self.pages, self._state, self.state_pages, *map(self._upload, tables)
         )

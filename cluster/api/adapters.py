@@ -1,6 +1,5 @@
 """Listing, loading and unloading adapters, by vLLM's routes."""
 
-import time
 from ipaddress import ip_address
 from typing import Any
 
@@ -22,15 +21,18 @@ def is_loopback(host: str) -> bool:
 
 
 def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:
-    router, started = APIRouter(), int(time.time())
+    router = APIRouter()
 
     async def cards() -> list[dict[str, Any]]:
-        base, limit = config.model_name, (await engines.capacity()).max_model_len
-        models: list[tuple[str, int, str, str | None]] = [(base, started, base, None)]
-        models += [(name, e.created, str(e.source), base) for name, e in catalogue.entries.items()]
-        common = {"object": "model", "owned_by": "polyrank", "max_model_len": limit}
+        limit = (await engines.capacity()).max_model_len
         return [
-            dict(zip(("id", "created", "root", "parent"), m, strict=True)) | common for m in models
+            {"id": name, "object": "model", "created": entry.created, "owned_by": "polyrank"}
+            | {
+                "root": entry.source,
+                "parent": entry.adapter and config.model_name,
+                "max_model_len": limit,
+            }
+            for name, entry in catalogue.entries.items()
         ]
 
     async def guard(request: Request) -> None:
@@ -54,9 +56,11 @@ def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue
 
     @router.post("/v1/load_lora_adapter", dependencies=[Depends(guard)])
     async def load(body: LoadBody) -> PlainTextResponse:
-        source, capacity = config.working_dir / body.lora_path, await engines.capacity()
+        capacity = await engines.capacity()
         try:
-            await catalogue.load(body.lora_name, source, capacity, replace=body.load_inplace)
+            await catalogue.load(
+                body.lora_name, body.lora_path, capacity, replace=body.load_inplace
+            )
         except OSError as error:
             status = 404 if isinstance(error, FileNotFoundError) else 400
             raise ApiError(str(error), "lora_path", status) from error

@@ -11,21 +11,16 @@ from cluster.config import ServiceConfig
 from cluster.engines import Engines
 from cluster.metrics import exposition
 from cluster.store import Store
-from cluster.tokenizer import Tokenizer
-from worker.blueprint import Blueprint
 
 
 async def create_app(config: ServiceConfig, engines: Engines, store: Store) -> FastAPI:
-    blueprint = Blueprint(config.engine)
-    tokenizer = Tokenizer(config.engine.model, config.chat_template)
-    catalogue = Catalogue(config.model_name, blueprint, tokenizer, store)
+    catalogue = Catalogue(config, store)
     for name, source in config.adapters.items():
         await catalogue.load(name, source)
 
     app = FastAPI(title="Polyrank", openapi_url=None)
     report_errors(app)
-    vocabulary_size = blueprint.spec.vocabulary.width
-    app.include_router(generation_routes(engines, catalogue, tokenizer, vocabulary_size))
+    app.include_router(generation_routes(engines, catalogue))
     app.include_router(adapter_routes(config, engines, catalogue))
 
     @app.get("/health")

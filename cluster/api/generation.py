@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
+from functools import partial
 
 from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
@@ -36,25 +37,25 @@ class EventStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-def generation_routes(
-    engines: Engines, catalogue: Catalogue, tokenizer: Tokenizer, vocabulary_size: int
-) -> APIRouter:
+def generation_routes(engines: Engines, catalogue: Catalogue) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
-        return await answer(CompletionFormat(body, tokenizer))
+        return await answer(body, partial(CompletionFormat, body))
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
-        return await answer(ChatFormat(body, tokenizer))
+        return await answer(body, partial(ChatFormat, body))
 
-    async def answer(form: Format) -> Response:
-        body = form.body
+    async def answer(
+        body: CompletionBody | ChatBody, make_format: Callable[[Tokenizer], Format]
+    ) -> Response:
         async with AsyncExitStack() as held:
-            adapter = held.enter_context(catalogue.resolve(body.model))
+            entry = held.enter_context(catalogue.resolve(body.model))
+            adapter, tokenizer, form = entry.adapter, entry.tokenizer, make_format(entry.tokenizer)
             room = (await engines.capacity()).room(adapter)
-            maker = JobMaker(tokenizer, vocabulary_size, adapter, room)
+            maker = JobMaker(tokenizer, entry.vocabulary_size, adapter, room)
             jobs = await asyncio.to_thread(maker.jobs, form.id, body)
             choices = [Choice(index, job, body, tokenizer) for index, job in enumerate(jobs)]
             news = await held.enter_async_context(aclosing(run(choices, engines, body)))

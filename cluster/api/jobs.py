@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from cluster.api.errors import ApiError
 from cluster.api.schema import ChatBody, CompletionBody, GenerationBody
-from cluster.tokenizer import SAMPLING_DEFAULTS, Tokenizer
+from cluster.tokenizer import Defaults, Tokenizer
 from worker.messages import Adapter, Request, Sampling
 
 # Arguments of the renderer itself, which a request must not pass off as template variables.
@@ -120,7 +120,7 @@ class JobMaker:
     def _sampling(self, body: CompletionBody | ChatBody) -> Sampling:
         self._check_tokens(list(body.logit_bias), "logit_bias")
         self._check_tokens(body.stop_token_ids, "stop_token_ids")
-        given = body.model_dump(include={*SAMPLING_DEFAULTS}, exclude_none=True)
+        given = body.model_dump(include=set(Defaults.model_fields), exclude_none=True)
         chosen: dict[str, Any] = {"temperature": 1.0} | self.tokenizer.defaults | given
         chosen["top_k"] = max(chosen.get("top_k", 0), 0)
         stops = {*body.stop_token_ids, *(() if body.ignore_eos else self.tokenizer.stop_tokens)}

@@ -13,6 +13,8 @@ from pydantic import (
 )
 from pydantic_core import PydanticSerializationError, to_json
 
+from cluster.tokenizer import Defaults
+
 MAX_CHOICES = 1024  # prompts times n
 
 Token = Annotated[StrictInt, Field(ge=0)]
@@ -48,19 +50,12 @@ class ResponseFormat(Body):
     type: Literal["text"]
 
 
-class GenerationBody(Body):
-    """The five sampling fields that default to `None` take the model's own defaults."""
-
+class GenerationBody(Body, Defaults):
     model: str
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     min_tokens: Annotated[int, Field(ge=0)] = 0
     n: Annotated[int, Field(ge=1, le=128)] = 1
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(

@@ -7,13 +7,23 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from lora.directory import A_STRIPS, ADDRESS_UNIT, MAX_STRIPS, RANK, ROW_ALIGN, SCALE, STRIP_ROWS
-from lora.kernels import SiteTables, Tiles
+from lora.directory import (
+    A_STRIPS,
+    ADDRESS_UNIT,
+    AFFINE,
+    MAX_STRIPS,
+    RANK,
+    ROW_ALIGN,
+    SCALE,
+    STRIP_ROWS,
+)
+from lora.kernels import Outputs, SiteTables, Tiles
 from lora.kernels.microkernel import multiply
 from lora.kernels.simd import (
     LANES,
     Array,
     View,
+    add,
     as_array,
     fma,
     from_bits,
@@ -23,6 +33,7 @@ from lora.kernels.simd import (
     next_task,
     prefetch,
     serial,
+    store,
     team,
     threaded,
     total,
@@ -32,18 +43,30 @@ from lora.kernels.simd import (
 
 
 def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
-    low = np.zeros((1, x.shape[0], site.targets.shape[0], tiles.max_rank), np.float32)
-    _shrink(*team(), x.numpy(), low[0], site.in_start, site.in_width, *_tables(site, tiles))
+    low = np.zeros((1, x.shape[0], site.b.table.shape[0], tiles.max_rank), np.float32)
+    _shrink(*team(), x.numpy(), low[0], site.in_start, site.in_width, *_tables(site, site.b, tiles))
     return torch.from_numpy(low)
 
 
 def expand(y: Tensor, low: Tensor, site: SiteTables, tiles: Tiles) -> None:
-    _expand(*team(), y.numpy(), low.numpy()[0], *_tables(site, tiles))
+    _expand(*team(), y.numpy(), low.numpy()[0], *_tables(site, site.b, tiles))
 
 
-def _tables(site: SiteTables, tiles: Tiles) -> tuple[Array, Array, Array, Array, int]:
-    arrays = as_array(site.arena), site.directory.numpy(), site.targets.numpy(), tiles.table.numpy()
-    return *arrays, site.strip_width
+def affine(y: Tensor, site: SiteTables, tiles: Tiles) -> None:
+    _affine(y.numpy(), *_tables(site, site.affine, tiles))
+
+
+def project(x: Tensor, arena: Tensor, pages: Tensor, stride: int, height: int) -> Tensor:
+    out = np.zeros((len(x), height), np.float32)
+    _project(out, x.numpy(), as_array(arena), pages.numpy(), stride)
+    return torch.from_numpy(out)
+
+
+def _tables(
+    site: SiteTables, outputs: Outputs, tiles: Tiles
+) -> tuple[Array, Array, Array, Array, int]:
+    arrays = site.directory.numpy(), outputs.table.numpy(), tiles.table.numpy()
+    return as_array(site.arena), *arrays, site.strip_width
 
 
 @inline
@@ -89,10 +112,10 @@ def _shrink_tasks(
         if task >= len(tiles) * modules:
             return
         tile, module = task // modules, task % modules
-        slot, first, count = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
+        offset, first, count = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
         entry = targets[module, 0]
-        rank = directory[slot, entry + RANK] if count else 0
-        addresses = view(directory, slot * directory.shape[1] + entry + A_STRIPS, 0)
+        rank = directory[offset + entry + RANK] if count else 0
+        addresses = view(directory, offset + entry + A_STRIPS, 0)
         for col in range(0, width, strip_width):
             cols = min(strip_width, width - col)
             inputs = view(x, first * x.shape[1] + in_start + col, x.shape[1])
@@ -123,14 +146,14 @@ def _expand_tasks(
         if task >= len(tiles) * modules:
             return
         tile, module = task // modules, task % modules
-        slot, first, count = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
+        offset, first, count = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
         entry, start, width = targets[module, 0], targets[module, 2], targets[module, 3]
-        rank = directory[slot, entry + RANK] if count else 0
+        rank = directory[offset + entry + RANK] if count else 0
         for row in range(count):
-            scale = from_bits(directory[slot, entry + SCALE])
+            scale = from_bits(directory[offset + entry + SCALE])
             for j in range(rank):
                 scaled[row, j] = scale * low[first + row, module, j]
-        addresses = view(directory, slot * directory.shape[1] + targets[module, 1], 0)
+        addresses = view(directory, offset + targets[module, 1], 0)
         for col in range(0, width, strip_width):
             cols = min(strip_width, width - col)
             out = view(y, first * y.shape[1] + start + col, y.shape[1])
@@ -138,3 +161,43 @@ def _expand_tasks(
                 b = _strip(arena, addresses, j, col, cols, strip_width)
                 depth = min(STRIP_ROWS, rank - j)
                 multiply(out, view(scaled, j, max_rank), b, count, depth, cols, True, depth * b[1])
+
+
+@serial
+def _affine(
+    y: Array, arena: Array, directory: Array, targets: Array, tiles: Array, strip_width: int
+) -> None:
+    for offset, first, count in tiles:
+        for entry, strips, start, width in targets:
+            if count == 0 or directory[offset + entry + AFFINE] == 0:
+                continue
+            for col in range(0, width, strip_width):
+                cols = min(strip_width, width - col)
+                address = view(directory, offset + strips + col // strip_width, 0)
+                terms = _strip(arena, address, 0, 0, cols, strip_width)
+                out = view(y, first * y.shape[1] + start + col, y.shape[1])
+                for row in range(count):
+                    for k in range(0, cols, LANES):
+                        values = load_first(out, row, k, cols - k)
+                        change = fma(values, load(terms, 0, k), load(terms, 1, k))
+                        store(out, row, k, cols - k, add(values, change))
+
+
+@serial
+def _project_page(out: Array, x: Array, arena: Array, page: int, stride: int, first: int) -> None:
+    (rows, width), height = x.shape, out.shape[1]
+    count = min(arena.shape[1] // stride, height - first)
+    matrix, results = view(arena, page * arena.shape[1], stride), view(out, first, height)
+    for four in range(0, count, 4):
+        for row in range(rows):
+            _add_dots(
+                results, view(x, 0, width), matrix, row, four, min(four + 3, count - 1), width
+            )
+
+
+@threaded
+def _project(out: Array, x: Array, arena: Array, pages: Array, stride: int) -> None:
+    for index in prange(len(pages)):
+        _project_page(
+            out, x, arena, pages[index], stride, np.int64(index) * (arena.shape[1] // stride)
+        )

@@ -14,6 +14,7 @@ from lora.kernels import SiteTables, Tiles
 
 RANK = tl.constexpr(directory.RANK)
 SCALE = tl.constexpr(directory.SCALE)
+AFFINE = tl.constexpr(directory.AFFINE)
 A_STRIPS = tl.constexpr(directory.A_STRIPS)
 STRIP_ROWS = tl.constexpr(directory.STRIP_ROWS)
 MAX_STRIPS = tl.constexpr(directory.MAX_STRIPS)
@@ -28,12 +29,12 @@ def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
     parts = DECODE_PARTS if tiles.height == 16 else 1
     # A power of two no wider than a strip, so that each program stays within one column of strips.
     span = min(max(triton.next_power_of_2(site.in_width) // parts, 64), site.strip_width)
-    parts, modules = triton.cdiv(site.in_width, span), len(site.targets)
+    parts, modules = triton.cdiv(site.in_width, span), len(site.b.table)
     rank_stride = triton.cdiv(tiles.max_rank, 16) * 16
     low = x.new_empty((parts, len(x), modules, rank_stride), dtype=torch.float32)
     _shrink[len(tiles.table), modules, parts](
-        x[:, site.in_start :], low, site.arena, site.directory, site.targets, tiles.table,
-        x.stride(0), site.directory.stride(0), *low.stride()[:3],
+        x[:, site.in_start :], low, site.arena, site.directory, site.b.table, tiles.table,
+        x.stride(0), *low.stride()[:3],
         width=site.in_width, strip_width=site.strip_width, span=span,
         block_rows=tiles.height, block_cols=min(span, 256 // x.element_size()),
     )  # fmt: skip
@@ -42,18 +43,36 @@ def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
 
 def expand(y: Tensor, low: Tensor, site: SiteTables, tiles: Tiles) -> None:
     block_cols = min(256 if tiles.height == 16 else 128, site.strip_width)
-    _expand[triton.cdiv(site.out_width, block_cols), len(tiles.table), len(site.targets)](
-        y, low, site.arena, site.directory, site.targets, tiles.table,
-        y.stride(0), site.directory.stride(0), *low.stride()[:3],
-        parts=len(low), strip_width=site.strip_width, align=site.out_align,
+    _expand[len(tiles.table), triton.cdiv(site.b.width, block_cols), len(site.b.table)](
+        y, low, site.arena, site.directory, site.b.table, tiles.table,
+        y.stride(0), *low.stride()[:3],
+        parts=len(low), strip_width=site.strip_width, align=site.b.align,
         block_rows=tiles.height, block_cols=block_cols, num_stages=2,
     )  # fmt: skip
+
+
+def affine(y: Tensor, site: SiteTables, tiles: Tiles) -> None:
+    block_cols = min(256, site.strip_width)
+    _affine[len(tiles.table), triton.cdiv(site.affine.width, block_cols), len(site.affine.table)](
+        y, site.arena, site.directory, site.affine.table, tiles.table, y.stride(0),
+        strip_width=site.strip_width, align=site.affine.align,
+        block_rows=tiles.height, block_cols=block_cols,
+    )  # fmt: skip
+
+
+def project(x: Tensor, arena: Tensor, pages: Tensor, stride: int, height: int) -> Tensor:
+    out, block = x.new_empty((len(x), height), dtype=torch.float32), 64
+    _project[triton.cdiv(height, block), triton.cdiv(len(x), 16)](
+        out, x, arena, pages, len(x), height, x.shape[1], stride, arena.shape[1],
+        arena.shape[1] // stride, block_rows=16, block=block,
+    )  # fmt: skip
+    return out
 
 
 @triton.jit
 def _row_starts(
     addresses: tl.tensor, j: tl.tensor, rank: tl.tensor, col: tl.tensor, width: tl.tensor,
-    strip_width: tl.constexpr,
+    strip_width: tl.constexpr, per_piece: tl.constexpr = MAX_STRIPS,
 ) -> tl.tensor:  # fmt: skip
     """The arena offsets at which rank rows `j` of a factor would have their column 0.
 
@@ -62,14 +81,21 @@ def _row_starts(
     piece = col // strip_width
     piece_width = tl.minimum(width - piece * strip_width, strip_width)
     stride = (piece_width + ROW_ALIGN - 1) // ROW_ALIGN * ROW_ALIGN
-    strip = tl.load(addresses + piece * MAX_STRIPS + j // STRIP_ROWS, mask=j < rank, other=0)
+    strip = tl.load(addresses + piece * per_piece + j // STRIP_ROWS, mask=j < rank, other=0)
     return strip.to(tl.int64) * ADDRESS_UNIT + (j % STRIP_ROWS * stride - piece * strip_width)
+
+
+@triton.jit
+def _columns(target: tl.tensor, align: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A module's first output column and its width."""
+    # Dividing and multiplying changes no value, and proves the alignment to the compiler.
+    return tl.load(target + 2) // align * align, tl.load(target + 3) // align * align
 
 
 @triton.jit
 def _shrink(
     x: tl.tensor, low: tl.tensor, arena: tl.tensor, directory: tl.tensor, targets: tl.tensor,
-    tiles: tl.tensor, x_stride: int, slot_stride: int, part_stride: int, row_stride: int,
+    tiles: tl.tensor, x_stride: int, part_stride: int, row_stride: int,
     module_stride: int, width: tl.constexpr, strip_width: tl.constexpr, span: tl.constexpr,
     block_rows: tl.constexpr, block_cols: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -77,7 +103,7 @@ def _shrink(
     count = tl.load(tile + 2)
     if count == 0:
         return
-    entry = directory + tl.load(tile).to(tl.int64) * slot_stride + tl.load(targets + 4 * module)
+    entry = directory + tl.load(tile) + tl.load(targets + 4 * module)
     rank = tl.load(entry + RANK)
     i = tl.arange(0, block_rows)[:, None]
     rows = (tl.load(tile + 1) + i).to(tl.int64)
@@ -98,23 +124,21 @@ def _shrink(
 @triton.jit
 def _expand(
     y: tl.tensor, low: tl.tensor, arena: tl.tensor, directory: tl.tensor, targets: tl.tensor,
-    tiles: tl.tensor, y_stride: int, slot_stride: int, part_stride: int, row_stride: int,
+    tiles: tl.tensor, y_stride: int, part_stride: int, row_stride: int,
     module_stride: int, parts: tl.constexpr, strip_width: tl.constexpr, align: tl.constexpr,
     block_rows: tl.constexpr, block_cols: tl.constexpr,
 ) -> None:  # fmt: skip
     col, tile, module = (
-        tl.program_id(0) * block_cols,
-        tiles + 3 * tl.program_id(1),
+        tl.program_id(1) * block_cols,
+        tiles + 3 * tl.program_id(0),
         tl.program_id(2),
     )
     target = targets + 4 * module
-    # Dividing and multiplying changes no value, and proves the alignment to the compiler.
-    out_start = tl.load(target + 2) // align * align
-    width = tl.load(target + 3) // align * align
+    out_start, width = _columns(target, align)
     count = tl.load(tile + 2)
     if (count == 0) | (col >= width):
         return
-    directory_row = directory + tl.load(tile).to(tl.int64) * slot_stride
+    directory_row = directory + tl.load(tile)
     entry = directory_row + tl.load(target)
     rank = tl.load(entry + RANK)
     if rank == 0:
@@ -137,3 +161,48 @@ def _expand(
         total = tl.dot(summed.to(b.dtype), b, total, input_precision="ieee")
     out, inside = y + rows * y_stride + out_start + k, (i < count) & (k < width)
     tl.store(out, tl.load(out, mask=inside) + total, mask=inside)
+
+
+@triton.jit
+def _affine(
+    y: tl.tensor, arena: tl.tensor, directory: tl.tensor, targets: tl.tensor, tiles: tl.tensor,
+    y_stride: int, strip_width: tl.constexpr, align: tl.constexpr, block_rows: tl.constexpr,
+    block_cols: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, col = tiles + 3 * tl.program_id(0), tl.program_id(1) * block_cols
+    target = targets + 4 * tl.program_id(2)
+    out_start, width = _columns(target, align)
+    count, directory_row = tl.load(tile + 2), directory + tl.load(tile)
+    if (count == 0) | (col >= width):
+        return
+    if tl.load(directory_row + tl.load(target) + AFFINE) == 0:
+        return
+    i, j = tl.arange(0, block_rows)[:, None], tl.arange(0, 2)
+    k = col + tl.arange(0, block_cols)[None, :]
+    starts = _row_starts(directory_row + tl.load(target + 1), j, 2, col, width, strip_width, 1)
+    both = tl.load(arena + starts[:, None] + k, mask=k < width, other=0).to(tl.float32)
+    excess, shift = tl.split(tl.trans(both))
+    out = y + (tl.load(tile + 1) + i).to(tl.int64) * y_stride + out_start + k
+    inside = (i < count) & (k < width)
+    values = tl.load(out, mask=inside, other=0).to(tl.float32)
+    tl.store(out, values + values * excess[None, :] + shift[None, :], mask=inside)
+
+
+# Sizes are left unspecialised, so that a new adapter seldom means a new compilation.
+@triton.jit(do_not_specialize=["rows", "height", "page_rows"])
+def _project(
+    out: tl.tensor, x: tl.tensor, arena: tl.tensor, pages: tl.tensor, rows: int, height: int,
+    width: int, stride: int, page_size: int, page_rows: int, block_rows: tl.constexpr,
+    block: tl.constexpr,
+) -> None:  # fmt: skip
+    j = tl.program_id(0) * block + tl.arange(0, block)
+    i = (tl.program_id(1) * block_rows + tl.arange(0, block_rows)[:, None]).to(tl.int64)
+    page = tl.load(pages + j // page_rows, mask=j < height, other=0).to(tl.int64)
+    matrix = arena + (page * page_size + j % page_rows * stride)[:, None]
+    total = tl.zeros((block_rows, block), tl.float32)
+    for col in range(0, width, block):
+        k = col + tl.arange(0, block)[None, :]
+        inputs = tl.load(x + i * width + k, mask=(i < rows) & (k < width), other=0)
+        weights = tl.load(matrix + k, mask=(j[:, None] < height) & (k < stride), other=0)
+        total = tl.dot(inputs, tl.trans(weights), total, input_precision="ieee")
+    tl.store(out + i * height + j[None, :], total, mask=(i < rows) & (j[None, :] < height))

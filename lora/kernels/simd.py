@@ -202,6 +202,11 @@ def broadcast(builder: Any, kinds: Any, rows: Any, row: Any, col: Any) -> Any:
 
 
 @_emits(_vector)
+def add(builder: Any, kinds: Any, a: Any, b: Any) -> Any:
+    return builder.fadd(a, b)
+
+
+@_emits(_vector)
 def fma(builder: Any, kinds: Any, a: Any, b: Any, addend: Any) -> Any:
     return _call(builder, "llvm.fmuladd.v16f32", _VECTOR, a, b, addend)
 

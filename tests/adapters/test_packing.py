@@ -7,9 +7,11 @@ from transformers import AutoConfig
 from lora.bind import TensorInfo, bind
 from lora.config import AdapterConfig
 from lora.directory import DirectoryLayout
-from lora.files import read_plan
+from lora.files import open_tensors, read_plan
 from lora.layout import Axis, Rule, Shard
-from lora.packing import count_pages, pack
+from lora.lowering import Lowering
+from lora.packing import pack
+from lora.placement import Placement
 from worker.benchmark import LLAMA_8B
 from worker.blueprint import Blueprint
 from worker.config import EngineConfig
@@ -20,13 +22,13 @@ def pages_on_llama_8b(rank, **settings):
     spec = spec_of(AutoConfig.for_model("llama", **LLAMA_8B))
     header = {
         f"{module.name}.lora_{factor}.weight": TensorInfo(shape, "BF16")
-        for projection in spec.projections
+        for projection in spec.surface.projections
         for module in projection.modules
         for factor, shape in [("A", (rank, projection.input.width)), ("B", (module.width, rank))]
     }
-    plan = bind(spec.projections, AdapterConfig(r=rank, target_modules="all-linear"), header)
+    plan = bind(spec.surface, AdapterConfig(r=rank, target_modules="all-linear"), header)
     blueprint = Blueprint(EngineConfig("", **settings), spec=spec)
-    return count_pages(plan, blueprint.layout), blueprint.page_bytes
+    return Placement(plan, blueprint.layout).pages, blueprint.page_bytes
 
 
 @pytest.mark.parametrize(("rank", "pages"), [(1, 3), (8, 20), (16, 40), (64, 160)])
@@ -45,16 +47,15 @@ def test_fully_sharded_a_rank_holds_its_share_of_the_bytes(rank, size):
 
 
 def test_fully_sharded_images_hold_every_value_exactly_once(zoo):
-    folder, projections = (
+    folder, surface = (
         zoo.adapter("llama2", "all-r3"),
-        read_spec(zoo.model("llama2")).projections,
+        read_spec(zoo.model("llama2")).surface,
     )
-    plan = read_plan(folder, projections)
+    plan = read_plan(folder, surface)
 
     def values(shard):
-        pages = pack(
-            folder, plan, DirectoryLayout(projections, shard, True, 1024), torch.float32
-        ).pages
+        layout, tensors = DirectoryLayout(surface, shard, True, 1024), open_tensors(folder)
+        pages = pack(plan, Lowering(tensors, None, "cpu"), layout, torch.float32).pages
         return pages[pages != 0]
 
     shares, whole = [values(Shard(rank, 4)) for rank in range(4)], values(Shard())

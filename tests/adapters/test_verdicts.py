@@ -23,7 +23,7 @@ class Copy:
     """A good adapter, to be changed."""
 
     def __init__(self, zoo, folder):
-        self.folder, self.projections = folder, read_spec(zoo.model("llama")).projections
+        self.folder, self.surface = folder, read_spec(zoo.model("llama")).surface
         shutil.copytree(zoo.adapter("llama", "all-r3"), folder)
 
     def configure(self, **changes):
@@ -34,9 +34,9 @@ class Copy:
         save_file(change(load_file(self.folder / WEIGHTS)), self.folder / WEIGHTS)
 
     def terms(self):
-        plan = read_plan(self.folder, self.projections)
+        plan = read_plan(self.folder, self.surface)
         checked_digest(self.folder)
-        return {module: (term.rank, term.scale) for module, term in plan.low_rank.items()}
+        return {module: terms.low_rank[2:] for module, terms in plan.terms.items()}
 
     def refused(self, cause):
         with pytest.raises(RefusedError, match=cause):
@@ -65,12 +65,15 @@ def test_every_field_that_peft_has_is_ruled_on():
         ("lora_alpha", "6"), ("use_rslora", "false"), ("rank_pattern", {"q_proj": 0}),
         ("rank_pattern", {"(": 3}), ("alpha_pattern", {"q_proj": 0}), ("alpha_pattern", [1]),
         ("target_modules", "*_proj"), ("target_modules", [1]), ("exclude_modules", 3),
-        ("layers_to_transform", "0"), ("layers_pattern", 7), ("bias", "all"),
+        ("layers_to_transform", "0"), ("layers_pattern", 7), ("bias", "some"),
         ("init_lora_weights", "pissa"), ("init_lora_weights", "pissa_niter_4"),
         ("init_lora_weights", "olora"), ("init_lora_weights", "loftq"),
         ("init_lora_weights", "lora_ga"),
-        ("alora_invocation_tokens", [0]), ("layer_replication", [[0, 2]]), ("use_dora", True),
-        ("target_parameters", ["gate"]), ("novel_option", True), ("novel_option", 0),
+        ("alora_invocation_tokens", [-1]), ("layer_replication", [[0, 2]]), ("use_dora", True),
+        ("target_parameters", "gate"), ("novel_option", True), ("novel_option", 0),
+        ("kasa_config", {"beta": 1}), ("arrow_config", {"top_k": 2}),
+        ("use_bdlora", {"nblocks": 2}),
+        ("init_lora_weights", "corda"), ("trainable_token_indices", {"a": 1}), ("lora_bias", 1),
     ],
 )  # fmt: skip
 def test_a_config_field_is_refused_by_name(copy, field, value):
@@ -96,21 +99,11 @@ def test_fields_that_are_unset_or_harmless_change_nothing(copy):
     assert copy.terms() == expected
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"use_dora": True}, "DoRA"),
-        ({"lora_bias": True}, "lora_bias"),
-        ({"modules_to_save": ["norm"]}, "modules_to_save"),
-        ({"trainable_token_indices": [4]}, "trainable_token_indices"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "lm_head.*the embedding or the head"),
-        ({"target_modules": ["embed_tokens"]}, "embed_tokens.*the embedding or the head"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore")
-def test_what_peft_writes_for_other_options_is_refused(zoo, copy, options, cause):
-    save_adapter(copy.folder, zoo.model("llama"), **options)
-    copy.refused(cause)
+def test_a_whole_trained_projection_is_refused(zoo, copy):
+    save_adapter(
+        copy.folder, zoo.model("llama"), target_modules=["q_proj"], modules_to_save=["o_proj"]
+    )
+    copy.refused("o_proj.weight replaces a whole projection")
 
 
 def test_another_peft_method_is_refused(zoo, copy):
@@ -142,7 +135,7 @@ def test_an_adapter_for_another_model_is_refused(copy, tmp_path, geometry, cause
         ({f"{Q}.lora_A.weight": torch.full((3, 40), torch.inf).half()}, "infinite"),
         ({f"{Q}.lora_A.default.weight": torch.ones(3, 40)}, "the same factor"),
         ({f"{Q}.lora_magnitude_vector": torch.ones(64)}, "lora_magnitude_vector"),
-        ({"base_model.model.model.norm.weight": torch.ones(40)}, "model.norm.weight"),
+        ({f"{Q}.bias": torch.ones(64)}, "q_proj.bias has no use"),
     ],
 )
 def test_a_tensor_is_refused_by_name(copy, changes, cause):
@@ -206,9 +199,7 @@ def test_a_damaged_file(copy, name, change, cause):
 
 
 def test_missing_files(copy):
-    (copy.folder / WEIGHTS).rename(copy.folder / "adapter_model.bin")
-    copy.refused("adapter_model.bin is not supported")
-    (copy.folder / "adapter_model.bin").unlink()
+    (copy.folder / WEIGHTS).unlink()
     copy.refused(f"has no {WEIGHTS}")
     (copy.folder / CONFIG).unlink()
     copy.refused(f"has no {CONFIG}")
@@ -259,5 +250,5 @@ def test_selection_ranks_and_scales_are_pefts(zoo, seed):
         if hasattr(m, "r")
     }
     config = AdapterConfig.parse({"peft_type": "LORA"} | options)
-    modules = [m.name for p in read_spec(zoo.model("llama")).projections for m in p.modules]
+    modules = [m.name for p in read_spec(zoo.model("llama")).surface.projections for m in p.modules]
     assert {m: (config.rank(m), config.scale(m)) for m in modules if config.selects(m)} == expected

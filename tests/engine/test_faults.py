@@ -9,7 +9,15 @@ from safetensors.torch import load_file, save_file
 
 from lora.files import WEIGHTS
 from tests.harness import Local, describe, engine_config, parallel
-from tests.tiny import VOCABULARY, random_prompt
+from tests.tiny import (
+    GEMMA,
+    INVOCATION,
+    TABLES,
+    VOCABULARY,
+    random_prompt,
+    save_adapter,
+    save_model,
+)
 from worker import loader
 from worker.blueprint import Blueprint
 from worker.sequence import Sequence
@@ -44,12 +52,76 @@ def test_a_batch_with_no_adapter_does_not_get_the_last_one(zoo, pipelined):
         driver.verify(*(driver.ask(adapter, prompt) for prompt in prompts))
 
 
-def test_four_fully_sharded_ranks_start_with_no_adapter_and_then_take_one(zoo):
+def test_four_fully_sharded_ranks_start_with_no_adapter_and_then_take_any(zoo):
     with parallel(
         zoo.model("llama"), 4, fully_sharded_loras=True, max_num_batched_tokens=8
     ) as driver:
         driver.verify(driver.ask(None, random_prompt(20)))
         driver.verify(driver.ask(zoo.adapter("llama", "o"), random_prompt(20)))
+        driver.verify(
+            driver.ask(zoo.adapter("llama", "added-saved"), [309, *random_prompt(20)], logprobs=310)
+        )
+
+
+@pytest.mark.parametrize("model", ["qwen3.5", "qwen3.5-vision"])
+def test_two_checkpoint_modules_over_four_fused_segments(zoo, model):
+    driver = Local(zoo.model(model), max_num_batched_tokens=16)
+    names = "in_proj_qkv", "in_proj_z", "in_proj_qkv+in_proj_z", "q_proj"
+    driver.verify(*(driver.ask(zoo.adapter(model, name), random_prompt(40)) for name in names))
+
+
+def test_no_other_request_can_sample_an_adapters_tokens(zoo):
+    driver, options = Local(zoo.model("llama")), {"temperature": 50.0, "repetition_penalty": 1.1}
+    adapters = [zoo.adapter("llama", name) for name in ("added-saved", None, "shrunk")]
+    driver.preload(*adapters)
+    answers = [driver.ask(a, [5], 400, logprobs=999, seed=1, **options) for a in adapters]
+    driver.verify(*answers)
+    assert [len(answer.updates[-1].logprobs.top) for answer in answers] == [310, 301, 258]
+    assert [max(a.tokens) >= size for a, size in zip(answers, (301, 301, 258), strict=True)] == [
+        True,
+        False,
+        False,
+    ]
+    driver.verify(
+        *(driver.ask(None, [5] * length, **options) for length in (1, 400))
+    )  # in their seats
+
+
+def test_an_activated_adapter_shares_the_base_models_prefix_up_to_its_invocation(zoo):
+    driver, adapter = Local(zoo.model("llama")), zoo.adapter("llama", "activated")
+    once = [*[3] * 40, *INVOCATION, *[4] * 40]
+    cached = []
+    for own, prompt in [
+        (None, once),
+        (adapter, once),
+        (adapter, once),
+        (adapter, once + INVOCATION),
+        (adapter, [3] * 50),
+    ]:
+        driver.verify(answer := driver.ask(own, prompt))
+        cached.append(answer.updates[0].cached_tokens)
+    assert cached == [0, 32, 80, 80, 32]
+
+
+@both_loops
+def test_recurrent_state_resumes_only_from_a_snapshot(zoo, pipelined):
+    driver, shared, cached = Local(zoo.model("qwen3.5"), pipelined=pipelined), random_prompt(70), []
+    adapter = zoo.adapter("qwen3.5", "all-r3")
+    for tail in (0, 0, 1, 2):
+        driver.verify(answer := driver.ask(adapter, shared + random_prompt(30, tail)))
+        cached.append(answer.updates[0].cached_tokens)
+    assert cached == [0, 96, 0, 64]  # the third finds where prompts part, and the fourth gains
+
+
+def test_a_vocabulary_wider_than_a_page(tmp_path):
+    save_model(model := tmp_path / "model", "gemma3_text", **GEMMA, vocab_size=5003)
+    driver = Local(model, cache_memory=16 << 20)
+    assert driver.blueprint.page_size < 5003
+    lora = save_adapter(tmp_path / "lora", model, target_modules=TABLES, use_dora=True)
+    whole = save_adapter(
+        tmp_path / "whole", model, target_modules=["q_proj"], modules_to_save=TABLES
+    )
+    driver.verify(*(driver.ask(a, [5002, 4000, 9], logprobs=5003) for a in (lora, whole, None)))
 
 
 def test_the_prefix_cache_tells_versions_of_an_adapter_apart(zoo, tmp_path):
@@ -73,14 +145,14 @@ def test_the_prefix_cache_is_shared_within_a_step_and_split_by_salt(zoo):
 @both_loops
 def test_a_wide_adapter_a_narrow_one_and_the_wide_one_again(zoo, pipelined):
     driver = room_for_one(zoo, "all-r24", kv_pages=3, pipelined=pipelined)
-    for name in ("all-r24", "v-r1", "all-r24"):
+    for name in ("all-r24", "dora", "v-r1", "token-rows", "all-r24"):
         driver.verify(driver.ask(zoo.adapter("llama", name), random_prompt(30)))
-        assert len(driver.scheduler.adapters.residents) == 1
+    assert len(driver.scheduler.adapters.residents) == 1
 
 
 def test_prompt_logprobs_in_chunks_of_seven(zoo):
     driver, prompt = Local(zoo.model("llama"), max_num_batched_tokens=7), random_prompt(45)
-    adapters = [zoo.adapter("llama", "all-r3"), None]
+    adapters = [zoo.adapter("llama", "tables"), None]
     for _ in range(2):  # the second time, the prompt is cached and must be scored all the same
         driver.verify(*(driver.ask(a, prompt, prompt_logprobs=VOCABULARY) for a in adapters))
 
@@ -146,10 +218,11 @@ def test_aborts_free_everything(zoo, pipelined):
 
 
 @both_loops
-def test_preemption_changes_no_answer(zoo, pipelined):
+@pytest.mark.parametrize(("model", "few"), [("llama", 14), ("qwen3.5", 40)])
+def test_preemption_changes_no_answer(zoo, model, few, pipelined):
     def answers(pages):
-        driver = Local(zoo.model("llama"), cache_memory=pages * 4096, pipelined=pipelined)
-        adapters = [None, zoo.adapter("llama", "v-r1")] * 3
+        driver = Local(zoo.model(model), cache_memory=pages * 4096, pipelined=pipelined)
+        adapters = [None, zoo.adapter(model, "v-r1")] * 3
         options = {"temperature": 1.0, "frequency_penalty": 0.5, "prompt_logprobs": 2}
         asked = [
             driver.ask(a, random_prompt(20, i), 50, seed=i, **options)
@@ -158,7 +231,7 @@ def test_preemption_changes_no_answer(zoo, pipelined):
         driver.verify(*asked)
         return [answer.tokens for answer in asked], driver.scheduler.stats().preemptions
 
-    (cramped, preemptions), (roomy, none) = answers(14), answers(100)
+    (cramped, preemptions), (roomy, none) = answers(few), answers(200)
     assert (preemptions > 0, none) == (True, 0)
     assert cramped == roomy
 
@@ -188,13 +261,13 @@ def test_an_evicted_adapter_returns_from_the_host_tier(zoo, tmp_path):
 
 
 def test_a_slow_load_stalls_nobody_else(zoo, monkeypatch):
-    slow, gate, pack = zoo.adapter("llama", "o"), threading.Event(), loader.pack
+    slow, gate, read = zoo.adapter("llama", "o"), threading.Event(), loader.read_plan
 
     def gated(folder, *arguments, **options):
         assert folder != slow or gate.wait(60)
-        return pack(folder, *arguments, **options)
+        return read(folder, *arguments, **options)
 
-    monkeypatch.setattr(loader, "pack", gated)
+    monkeypatch.setattr(loader, "read_plan", gated)
     driver = Local(zoo.model("llama"))
     waiting = driver.ask(slow, random_prompt(5))
     driver.verify(driver.ask(zoo.adapter("llama", "q"), random_prompt(5)), driver.ask(None, [3]))

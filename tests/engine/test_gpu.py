@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.engine.test_parity import MIX, ask_mix
+from tests.engine.test_parity import MIX, MIX_OF_TYPES, ask_mix, plain_adapters
 from tests.harness import Local, engine_config, parallel
 from tests.tiny import FAMILIES, random_prompt
 from worker.rank import join_group
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("model", FAMILIES)
 def test_whole_models_against_peft(zoo, model):
     driver = Local(zoo.model(model), device="cuda", max_num_batched_tokens=100)
-    driver.verify(*ask_mix(driver, zoo, model))
+    driver.verify(*ask_mix(driver, zoo, model, [None, *plain_adapters(model), *MIX_OF_TYPES]))
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float16", 0.02), ("bfloat16", 0.15)])
@@ -28,7 +28,7 @@ def test_16_bit_models_against_peft(zoo, dtype, bound):
 def test_graph_replay_equals_eager_as_the_adapter_mix_changes(zoo):
     def tokens(pipelined):
         driver, found = Local(zoo.model("llama"), device="cuda", pipelined=pipelined), []
-        for names in (MIX[1:4], [None] * 3, MIX[3:], ["o", None, "o"]):
+        for names in (MIX[1:4], [None] * 3, MIX[3:], ["dora", None, "saved"]):
             adapters = [zoo.adapter("llama", name) for name in names]
             answers = [driver.ask(a, random_prompt(9, i), 8 + i) for i, a in enumerate(adapters)]
             driver.verify(*answers)

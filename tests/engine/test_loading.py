@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from lora.group import Group
 from lora.layout import Shard
 from tests.harness import Local, engine_config
 from tests.tiny import random_prompt, reference_model
@@ -15,7 +16,6 @@ from worker.benchmark import Workload, measure
 from worker.blueprint import Blueprint
 from worker.checkpoint import INDEX, Checkpoint
 from worker.families import spec_of
-from worker.group import Group
 from worker.model import Builder, Decoder
 
 
@@ -86,9 +86,14 @@ def test_a_rank_reads_only_its_slice(zoo):
                 sizes.append((part := super().read(*arguments)).numel())
                 return part
 
-        blueprint = Blueprint(config := engine_config(zoo.model("llama2")))
+        config = engine_config(zoo.model("llama2"), tensor_parallel_size=shard.size)
+        blueprint = Blueprint(config, shard.rank)
         backend = Backend.choose(config, torch.float32)
-        Decoder(Builder(blueprint.spec, Counting(config.model), backend, Group(shard), 16))
+        Decoder(
+            Builder(
+                blueprint, Counting(config.model, blueprint.spec.surface), backend, Group(shard)
+            )
+        )
         return sum(sizes)
 
     assert INDEX in {path.name for path in zoo.model("llama2").iterdir()}

@@ -1,6 +1,8 @@
 """The promise: in float32, every log-probability is transformers + PEFT's."""
 
 import random
+from contextlib import nullcontext
+from itertools import product
 
 import pytest
 import torch
@@ -8,51 +10,98 @@ import torch
 from tests.harness import Local, parallel
 from tests.tiny import (
     ADAPTERS,
+    ADAPTERS_BY_FAMILY,
     EXAMPLES,
     FAMILIES,
+    INVOCATION,
     MODELS,
     SMOLLM,
     TOLERANCE,
+    TYPES,
     VOCABULARY,
     random_prompt,
-    reference_logprobs,
+    reference_model,
     save_adapter,
     save_model,
 )
 
 MIX = [None, "all-r3", "v-r1", "all-r24", "patterns", "r512"]
+MIX_OF_TYPES = ["dora", "lora-bias", "added-lora", "saved", "token-rows", "activated"]
+
+
+def plain_adapters(model):
+    """Those that this family has the modules for."""
+    if model not in FAMILIES:
+        return ["all-r3"]
+    own = ADAPTERS_BY_FAMILY.get(model)
+    return [*own, "all-r3", "all-r24", "o"] if own else list(ADAPTERS)
+
+
+def prompt_for(name, length):
+    """It holds the adapter's trained and added tokens, and its invocation twice."""
+    size = TYPES.get(name, {}).get("vocabulary", VOCABULARY)
+    prompt = [token % size for token in random_prompt(length)]
+    return [*prompt[:3], *INVOCATION, size - 1, *prompt[3:-5], *INVOCATION, *prompt[-5:]]
 
 
 def ask_mix(driver, zoo, model, names=MIX):
+    everything = {"logprobs": 999, "prompt_logprobs": 999}
     return [
-        driver.ask(zoo.adapter(model, name), random_prompt(23 + 9 * i), prompt_logprobs=VOCABULARY)
+        driver.ask(zoo.adapter(model, name), prompt_for(name, 18 + 9 * (i % 7)), **everything)
         for i, name in enumerate(names)
     ]
 
 
-@pytest.mark.parametrize("name", ADAPTERS)
-def test_each_adapter_moves_the_answer_far_more_than_the_tolerance(zoo, name):
-    tokens, model = random_prompt(30), zoo.model("llama")
-    adapted = reference_logprobs(model, zoo.adapter("llama", name), tokens)
-    assert (adapted - reference_logprobs(model, None, tokens)).abs().max() > 100 * TOLERANCE
-
-
 @pytest.mark.parametrize("model", MODELS)
-def test_every_adapter_in_one_batch(zoo, model):
-    names = [None, *ADAPTERS] if model in FAMILIES else [None, "all-r3"]
-    driver = Local(zoo.model(model), max_num_batched_tokens=2048)
+def test_every_adapter_type_in_one_batch(zoo, model):
+    types = TYPES if model in FAMILIES else MIX_OF_TYPES if "vision" in model else []
+    names = [None, *plain_adapters(model), *types]
+    driver = Local(
+        zoo.model(model), max_num_batched_tokens=2048, max_num_seqs=32, cache_memory=16 << 20
+    )
     driver.preload(*(zoo.adapter(model, name) for name in names))
-    driver.verify(*ask_mix(driver, zoo, model, names))
+    answers = driver.finish(*ask_mix(driver, zoo, model, names))
     assert driver.scheduler.stats().batch_adapters == len(names)
+    errors = {
+        name: driver.errors(answer).max() for name, answer in zip(names, answers, strict=True)
+    }
+    assert {name: error for name, error in errors.items() if not error < TOLERANCE} == {}
+
+    # No adapter passes by doing nothing: each moves the answer far more than the tolerance.
+    tokens = prompt_for("shrunk", 20)
+    base, *adapted = driver.finish(
+        *(driver.ask(zoo.adapter(model, n), tokens, 1, logprobs=999) for n in names)
+    )
+    before = dict(base.updates[0].logprobs.top)
+    for name, answer in zip(names[1:], adapted, strict=True):
+        moves = [
+            abs(value - before.get(token, value)) for token, value in answer.updates[0].logprobs.top
+        ]
+        assert max(moves) > 20 * TOLERANCE, name
 
 
-@pytest.mark.parametrize("fully_sharded", [False, True], ids=["default", "fully-sharded"])
-@pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("model", FAMILIES)
+@pytest.mark.parametrize(
+    ("model", "size", "fully_sharded"),
+    [
+        *product(FAMILIES[:4], [2, 4], [False, True]),
+        *product(FAMILIES[4:], [2], [False]),
+        *product(FAMILIES[4:], [4], [True]),
+    ],
+)
 def test_tensor_parallel(zoo, model, size, fully_sharded):
+    names = [None, *plain_adapters(model)] if model in ADAPTERS_BY_FAMILY else MIX
+    if (size == 4) == fully_sharded:  # once in each mode
+        names = [*names, *(TYPES if model in ("qwen2", "qwen3") else MIX_OF_TYPES)]
     options = {"fully_sharded_loras": fully_sharded, "max_num_batched_tokens": 50}
-    with parallel(zoo.model(model), size, **options) as driver:
-        driver.verify(*ask_mix(driver, zoo, model))
+    with parallel(zoo.model(model), size, max_num_seqs=32, **options) as driver:
+        driver.verify(*ask_mix(driver, zoo, model, names))
+
+
+@pytest.mark.parametrize("model", FAMILIES[3:])
+def test_the_bucketed_path_as_the_mix_changes(zoo, model):
+    driver = Local(zoo.model(model), pipelined=True, max_num_batched_tokens=40)
+    for names in (["all-r3", None, "dora"], [None, None, None], ["saved", "activated", "all-r24"]):
+        driver.verify(*ask_mix(driver, zoo, model, names))
 
 
 def test_fully_sharded_on_one_rank(zoo):
@@ -65,43 +114,70 @@ def test_pipelined_tensor_parallel(zoo):
         driver.verify(*ask_mix(driver, zoo, "qwen3"))
 
 
-def test_through_the_plain_torch_twins(zoo):
-    driver = Local(zoo.model("qwen3"), kernels="reference")
-    driver.verify(*ask_mix(driver, zoo, "qwen3"))
+@pytest.mark.parametrize("model", ["gemma3", "qwen3-moe", "qwen3.5"])
+def test_through_the_plain_torch_twins(zoo, model):
+    driver = Local(zoo.model(model), kernels="reference", max_num_batched_tokens=40)
+    driver.verify(*ask_mix(driver, zoo, model, [None, "all-r3", "dora", "saved"]))
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize("model", ["mistral", "qwen3"])
+@pytest.mark.parametrize("model", ["gemma3", "qwen3-moe", "qwen3.5"])
 def test_through_the_triton_kernels(zoo, model):
     driver = Local(zoo.model(model), kernels="gpu", pipelined=True, max_num_batched_tokens=40)
-    adapters = [zoo.adapter(model, name) for name in (None, "all-r3", "k-up")]
-    driver.preload(*adapters)
-    driver.verify(*(driver.ask(a, random_prompt(11 + 7 * i), 3) for i, a in enumerate(adapters)))
+    adapters = [zoo.adapter(model, name) for name in ("all-r3", "saved")]
+    driver.verify(*(driver.ask(a, random_prompt(3 + 11 * i), 2) for i, a in enumerate(adapters)))
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_random_geometry_targets_and_ranks(tmp_path, seed):
-    draw = random.Random(seed)
-    kv_heads, group = draw.choice([1, 2, 3]), draw.choice([1, 2, 5, 7])
+@pytest.mark.parametrize("seed", range(16))
+def test_random_geometry_targets_ranks_and_group_size(tmp_path, seed):
+    draw, (kind, fields) = random.Random(seed), MODELS[FAMILIES[seed % len(FAMILIES)]]
+    size = draw.choice([1, 1, 1, 2, 3])
+    kv_heads = draw.choice([1, size, 2 * size])
+    heads = max(kv_heads, size) * draw.choice([1, 2, 5])
+    width = draw.choice([8, 16, 24])
     geometry = {
         "num_key_value_heads": kv_heads,
-        "num_attention_heads": kv_heads * group,
-        "head_dim": draw.choice([4, 10, 16, 24]),
-        "hidden_size": kv_heads * group * draw.randint(9, 14),
-        "intermediate_size": draw.randint(5, 300),
-        "num_hidden_layers": draw.randint(1, 3),
+        "num_attention_heads": heads,
+        "head_dim": width,
+        "hidden_size": heads * (width if kind == "phi3" else draw.randint(9, 14)),
+        "intermediate_size": size * draw.randint(5, 150),
+        "initializer_range": 0.1,
     }
-    save_model(tmp_path / "model", draw.choice(FAMILIES), **geometry)
-    names = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-    driver = Local(tmp_path / "model", max_num_batched_tokens=draw.randint(5, 70))
-    answers = []
-    for index in range(3):
-        targets, rank = draw.sample(names, draw.randint(1, 7)), draw.randint(1, 70)
-        adapter = save_adapter(
-            tmp_path / str(index), tmp_path / "model", r=rank, target_modules=targets
-        )
-        answers.append(driver.ask(adapter, random_prompt(draw.randint(1, 80))))
-    driver.verify(*answers)
+    save_model(model := tmp_path / "model", kind, **fields | geometry | for_size(kind, size, draw))
+    linear = [
+        n for n, m in reference_model(model).named_modules() if isinstance(m, torch.nn.Linear)
+    ]
+    linear = [name for name in linear if not (kind == "qwen3_moe" and "mlp" in name)]
+    options = {
+        "max_num_batched_tokens": draw.randint(5, 70),
+        "fully_sharded_loras": draw.random() < 0.5,
+    }
+    with (
+        parallel(model, size, **options)
+        if size > 1
+        else nullcontext(Local(model, **options)) as driver
+    ):
+        answers = []
+        for index, extra in enumerate([{}, {"use_dora": True}, {"target_modules": "all-linear"}]):
+            lora = {
+                "r": draw.randint(1, 70),
+                "target_modules": draw.sample(linear, draw.randint(1, 7)),
+            }
+            adapter = save_adapter(tmp_path / str(index), model, **lora | extra)
+            answers.append(driver.ask(adapter, random_prompt(draw.randint(1, 80))))
+        driver.verify(*answers)
+
+
+def for_size(kind, size, draw):
+    """The geometry that only some families have."""
+    if kind == "qwen3_moe":
+        return {
+            "moe_intermediate_size": size * draw.randint(3, 20),
+            "num_experts": draw.randint(2, 9),
+        }
+    if kind == "qwen3_5_text":
+        return {"linear_num_key_heads": size, "linear_num_value_heads": size * draw.randint(1, 3)}
+    return {}
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float16", 0.005), ("bfloat16", 0.04)])

@@ -7,8 +7,6 @@ a page that is given away too early, or a wrong prefix hit, shows as a wrong rea
 import random
 from collections import Counter, deque
 
-import pytest
-
 from lora.directory import NO_ADAPTER
 from worker.messages import PAGE_TOKENS, Adapter, Capacity, Logprobs, Request, Sampling
 from worker.scheduler import PATIENCE, Scheduler
@@ -41,12 +39,16 @@ class FakeRanks:
         self.memory, self.slots, self.seats, self.tables, self.loading = {}, {}, {}, {}, {}
 
     def run(self, step):
+        for sources, targets in step.copies:
+            self.memory |= {
+                target: self.memory[source] for source, target in zip(sources, targets, strict=True)
+            }
         for load in step.loads:
             assert load.adapter.digest not in self.loading
             self.loading[load.adapter.digest] = self.slots[load.slot] = load
             self.memory |= dict.fromkeys(load.pages, load.adapter.digest)
         for seating in step.seatings:
-            self.seats[seating.seat] = seating.slot, list(seating.tokens)
+            self.seats[seating.seat] = seating.slot, list(seating.tokens), seating.state_pages
         assert len({edit[:2] for edit in step.page_edits}) == len(step.page_edits)
         self.tables |= {(seat, index): page for seat, index, page in step.page_edits}
         # As in a real layer, all of a step's KV is written before any is read.
@@ -68,7 +70,7 @@ class FakeRanks:
         return None if slot == NO_ADAPTER else self.slots[slot]
 
     def write(self, chunk):
-        load, tokens = self.load_of(chunk), self.seats[chunk.seat][1]
+        load, (_, tokens, state_pages) = self.load_of(chunk), self.seats[chunk.seat]
         assert not load or load.adapter.digest not in self.loading
         assert len(tokens) >= chunk.start + chunk.rows
         states = [start_state(load and load.adapter)]
@@ -79,20 +81,25 @@ class FakeRanks:
                 if position % PAGE_TOKENS == 0:
                     self.memory[page] = {}
                 self.memory[page][position] = states[-1]
+        for index, page in enumerate(state_pages):
+            assert chunk.start == 0 or self.memory[page] == (index, states[chunk.start])
+            self.memory[page] = index, states[-1]
         return states[1:]
 
 
 class Simulation:
     def __init__(self, seed):
         self.draw = draw = random.Random(seed)
-        self.capacity = Capacity(pages=draw.randint(6, 60), page_bytes=1, max_model_len=120)
+        self.capacity = Capacity(
+            draw.randint(6, 60), 1, 120, state_pages=draw.choice([0, 0, 1, 1, 3])
+        )
         self.seats, self.budget = draw.randint(1, 12), draw.choice([3, 7, 16, 50, 300])
         self.scheduler = Scheduler(self.capacity, self.seats, draw.randint(1, 8), self.budget)
         self.depth = draw.randint(0, 1)
         self.rates = {name: draw.choice([0, 0.02, 0.2]) for name in ("abort", "bad load")}
         sizes = [draw.randint(1, self.capacity.pages // draw.randint(1, 6)) for _ in range(10)]
         self.adapters = [None] + [
-            Adapter(str(i), "", min(n, self.capacity.pages - 1)) for i, n in enumerate(sizes)
+            Adapter(str(i), "", min(n, self.capacity.pages - 4)) for i, n in enumerate(sizes)
         ]
         self.stems = [draw.choices(range(40), k=80) for _ in range(3)]
         self.ranks, self.in_flight = FakeRanks(), deque()
@@ -141,6 +148,7 @@ class Simulation:
         scheduler = self.scheduler
         residents = scheduler.adapters.residents.values()
         held = Counter(page for owner in [*scheduler.running, *residents] for page in owner.pages)
+        held.update(page for sequence in scheduler.running for page in sequence.state)
         assert scheduler.pages.users == [held[page] for page in range(self.capacity.pages)]
         assert scheduler.pages.available == self.capacity.pages - len(held)
         assert (
@@ -167,10 +175,9 @@ def simulate(seed):
     return simulation
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 100))
-def test_simulation(first_seed):
+def test_simulation():
     seen = Counter()
-    for seed in range(first_seed, first_seed + 100):
+    for seed in range(300):
         print("seed", seed)
         simulation = simulate(seed)
         assert simulation.scheduler.stats().kv_pages == 0
@@ -186,9 +193,13 @@ def test_simulation(first_seed):
                 assert [s.rank for s in updates[0].prompt_logprobs] == list(
                     range(len(request.prompt) - 1)
                 )
+            seen["snapshot hits"] += bool(
+                simulation.capacity.state_pages and tokens and updates[0].cached_tokens
+            )
             seen.update(endings + ["prefix hits"] * bool(tokens and updates[0].cached_tokens))
     assert all(
-        seen[event] > 10 for event in ("preemptions", "prefix hits", "stop", "length", "error")
+        seen[event] > 30
+        for event in ("preemptions", "prefix hits", "snapshot hits", "stop", "length", "error")
     )
 
 

@@ -18,18 +18,30 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from lora.group import Group
+from lora.placement import Table
+from lora.vocabulary import PagedTable, Side, VocabularyTerms
 from worker import runner as runner_module
 from worker.backend import Backend
 from worker.benchmark import LLAMA_8B
 from worker.blueprint import Blueprint
 from worker.config import EngineConfig
 from worker.families import spec_of
-from worker.group import Group
 from worker.messages import Sampling
 from worker.step import Chunk, Seating, Step
 from worker.synthetic import RandomWeights
 
-LAYERS = 32
+LAYERS = 2
+MODELS = {
+    "llama": LLAMA_8B,
+    "qwen3_moe": {
+        "hidden_size": 2048,
+        "head_dim": 128,
+        "num_experts": 128,
+        "moe_intermediate_size": 768,
+    },
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},  # its 9B's widths
+}
 EVERY_OPTION = Sampling(
     min_tokens=900, stop_tokens=frozenset([1]), temperature=0.7, top_p=0.9, top_k=50, min_p=0.1,
     presence_penalty=1, repetition_penalty=1.1, logit_bias={5: 1}, logprobs=5,
@@ -44,10 +56,13 @@ def rehearse(family, dtype):
         launches.append((kernel, grid, arguments, options))
 
     config = EngineConfig(
-        "", "cpu", dtype, cache_memory=60 << 30, max_num_seqs=32, kernels="gpu", pipelined=True
+        "", "cpu", dtype, cache_memory=4 << 30, max_num_seqs=32, kernels="gpu", pipelined=True
     )
     blueprint = Blueprint(
-        config, spec=spec_of(AutoConfig.for_model(family, **LLAMA_8B, head_dim=128))
+        config,
+        spec=spec_of(
+            AutoConfig.for_model(family, **MODELS[family] | {"num_hidden_layers": LAYERS})
+        ),
     )
     backend = replace(Backend.choose(config, blueprint.dtype), device=torch.device("meta"))
     with (
@@ -57,15 +72,25 @@ def rehearse(family, dtype):
         patch.object(runner_module, "to_host", torch.clone),
     ):
         runner = runner_module.Runner(blueprint, RandomWeights("meta"), Group(), Pipe()[1])
-        runner.pool._max_ranks[:32], runner.pool._sites[:32] = (
-            [16] * 32,
-            [2 ** (4 * LAYERS) - 1] * 32,
+        pool, width = runner.pool, blueprint.spec.hidden.width
+        pool._needs[:32] = [pool.all_needs(low_rank=True, affine=False)._replace(max_rank=16)] * 32
+        pool._needs[32] = pool.all_needs(low_rank=True, affine=True)
+        rows = PagedTable(
+            Table(4096, width, range(4096), width, 8, range(1)),
+            1.0,
+            [0],
+            runner.arena,
+            pool.kernels,
+            Group(),
         )
+        side = Side(backend.upload(range(4096)), rows)
+        pool._vocabularies[32] = VocabularyTerms(300_000, side, side)
         for name, slots, rows in [
             ("prefill", range(16), 512),
             ("decode base", [-1] * 32, 1),
             ("decode 1 adapter", [3] * 30, 1),
             ("decode 32 adapters", range(32), 1),
+            ("decode every term", [32, *range(31)], 1),
         ]:
             seatings = [
                 Seating(i, slot, [7] * 512, 512, EVERY_OPTION) for i, slot in enumerate(slots)

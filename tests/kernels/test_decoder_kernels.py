@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
-from worker.kernels import Rotation, reference
+from lora.tiling import tile_sorted
+from worker.kernels import Activation, Recurrence, Rotation, reference
 from worker.step import Chunk
-from worker.tables import Rows, SeatTables
+from worker.tables import SeatTables
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 55])
@@ -19,46 +19,97 @@ def test_linear(backend, randn, assert_close, rows):
     )
 
 
-@pytest.mark.parametrize("width", [37, 4096])
-def test_add_norm(backend, randn, assert_close, width):
-    x, residual, weight = randn(5, width), randn(5, width), randn(width)
-    twin = residual.clone()
-    expected = reference.add_norm(x, twin, weight, 0.1)
-    assert_close(backend.kernels.add_norm(x, residual, weight, 0.1), expected)
-    assert_close(residual, twin)
-
-
-@pytest.mark.parametrize(("width", "spread"), [(25, 1), (1536, 1), (64, 40)])
-def test_silu_mul(backend, randn, assert_close, width, spread):
-    gate_up = randn(5, 2 * width) * spread
-    assert_close(backend.kernels.silu_mul(gate_up), reference.silu_mul(gate_up))
+def test_grouped_linear(backend, randn, assert_close):
+    experts = backend.upload([0] * 19 + [2] + [3] * 5, torch.int64)
+    x, weight, tiles = (
+        randn(25, 43),
+        randn(4, 70, 43, dtype=backend.stored),
+        tile_sorted(experts, 16, 4),
+    )
+    expected = torch.einsum("ri,roi->ro", x.float(), weight[experts].float())
+    assert_close(reference.grouped_linear(x, weight, tiles, 16), expected)
+    assert_close(
+        backend.kernels.grouped_linear(x, backend.kernels.pack(weight), tiles, 16), expected
+    )
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "width", "window", "normed"),
-    [(3, 1, 64, 999, False), (2, 2, 10, 21, True), (7, 1, 128, 70, True)],
+    ("width", "weight_rows", "adds"), [(37, 1, True), (4096, 6, True), (8, 2, False)]
+)
+def test_norm(backend, randn, assert_close, width, weight_rows, adds):
+    x, weights = randn(6, width), randn(weight_rows, width, dtype=torch.float32)
+    residual = randn(6, width) if adds else None
+    twin = residual.clone() if adds else None
+    assert_close(
+        backend.kernels.norm(x, residual, weights, 0.1), reference.norm(x, twin, weights, 0.1)
+    )
+    if adds:
+        assert_close(residual, twin)
+
+
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize(("width", "spread"), [(25, 1), (1536, 40)])
+def test_gate(backend, randn, assert_close, activation, width, spread):
+    x = randn(5, 2 * width) * spread
+    assert_close(backend.kernels.gate(x, activation), reference.gate(x, activation))
+
+
+def steps(backend, cache, state_pages=0):
+    """Batches of chunks, decodes and padding over scattered pages, each with a twin on its own."""
+    twin, tables = cache.clone(), SeatTables(backend, cache, 3, 160, state_pages)
+    pages = torch.randperm(len(cache)).view(3, -1)
+    tables.pages.copy_(pages[:, :10])
+    tables.state_pages.copy_(pages[:, :state_pages])
+    for spans in [
+        [(0, 0, 67), (2, 0, 1), (1, 0, 15)],
+        [(1, 15, 1), (0, 67, 2), (2, 1, 40)],
+        [(0, 69, 1), (1, 16, 1), (2, 41, 1), (0, -1, 1)],
+    ]:
+        batch = tables.sequences(tables.rows([Chunk(*span, True, 0) for span in spans]))
+        yield batch, replace(batch, cache=twin, state=twin.flatten(1).view(torch.float32))
+    assert cache.isnan().sum() == twin.isnan().sum() or state_pages  # nothing else was written
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "heads", "key_width", "value_width"), [(1, 2, 10, 6), (1, 1, 128, 64)]
+)
+@pytest.mark.parametrize("alike", [False, True], ids=["random-keys", "nearly-equal-keys"])
+def test_convolution_and_delta_rule(
+    backend, randn, assert_close, key_heads, heads, key_width, value_width, alike
+):
+    channels, exact = 2 * key_heads * key_width + heads * value_width, {"dtype": torch.float32}
+    decay = randn(heads, **exact).exp() / 20, randn(heads, **exact)
+    layer = Recurrence(
+        randn(4, channels, **exact), *decay, key_heads, key_width, value_width, first_row=3
+    )
+    cache = randn(60, 1, 2, 1, 16, 50, dtype=backend.stored).fill_(torch.nan)
+    for batch, twin in steps(backend, cache, state_pages=20):
+        projected, real = randn(len(batch.seats), channels + 5 + 2 * heads), batch.positions >= 0
+        qkv = reference.convolve(projected, layer, twin)
+        assert_close(backend.kernels.convolve(projected, layer, batch)[real], qkv[real])
+        qkv += 20 * alike
+        expected = reference.delta_rule(qkv, projected, layer, twin)
+        assert_close(backend.kernels.delta_rule(qkv, projected, layer, batch)[real], expected[real])
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "turned", "window", "norm_rows"),
+    [(3, 1, 64, 64, 999, None), (2, 2, 10, 6, 21, "each"), (7, 1, 128, 32, 50, "one")],
 )
 def test_rope_and_paged_attention(
-    backend, randn, assert_close, heads, kv_heads, width, window, normed
+    backend, randn, assert_close, heads, kv_heads, width, turned, window, norm_rows
 ):
-    """Three steps of chunks, decodes and padding, over scattered pages that start as NaN."""
-    angles = randn(160, width // 2, dtype=torch.float32)
-    norms = randn(2, width) / 4 + 1 if normed else None
-    rotation = Rotation(torch.cat([angles.cos(), angles.sin()], 1), norms, 1e-5)
+    angles = randn(160, turned // 2, dtype=torch.float32)
     cache = randn(30, 2, 2, kv_heads, 16, width, dtype=backend.stored).fill_(torch.nan)
-    twin, tables = cache.clone(), SeatTables(backend, cache, seats=3, context=160)
-    tables.pages.copy_(torch.randperm(30).view(3, 10))
-    for spans in [
-        [(0, 0, 129), (2, 0, 1), (1, 0, 15)],
-        [(1, 15, 1), (0, 129, 1), (2, 1, 40)],
-        [(0, 130, 1), (1, 16, 1), (2, 41, 1), (0, -1, 1)],
-    ]:
-        rows = Rows([Chunk(*span, True, 0) for span in spans], np.zeros(3, np.int32))
-        batch, qkv = tables.attention(rows), randn(len(rows), (heads + 2 * kv_heads) * width)
-        twin_batch, real = replace(batch, cache=twin), batch.positions >= 0
-        expected_q = reference.rotate_and_store(qkv.clone(), rotation, twin_batch, 1)
+    for batch, twin in steps(backend, cache):
+        qkv, real = randn(len(batch.seats), (heads + 2 * kv_heads) * width), batch.positions >= 0
+        norms = (
+            norm_rows
+            and randn(1 if norm_rows == "one" else len(qkv), 2 * width, dtype=torch.float32) / 4 + 1
+        )
+        rotation = Rotation(torch.cat([angles.cos(), angles.sin()], 1), norms, 1e-5)
+        expected_q = reference.rotate_and_store(qkv.clone(), rotation, twin, 1)
         q = backend.kernels.rotate_and_store(qkv, rotation, batch, 1)
         assert_close(q[real], expected_q[real])
-        expected = reference.attend(expected_q, twin_batch, 1, window)
-        assert_close(backend.kernels.attend(q, batch, 1, window), expected, backend.stored)
-    assert cache.isnan().sum() == twin.isnan().sum()  # nothing else was written
+        expected = reference.attend(expected_q, twin, 1, window, 0.1)
+        assert_close(backend.kernels.attend(q, batch, 1, window, 0.1), expected, backend.stored)

@@ -1,18 +1,25 @@
 """The paged LoRA kernels against their plain-torch twins, and the twins against `B @ A @ x`."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.nn import functional
 
+from lora.batch import LoraBatch
 from lora.directory import NO_ADAPTER, DirectoryLayout
-from lora.files import CONFIG, WEIGHTS, read_plan
+from lora.files import CONFIG, WEIGHTS, open_tensors, read_plan
+from lora.group import Group
 from lora.kernels import reference
-from lora.layout import Axis, Module, Projection, Shard
+from lora.layout import Axis, Module, Projection, Shard, Surface
+from lora.lowering import Lowering
 from lora.packing import pack
-from lora.pool import AdapterPool, tile_rows
+from lora.plan import LoadPlan, Terms
+from lora.pool import AdapterPool
+from lora.tiling import tile_rows, tile_sorted
 
 # By slot, each module's rank.
 RANKS = [{"a": 1, "b": 3}, {"b": 24}, {"a": 67, "b": 8}]
@@ -49,26 +56,32 @@ def check(
     projection = Projection(
         inputs, tuple(Module(n, (axis,)) for n, axis in zip("ab", outputs, strict=True))
     )
-    layout = DirectoryLayout([projection], Shard(), False, page_size)
+    surface = Surface((projection,), (), inputs, inputs)
+    layout = DirectoryLayout(surface, Shard(), False, page_size)
     updates = [write_adapter(tmp_path / str(i), projection, own) for i, own in enumerate(ranks)]
     folders = [tmp_path / str(slot) for slot in range(len(ranks))]
-    images = [pack(f, read_plan(f, [projection]), layout, backend.stored) for f in folders]
+    images = [
+        pack(read_plan(f, surface), Lowering(open_tensors(f), None, "cpu"), layout, backend.stored)
+        for f in folders
+    ]
     free = torch.randperm(sum(len(image.pages) for image in images) + 3).tolist()
     arena = randn(len(free), page_size, dtype=backend.stored).fill_(torch.nan)
-    pool = AdapterPool(arena, layout, len(ranks), backend.lora_kernels, lambda x: x)
+    pool = AdapterPool(arena, layout, len(ranks), backend.lora_kernels, Group())
     for slot, image in enumerate(images):
         pool.install(slot, image, [free.pop() for _ in image.pages])
 
-    batch = pool.batch(np.array(slots, np.int32), backend.upload)
+    batch = LoraBatch.of(pool, np.array(slots, np.int32), backend.upload)
     if fixed_tables:
-        table = backend.upload(np.zeros((len(slots), 3)))
-        table[: len(batch.tiles.table)] = batch.tiles.table
-        batch = pool.open_batch(table, adapted=True)
+        tiles, batch = (
+            batch.tiles.table,
+            LoraBatch.blank(pool, len(slots), pool.all_needs(True, True)),
+        )
+        batch.tiles.table[: len(tiles)] = tiles
     x, before = randn(len(slots), widths[0]), randn(len(slots), sum(widths[1:]))
     found, twin, dense = before.clone(), before.clone(), before.float().cpu().clone()
-    batch.add_to(found, x, 0)
+    batch.adapt(found, x, 0)
     pool.kernels = reference
-    batch.add_to(twin, x, 0)
+    batch.adapt(twin, x, 0)
     for row, slot in enumerate(slots):
         if slot != NO_ADAPTER:
             dense[row] += updates[slot] @ x[row].float().cpu()
@@ -110,3 +123,47 @@ def test_tiles_cover_exactly_the_adapted_rows(seed):
         assert (covered[first : first + count] == NO_ADAPTER).all()
         covered[first : first + count] = slot
     assert (covered == slots).all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tiles_made_on_the_device_are_those_made_on_the_host(seed):
+    draw = np.random.default_rng(seed)
+    keys = np.sort(draw.integers(0, 6, draw.integers(1, 200))).astype(np.int32)
+    found = tile_sorted(torch.from_numpy(keys).long(), 16, distinct=6).numpy()
+    assert np.array_equal(found[found[:, 2] > 0], tile_rows(keys, 16))
+
+
+def test_affine(backend, randn, assert_close):
+    """Two modules, of which the first has no term and the second is three strips wide."""
+    modules = Module("a", (Axis("", 9),)), Module("b", (Axis("", 150),))
+    layout = DirectoryLayout(Surface((), (modules,), Axis("", 1), Axis("", 1)), Shard(), False, 512)
+    terms = randn(2, 150, dtype=backend.stored)
+    values = SimpleNamespace(norm_affine=lambda *_: terms.float().cpu())
+    image = pack(LoadPlan({"b": Terms(vector="key")}, 1), values, layout, backend.stored)
+    pool = AdapterPool(
+        randn(3, 512, dtype=backend.stored), layout, 2, backend.lora_kernels, Group()
+    )
+    pool.install(1, image, [2])
+    batch, y = (
+        LoraBatch.of(pool, np.array([NO_ADAPTER, *[1] * 17], np.int32), backend.upload),
+        randn(18, 159),
+    )
+    twin, expected = y.clone(), y.float().clone()
+    expected[1:, 9:] = expected[1:, 9:] * (1 + terms[0].float()) + terms[1]
+    backend.lora_kernels.affine(y, pool.tables[0], batch.tiles)
+    reference.affine(twin, pool.tables[0], batch.tiles)
+    assert_close(twin, expected)
+    assert_close(y, twin)
+
+
+@pytest.mark.parametrize(("width", "stride", "height"), [(2, 16, 70), (75, 80, 17)])
+def test_project(backend, randn, assert_close, width, stride, height):
+    arena, pages = randn(5, 512, dtype=backend.stored).fill_(torch.nan), backend.upload([3, 0, 4])
+    matrix, x = randn(height, width, dtype=backend.stored), randn(19, width)
+    for page, rows in zip(
+        pages, functional.pad(matrix, (0, stride - width)).split(512 // stride), strict=True
+    ):
+        arena[page, : rows.numel()] = rows.flatten()
+    twin = reference.project(x, arena, pages, stride, height)
+    assert_close(twin, x.float() @ matrix.float().T)
+    assert_close(backend.lora_kernels.project(x, arena, pages, stride, height), twin)

@@ -13,8 +13,20 @@ import pytest
 from tests.kernels.rehearsal import LAYERS
 
 SHARED_MEMORY = {"80": 163 * 1024, "86": 99 * 1024, "90": 227 * 1024}
-PRODUCTS = {"_shrink", "_expand", "_prefill", "_decode"}
-BFLOAT16 = ("qwen3", "bfloat16", "80", "90")
+PRODUCTS = {"_shrink", "_expand", "_project", "_prefill", "_decode", "_grouped_linear"}
+COMMON = PRODUCTS - {"_grouped_linear"} | {
+    "_affine",
+    "_merge",
+    "_norm",
+    "_gate",
+    "_rotate_and_store",
+}
+OWN = {
+    "llama": set(),
+    "qwen3_moe": {"_grouped_linear"},
+    "qwen3_5_text": {"_convolve", "_delta_rule"},
+}
+BFLOAT16 = [(family, "bfloat16", "80", "90") for family in OWN]
 
 
 @cache
@@ -28,29 +40,32 @@ def rehearsal(*arguments):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("arguments", [BFLOAT16, ("llama", "float32", "86")], ids=lambda a: a[1])
+@pytest.mark.parametrize("arguments", [*BFLOAT16, ("llama", "float32", "86")], ids="-".join)
 def test_every_kernel_compiles_within_shared_memory(arguments):
     kernels = rehearsal(*arguments)["kernels"]
     for architecture in arguments[2:]:
         names = {kernel["name"] for kernel in kernels if kernel["architecture"] == architecture}
-        assert names == PRODUCTS | {"_merge", "_add_norm", "_silu_mul", "_rotate_and_store"}
+        assert names == COMMON | OWN[arguments[0]]
     assert [k for k in kernels if k["shared"] > SHARED_MEMORY[k["architecture"]]] == []
 
 
-def test_products_use_tensor_cores_and_wide_loads():
-    for kernel in rehearsal(*BFLOAT16)["kernels"]:
-        if kernel["name"] in PRODUCTS:
-            assert (kernel["tensor_cores"], kernel["wide_loads"], kernel["two_byte_loads"]) == (
-                True,
-                True,
-                False,
-            ), kernel
+@pytest.mark.parametrize("arguments", BFLOAT16, ids="-".join)
+def test_products_use_tensor_cores_and_wide_loads(arguments):
+    products = [kernel for kernel in rehearsal(*arguments)["kernels"] if kernel["name"] in PRODUCTS]
+    assert [
+        k for k in products if not k["tensor_cores"] or not k["wide_loads"] or k["two_byte_loads"]
+    ] == []
 
 
-def test_decode_launches_depend_on_the_bucket_alone():
-    grids = rehearsal(*BFLOAT16)["grids"]
+@pytest.mark.parametrize("arguments", BFLOAT16, ids="-".join)
+def test_decode_launches_depend_on_the_bucket_alone(arguments):
+    grids = rehearsal(*arguments)["grids"]
     assert grids["decode 1 adapter"] == grids["decode 32 adapters"]
     base, adapted = (
-        Counter(name for name, _ in grids[step]) for step in ("decode base", "decode 32 adapters")
+        Counter(name for name, _ in grids[s]) for s in ("decode base", "decode 32 adapters")
     )
-    assert adapted - base == {"_shrink": 4 * LAYERS, "_expand": 4 * LAYERS}
+    sites = LAYERS * (5 if arguments[0] == "qwen3_moe" else 4)
+    assert adapted - base == {
+        "_shrink": sites,
+        "_expand": sites,
+    }  # plain LoRA pays for no other term

@@ -292,10 +292,10 @@ def test_refused_loads_harm_no_stream_and_no_adapter(live, model, adapters, tmp_
         ("a", tmp_path / "nowhere", 404, "nowhere"),
         ("a", "x" * 300, 400, "too long"),
         ("a", tmp_path, 400, CONFIG),
-        ("a", save_adapter(tmp_path / "dora", model, use_dora=True), 400, "DoRA"),
+        ("a", variant("ia3", CONFIG, '{"peft_type": "IA3"}'), 400, "IA3"),
         ("a", variant("cut", WEIGHTS, "x"), 400, "cut off"),
         ("a", variant("tokens", "added_tokens.json", '{"<new>": 258}'), 400, "<new>"),
-        ("a", variant("template", "chat_template.jinja", "{{ messages }}"), 400, "chat template"),
+        ("a", variant("tokenizer", "tokenizer.json", "{}"), 400, "tokenizer files"),
     ]
     stream = live.complete("a", PROMPT, 1000, stream=True)
     for name, path, status, cause in refusals:
@@ -313,11 +313,34 @@ def test_refused_loads_harm_no_stream_and_no_adapter(live, model, adapters, tmp_
     assert live.unload("huge")[0] == 200
 
 
+def test_an_adapter_brings_its_tokens_template_and_stop_tokens(live, zoo, model, tmp_path):
+    tokenizer, adapter = AutoTokenizer.from_pretrained(model), zoo.adapter("qwen3", "added-saved")
+    tokenizer.add_tokens([f"<pad{i}>" for i in range(301 - len(tokenizer))] + ["<sql>", "<end>"])
+    tokenizer.eos_token, tokenizer.chat_template = "<end>", "<sql>{{ messages[-1].content }}"
+    for name, source in ("own", adapter), ("rowless", zoo.adapter("qwen3", "o")):
+        tokenizer.save_pretrained(shutil.copytree(source, tmp_path / name))
+    status, text = live.load("rowless", tmp_path / "rowless")
+    assert (status, "no row for that token" in text) == (400, True)
+    assert live.load("own", tmp_path / "own")[0] == 200
+
+    prompt = tokenizer("a<sql>b").input_ids
+    assert prompt[1] == 301
+    assert_parity(live.complete("own", "a<sql>b"), model, adapter, prompt)
+    assert live.complete("a", "a<sql>b").usage.prompt_tokens == 7
+    assert live.complete("own", "x", 2, logit_bias={301: 100}).choices[0].text == "<sql><sql>"
+    response = chat(live, model="own", logit_bias={302: 100})
+    assert (response.prompt_token_ids[0], response.choices[0].finish_reason) == (301, "stop")
+    with pytest.raises(openai.BadRequestError, match="outside the vocabulary"):
+        live.complete("a", prompt)
+    assert live.unload("own")[0] == 200
+
+
 def test_a_copy_of_the_base_tokenizer_adds_nothing(live, model, adapters, tokenizer, tmp_path):
     shutil.copytree(adapters["o"], tmp_path, dirs_exist_ok=True)
     tokenizer.save_pretrained(tmp_path)
     assert live.load("trained", tmp_path)[0] == 200
     assert_parity(live.complete("trained", PROMPT), model, adapters["o"], PROMPT)
+    assert chat(live, model="trained").prompt_token_ids == chat(live).prompt_token_ids
     assert live.unload("trained")[0] == 200
 
 

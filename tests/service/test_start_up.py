@@ -14,7 +14,7 @@ from cluster.store import Store
 from deploy import server
 from deploy.preflight import service_config
 from deploy.settings import Settings
-from tests.tiny import CHAT_TEMPLATE, save_adapter
+from tests.tiny import CHAT_TEMPLATE
 from worker.messages import Capacity, Update
 
 
@@ -37,11 +37,11 @@ def refusal(monkeypatch, capsys):
 
 
 def test_every_bad_adapter_is_named(zoo, weightless, refusal, tmp_path):
-    dora = save_adapter(tmp_path / "dora", zoo.model("llama"), use_dora=True)
+    other = zoo.adapter("qwen3.5", "in_proj_z")
     good, big = zoo.adapter("llama", "o"), zoo.adapter("llama", "r512")
-    modules = f"good={good}", f"d={dora}", f"lost={tmp_path}/lost", f"big={big}"
+    modules = f"good={good}", f"d={other}", f"lost={tmp_path}/lost", f"big={big}"
     message = refusal(weightless, "--cache-memory", "64KiB", "--lora-modules", *modules)
-    assert "'d' is refused: use_dora" in message
+    assert "'d' is refused: base_model.model.model.layers.0.linear_attn" in message
     assert "'lost' is refused: there is no adapter folder" in message
     assert "'big' is refused: it takes" in message
     assert "'good'" not in message

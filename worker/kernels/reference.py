@@ -1,10 +1,12 @@
 """The decoder's kernels in plain torch: slow, and plainly right."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from worker.kernels import KEYS, VALUES, AttentionBatch, Rotation
+from worker.kernels import KEYS, L2_EPS, VALUES, Activation, Recurrence, Rotation, Sequences
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -15,23 +17,35 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return functional.linear(x, weight.to(x.dtype))
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    residual += x
-    return _rms_norm(residual, weight, eps).to(x.dtype)
+def grouped_linear(x: Tensor, weight: Tensor, tiles: Tensor, height: int) -> Tensor:
+    y = x.new_zeros(len(x), weight.shape[1])
+    for expert, first, count in tiles.tolist():
+        y[first : first + count] = linear(x[first : first + count], weight[expert])
+    return y
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.float().chunk(2, dim=1)
-    return (functional.silu(gate) * up).to(gate_up.dtype)
+def norm(x: Tensor, residual: Tensor | None, weights: Tensor, eps: float) -> Tensor:
+    x = x if residual is None else residual.add_(x)
+    return _rms_norm(x, weights.repeat_interleave(len(x) // len(weights), 0), eps).to(x.dtype)
 
 
-def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: AttentionBatch, layer: int) -> Tensor:
+def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
+    gates, values = gates_and_values.float().chunk(2, dim=1)
+    opening = {
+        Activation.SILU: functional.silu(gates),
+        Activation.GELU: functional.gelu(gates, approximate="tanh"),
+        Activation.SIGMOID: gates.sigmoid(),
+    }
+    return (opening[activation] * values).to(gates_and_values.dtype)
+
+
+def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: Sequences, layer: int) -> Tensor:
     kv_heads, page_tokens, width = batch.cache.shape[3:]
     heads = qkv.float().view(len(qkv), -1, width)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if rotation.norms is not None:
-        q = _rms_norm(q, rotation.norms[0], rotation.eps)
-        k = _rms_norm(k, rotation.norms[1], rotation.eps)
+        q = _rms_norm(q, rotation.norms[:, None, :width], rotation.eps)
+        k = _rms_norm(k, rotation.norms[:, None, width:], rotation.eps)
     cos_sin = rotation.cos_sin[batch.positions, None]
     real = batch.positions >= 0
     seats, positions = batch.seats[real], batch.positions[real]
@@ -41,7 +55,7 @@ def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: AttentionBatch, lay
     return _rotate(q, cos_sin).to(qkv.dtype)
 
 
-def attend(q: Tensor, batch: AttentionBatch, layer: int, window: int) -> Tensor:
+def attend(q: Tensor, batch: Sequences, layer: int, window: int, scale: float) -> Tensor:
     kv_heads, page_tokens, width = batch.cache.shape[3:]
     out = torch.zeros_like(q)
     for row, (seat, position) in enumerate(torch.stack([batch.seats, batch.positions], 1).tolist()):
@@ -50,15 +64,64 @@ def attend(q: Tensor, batch: AttentionBatch, layer: int, window: int) -> Tensor:
         k = batch.cache[pages, layer, KEYS, :, places].float()
         v = batch.cache[pages, layer, VALUES, :, places].float()
         scores = torch.einsum("hgd,thd->hgt", q[row].float().view(kv_heads, -1, width), k)
-        weights = (scores * width**-0.5).softmax(-1)
+        weights = (scores * scale).softmax(-1)
         out[row] = torch.einsum("hgt,thd->hgd", weights, v).flatten(0, 1)
     return out.flatten(1)
 
 
+def convolve(projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+    taps, channels = layer.taps.shape
+    out = projected.new_zeros(len(projected), channels)
+    for rows, recent in _states(layer, batch, layer.recent_row, (taps - 1, channels)):
+        inputs = torch.cat([recent, projected[rows, :channels].float()])
+        out[rows] = functional.silu((inputs.unfold(0, taps, 1) * layer.taps.T).sum(2))
+        recent.copy_(inputs[len(inputs) - len(recent) :])
+    return out
+
+
+def delta_rule(qkv: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+    heads, keys = layer.heads, layer.key_heads * layer.key_width
+    q, k, v = qkv.float().tensor_split([keys, 2 * keys], dim=1)
+    q, k = (
+        x.view(len(x), layer.key_heads, -1).repeat_interleave(heads // layer.key_heads, 1)
+        for x in (q, k)
+    )
+    q, k = (x * (x.square().sum(2, keepdim=True) + L2_EPS).rsqrt() for x in (q, k))
+    v = v.view(len(v), heads, -1)
+    b, a = projected[:, -2 * heads :].float().chunk(2, dim=1)
+    decay = (-layer.decay_rate * functional.softplus(a + layer.decay_bias)).exp()
+    out = torch.zeros_like(v)
+    for rows, s in _states(
+        layer, batch, layer.first_row, (heads, layer.key_width, layer.value_width)
+    ):
+        for t in range(rows.start, rows.stop):
+            s *= decay[t, :, None, None]
+            write = b[t, :, None].sigmoid() * (v[t] - torch.einsum("hkv,hk->hv", s, k[t]))
+            s += k[t, :, :, None] * write[:, None]
+            out[t] = torch.einsum("hkv,hk->hv", s, q[t]) * layer.key_width**-0.5
+    return out.flatten(1).to(qkv.dtype)
+
+
+def _states(
+    layer: Recurrence, batch: Sequences, first_row: int, shape: tuple[int, ...]
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's rows with a copy of part of its state, which is written back afterwards."""
+    used = batch.state.shape[1] // layer.value_width * layer.value_width
+    flat = first_row * layer.value_width + torch.arange(torch.Size(shape).numel()).view(shape)
+    flat = flat.to(batch.state.device)
+    for first, count in batch.chunks.tolist():
+        if (position := int(batch.positions[first])) >= 0:
+            where = batch.state_table[batch.seats[first]][flat // used], flat % used
+            state = batch.state[where] if position else batch.state.new_zeros(shape)
+            yield slice(first, first + count), state
+            batch.state[where] = state
+
+
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
+    return functional.rms_norm(x.float(), x.shape[-1:], eps=eps) * weight
 
 
 def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    (first, second), (cos, sin) = x.chunk(2, -1), cos_sin.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    cos, sin = cos_sin.chunk(2, -1)
+    first, second, rest = x.tensor_split([cos.shape[-1], cos_sin.shape[-1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)

@@ -1,7 +1,11 @@
 """The decoder's kernels in Numba. Weights and KV may be 16-bit; activations are float32."""
 
 from worker.kernels.cpu.attention import attend, rotate_and_store
-from worker.kernels.cpu.matmul import linear, pack
-from worker.kernels.cpu.rowwise import add_norm, silu_mul
+from worker.kernels.cpu.delta import convolve, delta_rule
+from worker.kernels.cpu.matmul import grouped_linear, linear, pack
+from worker.kernels.cpu.rowwise import gate, norm
 
-__all__ = ["add_norm", "attend", "linear", "pack", "rotate_and_store", "silu_mul"]
+__all__ = [
+    "attend", "convolve", "delta_rule", "gate", "grouped_linear", "linear", "norm", "pack",
+    "rotate_and_store",
+]  # fmt: skip

@@ -24,13 +24,13 @@ from lora.kernels.simd import (
     threaded,
     view,
 )
-from worker.kernels import KEYS, VALUES, AttentionBatch, Rotation
+from worker.kernels import KEYS, VALUES, Rotation, Sequences
 from worker.kernels.cpu.rowwise import exp, rms_norm
 
 NO_NORMS = np.empty((0, 0), np.float32)
 
 
-def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: AttentionBatch, layer: int) -> Tensor:
+def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: Sequences, layer: int) -> Tensor:
     kv_heads, _, width = batch.cache.shape[3:]
     heads = qkv.numpy().reshape(qkv.shape[0], -1, width)
     q = torch.empty(len(heads), heads.shape[1] - 2 * kv_heads, width)
@@ -40,13 +40,13 @@ def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: AttentionBatch, lay
     return q
 
 
-def attend(q: Tensor, batch: AttentionBatch, layer: int, window: int) -> Tensor:
+def attend(q: Tensor, batch: Sequences, layer: int, window: int, scale: float) -> Tensor:
     out = np.zeros(q.shape, np.float32)
-    _attend(*team(), out, q.numpy(), window, layer, *_tables(batch))
+    _attend(*team(), out, q.numpy(), window, np.float32(scale), layer, *_tables(batch))
     return torch.from_numpy(out.reshape(len(out), -1))
 
 
-def _tables(batch: AttentionBatch) -> tuple[Array, Array, Array, Array]:
+def _tables(batch: Sequences) -> tuple[Array, Array, Array, Array]:
     return (
         as_array(batch.cache),
         batch.page_table.numpy(),
@@ -64,10 +64,12 @@ def _block(cache: Array, page: int, layer: int, half: int, head: int) -> int:
 
 @inline
 def _rotate(out: Array, x: Array, cos_sin: Array) -> None:
-    half = len(x) // 2
+    half = len(cos_sin) // 2
     for i in range(half):
         first, second, cos, sin = x[i], x[half + i], cos_sin[i], cos_sin[half + i]
         out[i], out[half + i] = first * cos - second * sin, second * cos + first * sin
+    for i in range(2 * half, len(x)):
+        out[i] = x[i]
 
 
 @threaded
@@ -83,7 +85,8 @@ def _rotate_and_store(
             continue
         if len(norms):
             for head in range(heads + kv_heads):
-                rms_norm(qkv[row, head], qkv[row, head], norms[int(head >= heads)], eps)
+                weights = norms[np.int64(row) * len(norms) // rows][width * (head >= heads) :]
+                rms_norm(qkv[row, head], qkv[row, head], weights, eps)
         for head in range(heads):
             _rotate(q[row, head], qkv[row, head], cos_sin[position])
         page, place = page_table[seats[row], position // page_tokens], position % page_tokens
@@ -117,12 +120,12 @@ def _attend(threads: int, counter: Array, *arguments: Any) -> None:
 
 @serial
 def _attend_tasks(
-    counter: Array, out: Array, q: Array, window: int, layer: int,
+    counter: Array, out: Array, q: Array, window: int, scale: np.float32, layer: int,
     cache: Array, page_table: Array, seats: Array, positions: Array,
 ) -> None:  # fmt: skip
     rows, heads, width = q.shape
     kv_heads, page_tokens = cache.shape[3], cache.shape[4]
-    group, scale = heads // kv_heads, np.float32(width**-0.5)
+    group = heads // kv_heads
     scores = np.empty((group, positions.max() + page_tokens), np.float32)
     stride = scores.shape[1]
     while True:

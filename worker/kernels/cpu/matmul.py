@@ -1,8 +1,10 @@
 """Base projections over weights that are packed once, at load."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
@@ -12,23 +14,39 @@ from lora.kernels.simd import LANES, Array, as_array, next_task, serial, team, t
 
 BLOCK_ROWS = 8 * TILE_ROWS  # so many input rows stay in the level 2 cache while weights stream by
 TASK_PANELS = 4
+PREFETCH = 2048  # elements ahead
 
 
 @dataclass(frozen=True)
 class PackedWeight:
-    panels: Array  # [outputs / LANES, inputs, LANES], so that a product reads it front to back
+    panels: Array  # [experts, outputs / LANES, inputs, LANES], to be read front to back
     outputs: int
 
 
 def pack(weight: Tensor) -> PackedWeight:
-    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % LANES))
-    panels = padded.view(-1, LANES, weight.shape[1]).transpose(1, 2).contiguous()
-    return PackedWeight(as_array(panels), len(weight))
+    outputs, inputs = weight.shape[-2:]
+    padded = torch.nn.functional.pad(weight.view(-1, outputs, inputs), (0, 0, 0, -outputs % LANES))
+    return PackedWeight(as_array(padded.unflatten(1, (-1, LANES)).mT.contiguous()), outputs)
 
 
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:
+    return _product(x, weight, _blocks(x.shape[0]))
+
+
+def grouped_linear(x: Tensor, weight: PackedWeight, tiles: Tensor, height: int) -> Tensor:
+    return _product(x, weight, tiles.numpy())
+
+
+@lru_cache(16)
+def _blocks(rows: int) -> Array:
+    """All rows as tiles of one expert."""
+    tiles = [(0, row, min(BLOCK_ROWS, rows - row)) for row in range(0, rows, BLOCK_ROWS)]
+    return np.array(tiles, np.int32)
+
+
+def _product(x: Tensor, weight: PackedWeight, tiles: Array) -> Tensor:
     y = torch.empty(x.shape[0], weight.outputs)
-    _linear(*team(), y.numpy(), x.numpy(), weight.panels)
+    _linear(*team(), y.numpy(), x.numpy(), weight.panels, tiles)
     return y
 
 
@@ -39,17 +57,18 @@ def _linear(threads: int, counter: Array, *arguments: Any) -> None:
 
 
 @serial
-def _linear_tasks(counter: Array, y: Array, x: Array, panels: Array) -> None:
-    (rows, depth), outputs = x.shape, y.shape[1]
-    across = (len(panels) + TASK_PANELS - 1) // TASK_PANELS
-    tasks = across * ((rows + BLOCK_ROWS - 1) // BLOCK_ROWS)
+def _linear_tasks(counter: Array, y: Array, x: Array, panels: Array, tiles: Array) -> None:
+    (_, per_expert, depth, _), outputs = panels.shape, y.shape[1]
+    across = (per_expert + TASK_PANELS - 1) // TASK_PANELS
     while True:
         task = next_task(view(counter, 0, 0))
-        if task >= tasks:
+        if task >= across * len(tiles):
             return
-        row, first = task // across * BLOCK_ROWS, task % across * TASK_PANELS
-        inputs, count = view(x, row * depth, depth), min(BLOCK_ROWS, rows - row)
-        for panel in range(first, min(first + TASK_PANELS, len(panels))):
-            col = panel * LANES
-            out, w = view(y, row * outputs + col, outputs), view(panels, col * depth, LANES)
-            multiply(out, inputs, w, count, depth, min(LANES, outputs - col), False, 2048)
+        (expert, row, count), first = tiles[task // across], task % across * TASK_PANELS
+        inputs = view(x, row * depth, depth)
+        for panel in range(first, min(first + TASK_PANELS, per_expert)):
+            out = view(y, row * outputs + panel * LANES, outputs)
+            w = view(panels, (expert * per_expert + panel) * depth * LANES, LANES)
+            multiply(
+                out, inputs, w, count, depth, min(LANES, outputs - panel * LANES), False, PREFETCH
+            )

@@ -6,19 +6,28 @@ from numba import prange
 from torch import Tensor
 
 from lora.kernels.simd import Array, from_bits, inline, serial, threaded
+from worker.kernels import Activation
 
 f32 = np.float32
+NO_RESIDUAL = np.empty((0, 0), f32)
+GELU, SIGMOID = int(Activation.GELU), int(Activation.SIGMOID)
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def norm(x: Tensor, residual: Tensor | None, weights: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(x)
-    _add_norm(out.numpy(), x.numpy(), residual.numpy(), weight.numpy(), eps)
+    _norm(
+        out.numpy(),
+        x.numpy(),
+        NO_RESIDUAL if residual is None else residual.numpy(),
+        weights.numpy(),
+        eps,
+    )
     return out
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    out = torch.empty(gate_up.shape[0], gate_up.shape[1] // 2)
-    _silu_mul(out.numpy(), gate_up.numpy())
+def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
+    out = torch.empty(gates_and_values.shape[0], gates_and_values.shape[1] // 2)
+    _gate(out.numpy(), gates_and_values.numpy(), int(activation))
     return out
 
 
@@ -43,20 +52,30 @@ def rms_norm(out: Array, x: Array, weight: Array, eps: float) -> None:
         out[i] = x[i] * gain * weight[i]
 
 
+@inline
+def sigmoid(x: np.float32) -> np.float32:
+    decay = exp(-abs(x))
+    return f32((f32(1) if x >= 0 else decay) / (f32(1) + decay))
+
+
 @serial
-def _add_norm(out: Array, x: Array, residual: Array, weight: Array, eps: float) -> None:
+def _norm(out: Array, x: Array, residual: Array, weights: Array, eps: float) -> None:
     for row in range(len(x)):
-        for i in range(x.shape[1]):
-            residual[row, i] += x[row, i]
-        rms_norm(out[row], residual[row], weight, eps)
+        values = x[row]
+        if len(residual):
+            for i in range(x.shape[1]):
+                residual[row, i] += values[i]
+            values = residual[row]
+        rms_norm(out[row], values, weights[row * len(weights) // len(x)], eps)
 
 
 @threaded
-def _silu_mul(out: Array, gate_up: Array) -> None:
+def _gate(out: Array, x: Array, activation: int) -> None:
     rows, width = out.shape
     for row in prange(rows):
-        gates, ups, result = gate_up[row, :width], gate_up[row, width:], out[row]
+        gates, values, result = x[row, :width], x[row, width:], out[row]
         for i in range(width):
-            decay = exp(-abs(gates[i]))
-            sigmoid = (f32(1) if gates[i] >= 0 else decay) / (f32(1) + decay)
-            result[i] = gates[i] * sigmoid * ups[i]
+            g = gates[i]
+            gelu_input = f32(1.5957691216057308) * (g + f32(0.044715) * g * g * g)
+            opening = sigmoid(gelu_input if activation == GELU else g)
+            result[i] = (opening if activation == SIGMOID else opening * g) * values[i]

@@ -1,7 +1,12 @@
-"""The decoder's kernels in Triton. Base projections are left to cuBLAS."""
+"""The decoder's kernels in Triton. Dense base projections are left to cuBLAS."""
 
 from worker.kernels.gpu.attention import attend
-from worker.kernels.gpu.rowwise import add_norm, rotate_and_store, silu_mul
+from worker.kernels.gpu.delta import convolve, delta_rule
+from worker.kernels.gpu.experts import grouped_linear
+from worker.kernels.gpu.rowwise import gate, norm, rotate_and_store
 from worker.kernels.reference import linear, pack
 
-__all__ = ["add_norm", "attend", "linear", "pack", "rotate_and_store", "silu_mul"]
+__all__ = [
+    "attend", "convolve", "delta_rule", "gate", "grouped_linear", "linear", "norm", "pack",
+    "rotate_and_store",
+]  # fmt: skip

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from worker.kernels import KEYS, PREFILL_ROWS, VALUES, AttentionBatch
+from worker.kernels import KEYS, PREFILL_ROWS, VALUES, Sequences
 
 DECODE_PROGRAMS = 512  # contexts are split until about so many programs fill the card
 MAX_PARTS = 16
@@ -15,14 +15,14 @@ MAX_PARTS = 16
 LOWEST = tl.constexpr(-1e30)
 
 
-def attend(q: Tensor, batch: AttentionBatch, layer: int, window: int) -> Tensor:
+def attend(q: Tensor, batch: Sequences, layer: int, window: int, scale: float) -> Tensor:
     kv_heads, page_tokens, width = batch.cache.shape[3:]
     heads, block_width = q.shape[1], max(16, triton.next_power_of_2(width))
     out = torch.empty_like(q)
     context = (
         batch.cache[:, layer, KEYS], batch.cache[:, layer, VALUES], batch.cache.stride(0),
         batch.page_table, batch.page_table.stride(0), batch.seats, batch.positions,
-        window, width**-0.5 * math.log2(math.e),
+        window, scale * math.log2(math.e),
     )  # fmt: skip
     shape = {"heads": heads, "width": width, "block_width": block_width}
     # Wide or float32 heads take shorter blocks, to stay within shared memory.

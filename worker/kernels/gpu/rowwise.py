@@ -4,105 +4,127 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from worker.kernels import KEYS, VALUES, AttentionBatch, Rotation
+from worker.kernels import KEYS, VALUES, Activation, Rotation, Sequences
+
+GELU, SIGMOID = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.SIGMOID))
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def norm(x: Tensor, residual: Tensor | None, weights: Tensor, eps: float) -> Tensor:
     out, width = x.new_empty(x.shape), x.shape[1]
     block = triton.next_power_of_2(width)
-    _add_norm[(len(x),)](out, x, residual, weight, eps, width, block, num_warps=8)
+    warps = min(max(block // 256, 1), 8)
+    _norm[(len(x),)](
+        out, x, residual, weights, len(x) // len(weights), eps, width, block, num_warps=warps
+    )
     return out
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    rows, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
-    out = gate_up.new_empty(rows, width)
-    _silu_mul[rows, triton.cdiv(width, block)](out, gate_up, width, block)
+def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
+    rows, width, block = len(gates_and_values), gates_and_values.shape[1] // 2, 1024
+    out = gates_and_values.new_empty(rows, width)
+    _gate[rows, triton.cdiv(width, block)](out, gates_and_values, int(activation), width, block)
     return out
 
 
-def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: AttentionBatch, layer: int) -> Tensor:
+def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: Sequences, layer: int) -> Tensor:
     kv_heads, page_tokens, width = batch.cache.shape[3:]
     heads = qkv.shape[1] // width - 2 * kv_heads
-    q = qkv.new_empty(len(qkv), heads, width)
+    q, norms = qkv.new_empty(len(qkv), heads, width), rotation.norms
     _rotate_and_store[len(qkv), kv_heads](
-        q, qkv, rotation.cos_sin, rotation.norms, rotation.eps,
-        batch.cache[:, layer, KEYS], batch.cache[:, layer, VALUES], batch.cache.stride(0),
-        batch.page_table, batch.page_table.stride(0), batch.seats, batch.positions,
-        heads=heads, kv_heads=kv_heads, width=width, page_tokens=page_tokens,
+        q, qkv, rotation.cos_sin, norms, 2 * width if norms is not None and len(norms) > 1 else 0,
+        rotation.eps, batch.cache[:, layer, KEYS], batch.cache[:, layer, VALUES],
+        batch.cache.stride(0), batch.page_table, batch.page_table.stride(0), batch.seats,
+        batch.positions, heads=heads, kv_heads=kv_heads, width=width,
+        turned=rotation.cos_sin.shape[1], page_tokens=page_tokens,
         block_group=triton.next_power_of_2(heads // kv_heads),
-        block_half=triton.next_power_of_2(width // 2), num_warps=1,
+        block_width=triton.next_power_of_2(width), num_warps=1,
     )  # fmt: skip
     return q
 
 
-@triton.jit
-def _add_norm(
-    out: tl.tensor, x: tl.tensor, residual: tl.tensor, weight: tl.tensor, eps: float,
+@triton.jit(do_not_specialize=["run"])
+def _norm(
+    out: tl.tensor, x: tl.tensor, residual: tl.tensor, weights: tl.tensor, run: int, eps: float,
     width: tl.constexpr, block: tl.constexpr,
 ) -> None:  # fmt: skip
-    i = tl.arange(0, block)
-    at, inside = tl.program_id(0).to(tl.int64) * width + i, i < width
-    summed = tl.load(x + at, mask=inside, other=0) + tl.load(residual + at, mask=inside, other=0)
-    tl.store(residual + at, summed, mask=inside)
-    summed = summed.to(tl.float32)
-    gain = tl.rsqrt(tl.sum(summed * summed) / width + eps)
-    tl.store(out + at, summed * gain * tl.load(weight + i, mask=inside), mask=inside)
+    row, i = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    at, inside = row * width + i, i < width
+    values = tl.load(x + at, mask=inside, other=0)
+    if residual is not None:
+        values += tl.load(residual + at, mask=inside, other=0)
+        tl.store(residual + at, values, mask=inside)
+    values = values.to(tl.float32)
+    gain = tl.rsqrt(tl.sum(values * values) / width + eps)
+    tl.store(
+        out + at,
+        values * gain * tl.load(weights + row // run * width + i, mask=inside),
+        mask=inside,
+    )
 
 
 @triton.jit
-def _silu_mul(out: tl.tensor, gate_up: tl.tensor, width: tl.constexpr, block: tl.constexpr) -> None:
+def _gate(
+    out: tl.tensor, x: tl.tensor, activation: tl.constexpr, width: tl.constexpr, block: tl.constexpr
+) -> None:  # fmt: skip
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
-    gate = tl.load(gate_up + row * 2 * width + i, mask=i < width, other=0).to(tl.float32)
-    up = tl.load(gate_up + (row * 2 + 1) * width + i, mask=i < width, other=0)
-    tl.store(out + row * width + i, gate * tl.sigmoid(gate) * up, mask=i < width)
+    g = tl.load(x + row * 2 * width + i, mask=i < width, other=0).to(tl.float32)
+    if activation == SIGMOID:
+        opening = tl.sigmoid(g)
+    elif activation == GELU:
+        opening = g * tl.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
+    else:
+        opening = g * tl.sigmoid(g)
+    values = tl.load(x + (row * 2 + 1) * width + i, mask=i < width, other=0)
+    tl.store(out + row * width + i, opening * values, mask=i < width)
 
 
 @triton.jit
 def _rotate(
     out: tl.tensor, x: tl.tensor, count: tl.constexpr, cos_sin: tl.tensor, norms: tl.tensor,
-    which: tl.constexpr, eps: float, width: tl.constexpr, block_heads: tl.constexpr,
-    block_half: tl.constexpr,
+    norm_start: tl.tensor, eps: float, width: tl.constexpr, turned: tl.constexpr,
+    block_heads: tl.constexpr, block_width: tl.constexpr,
 ) -> None:  # fmt: skip
     """Norm and rotate `count` consecutive heads."""
-    half: tl.constexpr = width // 2
-    head, i = tl.arange(0, block_heads)[:, None], tl.arange(0, block_half)[None, :]
-    at, inside = head * width + i, (head < count) & (i < half)
-    first = tl.load(x + at, mask=inside, other=0).to(tl.float32)
-    second = tl.load(x + half + at, mask=inside, other=0).to(tl.float32)
+    half: tl.constexpr = turned // 2
+    head, i = tl.arange(0, block_heads)[:, None], tl.arange(0, block_width)[None, :]
+    partner, inside = (i + half) % turned, (head < count) & (i < width)
+    own = tl.load(x + head * width + i, mask=inside, other=0).to(tl.float32)
+    other = tl.load(x + head * width + partner, mask=inside, other=0).to(tl.float32)
     if norms is not None:
-        gain = tl.rsqrt(tl.sum(first * first + second * second, 1) / width + eps)[:, None]
-        first *= gain * tl.load(norms + which * width + i, mask=i < half, other=0)
-        second *= gain * tl.load(norms + which * width + half + i, mask=i < half, other=0)
-    cos = tl.load(cos_sin + i, mask=i < half, other=0)
-    sin = tl.load(cos_sin + half + i, mask=i < half, other=0)
-    tl.store(out + at, first * cos - second * sin, mask=inside)
-    tl.store(out + half + at, second * cos + first * sin, mask=inside)
+        gain = tl.rsqrt(tl.sum(own * own, 1) / width + eps)[:, None]
+        own *= gain * tl.load(norms + norm_start + i, mask=i < width, other=0)
+        other *= gain * tl.load(norms + norm_start + partner)
+    cos = tl.load(cos_sin + i % half, mask=i < turned, other=1)
+    sin = tl.load(cos_sin + half + i % half, mask=i < turned, other=0)
+    tl.store(out + head * width + i, own * cos + other * tl.where(i < half, -sin, sin), mask=inside)
 
 
 @triton.jit
 def _rotate_and_store(
-    q: tl.tensor, qkv: tl.tensor, cos_sin: tl.tensor, norms: tl.tensor, eps: float,
-    keys: tl.tensor, values: tl.tensor, page_stride: int, page_table: tl.tensor, seat_stride: int,
-    seats: tl.tensor, positions: tl.tensor, heads: tl.constexpr, kv_heads: tl.constexpr,
-    width: tl.constexpr, page_tokens: tl.constexpr, block_group: tl.constexpr,
-    block_half: tl.constexpr,
+    q: tl.tensor, qkv: tl.tensor, cos_sin: tl.tensor, norms: tl.tensor, norm_stride: int,
+    eps: float, keys: tl.tensor, values: tl.tensor, page_stride: int, page_table: tl.tensor,
+    seat_stride: int, seats: tl.tensor, positions: tl.tensor, heads: tl.constexpr,
+    kv_heads: tl.constexpr, width: tl.constexpr, turned: tl.constexpr, page_tokens: tl.constexpr,
+    block_group: tl.constexpr, block_width: tl.constexpr,
 ) -> None:  # fmt: skip
     group: tl.constexpr = heads // kv_heads
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(positions + row)
     if position < 0:
         return
-    source, angles = qkv + row * (heads + 2 * kv_heads) * width, cos_sin + position * width
-    first = head * group * width
-    queries = q + row * heads * width + first
-    _rotate(queries, source + first, group, angles, norms, 0, eps, width, block_group, block_half)
+    source, angles = qkv + row * (heads + 2 * kv_heads) * width, cos_sin + position * turned
+    first, weights = head * group * width, row * norm_stride
+    _rotate(
+        q + row * heads * width + first, source + first, group, angles, norms, weights, eps,
+        width, turned, block_group, block_width,
+    )  # fmt: skip
 
     page = tl.load(page_table + tl.load(seats + row) * seat_stride + position // page_tokens)
     at = page.to(tl.int64) * page_stride + (head * page_tokens + position % page_tokens) * width
     _rotate(
-        keys + at, source + (heads + head) * width, 1, angles, norms, 1, eps, width, 1, block_half
-    )
-    i = tl.arange(0, 2 * block_half)
+        keys + at, source + (heads + head) * width, 1, angles, norms, weights + width, eps,
+        width, turned, 1, block_width,
+    )  # fmt: skip
+    i = tl.arange(0, block_width)
     value = tl.load(source + (heads + kv_heads + head) * width + i, mask=i < width)
     tl.store(values + at + i, value, mask=i < width)

@@ -1,0 +1,148 @@
+"""GatedDeltaNet. A head's state fits in the cache, so prefill runs the recurrence too."""
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from lora.kernels.simd import Array, inline, serial, threaded
+from worker.kernels import L2_EPS, Recurrence, Sequences
+from worker.kernels.cpu.rowwise import sigmoid
+
+f32 = np.float32
+
+
+def convolve(projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+    out = np.zeros((projected.shape[0], layer.taps.shape[1]), f32)
+    _convolve(
+        out,
+        projected.numpy(),
+        layer.taps.numpy(),
+        layer.recent_row,
+        layer.value_width,
+        *_tables(batch),
+    )
+    return torch.from_numpy(out)
+
+
+def delta_rule(qkv: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+    out = np.zeros((qkv.shape[0], layer.heads, layer.value_width), f32)
+    decay = layer.decay_rate.numpy(), layer.decay_bias.numpy()
+    shape = layer.key_heads, layer.key_width, layer.first_row
+    _delta_rule(out, qkv.numpy(), projected.numpy(), *decay, *shape, *_tables(batch))
+    return torch.from_numpy(out).flatten(1)
+
+
+def _tables(batch: Sequences) -> list[Array]:
+    return [
+        t.numpy()
+        for t in (batch.chunks, batch.seats, batch.positions, batch.state, batch.state_table)
+    ]
+
+
+@inline
+def _copy_rows(local: Array, state: Array, pages: Array, first_row: int, to_state: bool) -> None:
+    """Copy between `local` and as many rows of a sequence's state."""
+    count, width = local.shape
+    page_rows = state.shape[1] // width
+    for row in range(count):
+        at = (first_row + row) % page_rows * width
+        stored = state[pages[(first_row + row) // page_rows], at : at + width]
+        source, target = (local[row], stored) if to_state else (stored, local[row])
+        for i in range(width):
+            target[i] = source[i]
+
+
+@threaded
+def _convolve(
+    out: Array, x: Array, taps: Array, first_row: int, width: int, chunks: Array, seats: Array,
+    positions: Array, state: Array, table: Array,
+) -> None:  # fmt: skip
+    for chunk in prange(len(chunks)):
+        first, end = chunks[chunk, 0], chunks[chunk, 0] + chunks[chunk, 1]
+        if positions[first] >= 0:
+            pages, resumes = table[seats[first]], positions[first] > 0
+            _convolve_chunk(
+                out[first:end], x[first:end], taps, state, pages, first_row, width, resumes
+            )
+
+
+@serial
+def _convolve_chunk(
+    out: Array, x: Array, taps: Array, state: Array, pages: Array, first_row: int, width: int,
+    resumes: bool,
+) -> None:  # fmt: skip
+    past, channels = len(taps) - 1, taps.shape[1]
+    stored = np.zeros(((past * channels + width - 1) // width, width), f32)
+    if resumes:
+        _copy_rows(stored, state, pages, first_row, False)
+    recent = stored.reshape(-1)[: past * channels].reshape(past, channels)
+    for t in range(len(x)):
+        total = out[t]
+        for tap in range(past + 1):
+            source, weights = x[t + tap - past] if t + tap >= past else recent[t + tap], taps[tap]
+            for c in range(channels):
+                total[c] += source[c] * weights[c]
+        for c in range(channels):
+            total[c] *= sigmoid(total[c])
+    for j in range(past):
+        source = x[len(x) + j - past] if len(x) + j >= past else recent[len(x) + j]
+        for c in range(channels):
+            recent[j, c] = source[c]
+    _copy_rows(stored, state, pages, first_row, True)
+
+
+@threaded
+def _delta_rule(
+    out: Array, qkv: Array, projected: Array, rates: Array, biases: Array, key_heads: int,
+    key_width: int, first_row: int, chunks: Array, seats: Array, positions: Array, state: Array,
+    table: Array,
+) -> None:  # fmt: skip
+    for task in prange(len(rates) * len(chunks)):  # by head first, so that threads share each chunk
+        head, chunk = np.int64(task) // len(chunks), np.int64(task) % len(chunks)
+        first, end = chunks[chunk, 0], chunks[chunk, 0] + chunks[chunk, 1]
+        if positions[first] >= 0:
+            _run_head(
+                out[first:end], qkv[first:end], projected[first:end], head, rates[head],
+                biases[head], key_heads, key_width, state, table[seats[first]],
+                first_row + head * key_width, positions[first] > 0,
+            )  # fmt: skip
+
+
+@inline
+def _inverse_length(x: Array) -> np.float32:
+    squares = f32(L2_EPS)
+    for i in range(len(x)):
+        squares += x[i] * x[i]
+    return f32(1 / np.sqrt(squares))
+
+
+@serial
+def _run_head(
+    out: Array, qkv: Array, projected: Array, head: int, rate: float, bias: float, key_heads: int,
+    key_width: int, state: Array, pages: Array, first_row: int, resumes: bool,
+) -> None:  # fmt: skip
+    _, heads, width = out.shape
+    keys, key_start = key_heads * key_width, head // (heads // key_heads) * key_width
+    s, write = np.zeros((key_width, width), f32), np.empty(width, f32)
+    if resumes:
+        _copy_rows(s, state, pages, first_row, False)
+    for t in range(len(out)):
+        q, k = qkv[t, key_start:][:key_width], qkv[t, keys + key_start :][:key_width]
+        v, read = qkv[t, 2 * keys + head * width :], out[t, head]
+        q_gain, k_gain = f32(_inverse_length(q) / np.sqrt(key_width)), _inverse_length(k)
+        strength, a = sigmoid(projected[t, head - 2 * heads]), projected[t, head - heads] + bias
+        decay = f32(np.exp(-rate * (max(a, 0) + np.log1p(np.exp(-abs(a))))))
+        write[:] = 0
+        for d in range(key_width):
+            row, key = s[d], k[d] * k_gain
+            for e in range(width):
+                write[e] += row[e] * key
+        for e in range(width):
+            write[e] = strength * (v[e] - decay * write[e])
+        for d in range(key_width):
+            row, key, query = s[d], k[d] * k_gain, q[d] * q_gain
+            for e in range(width):
+                row[e] = decay * row[e] + key * write[e]
+                read[e] += query * row[e]
+    _copy_rows(s, state, pages, first_row, True)

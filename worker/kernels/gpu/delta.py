@@ -1,0 +1,222 @@
+"""GatedDeltaNet: the convolution, a recurrent step for decode, and a chunkwise form for prefill."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from worker import kernels
+from worker.kernels import Recurrence, Sequences
+
+L2_EPS = tl.constexpr(kernels.L2_EPS)
+BLOCK = tl.constexpr(16)  # tokens that the chunkwise form takes at once
+
+
+def convolve(projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+    (taps, channels), block_channels = layer.taps.shape, 128
+    out = projected.new_empty(len(projected), channels)
+    _convolve[len(batch.chunks), triton.cdiv(channels, block_channels)](
+        out, projected, projected.stride(0), layer.taps, batch.chunks,
+        *_paging(layer, batch, layer.recent_row), channels=channels, taps=taps,
+        block_channels=block_channels, block_rows=32 if len(batch.prefill_tiles) else 1,
+        block_taps=triton.next_power_of_2(taps),
+    )  # fmt: skip
+    return out
+
+
+def delta_rule(qkv: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+    out, block_values = qkv.new_empty(len(qkv), layer.heads * layer.value_width), 32
+    grid = len(batch.chunks), layer.heads, triton.cdiv(layer.value_width, block_values)
+    for prefill, rows in (False, batch.decode_rows), (True, batch.prefill_tiles):
+        if len(rows):
+            _delta_rule[grid](
+                out, qkv, projected[:, -2 * layer.heads :], projected.stride(0), layer.decay_rate,
+                layer.decay_bias, batch.chunks, *_paging(layer, batch, layer.first_row),
+                heads=layer.heads, key_heads=layer.key_heads, key_width=layer.key_width,
+                block_keys=max(16, triton.next_power_of_2(layer.key_width)),
+                block_values=block_values, prefill=prefill, num_stages=2,
+                precision="ieee" if qkv.element_size() == 4 else "tf32",
+            )  # fmt: skip
+    return out
+
+
+def _paging(layer: Recurrence, batch: Sequences, first_row: int) -> tuple[object, ...]:
+    table = batch.state_table
+    return (
+        batch.seats, batch.positions, batch.state, table, table.stride(0), first_row,
+        batch.state.shape[1], layer.value_width,
+    )  # fmt: skip
+
+
+@triton.jit
+def _row_offsets(
+    pages: tl.tensor, rows: tl.tensor, mask: tl.tensor, page_size: tl.constexpr, width: tl.constexpr
+) -> tl.tensor:  # fmt: skip
+    """Where rows of a sequence's state lie in the arena."""
+    page_rows: tl.constexpr = page_size // width
+    page = tl.load(pages + rows // page_rows, mask=mask, other=0).to(tl.int64)
+    return page * page_size + rows % page_rows * width
+
+
+@triton.jit
+def _recent(
+    state: tl.tensor, pages: tl.tensor, first_row: int, index: tl.tensor, mask: tl.tensor,
+    page_size: tl.constexpr, width: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Pointers into the flat run of the convolution's last inputs."""
+    return (
+        state
+        + _row_offsets(pages, first_row + index // width, mask, page_size, width)
+        + index % width
+    )
+
+
+@triton.jit(do_not_specialize=["first_row"])
+def _convolve(
+    out: tl.tensor, x: tl.tensor, x_stride: int, weights: tl.tensor, chunks: tl.tensor,
+    seats: tl.tensor, positions: tl.tensor, state: tl.tensor, table: tl.tensor, seat_stride: int,
+    first_row: int, page_size: tl.constexpr, width: tl.constexpr, channels: tl.constexpr,
+    taps: tl.constexpr, block_channels: tl.constexpr, block_rows: tl.constexpr,
+    block_taps: tl.constexpr,
+) -> None:  # fmt: skip
+    chunk = chunks + 2 * tl.program_id(0)
+    first, count = tl.load(chunk).to(tl.int64), tl.load(chunk + 1)
+    position = tl.load(positions + first)
+    if position < 0:
+        return
+    pages = table + tl.load(seats + first) * seat_stride
+    c = tl.program_id(1) * block_channels + tl.arange(0, block_channels)[None, :]
+    inputs, past = x + first * x_stride + c, taps - 1
+    for start in range(0, count, block_rows):
+        t = start + tl.arange(0, block_rows)[:, None].to(tl.int64)
+        inside = (t < count) & (c < channels)
+        total = tl.zeros((block_rows, block_channels), tl.float32)
+        for tap in tl.static_range(taps):
+            source = t + tap - past
+            values = tl.load(inputs + source * x_stride, mask=inside & (source >= 0), other=0).to(
+                tl.float32
+            )
+            if start < past:
+                stored = inside & (source < 0) & (position > 0)
+                old = _recent(
+                    state, pages, first_row, (t + tap) * channels + c, stored, page_size, width
+                )
+                values += tl.load(old, mask=stored, other=0)
+            total += values * tl.load(weights + tap * channels + c, mask=c < channels, other=0)
+        tl.store(out + (first + t) * channels + c, total * tl.sigmoid(total), mask=inside)
+
+    j = tl.arange(0, block_taps)[:, None].to(tl.int64)
+    kept, newest = (j < past) & (c < channels), count + j - past
+    shifted = kept & (newest < 0) & (position > 0)
+    earlier = _recent(
+        state, pages, first_row, (count + j) * channels + c, shifted, page_size, width
+    )
+    latest = tl.load(inputs + newest * x_stride, mask=kept & (newest >= 0), other=0).to(tl.float32)
+    latest += tl.load(earlier, mask=shifted, other=0)
+    tl.debug_barrier()  # every read of the old inputs comes before the writes
+    tl.store(
+        _recent(state, pages, first_row, j * channels + c, kept, page_size, width),
+        latest,
+        mask=kept,
+    )
+
+
+@triton.jit
+def _unit(x: tl.tensor) -> tl.tensor:
+    x = x.to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x, 1) + L2_EPS)[:, None]
+
+
+@triton.jit
+def _step(
+    s: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, strength: tl.tensor,
+    log_decay: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """One token: the recurrence as it is defined."""
+    s *= tl.exp(log_decay)[:, None]
+    s += tl.trans(k) * (strength[:, None] * (v - tl.sum(s * tl.trans(k), 0)[None, :]))
+    return s, tl.sum(s * tl.trans(q), 0)[None, :]
+
+
+@triton.jit
+def _block(
+    s: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, strength: tl.tensor,
+    log_decay: tl.tensor, precision: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """`BLOCK` tokens as matrix products.
+
+    Each token's write depends on those before it, so the writes `u` solve `(I + L) u = wanted`
+    with `L` strictly lower triangular.
+    """
+    i, j = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
+    since_start = tl.cumsum(log_decay, 0)
+    between = tl.exp(tl.where(i >= j, since_start[:, None] - since_start[None, :], float("-inf")))
+    overlaps = tl.dot(k, tl.trans(k), input_precision=precision) * between * strength[:, None]
+    # Invert by blocks that double in size. A power series would have large terms to cancel.
+    inverse = (i == j).to(tl.float32)
+    for level in tl.static_range(4):
+        joining = tl.where((i > j) & ((i ^ j) >> level == 1), overlaps, 0)
+        inverse -= tl.dot(
+            tl.dot(inverse, joining, input_precision=precision), inverse, input_precision=precision
+        )
+    decayed = tl.exp(since_start)[:, None]
+    wanted = strength[:, None] * (v - decayed * tl.dot(k, s, input_precision=precision))
+    u = tl.dot(inverse, wanted, input_precision=precision)
+    scores = tl.dot(q, tl.trans(k), input_precision=precision) * between
+    out = tl.dot(
+        scores, u, decayed * tl.dot(q, s, input_precision=precision), input_precision=precision
+    )
+    whole = tl.sum(log_decay)
+    until_end = k * tl.exp(whole - since_start)[:, None]
+    return tl.dot(tl.trans(until_end), u, s * tl.exp(whole), input_precision=precision), out
+
+
+@triton.jit(do_not_specialize=["first_row"])
+def _delta_rule(
+    out: tl.tensor, qkv: tl.tensor, gates: tl.tensor, gates_stride: int, rates: tl.tensor,
+    biases: tl.tensor, chunks: tl.tensor, seats: tl.tensor, positions: tl.tensor, state: tl.tensor,
+    table: tl.tensor, seat_stride: int, first_row: int, page_size: tl.constexpr,
+    width: tl.constexpr, heads: tl.constexpr, key_heads: tl.constexpr, key_width: tl.constexpr,
+    block_keys: tl.constexpr, block_values: tl.constexpr, prefill: tl.constexpr,
+    precision: tl.constexpr,
+) -> None:  # fmt: skip
+    """Some columns of one head's state, through one chunk. Each form leaves the other's chunks."""
+    chunk, head = chunks + 2 * tl.program_id(0), tl.program_id(1)
+    first, count = tl.load(chunk), tl.load(chunk + 1)
+    position = tl.load(positions + first)
+    if (position < 0) | ((count > 1) != prefill):
+        return
+    d, e = (
+        tl.arange(0, block_keys),
+        tl.program_id(2) * block_values + tl.arange(0, block_values)[None, :],
+    )
+    pages = table + tl.load(seats + first) * seat_stride
+    offsets = _row_offsets(pages, first_row + head * key_width + d, d < key_width, page_size, width)
+    cells, held = state + offsets[:, None] + e, (d[:, None] < key_width) & (e < width)
+    s = tl.load(cells, mask=held & (position > 0), other=0)
+
+    keys: tl.constexpr = key_heads * key_width
+    tokens: tl.constexpr = BLOCK if prefill else 1
+    rate, bias = tl.load(rates + head), tl.load(biases + head)
+    for start in range(0, count, tokens):
+        # Tokens past the end neither write nor decay.
+        t = start + tl.arange(0, tokens)
+        rows, real = (first + t).to(tl.int64), t < count
+        row = qkv + rows[:, None] * (2 * keys + heads * width)
+        at, has_key = (
+            head // (heads // key_heads) * key_width + d[None, :],
+            real[:, None] & (d[None, :] < key_width),
+        )
+        q = _unit(tl.load(row + at, mask=has_key, other=0)) * key_width**-0.5
+        k = _unit(tl.load(row + keys + at, mask=has_key, other=0))
+        has_value = real[:, None] & (e < width)
+        v = tl.load(row + 2 * keys + head * width + e, mask=has_value, other=0).to(tl.float32)
+        own = gates + rows * gates_stride + head
+        strength = tl.sigmoid(tl.load(own, mask=real, other=0).to(tl.float32))
+        a = tl.load(own + heads, mask=real, other=0).to(tl.float32) + bias
+        log_decay = tl.where(real, -rate * (tl.maximum(a, 0) + tl.log(1 + tl.exp(-tl.abs(a)))), 0)
+        if prefill:
+            s, read = _block(s, q, k, v, strength, log_decay, precision)
+        else:
+            s, read = _step(s, q, k, v, strength, log_decay)
+        tl.store(out + (rows[:, None] * heads + head) * width + e, read, mask=has_value)
+    tl.store(cells, s, mask=held)

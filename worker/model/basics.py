@@ -1,0 +1,96 @@
+"""What every block is built from: slices of weights, projections and norms."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lora.batch import LoraBatch
+from lora.group import Group
+from lora.layout import Axis, Module, Projection
+from lora.lowering import Weights
+from worker.backend import Backend
+from worker.blueprint import Blueprint
+from worker.kernels import Sequences
+from worker.spec import NormSpec, RopeSpec
+
+
+@dataclass(frozen=True)
+class Batch:
+    sequences: Sequences
+    lora: LoraBatch
+
+
+class Builder:
+    """Reads this rank's slices onto its device."""
+
+    def __init__(
+        self, blueprint: Blueprint, weights: Weights, backend: Backend, group: Group
+    ) -> None:
+        self.spec, self.layout, self.shard = blueprint.spec, blueprint.layout, blueprint.shard
+        self.weights, self.backend, self.group = weights, backend, group
+        self.kernels = backend.kernels
+        self._context = blueprint.context
+        self._cos_sin: dict[RopeSpec, Tensor] = {}
+
+    def matrix(self, modules: tuple[Module, ...], source: Axis) -> Tensor:
+        parts = []
+        for module in modules:
+            for rows in module.rows(self.shard):
+                shape = module.width, source.width
+                part = self.weights.read(
+                    f"{module.name}.weight", shape, rows, source.take(self.shard)
+                )
+                part = part.to(self.backend.device, self.backend.stored)
+                parts += [part, part.new_zeros(len(rows) - len(part), part.shape[1])]
+        return torch.cat(parts)
+
+    def vector(self, module: Module, suffix: str = "", *trailing: int) -> Tensor:
+        """This rank's rows of a small tensor that follows a module's output axes, as float32."""
+        name, shape = module.name + suffix, (module.width, *trailing)
+        parts = [self.weights.read(name, shape, rows) for rows in module.rows(self.shard)]
+        return torch.cat(parts).to(self.backend.device, torch.float32)
+
+    def cos_sin(self, rope: RopeSpec) -> Tensor:
+        if rope not in self._cos_sin:
+            angles = torch.outer(
+                torch.arange(self._context).float(), torch.tensor(rope.frequencies)
+            )
+            table = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
+            self._cos_sin[rope] = table.to(self.backend.device)
+        return self._cos_sin[rope]
+
+
+class Linear:
+    """A projection with its adapters. A partial one returns the sum over all ranks."""
+
+    def __init__(self, projection: Projection, build: Builder) -> None:
+        self.kernels, self.site = build.kernels, build.layout.index(projection.modules)
+        self.group = build.group if projection.partial else Group()
+        self.weight = self.kernels.pack(build.matrix(projection.modules, projection.input))
+        self.bias = None
+        if projection.modules[0].bias and self.group.shard.rank == 0:  # a sum takes its bias once
+            biases = [build.vector(module, ".bias") for module in projection.modules]
+            self.bias = torch.cat(biases).to(build.backend.computed)
+
+    def __call__(self, x: Tensor, lora: LoraBatch) -> Tensor:
+        y = self.kernels.linear(x, self.weight)
+        if self.bias is not None:
+            y += self.bias
+        lora.adapt(y, x, self.site)
+        return self.group.all_reduce(y)
+
+
+class Norm:
+    def __init__(self, spec: NormSpec, build: Builder) -> None:
+        self.kernels, self.eps = build.kernels, build.spec.eps
+        self.site = build.layout.index(spec.modules)
+        self.base = (
+            torch.cat([build.vector(m, ".weight") for m in spec.modules])[None] + spec.offset
+        )
+
+    def weights(self, lora: LoraBatch) -> Tensor:
+        return lora.norm_weights(self.base, self.site)
+
+    def __call__(self, x: Tensor, lora: LoraBatch, residual: Tensor | None = None) -> Tensor:
+        return self.kernels.norm(x, residual, self.weights(lora), self.eps)
