@@ -48,7 +48,7 @@ class Inspector:
         surface, layout = self._blueprint.spec.surface, self._blueprint.layout
         plan = least = read_plan(folder, surface)
         copies = frozenset(terms.table for terms in plan.terms.values() if terms.table)
-        if copies and self._reads_base:
+        if self._reads_base and (copies or any(own.token_rows for own in plan.terms.values())):
             copies = find_copies(plan, open_tensors(folder), surface, self._base)
             plan = least = read_plan(folder, surface, copies)
         elif copies:

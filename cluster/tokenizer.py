@@ -6,17 +6,22 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from jinja2 import TemplateError
-from pydantic import BaseModel, Field
+from jinja2 import Environment, TemplateError
+from pydantic import BaseModel, Field, ValidationError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.hub import cached_file
 
 from lora.refusal import RefusedError
 
+GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")  # transformers' own extension
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 REPLACEMENT = "\ufffd"  # what a decoder gives for part of a character
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
+
+
+class NoTokenizerError(ValueError):
+    pass
 
 
 class Defaults(BaseModel):
@@ -34,7 +39,7 @@ class Tokenizer:
         self._model = model
         self._load(model)
         self.added: dict[str, int] = {}  # an adapter's tokens that the base model's tokenizer lacks
-        self._own_template = self._hf.chat_template
+        self._own_template = _default_template(self._hf.chat_template)
         self._template = chat_template or self._own_template
         generation = _read_config(model, "generation_config.json") or _read_config(
             model, "config.json"
@@ -57,28 +62,44 @@ class Tokenizer:
                 raise ValueError(
                     f"added_tokens.json lists {missing[0]!r}, but no tokenizer.json has it"
                 )
-            template = _read_config(str(folder), "tokenizer_config.json").get("chat_template")
-            if (file := folder / "chat_template.jinja").is_file():
-                template = file.read_text("utf-8-sig")
+            template = _read_template(folder)
             # A copy of the model's template is not its own, so --chat-template still wins.
-            if isinstance(template, str) and template != self._own_template:
+            if template and template != self._own_template:
                 own._template = template
+                Environment(extensions=["jinja2.ext.loopcontrols"]).parse(
+                    GENERATION_TAG.sub("", template)
+                )
+            eos = _read_config(str(folder), "tokenizer_config.json").get("eos_token")
+            own._adopt(
+                {"eos_token_id": known.get(eos["content"] if isinstance(eos, dict) else eos)}
+            )
             own._adopt(_read_config(str(folder), "generation_config.json"))
-        except Exception as error:  # the tokenizers library raises the bare class
+        except Exception as error:  # whatever is wrong in these files, the cause is theirs
             raise RefusedError(f"its tokenizer files cannot be used: {error!s:.300}") from error
         return own
 
     def _load(self, source: str, **options: Any) -> None:
-        self._hf: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
+        try:
+            self._hf: Any = AutoTokenizer.from_pretrained(
+                source, trust_remote_code=False, **options
+            )
+        except Exception as error:  # the tokenizers library raises the bare class
+            raise NoTokenizerError(f"the tokenizer cannot be read: {error!s:.300}") from error
         self._anchor = self.encode("a", add_special_tokens=False)
         # Given no files, transformers makes a tokenizer of special tokens alone.
         if not self.decode(self._anchor, True):
-            raise ValueError(f"{source} has no tokenizer files")
+            raise NoTokenizerError(f"{source} has no tokenizer files")
         self._pieces: dict[int, str] = {}
         self.longest_token = max(map(len, self._hf.get_vocab()))  # in characters
 
     def _adopt(self, generation: dict[str, Any]) -> None:
-        presets = Defaults.model_validate(generation)
+        try:
+            presets = Defaults.model_validate(generation)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise ValueError(
+                f"generation_config.json: {problem['loc'][0]}: {problem['msg']}"
+            ) from error
         self.defaults = self.defaults | presets.model_dump(exclude_none=True)
         eos = generation.get("eos_token_id")
         stops = [*(eos if isinstance(eos, list) else [eos]), self._hf.eos_token_id]
@@ -124,13 +145,30 @@ class Tokenizer:
             return str(
                 self._hf.apply_chat_template(
                     messages,
-                    chat_template=self._template if isinstance(self._template, str) else None,
+                    chat_template=self._template,
                     tokenize=False,
                     **options,
                 )
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template rejected the request: {error}") from error
+
+
+def _read_template(folder: Path) -> str | None:
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text("utf-8-sig")
+    fields = _read_config(str(folder), "tokenizer_config.json") | _read_config(
+        str(folder), "chat_template.json"
+    )
+    return _default_template(fields.get("chat_template"))
+
+
+def _default_template(templates: Any) -> str | None:
+    """A tokenizer has one template, or several by name."""
+    if isinstance(templates, list):
+        templates = {entry["name"]: entry["template"] for entry in templates}
+    template: str | None = templates.get("default") if isinstance(templates, dict) else templates
+    return template
 
 
 def _read_config(model: str, name: str) -> dict[str, Any]:

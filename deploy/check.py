@@ -13,7 +13,7 @@ from pydantic import ByteSize
 
 from cluster.inspection import Inspector, Verdict
 from cluster.sources import locate_adapter
-from cluster.tokenizer import Tokenizer
+from cluster.tokenizer import NoTokenizerError, Tokenizer
 from deploy.preflight import service_config
 from deploy.settings import Settings
 from lora.plan import Terms
@@ -43,11 +43,11 @@ def _report(settings: Settings, sources: list[str]) -> Json:
         engine = service_config(settings, "cpu" if settings.device == "cpu" else "cuda").engine
         blueprint = Blueprint(engine)
         capacity = blueprint.capacity(blueprint.arena_bytes) if blueprint.arena_bytes else None
+        tokenizer = None
+        with suppress(NoTokenizerError):  # `config.json` alone is enough for all but added tokens
+            tokenizer = Tokenizer(engine.model)
     except (ValueError, OSError) as error:
         return report | {"ok": False, "error": str(error)}
-    tokenizer = None
-    with suppress(ValueError, OSError):  # `config.json` alone is enough for all but added tokens
-        tokenizer = Tokenizer(engine.model) if sources else None
     inspect = Inspector(blueprint, tokenizer, reads_base=False)
     for source in sources:
         try:

@@ -3,6 +3,7 @@
 import argparse
 import logging
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.pop("run")(**arguments) or 0
     except KeyboardInterrupt:
-        return 0
+        return 130
     except ValidationError as error:
         for problem in error.errors():
             logger.error("error: %s: %s", _flag(str(problem["loc"][0])), problem["msg"])
@@ -42,7 +43,8 @@ def _serve(**flags: Any) -> None:
     settings = Settings(**flags)
     from deploy.server import serve
 
-    serve(settings)
+    with suppress(KeyboardInterrupt):  # the usual way for a server to end
+        serve(settings)
 
 
 def _check(sources: Sequence[str] = (), json: bool = False, **flags: Any) -> int:

@@ -84,7 +84,7 @@ class LoraBatch:
             return self
         layout, span = self.pool.layout, len(self.pool.directory) + 1
         count, stride = layout.sites[site].projection.experts, layout.sites[site].expert_stride
-        height = tile_height(len(experts) // count)
+        height = tile_height(len(experts), count)
         _, firsts, rows = tile_sorted(experts * span + slots, height, count * self.distinct).T
         offsets = slots[firsts].clamp(min=0) * layout.row_size + experts[firsts] * stride
         table = torch.stack([offsets, firsts, rows * (slots[firsts] != NO_ADAPTER)], dim=1).int()

@@ -31,7 +31,7 @@ NOT_SERVED = {
     "use_bdlora": "block-diagonal LoRA",
 }
 
-BASE_KEEPING_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+BASE_KEEPING_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def _is_rank(value: Any) -> bool:
@@ -45,7 +45,7 @@ def _is_alpha(value: Any) -> bool:
 def _is_regex(value: Any) -> bool:
     try:
         regex.compile(value)
-    except (regex.error, OverflowError, TypeError):
+    except (regex.error, OverflowError, RecursionError, TypeError):
         return False
     return True
 
@@ -100,7 +100,7 @@ EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
         "a name or a list of names",
     ),
     "init_lora_weights": (
-        lambda value: value in BASE_KEEPING_INITS,
+        lambda value: str(value).lower() in BASE_KEEPING_INITS,
         "a method that leaves the base weights alone; save the adapter with "
         "path_initial_model_for_weight_conversion to convert it to plain LoRA",
     ),
@@ -111,6 +111,7 @@ EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
 class AdapterConfig:
     """The fields that decide a LoRA adapter's output, with PEFT's defaults."""
 
+    task_type: str | None = None
     r: int = 8
     lora_alpha: float = 8
     use_rslora: bool = False

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lora.layout import Module, Surface
 from lora.plan import LoadPlan, Terms
+from lora.refusal import RefusedError
 from lora.tensors import Tensors
 
 BLOCK = 2048  # rows of a base weight that are held at once
@@ -27,6 +28,7 @@ def find_copies(
 ) -> frozenset[str]:
     """PEFT saves the embedding and the head beside LoRA on them, usually unchanged."""
     shape = surface.vocabulary.width, surface.hidden.width
+    _check_tie(plan, surface, base)
     verdicts: dict[str, bool] = {}
     for name in surface.embedding, surface.head:
         if key := plan.terms.get(name, Terms()).table:
@@ -38,6 +40,24 @@ def find_copies(
                 for r in _blocks(range(min(len(table), shape[0])))
             )
     return frozenset(key for key, same in verdicts.items() if same)
+
+
+def _check_tie(plan: LoadPlan, surface: Surface, base: Weights) -> None:
+    """transformers unties a model whose checkpoint holds two tables that differ."""
+    sides = surface.embedding, surface.head
+    embedding, head = (plan.terms.get(name, Terms()) for name in sides)
+    shared = {embedding.table, embedding.token_rows} & {head.table, head.token_rows} - {None}
+    names, shape = (
+        [f"{name}.weight" for name in sides],
+        (surface.vocabulary.width, surface.hidden.width),
+    )
+    if shared and base.stored_name(names[0]) != base.stored_name(names[1]):
+        for rows in _blocks(range(shape[0])):
+            if not torch.equal(*(base.read(name, shape, rows).float() for name in names)):
+                raise RefusedError(
+                    "it changes tied tables, but the base checkpoint's embedding and head differ; "
+                    "set tie_word_embeddings to false in the model's config.json"
+                )
 
 
 class Lowering:

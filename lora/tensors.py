@@ -1,6 +1,7 @@
 """An adapter's tensors, in either of the formats that PEFT writes."""
 
 import pickle
+import zipfile
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
@@ -46,7 +47,7 @@ def _safe(path: Path) -> tuple[dict[str, TensorInfo], Callable[[str], Tensor]]:
 
 
 def _pickled(path: Path) -> tuple[dict[str, TensorInfo], Callable[[str], Tensor]]:
-    tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+    tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     if not isinstance(tensors, dict) or not all(
         isinstance(key, str) and isinstance(value, Tensor) for key, value in tensors.items()
     ):

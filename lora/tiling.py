@@ -6,11 +6,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lora.directory import NO_ADAPTER
+from lora.kernels import SHORT_BATCH
 
 
-def tile_height(rows: int) -> int:
+def tile_height(rows: int, experts: int = 1) -> int:
     """Short tiles suit decoding, where few rows share an adapter or an expert."""
-    return 16 if rows <= 512 else 64
+    return 16 if rows <= max(SHORT_BATCH, 32 * experts) else 64
 
 
 def tile_rows(slots: NDArray[np.int32], height: int) -> NDArray[np.int32]:

@@ -88,7 +88,10 @@ MODELS = {
         | rope("longrope", short_factor=[1.0, 1.5, 2.0, 3.0], long_factor=[4.0] * 4),
     ),
     "gemma3": ("gemma3_text", GEMMA | {"final_logit_softcapping": 4.0}),
-    "gemma3-vision": ("gemma3", GEMMA),
+    "gemma3-vision": (
+        "gemma3",
+        GEMMA | {"final_logit_softcapping": 4.0, "tie_word_embeddings": True},
+    ),
     "qwen3-moe": (
         "qwen3_moe",
         {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
@@ -259,10 +262,9 @@ def reference_model(model, adapter=None):
     if adapter is None:
         return base.eval()
     for key, tensor in load_file(Path(adapter, "adapter_model.safetensors")).items():
-        if "embed_tokens" in key and key.endswith(
-            "weight"
-        ):  # PEFT leaves the resizing to its caller
-            base.resize_token_embeddings(len(tensor), mean_resizing=False)
+        is_table = "embed_tokens" in key and key.endswith("weight")
+        if is_table and len(tensor) != len(base.get_input_embeddings().weight):
+            base.resize_token_embeddings(len(tensor), mean_resizing=False)  # PEFT leaves this to us
     with warnings.catch_warnings(action="ignore"):
         return PeftModel.from_pretrained(base, adapter).eval()
 

@@ -16,6 +16,11 @@ INDEX = "model.safetensors.index.json"
 def locate(model: str) -> Path:
     """The folder of a local or hub model. Of a hub model, only `config.json` is fetched."""
     if Path(model).is_dir():
+        if Path(model, "adapter_config.json").is_file():  # transformers would apply it unasked
+            raise ValueError(
+                f"{model} holds an adapter; name the base model's own folder, and give the "
+                "adapter with --lora-modules"
+            )
         if not Path(model, "config.json").is_file():
             raise FileNotFoundError(f"{model} has no config.json, so it is not a model folder")
         return Path(model)
@@ -26,8 +31,12 @@ def locate(model: str) -> Path:
 
 def fetch_weights(model: str) -> list[str]:
     """The paths of a model's weight files, downloaded first if they are on the hub."""
-    index = cached_file(model, INDEX, _raise_exceptions_for_missing_entries=False)
-    names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {SINGLE}
+    # As in transformers, a single file wins over an index that an earlier save left behind.
+    if single := cached_file(model, SINGLE, _raise_exceptions_for_missing_entries=False):
+        return [single]
+    if not (index := cached_file(model, INDEX, _raise_exceptions_for_missing_entries=False)):
+        raise FileNotFoundError(f"{model} has neither {SINGLE} nor {INDEX}")
+    names = set(json.loads(Path(index).read_bytes())["weight_map"].values())
     return cached_files(model, sorted(names)) or []
 
 

@@ -32,6 +32,8 @@ def bind(
 
     invocation = tuple(config.alora_invocation_tokens)
     if invocation:
+        if config.task_type is None:
+            claims.refuse("alora_invocation_tokens needs task_type CAUSAL_LM, or PEFT ignores it")
         if max(invocation) >= vocabulary:
             claims.refuse(f"alora_invocation_tokens lie outside the vocabulary of {vocabulary}")
         # PEFT applies these from the first token, and we apply a whole adapter or none of it.

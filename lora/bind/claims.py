@@ -33,6 +33,7 @@ class Claims:
         self._reasons: list[str] = []
         self._unclaimed: dict[tuple[str, str], str] = {}
         self._stack = "model."  # what the trainer's model class called the text model
+        self._outer = ""  # and what it put before the head
         for key in header:
             bare = WRAPPERS.sub("", key)
             if multimodal and NOT_TEXT.match(bare):
@@ -41,6 +42,8 @@ class Claims:
                 place = text_name(found["module"]), found["role"].removeprefix("base_layer.")
                 if (other := self._unclaimed.setdefault(place, key)) != key:
                     self.refuse(f"{key} and {other} name the same tensor")
+                if found["module"].startswith("language_model."):
+                    self._outer = "language_model."
                 if place[0].startswith("model."):
                     self._stack = found["module"].removesuffix(place[0].removeprefix("model."))
             else:
@@ -51,7 +54,9 @@ class Claims:
 
     def path(self, module: str) -> str:
         """A module's name as the adapter's config knows it."""
-        return self._stack + module[6:] if module.startswith("model.") else module
+        if module.startswith("model."):
+            return self._stack + module.removeprefix("model.")
+        return self._outer + module
 
     def peek(self, module: str, role: str) -> TensorInfo | None:
         key = self._unclaimed.get((module, role))

@@ -8,6 +8,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+SHORT_BATCH = 512  # rows
+
 
 @dataclass(frozen=True)
 class Outputs:

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lora import directory
-from lora.kernels import SiteTables, Tiles
+from lora.kernels import SHORT_BATCH, SiteTables, Tiles
 
 RANK = tl.constexpr(directory.RANK)
 SCALE = tl.constexpr(directory.SCALE)
@@ -26,7 +26,7 @@ DECODE_PARTS = 8  # a short batch has too few tiles to fill the card, so its wid
 
 
 def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
-    parts = DECODE_PARTS if tiles.height == 16 else 1
+    parts = DECODE_PARTS if len(x) <= SHORT_BATCH else 1
     # A power of two no wider than a strip, so that each program stays within one column of strips.
     span = min(max(triton.next_power_of_2(site.in_width) // parts, 64), site.strip_width)
     parts, modules = triton.cdiv(site.in_width, span), len(site.b.table)

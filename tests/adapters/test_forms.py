@@ -71,6 +71,30 @@ def test_a_trainers_checkpoint_with_a_regex_and_vision_keys(zoo, tmp_path):
         read_plan(save_adapter(tmp_path / "vision", model, target_modules=["qkv"]), surface)
 
 
+def test_the_older_vision_layout_with_the_head_named_in_full(zoo, tmp_path):
+    def older(tensors):
+        moves = (
+            ("model.language_model.", "language_model.model."),
+            ("lm_head", "language_model.lm_head"),
+        )
+        return {key.replace(*moves[0]).replace(*moves[1]): t for key, t in tensors.items()}
+
+    model, original = zoo.model("gemma3-vision"), zoo.adapter("gemma3-vision", "saved-head")
+    adapter = rewritten(original, tmp_path / "a", older, modules_to_save=["language_model.lm_head"])
+    assert_answers_as(model, adapter, reference_model(model, original))
+
+
+@pytest.mark.parametrize("name", ["tables", "token-rows"])
+def test_a_tied_config_over_two_different_tables(zoo, tmp_path, name):
+    model = shutil.copytree(zoo.model("llama"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    driver = Local(model)
+    driver.verify(driver.ask(zoo.adapter("llama", "o"), PROMPT))
+    with pytest.raises(RefusedError, match="set tie_word_embeddings to false"):
+        driver.ask(zoo.adapter("llama", name), PROMPT)
+
+
 def test_a_pickled_file(zoo, tmp_path):
     model, original = zoo.model("llama"), zoo.adapter("llama", "dora")
     reference_model(model, original).save_pretrained(tmp_path, safe_serialization=False)
@@ -171,6 +195,7 @@ def test_experts_one_by_one_as_transformers_4_saved_them(zoo, tmp_path, rslora):
         ),
         ("llama", "added-lora", {}, "base_layer.weight", r"expected \[8, 301\]"),
         ("llama", "activated", {"alora_invocation_tokens": [301]}, None, "outside the vocabulary"),
+        ("llama", "activated", {"task_type": None}, None, "needs task_type"),
         ("llama", "saved", {"alora_invocation_tokens": [3]}, None, "only with LoRA on linear"),
         ("qwen2", "token-rows", {"modules_to_save": ["lm_head"]}, None, "cannot be mixed"),
         (

@@ -133,7 +133,7 @@ def test_an_adapter_for_another_model_is_refused(copy, tmp_path, geometry, cause
         ({f"{Q}.lora_A.weight": torch.ones(3, 40, dtype=torch.int8)}, "is I8"),
         ({f"{Q}.lora_A.weight": torch.full((3, 40), torch.nan)}, "q_proj.lora_A.weight holds NaN"),
         ({f"{Q}.lora_A.weight": torch.full((3, 40), torch.inf).half()}, "infinite"),
-        ({f"{Q}.lora_A.default.weight": torch.ones(3, 40)}, "the same factor"),
+        ({f"{Q}.lora_A.default.weight": torch.ones(3, 40)}, "the same tensor"),
         ({f"{Q}.lora_magnitude_vector": torch.ones(64)}, "lora_magnitude_vector"),
         ({f"{Q}.bias": torch.ones(64)}, "q_proj.bias has no use"),
     ],
@@ -190,6 +190,7 @@ def test_a_config_as_windows_saves_it(copy, encoding):
         (WEIGHTS, lambda _: b"", "cut off"),
         (WEIGHTS, lambda _: b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "Git LFS"),
         (CONFIG, lambda data: data[:-5], "not valid JSON"),
+        (CONFIG, lambda _: b"[" * 100_000, "not valid JSON"),
         (CONFIG, lambda _: b"[]", "JSON object"),
     ],
 )

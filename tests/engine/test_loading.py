@@ -35,6 +35,7 @@ def edited(zoo, tmp_path, **fields):
             "model_type is 'novel'",
         ),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization"),
+        ({"hidden_size": "40"}, "rejects the model's config.json"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "rope_type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -72,7 +73,7 @@ def test_a_config_in_the_older_form_and_a_single_file(zoo, tmp_path):
     scaling = config.pop("rope_parameters")
     config |= {"rope_theta": scaling.pop("rope_theta") / 10, "rope_scaling": scaling}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert not (tmp_path / INDEX).exists()
+    shutil.copy(zoo.model("llama") / INDEX, tmp_path)  # as an earlier, sharded save leaves it
     driver = Local(tmp_path)
     driver.verify(driver.ask(None, random_prompt(150)))
 

@@ -73,6 +73,8 @@ def test_a_bad_model(weightless, refusal, tmp_path):
     for file in weightless.glob("tokenizer*"):
         file.unlink()
     assert "tokenizer" in refusal(weightless)
+    (weightless / "adapter_config.json").touch()
+    assert "holds an adapter" in refusal(weightless)
     assert "has no config.json" in refusal(tmp_path)
     assert "there is no model folder" in refusal(tmp_path / "nowhere")
     assert "MODEL" in refusal(status=2)

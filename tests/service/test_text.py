@@ -1,5 +1,6 @@
 """Text that is made a token at a time equals text that is made at once."""
 
+import json
 import random
 
 import pytest
@@ -7,6 +8,7 @@ from transformers import AutoTokenizer, LlamaTokenizer
 
 from cluster.api.text import Detokenizer, StopFilter
 from cluster.tokenizer import Tokenizer
+from lora.refusal import RefusedError
 from tests.tiny import SMOLLM
 
 WORDS = ["the", "a", " ", "  ", "\n", "é", "日本語", "🎉", "👩‍👩‍👧", "."]
@@ -75,3 +77,30 @@ def test_stop_strings_however_the_text_is_cut(keep):
         assert (found + stop_filter.flush(), stop_filter.stopped) == (expected, hit is not None), (
             seed
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("tokenizer_config.json", {"chat_template": "own"}),
+        ("tokenizer_config.json", {"chat_template": [{"name": "default", "template": "own"}]}),
+        ("chat_template.json", {"chat_template": "{% generation %}own{% endgeneration %}"}),
+    ],
+)
+def test_each_form_of_an_adapters_template(zoo, tmp_path, name, fields):
+    (tmp_path / name).write_text(json.dumps(fields))
+    base, messages = Tokenizer(str(zoo.model("llama")), "flag"), [{"role": "user", "content": "x"}]
+    assert (base.for_adapter(tmp_path).render_chat(messages), base.render_chat(messages)) == (
+        "own",
+        "flag",
+    )
+
+
+def test_an_adapters_stop_tokens_and_broken_template(zoo, tmp_path):
+    base = Tokenizer(str(zoo.model("llama")))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<s>"}')
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [9]}')
+    assert (base.for_adapter(tmp_path).stop_tokens, base.stop_tokens) == ({0, 1, 9}, {1})
+    (tmp_path / "chat_template.jinja").write_text("{% if %}")
+    with pytest.raises(RefusedError, match="tokenizer files"):
+        base.for_adapter(tmp_path)

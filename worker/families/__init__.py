@@ -32,7 +32,11 @@ def read_spec(folder: Path) -> ModelSpec:
     require(
         "model_type", json.loads((folder / "config.json").read_bytes()).get("model_type"), *FAMILIES
     )
-    return spec_of(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # its validators raise many kinds
+        raise ValueError(f"transformers rejects the model's config.json: {error}") from error
+    return spec_of(config)
 
 
 def spec_of(config: Any) -> ModelSpec:
@@ -42,4 +46,6 @@ def spec_of(config: Any) -> ModelSpec:
         raise ValueError("the model has a quantization_config, and quantization is not supported")
     # In a model that also takes images, the outer config says whether the head is tied.
     spec = replace(FAMILIES[config.model_type](text), tied=config.tie_word_embeddings)
+    if text is not config:  # only Gemma's text class applies the cap
+        spec = replace(spec, logit_cap=None)
     return replace(spec, dtype=str(config.dtype).removeprefix("torch.")) if config.dtype else spec

@@ -39,7 +39,7 @@ class Experts:
         if self.spec.renormalised:
             shares /= shares.sum(1, keepdim=True)
         experts, slots, order = batch.lora.sort_pairs(chosen)
-        height = tile_height(len(experts) // self.spec.down.experts)
+        height = tile_height(len(experts), self.spec.down.experts)
         tiles = tile_sorted(experts, height, self.spec.down.experts)
 
         def project(pairs: Tensor, weight: object, site: int) -> Tensor:
