@@ -7,7 +7,7 @@ serve: .venv/installed
 	$(BIN)/polyrank serve HuggingFaceTB/SmolLM2-135M-Instruct --lora-dir examples/adapters $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -118,7 +118,8 @@ def test_a_built_wheel_serves_from_a_folder_with_modules_of_the_same_names(
     (users_folder / "lora" / "mine").symlink_to(adapter)
     with serving(
         os.path.relpath(model, users_folder), "--dtype", "float32", "--lora-dir", "lora",
-        command=[sys.executable, "-m", "polyrank"], cwd=users_folder, env={"PYTHONPATH": str(site)},
+        command=[sys.executable, "-m", "polyrank"], cwd=users_folder,
+        env={"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": ""},
     ) as live:  # fmt: skip
         assert live.load("again", "lora/mine")[0] == 200
         for name in ("mine", "again"):
