@@ -146,7 +146,7 @@ def cluster(users_folder):
         log = Path(folder, "head.log")
         with log.open("w") as output:
             head = subprocess.Popen(
-                command, env=os.environ | environment | {"PYTHONUNBUFFERED": "1"}, cwd=users_folder,
+                command, env=os.environ | environment | {"PYTHONUNBUFFERED": "1", "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}, cwd=users_folder,
                 stdout=output, stderr=output,
             )  # fmt: skip
         try:
