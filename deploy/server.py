@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import signal
 import socket
 import time
@@ -51,8 +50,6 @@ def serve(settings: Settings) -> None:
             )
             while True:
                 time.sleep(3600)
-        except RuntimeError as error:
-            raise ValueError(f"the service did not start: {_last_line(error)}") from error
         finally:
             logger.info("Stopping")
             if address or settings.state_dir:  # otherwise everything goes with the private Ray
@@ -87,8 +84,3 @@ def _stop_on_signals() -> None:
 
     for number in STOP_SIGNALS:
         signal.signal(number, interrupt)
-
-
-def _last_line(error: Exception) -> str:
-    """The cause, out of the coloured traceback that Serve wraps it in."""
-    return re.sub(r"\x1b\[\d+m", "", str(error)).strip().splitlines()[-1]

@@ -1,6 +1,7 @@
 """The Serve application: an ingress in front of replicas."""
 
 import logging
+import re
 from typing import Any
 
 from ray import serve
@@ -40,11 +41,21 @@ def application(config: ServiceConfig) -> serve.Application:
 
 
 def start(config: ServiceConfig, host: str, port: int) -> None:
-    """Return once requests are served."""
+    """Return once requests are served, or raise `ValueError` with the cause."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     logging_config = COMMON["logging_config"]
     serve.start(http_options={"host": host, "port": port}, logging_config=logging_config)
-    serve.run(application(config), name=NAME)
+    try:
+        serve.run(application(config), name=NAME)
+    except RuntimeError as error:
+        raise ValueError(f"the service did not start: {_cause() or error}") from error
+
+
+def _cause() -> str:
+    """The last line of the coloured traceback that Serve keeps for a deployment that failed."""
+    deployments = serve.status().applications[NAME].deployments.values()
+    message = next((d.message for d in deployments if d.status == "DEPLOY_FAILED"), "")
+    return re.sub(r"\x1b\[\d+m", "", message).strip().rpartition("\n")[2]
 
 
 def remove() -> None:

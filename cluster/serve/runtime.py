@@ -34,6 +34,7 @@ def private_environment(folder: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address is loopback, with no probe
+        "RAY_SERVE_SLOW_STARTUP_WARNING_S": "3600",  # ranks report their own progress
         "RAY_worker_niceness": "0",  # by default, any other program would starve the ranks
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",

@@ -1,7 +1,9 @@
 """Starting, failing and stopping, on real Rays."""
 
 import asyncio
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +16,7 @@ import pytest
 from cluster.serve.runtime import private_environment
 from deploy.bench.server import Server
 from deploy.bench.workload import Call
-from tests.service.live import ROOT, alive, assert_parity, eventually, free_port, serving
+from tests.service.live import COMMAND, ROOT, alive, assert_parity, eventually, free_port, serving
 from tests.tiny import EXAMPLES, SMOLLM, random_prompt
 
 PROMPT = random_prompt(30)
@@ -77,6 +79,16 @@ def test_a_group_is_replaced_when_a_rank_dies_or_hangs(zoo):
             eventually(live.healthy)
             eventually(lambda ranks=ranks: not alive(ranks))
         assert_parity(live.complete("a", PROMPT), model, adapter, PROMPT)
+
+
+def test_a_rank_that_cannot_start_ends_the_command_with_the_cause(zoo, tmp_path):
+    model = shutil.copytree(zoo.model("llama"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    command = [*COMMAND, "serve", model, "--address", "local", "--port", str(free_port())]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1
+    assert "the checkpoint has no tensor model.layers.2" in done.stderr.splitlines()[-1]
 
 
 @pytest.fixture
