@@ -156,9 +156,10 @@ def cluster(users_folder):
         ]
         command += ["--include-dashboard=false", "--object-store-memory=100000000"]
         log = Path(folder, "head.log")
+        no_delay = {"PYTHONUNBUFFERED": "1", "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}
         with log.open("w") as output:
             head = subprocess.Popen(
-                command, env=os.environ | environment | {"PYTHONUNBUFFERED": "1", "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}, cwd=users_folder,
+                command, env=os.environ | environment | no_delay, cwd=users_folder,
                 stdout=output, stderr=output,
             )  # fmt: skip
         try:
