@@ -1,20 +1,31 @@
-"""Which version of an adapter each name means now."""
+"""Which version of an adapter each name means now, as one ingress sees and changes it."""
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from async_lru import alru_cache
 
 from cluster.config import ServiceConfig
-from cluster.inspection import Inspector, Verdict, check_name
-from cluster.sources import locate_adapter
-from cluster.store import Store
+from cluster.inspection import Inspector, check_name
+from cluster.state.header import check_shared
+from cluster.state.listing import Change, Listing, Record
+from cluster.state.mirror import Mirror
+from cluster.state.storage import open_storage
+from cluster.state.store import Store
 from cluster.tokenizer import Tokenizer
 from lora.refusal import RefusedError
 from worker.blueprint import Blueprint
 from worker.messages import Adapter, Capacity
+
+REMEMBERED_ADAPTERS = 65_536
+PINNED_SHARE = 0.5  # of an arena's room for adapters: one replica may be left to hold them all
+
+Result = TypeVar("Result")
 
 
 class UnknownModelError(LookupError):
@@ -29,73 +40,148 @@ class Entry:
     adapter: Adapter | None
     tokenizer: Tokenizer
     vocabulary_size: int
-    source: str
-    created: int
+
+
+class Names(NamedTuple):
+    records: dict[str, Record]
+    pinned: frozenset[str]
+
+    def record(self, name: str) -> Record:
+        if name not in self.records:
+            raise UnknownModelError(name)
+        return self.records[name]
+
+
+class Facts(NamedTuple):
+    adapter: Adapter
+    vocabulary_size: int
+    text_digest: str
+    text_files: list[str]
 
 
 class Catalogue:
-    def __init__(self, config: ServiceConfig, store: Store) -> None:
-        blueprint, tokenizer = (
-            Blueprint(config.engine),
-            Tokenizer(config.engine.model, config.chat_template),
+    """A stored adapter is looked at when it is first asked for, so any number start quickly."""
+
+    def __init__(self, config: ServiceConfig) -> None:
+        blueprint, storage = Blueprint(config.engine), open_storage(config.state_dir)
+        check_shared(storage)
+        tokenizer = Tokenizer(config.engine.model, config.chat_template)
+        self._config, self._inspector = config, Inspector(blueprint, tokenizer)
+        self._base = Entry(None, tokenizer, blueprint.spec.vocabulary.width)
+        self._store, self._mirror = Store(storage), Mirror(storage)
+        self._names = Listing(), Names({}, frozenset())
+        self._facts = alru_cache(REMEMBERED_ADAPTERS)(self._read_facts)
+        # Apart from each other and from asyncio's own, so that slow loads hold up no request.
+        self._loaders, self._readers = ThreadPoolExecutor(4), ThreadPoolExecutor(16)
+
+    async def names(self) -> Names:
+        if (listing := await self._mirror.current()) is not self._names[0]:
+            self._names = listing, self._visible(listing)
+        return self._names[1]
+
+    async def resolve(self, model: str) -> Entry:
+        """The version that a request keeps to its end."""
+        base_name = self._config.model_name
+        if model in (base_name, f"{base_name}:{base_name}"):
+            return self._base
+        records = (await self.names()).records
+        record = records.get(model) or records.get(model.removeprefix(f"{base_name}:"))
+        if record is None:
+            raise UnknownModelError(model)
+        adapter, vocabulary_size, digest, files = await self._facts(record.digest, record.folder)
+        tokenizer = self._inspector.known_tokenizer(digest) or await _in(
+            self._readers, lambda: self._inspector.tokenizer(digest, adapter.folder, files)
         )
-        self._base_name, self._working_dir, self._store = (
-            config.model_name,
-            config.working_dir,
-            store,
+        return Entry(adapter, tokenizer, vocabulary_size)
+
+    async def pinned_adapters(self, but_for: str = "") -> list[Adapter]:
+        names = await self.names()
+        records = [names.records[name] for name in sorted(names.pinned - {but_for})]
+        found = await asyncio.gather(
+            *(self._facts(record.digest, record.folder) for record in records),
+            return_exceptions=True,  # its own requests say why one cannot be served
         )
-        self._inspect = Inspector(blueprint, tokenizer, reads_base=True)
-        self._base = Entry(
-            None, tokenizer, blueprint.spec.vocabulary.width, config.model_name, int(time.time())
-        )
-        self._loading: Counter[str] = Counter()
-        self.entries = {config.model_name: self._base}
+        return [facts.adapter for facts in found if isinstance(facts, Facts)]
 
     async def load(
-        self, name: str, source: str, capacity: Capacity | None = None, replace: bool = False
-    ) -> None:
-        """Point a name at an adapter. A refusal leaves everything as it was."""
-        check_name(name, self._base_name)
-        if not replace and (name in self.entries or self._loading[name]):
-            raise RefusedError(f"{name!r} is already loaded; set load_inplace to replace it")
-        self._loading[name] += 1
-        try:
-            verdict = await asyncio.to_thread(self._stage, source, capacity)
-        finally:
-            self._loading -= Counter([name])
-        adapter, tokenizer = (
-            self._store.commit(verdict.adapter),
-            verdict.tokenizer or self._base.tokenizer,
-        )
-        if name in self.entries:
-            self.unload(name)
-        self.entries[name] = Entry(
-            adapter, tokenizer, verdict.plan.vocabulary, source, int(time.time())
+        self,
+        name: str,
+        source: str,
+        locate: Callable[[], Path],
+        capacity: Capacity,
+        *,
+        replace: bool,
+        pinned: bool | None = None,
+    ) -> Record:
+        """Point a name at an adapter, for good. A refusal leaves everything as it was."""
+
+        def check_free(names: Names) -> None:
+            if name in names.records and not replace:
+                raise RefusedError(
+                    f"{name!r} is already loaded; to replace it, set load_inplace or replace"
+                )
+
+        def take_in() -> Record:
+            with self._store.staged(locate()) as copy:
+                verdict = self._inspector.judge(copy, capacity)
+                if pins:
+                    _check_pins(verdict.fit.pages, other_pins, capacity)
+                stored = (r.folder for r in names.records.values() if r.digest == verdict.digest)
+                folder = self._store.publish(copy, verdict.digest, verdict.manifest, stored)
+            return Record(verdict.digest, folder, source, int(time.time()))
+
+        def decide(listing: Listing) -> Change:
+            check_free(self._visible(listing))
+            return Change(names={name: record}, pins={name: pins})
+
+        check_name(name, self._config.model_name)
+        check_free(names := await self.names())
+        pins = name in names.pinned if pinned is None else pinned
+        other_pins = await self.pinned_adapters(but_for=name) if pins else []
+        record = await _in(self._loaders, take_in)
+        await self._mirror.commit(decide)
+        return record
+
+    async def unload(self, name: str) -> None:
+        await self._change(name, Change(names={name: None}, pins={name: False}))
+
+    async def pin(self, name: str, pinned: bool, capacity: Capacity) -> None:
+        if pinned:
+            record = (await self.names()).record(name)
+            pages = (await self._facts(record.digest, record.folder)).adapter.pages
+            _check_pins(pages, await self.pinned_adapters(but_for=name), capacity)
+        await self._change(name, Change(pins={name: pinned}))
+
+    async def _change(self, name: str, change: Change) -> None:
+        def decide(listing: Listing) -> Change:
+            self._visible(listing).record(name)
+            return change
+
+        await self._mirror.commit(decide)
+
+    def _visible(self, listing: Listing) -> Names:
+        records = listing.visible(self._config.launch)
+        records.pop(self._config.model_name, None)  # another cluster may call its base otherwise
+        return Names(records, listing.pinned.intersection(records))
+
+    async def _read_facts(self, digest: str, folder: str) -> Facts:
+        def read() -> Facts:
+            config, manifest = self._store.describe(folder)
+            fit, location = self._inspector.recall(config, manifest), self._store.location(folder)
+            adapter = Adapter(digest, location, fit.pages, fit.plan.invocation, manifest.copies)
+            return Facts(adapter, fit.plan.vocabulary, manifest.text_digest, manifest.text_files)
+
+        return await _in(self._readers, read)
+
+
+def _check_pins(pages: int, others: list[Adapter], capacity: Capacity) -> None:
+    pages += sum(adapter.pages for adapter in set(others))
+    if pages > (limit := int(capacity.adapter_pages * PINNED_SHARE)):
+        raise RefusedError(
+            f"pinned adapters would take {pages * capacity.page_bytes:,} bytes on each rank, and "
+            f"the limit is {limit * capacity.page_bytes:,}; unpin one or raise --cache-memory"
         )
 
-    def unload(self, name: str) -> None:
-        if (adapter := self.entries.get(name, self._base).adapter) is None:
-            raise UnknownModelError(name)
-        del self.entries[name]
-        self._store.release(adapter)
 
-    @contextmanager
-    def resolve(self, model: str) -> Iterator[Entry]:
-        """The version that a request keeps to its end."""
-        entry = self.entries.get(model) or self.entries.get(
-            model.removeprefix(f"{self._base_name}:")
-        )
-        if entry is None:
-            raise UnknownModelError(model)
-        if entry.adapter is None:
-            yield entry
-            return
-        self._store.hold(entry.adapter)
-        try:
-            yield entry
-        finally:
-            self._store.release(entry.adapter)
-
-    def _stage(self, source: str, capacity: Capacity | None) -> Verdict:
-        with self._store.staged(locate_adapter(source, self._working_dir)) as copy:
-            return self._inspect(copy, capacity)
+async def _in(threads: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+    return await asyncio.get_running_loop().run_in_executor(threads, work)

@@ -1,20 +1,35 @@
 """What a service is asked to be."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from worker.config import EngineConfig
+
+Routing = Literal["placement", "least-loaded"]
+
+
+class Span(NamedTuple):
+    least: int
+    most: int
+
+    def __str__(self) -> str:
+        return str(self.least) if self.least == self.most else f"{self.least}:{self.most}"
 
 
 @dataclass(frozen=True)
 class ServiceConfig:
     engine: EngineConfig
     model_name: str
-    adapters: Mapping[str, str]  # to start with: paths or hub ids by name
     chat_template: str | None
-    replicas: int
+    replicas: Span
+    ingresses: int
+    routing: Routing
     step_timeout: float
-    state_dir: Path | None
+    failover_timeout: float
+    scale_down_delay: float
+    state_dir: str  # an absolute path or a URI
+    state_grace: float
+    launch: str  # the key of its start-up adapters in the catalogue
     working_dir: Path  # where adapters' relative paths start
-    accepts_changes: bool  # whether adapters may be loaded and unloaded over HTTP
+    accepts_changes: bool  # whether adapters may be changed over HTTP

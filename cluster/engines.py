@@ -1,29 +1,48 @@
 """What the API needs from the engines behind it."""
 
 from collections.abc import AsyncGenerator
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from worker.messages import Capacity, Request, Stats, Update
+from cluster.control.messages import Homes, Member, Status
+from worker.messages import Capacity, Request, Update
 
 
 class UnavailableError(RuntimeError):
     """No engine can answer now. The request itself may be fine."""
 
 
+class OverloadedError(UnavailableError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"the queue is full, at {limit} for each replica; try again shortly")
+
+
 class Progress(NamedTuple):
     replica: str
-    updates: list[Update]
+    update: Update
+
+
+@dataclass(frozen=True)
+class Overview:
+    replicas: dict[Member, Status]
+    homes: Homes
+    controller_pid: int | None  # unless it does not answer
+    moves: int
+    failovers: int  # of this ingress's requests
 
 
 class Engines(Protocol):
-    async def probe(self) -> None:
-        """Raise `UnavailableError` soon, unless a request would be served."""
+    @property
+    def ready(self) -> bool:
+        """Whether a request would be served now."""
 
     async def capacity(self) -> Capacity:
-        """Raises `UnavailableError` until an engine has started."""
+        """The smallest replica's. It waits for one to start, and may raise `UnavailableError`."""
 
-    def generate(self, request: Request, incremental: bool) -> AsyncGenerator[Progress]:
-        """A request's updates, as they come or all at the end. Closing this aborts the request."""
+    def generate(self, request: Request) -> AsyncGenerator[Progress]:
+        """A request's updates, from however many replicas. Closing this aborts the request."""
 
-    async def stats(self) -> dict[str, Stats]:
-        """By replica."""
+    async def refresh(self) -> None:
+        """Ask the replicas how they are, for an overview that is not half a second old."""
+
+    def overview(self) -> Overview: ...

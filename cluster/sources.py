@@ -5,7 +5,7 @@ from pathlib import Path
 
 from transformers.utils.hub import cached_file
 
-from lora.files import CONFIG, PICKLED_WEIGHTS, TEXT_FILES, WEIGHTS
+from lora.folder import CONFIG, PICKLED_WEIGHTS, TEXT_FILES, WEIGHTS
 
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+")
 

@@ -11,11 +11,12 @@ from typing import Any
 
 from pydantic import ByteSize
 
-from cluster.inspection import Inspector, Verdict
+from cluster.inspection import Fit, Inspector
 from cluster.sources import locate_adapter
 from cluster.tokenizer import NoTokenizerError, Tokenizer
-from deploy.preflight import service_config
+from deploy.preflight import engine_config
 from deploy.settings import Settings
+from lora.files import checked_digest
 from lora.plan import Terms
 from worker.blueprint import Blueprint
 from worker.messages import PAGE_TOKENS
@@ -40,18 +41,20 @@ def _report(settings: Settings, sources: list[str]) -> Json:
     }
     try:
         # People check on a laptop what they will serve on GPUs.
-        engine = service_config(settings, "cpu" if settings.device == "cpu" else "cuda").engine
+        engine = engine_config(settings, "cpu" if settings.device == "cpu" else "cuda")
         blueprint = Blueprint(engine)
-        capacity = blueprint.capacity(blueprint.arena_bytes) if blueprint.arena_bytes else None
+        capacity = blueprint.known_capacity()
         tokenizer = None
         with suppress(NoTokenizerError):  # `config.json` alone is enough for all but added tokens
             tokenizer = Tokenizer(engine.model)
     except (ValueError, OSError) as error:
         return report | {"ok": False, "error": str(error)}
-    inspect = Inspector(blueprint, tokenizer, reads_base=False)
+    inspector = Inspector(blueprint, tokenizer)
     for source in sources:
         try:
-            found = _summary(inspect(locate_adapter(source, Path.cwd()), capacity), blueprint)
+            fit = inspector.glance(folder := locate_adapter(source, Path.cwd()), capacity)
+            found = {"digest": checked_digest(folder)} | _summary(fit, blueprint)
+            inspector.check_text(folder, fit.plan)
         except (ValueError, OSError) as error:
             found = {"error": str(error)}
         report["adapters"].append({"source": source, "error": None} | found)
@@ -76,8 +79,8 @@ def _memory(blueprint: Blueprint) -> Json:
     }
 
 
-def _summary(verdict: Verdict, blueprint: Blueprint) -> Json:
-    plan, ranks = verdict.plan, defaultdict(list)
+def _summary(fit: Fit, blueprint: Blueprint) -> Json:
+    plan, ranks = fit.plan, defaultdict(list)
     for module, terms in plan.terms.items():
         if terms.low_rank:
             ranks[re.sub(r"^model\.(layers\.\d+\.)?|\d+\.", "", module)].append(terms.low_rank.rank)
@@ -89,8 +92,7 @@ def _summary(verdict: Verdict, blueprint: Blueprint) -> Json:
     if plan.vocabulary != blueprint.spec.vocabulary.width:
         special.add(f"a vocabulary of {plan.vocabulary}")
     return {
-        "digest": verdict.adapter.digest,
-        "bytes_per_rank": verdict.adapter.pages * blueprint.page_bytes,
+        "bytes_per_rank": fit.pages * blueprint.page_bytes,
         "modules": {
             name: {"count": len(own), "ranks": sorted(set(own))} for name, own in ranks.items()
         },

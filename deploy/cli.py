@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
@@ -14,6 +15,7 @@ from deploy.settings import Settings
 
 logger = logging.getLogger("polyrank")
 
+DEFAULT_URL = "http://127.0.0.1:8000"
 CHECK_SETTINGS = (
     "device", "dtype", "tensor_parallel_size", "fully_sharded_loras", "max_model_len",
     "max_num_seqs", "max_num_batched_tokens", "cache_memory",
@@ -31,7 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except ValidationError as error:
         for problem in error.errors():
-            logger.error("error: %s: %s", _flag(str(problem["loc"][0])), problem["msg"])
+            logger.error(
+                "error: %s: %s",
+                _flag(str(problem["loc"][0])),
+                problem["msg"].removeprefix("Value error, "),
+            )
         return 2
     except (ValueError, OSError) as error:
         logger.error("error: %s", error)
@@ -58,6 +64,13 @@ def _bench(**flags: Any) -> None:
     from deploy.bench.report import bench
 
     bench(**flags)
+
+
+def _remote(action: str, **flags: Any) -> int | None:
+    from deploy import remote
+
+    status: int | None = getattr(remote, action)(**flags)
+    return status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -90,6 +103,8 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print the report as JSON")
     _add_settings(check, CHECK_SETTINGS)
 
+    _add_remote_commands(commands)
+
     bench = commands.add_parser("bench", help="measure workload W over HTTP", allow_abbrev=False)
     bench.set_defaults(run=_bench)
     bench.add_argument(
@@ -104,6 +119,32 @@ def _parser() -> argparse.ArgumentParser:
         "--json", dest="output", type=Path, metavar="FILE", help="also write the figures here"
     )
     return parser
+
+
+def _add_remote_commands(commands: Any) -> None:
+    def command(parent: Any, name: str, job: str, **defaults: Any) -> Any:
+        parser = parent.add_parser(name, help=job, description=job, allow_abbrev=False)
+        parser.set_defaults(run=_remote, **defaults)
+        parser.add_argument("--url", default=argparse.SUPPRESS, help=url_help)
+        return parser
+
+    url = os.environ.get("POLYRANK_URL") or DEFAULT_URL
+    url_help = f"the server; by default POLYRANK_URL, or {DEFAULT_URL}"
+    status = command(commands, "status", "show a server's replicas", action="status", url=url)
+    adapters = command(commands, "adapters", "list and change a server's adapters", url=url)
+    actions = adapters.add_subparsers(required=True, metavar="ACTION")
+    listing = command(actions, "list", "list the adapters", action="list_adapters")
+    add = command(actions, "add", "upload an adapter, or have the server fetch it", action="add")
+    remove = command(actions, "remove", "remove an adapter", action="remove")
+    pin = command(actions, "pin", "keep an adapter resident", action="pin", pinned=True)
+    unpin = command(actions, "unpin", "let an adapter be evicted", action="pin", pinned=False)
+    for parser in add, remove, pin, unpin:
+        parser.add_argument("name", metavar="NAME")
+    add.add_argument("source", metavar="SOURCE", help="a folder here or on the server, or a hub id")
+    add.add_argument("--replace", action="store_true", help="replace an adapter of that name")
+    add.add_argument("--pin", action="store_true", help="keep it resident")
+    for parser in status, listing:
+        parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
 
 
 def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:

@@ -1,61 +1,103 @@
-"""From settings to a service that can start, or to the reason why not. No base weight is read."""
+"""From settings to a service that can start, or to the reason why not."""
 
 import logging
+import os
 from dataclasses import fields
 from pathlib import Path
 
 from cluster.api.adapters import is_loopback
 from cluster.config import ServiceConfig
 from cluster.inspection import Inspector, check_name
+from cluster.launch import Source, record_launch, refusal
 from cluster.sources import locate_adapter
+from cluster.state.header import claim
+from cluster.state.storage import is_remote, local_copy, open_storage
 from cluster.tokenizer import Tokenizer
 from deploy.settings import Settings
-from lora.files import CONFIG
+from lora.folder import CONFIG
 from lora.refusal import RefusedError
 from worker.blueprint import Blueprint
+from worker.checkpoint import fingerprint
 from worker.config import Device, EngineConfig
 
 logger = logging.getLogger("polyrank")
 
 
-def service_config(settings: Settings, device: Device) -> ServiceConfig:
+def engine_config(settings: Settings, device: Device) -> EngineConfig:
     model = Path(settings.model).expanduser()
     shared = settings.model_dump(include={field.name for field in fields(EngineConfig)})
     shared |= {
         "model": str(model.absolute()) if model.exists() else settings.model,
         "device": device,
     }
-    template = settings.chat_template
-    return ServiceConfig(
-        engine=EngineConfig(**shared),
-        model_name=settings.served_model_name or settings.model,
-        adapters=_named_adapters(settings),
-        chat_template=template.expanduser().read_text("utf-8-sig") if template else None,
-        replicas=settings.replicas,
-        step_timeout=settings.step_timeout,
-        state_dir=settings.state_dir and settings.state_dir.expanduser().absolute(),
-        working_dir=Path.cwd(),
-        accepts_changes=is_loopback(settings.host),
-    )
+    return EngineConfig(**shared, fetch=local_copy)
 
 
-def check(config: ServiceConfig) -> None:
-    """Raise `ValueError` or `OSError` with the cause, if the service could not start."""
-    blueprint = Blueprint(config.engine)
-    capacity = blueprint.capacity(blueprint.arena_bytes) if blueprint.arena_bytes else None
-    inspect = Inspector(blueprint, Tokenizer(config.engine.model), reads_base=False)
-    problems = []
-    for name, source in config.adapters.items():
-        try:
-            check_name(name, config.model_name)
-            if inert := inspect(locate_adapter(source, config.working_dir), capacity).plan.inert:
+class Preflight:
+    """Making one checks all that needs no weights. Both steps raise `ValueError` or `OSError`."""
+
+    def __init__(self, settings: Settings, device: Device) -> None:
+        self._settings, self._working_dir = settings, Path.cwd()
+        self.engine = engine_config(settings, device)
+        self._model_name = settings.served_model_name or settings.model
+        template = settings.chat_template
+        self._template = template.expanduser().read_text("utf-8-sig") if template else None
+        named = _named_adapters(settings)
+        logger.info("Checking %s and %d adapters", settings.model, len(named))
+        self._blueprint = Blueprint(self.engine)
+        self._capacity = self._blueprint.known_capacity()
+        self._inspector = Inspector(self._blueprint, Tokenizer(self.engine.model))
+        self._sources = self._checked(named)
+
+    def store(self) -> ServiceConfig:
+        """Claim the state dir, and put the start-up adapters in it."""
+        settings = self._settings
+        identity = fingerprint(self.engine.model, self._blueprint.spec.surface)
+        storage = open_storage(_state_dir(settings.state_dir, identity))
+        claim(storage, self._model_name, identity)
+        logger.info("Adapters are kept in %s", storage.location)
+        return ServiceConfig(
+            engine=self.engine,
+            model_name=self._model_name,
+            chat_template=self._template,
+            replicas=settings.replicas,
+            ingresses=settings.ingresses,
+            routing=settings.routing,
+            step_timeout=settings.step_timeout,
+            failover_timeout=settings.failover_timeout,
+            scale_down_delay=settings.scale_down_delay,
+            state_dir=storage.location,
+            state_grace=settings.state_grace,
+            launch=record_launch(storage, self._sources, self._inspector, self._capacity),
+            working_dir=self._working_dir,
+            accepts_changes=is_loopback(settings.host),
+        )
+
+    def _checked(self, named: dict[str, str]) -> dict[str, Source]:
+        sources, problems = {}, []
+        for name, given in named.items():
+            try:
+                check_name(name, self._model_name)
+                sources[name] = Source(given, locate_adapter(given, self._working_dir))
+                inert = self._inspector.glance(sources[name].folder, self._capacity).plan.inert
+            except (RefusedError, OSError) as error:
+                problems.append(refusal(name, error))
+                continue
+            if inert:
                 logger.info(
                     "%s: %d tensors, such as %s, have no effect on text", name, len(inert), inert[0]
                 )
-        except (RefusedError, OSError) as error:
-            problems.append(f"the adapter {name!r} is refused: {error}")
-    if problems:
-        raise ValueError("\n".join(problems))
+        if problems:
+            raise ValueError("\n".join(problems))
+        return sources
+
+
+def _state_dir(given: str | None, identity: str) -> str:
+    if given is None:
+        home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+        given = f"{home}/polyrank/{identity[:16]}"
+    given = given.removeprefix("file://")
+    return given.rstrip("/") if is_remote(given) else str(Path(given).expanduser().absolute())
 
 
 def _named_adapters(settings: Settings) -> dict[str, str]:

@@ -5,16 +5,20 @@ import os
 import signal
 import socket
 import time
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from cluster.config import ServiceConfig
 from cluster.serve.runtime import cluster_gpus, ray_session
-from deploy.preflight import check, service_config
+from cluster.state.journal import Journal
+from cluster.state.storage import open_storage
+from deploy.preflight import Preflight
 from deploy.settings import Settings
 from worker.checkpoint import fetch_weights, locate
+from worker.config import Device
 
 logger = logging.getLogger("polyrank")
 
@@ -24,44 +28,35 @@ STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 def serve(settings: Settings) -> None:
     address = settings.address or os.environ.get("RAY_ADDRESS") or None
     address = None if address == "local" else address
-    local_gpus = 0 if address else torch.cuda.device_count()
-    on_gpu = settings.device == "cuda" or (settings.device == "auto" and local_gpus > 0)
-    config = service_config(settings, "cuda" if on_gpu else "cpu")
-    logger.info("Checking %s and %d adapters", settings.model, len(config.adapters))
-    if address is None:
-        config = _prepare_locally(config, settings, local_gpus)
+    working_dir, prepared = Path.cwd(), None if address else _prepare_locally(settings)
 
-    with ray_session(address) as scratch:
+    with ray_session(address):
         from cluster.serve import application  # it imports Ray, whose environment is only now set
 
-        if address is None:
-            config = replace(config, state_dir=config.state_dir or scratch)
-        else:
-            if settings.device == "auto" and cluster_gpus():
-                config = replace(config, engine=replace(config.engine, device="cuda"))
-            check(config)
+        with chdir(working_dir):
+            config = prepared or Preflight(settings, _device(settings, cluster_gpus())).store()
         _stop_on_signals()  # after Ray has set its own handlers
         try:
             application.start(config, settings.host, settings.port)
-            names = ", ".join([config.model_name, *list(config.adapters)[:8]])
-            more = ", ..." * (len(config.adapters) > 8)
             logger.info(
-                "Ready at http://%s:%d/v1 with %s%s", settings.host, settings.port, names, more
+                "Ready at http://%s:%d/v1 with %s", settings.host, settings.port, _served(config)
             )
             while True:
                 time.sleep(3600)
         finally:
             logger.info("Stopping")
-            if address or settings.state_dir:  # otherwise everything goes with the private Ray
+            if address:  # otherwise everything goes with the private Ray
                 with suppress(Exception):
                     application.remove()
 
 
-def _prepare_locally(config: ServiceConfig, settings: Settings, gpus: int) -> ServiceConfig:
+def _prepare_locally(settings: Settings) -> ServiceConfig:
     """Do before Ray starts all that may fail, or that should show its progress here."""
-    check(config)
-    ranks = config.replicas * config.engine.tensor_parallel_size
-    if config.engine.on_gpu and ranks > gpus:
+    gpus = torch.cuda.device_count()
+    preflight = Preflight(settings, _device(settings, gpus))
+    engine = preflight.engine
+    ranks = settings.replicas.least * engine.tensor_parallel_size
+    if engine.on_gpu and ranks > gpus:
         raise ValueError(f"the replicas need {ranks} GPUs in all, and this machine has {gpus}")
     try:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
@@ -70,10 +65,20 @@ def _prepare_locally(config: ServiceConfig, settings: Settings, gpus: int) -> Se
         raise OSError(
             f"cannot listen on {settings.host}:{settings.port}: {error.strerror}"
         ) from error
-    fetch_weights(config.engine.model)
-    logger.info("Starting Ray and %d %s ranks", ranks, "GPU" if config.engine.on_gpu else "CPU")
+    fetch_weights(engine.model)
+    config = preflight.store()
+    logger.info("Starting Ray and %d %s ranks", ranks, "GPU" if engine.on_gpu else "CPU")
     # All its files are here by now, so no other process need ask the hub again.
-    return replace(config, engine=replace(config.engine, model=str(locate(config.engine.model))))
+    return replace(config, engine=replace(engine, model=str(locate(engine.model))))
+
+
+def _device(settings: Settings, gpus: int) -> Device:
+    return settings.device if settings.device != "auto" else "cuda" if gpus else "cpu"
+
+
+def _served(config: ServiceConfig) -> str:
+    names = list(Journal(open_storage(config.state_dir)).read().visible(config.launch))
+    return ", ".join([config.model_name, *names[:8]]) + ", ..." * (len(names) > 8)
 
 
 def _stop_on_signals() -> None:

@@ -1,12 +1,22 @@
 """Every setting of `polyrank serve`, defined once. Flags and variables derive from these fields."""
 
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from cluster.config import Routing, Span
 from worker.config import Dtype, EngineConfig
 
 
@@ -24,7 +34,7 @@ class Settings(BaseSettings):
     served_model_name: str | None = None
     """The base model's name in the API. By default, MODEL as given."""
     host: str = "127.0.0.1"
-    """Where to listen. Except on loopback, adapters cannot be loaded or unloaded over HTTP."""
+    """Where to listen. Except on loopback, adapters cannot be changed over HTTP."""
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     """The HTTP port."""
     address: str | None = None
@@ -37,12 +47,20 @@ class Settings(BaseSettings):
     """Ranks in each replica."""
     fully_sharded_loras: bool = False
     """Split both factors of each adapter among the ranks, for one more small collective."""
-    replicas: PositiveInt = 1
-    """Copies of the model."""
+    replicas: Annotated[Span, NoDecode] = Span(1, 1)
+    """Copies of the model: N, or MIN:MAX to scale with the queued work."""
+    scale_down_delay: NonNegativeFloat = 300
+    """Seconds for which fewer replicas must have been enough, before one is drained."""
+    ingresses: PositiveInt = 1
+    """Processes that answer HTTP."""
+    routing: Routing = "placement"
+    """placement, or least-loaded to ignore where adapters lie."""
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in a sequence. By default the model's limit, or what the arena holds."""
     max_num_seqs: Annotated[int, Field(ge=1, le=4096)] = EngineConfig.max_num_seqs
     """The most sequences that a replica runs at once."""
+    max_queued_requests: NonNegativeInt = EngineConfig.max_queued_requests
+    """The most sequences that wait in a replica. Past that the answer is a 429."""
     max_num_batched_tokens: PositiveInt | None = None
     """The most tokens in a step. By default 8192 on a GPU and 512 on a CPU."""
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = (
@@ -53,12 +71,25 @@ class Settings(BaseSettings):
     """Each rank's arena for KV and adapters, such as 512MiB. By default 2GiB on a CPU."""
     host_cache_memory: ByteSize | None = None
     """Each rank's host tier for adapters. By default 4GiB with a GPU and 512MiB without."""
-    state_dir: Path | None = None
-    """Where copies of adapters are kept. On several nodes, a folder that they all share."""
+    state_dir: Annotated[str, Field(min_length=1)] | None = None
+    """Where adapters are kept: a folder that all nodes share, or a URI such as s3://bucket/path."""
+    state_grace: Annotated[float, Field(ge=1)] = 3600
+    """Seconds for which the state dir keeps files that nothing names any more."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     step_timeout: PositiveFloat = 300
     """Seconds after which a step counts as hung, and its replica is replaced."""
+    failover_timeout: PositiveFloat = 300
+    """Seconds for which a request waits when no replica is there to take it."""
+
+    @field_validator("replicas", mode="before")
+    @classmethod
+    def _read_span(cls, value: Any) -> Span:
+        if match := re.fullmatch(r"(\d+)(?::(\d+))?", str(value).strip()):
+            span = Span(int(match[1]), int(match[2] or match[1]))
+            if 1 <= span.least <= span.most:
+                return span
+        raise ValueError("it takes N, or MIN:MAX with 1 <= MIN <= MAX")
 
     @field_validator("lora_modules", mode="before")
     @classmethod

@@ -4,6 +4,7 @@ Fields are allow-listed. One that is set and not understood is a reason to refus
 it could give an answer that PEFT would not.
 """
 
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -132,7 +133,11 @@ class AdapterConfig:
     peft_version: str = ""
 
     @classmethod
-    def parse(cls, fields: Any) -> "AdapterConfig":
+    def read(cls, data: bytes) -> "AdapterConfig":
+        try:
+            fields = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise RefusedError(f"adapter_config.json is not valid JSON: {error}") from error
         if not isinstance(fields, dict):
             raise RefusedError("adapter_config.json must hold a JSON object")
         if (method := fields.get("peft_type")) != "LORA":

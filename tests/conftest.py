@@ -27,6 +27,13 @@ def pytest_runtest_setup(item):
         pytest.skip("with a GPU, Triton kernels are compiled and not interpreted")
 
 
+@pytest.fixture(autouse=True)
+def state_home(monkeypatch, tmp_path_factory):
+    """So that no test shares the user's adapters, or another test's."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state-home")))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     return Zoo(tmp_path_factory.mktemp("zoo"))

@@ -54,6 +54,9 @@ class Blueprint:
         """The arena's size, unless it depends on what the weights leave of a GPU."""
         return self.config.cache_memory or (None if self.config.on_gpu else CPU_ARENA_BYTES)
 
+    def known_capacity(self) -> Capacity | None:
+        return self.capacity(self.arena_bytes) if self.arena_bytes else None
+
     def capacity(self, arena_bytes: int) -> Capacity:
         pages = min(arena_bytes // self.page_bytes, 2**31 * ADDRESS_UNIT // self.page_size)
         tokens, needed = (pages - self.state_pages) * PAGE_TOKENS, self.config.max_model_len or 1

@@ -1,10 +1,13 @@
 """What an engine is asked to be."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 Device = Literal["cpu", "cuda"]
+Fetch = Callable[[str], AbstractContextManager[str]]  # lends an adapter's folder as a local one
 GIB = 1 << 30
 
 
@@ -19,10 +22,12 @@ class EngineConfig:
     fully_sharded_loras: bool = False
     max_model_len: int | None = None
     max_num_seqs: int = 256
+    max_queued_requests: int = 1024
     max_num_batched_tokens: int | None = None
     cache_memory: int | None = None
     host_cache_memory: int | None = None
     gpu_memory_utilization: float = 0.9
+    fetch: Fetch = nullcontext
     # These two let a CPU run the GPU's path, and either run the plain-torch twins.
     kernels: Literal["cpu", "gpu", "reference"] | None = None
     pipelined: bool | None = None  # bucketed decode, each step launched before the last is read

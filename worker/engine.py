@@ -30,7 +30,7 @@ class Engine:
         )
         self.reports = [own_reports, *followers]  # each rank's word on the adapters it has loaded
         self.idle = True  # nothing more can happen until a request or a report comes
-        self._followers = followers
+        self._followers, self._queue_limit = followers, config.max_queued_requests
         self._in_flight: deque[Readback] = deque()
         self._load_errors: dict[str, list[str]] = defaultdict(list)
         self._refused: list[Update] = []
@@ -44,7 +44,8 @@ class Engine:
     def step(self) -> list[Update]:
         updates, self._refused = self._refused + self._collect_loads(), []
         step = self.scheduler.schedule()
-        self.idle = not (step or self._in_flight)
+        updates += self.scheduler.shed(self._queue_limit)
+        self.idle = not (step or self._in_flight or updates)
         if step:
             message = pickle.dumps(step) if self._followers else b""
             for follower in self._followers:

@@ -8,11 +8,15 @@ from pathlib import Path
 
 import torch
 
-from lora.files import open_tensors, read_plan
+from lora.bind import bind
+from lora.config import AdapterConfig
+from lora.files import open_tensors
+from lora.folder import CONFIG
 from lora.lowering import Lowering, Weights
 from lora.packing import Image, pack
 from lora.pool import AdapterPool
 from worker.backend import Backend
+from worker.config import EngineConfig
 from worker.messages import Adapter
 from worker.step import Load, Loaded
 
@@ -51,12 +55,12 @@ class Loader:
         pool: AdapterPool,
         weights: Weights,
         backend: Backend,
-        host_bytes: int,
+        config: EngineConfig,
         reports: Connection,
     ) -> None:
-        self.host_tier = HostTier(host_bytes)
+        self.host_tier = HostTier(config.host_tier_bytes)
         self._pool, self._backend, self._reports = pool, backend, reports
-        self._weights = weights
+        self._weights, self._fetch = weights, config.fetch
         self._stream = torch.cuda.Stream(backend.device) if backend.on_gpu else None
         self._threads = ThreadPoolExecutor(THREADS, "loader")
         self._sending = threading.Lock()
@@ -86,7 +90,10 @@ class Loader:
         self.host_tier.put(load.adapter.digest, image)
 
     def _read(self, adapter: Adapter) -> Image:
-        folder, layout = Path(adapter.folder), self._pool.layout
-        plan = read_plan(folder, layout.surface, adapter.copies)
-        values = Lowering(open_tensors(folder), self._weights, self._backend.device)
-        return pack(plan, values, layout, self._backend.stored, pinned=self._backend.on_gpu)
+        layout, backend = self._pool.layout, self._backend
+        with self._fetch(adapter.folder) as folder:
+            tensors = open_tensors(Path(folder))
+            config = AdapterConfig.read(Path(folder, CONFIG).read_bytes())
+            plan = bind(layout.surface, config, tensors.header, adapter.copies)
+            values = Lowering(tensors, self._weights, backend.device)
+            return pack(plan, values, layout, backend.stored, pinned=backend.on_gpu)

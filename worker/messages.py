@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 PAGE_TOKENS = 16
+ADAPTER_SHARE = 0.75  # of the arena, so that they cannot crowd out KV. A lone one may take more
 
-Finish = Literal["stop", "length", "error"]
+Finish = Literal["stop", "length", "error", "full"]  # "full": the queue had no room for it
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,20 @@ class Request:
     sampling: Sampling
     priority: int = 0  # lower goes first
     cache_salt: str = ""
+    output: tuple[int, ...] = ()  # that another engine made, and from which this one goes on
+    accepted: bool = False  # work on its answer has begun, so a full queue may not turn it away
+
+    @property
+    def digest(self) -> str | None:
+        return self.adapter.digest if self.adapter else None
+
+
+@dataclass(frozen=True)
+class Hold:
+    """The adapters to load ahead of their requests, and to evict last."""
+
+    adapters: tuple[Adapter, ...] = ()
+    pinned: frozenset[str] = frozenset()  # digests among them that are loaded again if evicted
 
 
 @dataclass(frozen=True)
@@ -92,6 +107,10 @@ class Capacity:
         free = self.pages - self.state_pages - (adapter.pages if adapter else 0)
         return min(self.max_model_len, free * PAGE_TOKENS)
 
+    @property
+    def adapter_pages(self) -> int:
+        return int(self.pages * ADAPTER_SHARE)
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -102,3 +121,5 @@ class Stats:
     adapter_pages: int
     batch_adapters: int  # distinct adapters in the last step, with the base as one
     preemptions: int
+    loads: int  # of adapters into the arena, since the start
+    resident: frozenset[str]  # digests that are ready to use

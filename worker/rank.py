@@ -1,7 +1,7 @@
 """The resident loops of a tensor-parallel group. Each ends when its link closes.
 
-The client sends rank 0 a `Request`, an `Abort` or a `Ping`. It receives the `Capacity` once, and
-then a list of `Update` for each step and a `Stats` for each ping.
+The client sends rank 0 a `Request`, an `Abort`, a `Hold` or a `Ping`. It receives the `Capacity`
+once, and then a list of `Update` for each step and a `Stats` for each ping.
 """
 
 import gc
@@ -19,7 +19,7 @@ from worker.checkpoint import Checkpoint
 from worker.config import EngineConfig
 from worker.engine import Engine
 from worker.link import Address, Door, connect
-from worker.messages import Abort, Request
+from worker.messages import Abort, Hold, Request
 from worker.runner import Runner
 
 
@@ -77,6 +77,8 @@ def _obey(client: Connection, engine: Engine) -> None:
         engine.submit(message)
     elif isinstance(message, Abort):
         engine.scheduler.abort(message.id)
+    elif isinstance(message, Hold):
+        engine.scheduler.adapters.hold(message)
     else:
         client.send(engine.scheduler.stats())
 

@@ -3,11 +3,11 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from worker.messages import Adapter
+from worker.messages import Adapter, Hold
 from worker.pages import Pages
 from worker.step import Load
 
-SHARE = 0.75  # of the arena, so that adapters cannot crowd out KV. A lone adapter may take more
+UNPLANNED, PLANNED, PINNED = range(3)  # the order in which idle adapters are evicted
 
 
 @dataclass
@@ -21,14 +21,49 @@ class Resident:
 class Residency:
     """An adapter is busy while it is loading or has users, and only an idle one is evicted."""
 
-    def __init__(self, pages: Pages, slots: int) -> None:
+    def __init__(self, pages: Pages, slots: int, limit: int) -> None:
         self.residents: dict[str, Resident] = {}
-        self.held_pages = 0
-        self._pages = pages
-        self._limit = int(pages.count * SHARE)
+        self.held_pages = self.loads = 0
+        self._pages, self._limit = pages, limit
         self._free_slots = list(reversed(range(slots)))
         self._idle: OrderedDict[str, Resident] = OrderedDict()  # least recently used first
         self._idle_pages = 0
+        self._standing: dict[str, int] = {}
+        self._cold: OrderedDict[str, Adapter] = OrderedDict()  # to be loaded ahead of requests
+        self._warming = ""  # the last that was
+
+    @property
+    def ready(self) -> frozenset[str]:
+        return frozenset(digest for digest, own in self.residents.items() if own.ready)
+
+    def hold(self, hold: Hold) -> None:
+        """Follow a new plan. An adapter that KV pushed out is not loaded again unless pinned."""
+        warmed = self._standing.keys() - self._cold.keys() - hold.pinned
+        self._cold = OrderedDict(
+            (adapter.digest, adapter)
+            for adapter in hold.adapters
+            if adapter.digest not in warmed and adapter.digest not in self.residents
+        )
+        self._standing = {
+            adapter.digest: PINNED if adapter.digest in hold.pinned else PLANNED
+            for adapter in hold.adapters
+        }
+
+    def warm(self, loads: list[Load]) -> None:
+        """Start to load one planned adapter, if that takes nothing from one of equal standing."""
+        last = self.residents.get(self._warming)
+        if not self._cold or (last and not last.ready):
+            return
+        digest, adapter = next(iter(self._cold.items()))
+        self._cold.move_to_end(digest)  # if it does not fit, the next one may
+        standing = self._standing[digest]
+        lesser = [own for other, own in self._idle.items() if self._standing_of(other) < standing]
+        room = min(self._pages.available, self._limit - self.held_pages)
+        room += sum(len(own.pages) for own in lesser)
+        if (lesser or self._free_slots) and adapter.pages <= room:
+            self._warming = digest
+            self.acquire(adapter, loads)
+            self.release(digest)
 
     def within_share(self, adapter: Adapter) -> bool:
         """Whether the adapter may become busy beside those that are."""
@@ -54,10 +89,12 @@ class Residency:
             while self._idle and (
                 not self._free_slots or self.held_pages + adapter.pages > self._limit
             ):
-                self.evict(next(iter(self._idle)))
+                self._evict_one()
             resident = Resident(pages=self.allocate(adapter.pages), slot=self._free_slots.pop())
             self.residents[adapter.digest] = resident
             self.held_pages += adapter.pages
+            self.loads += 1
+            self._cold.pop(adapter.digest, None)
             loads.append(Load(adapter, resident.slot, resident.pages))
         self._unlist(adapter.digest)
         resident.users += 1
@@ -74,7 +111,7 @@ class Residency:
     def allocate(self, count: int) -> list[int]:
         """Pages for any use. Cached prefixes make way first, then idle adapters."""
         while self._pages.available < count:
-            self.evict(next(iter(self._idle)))
+            self._evict_one()
         return self._pages.allocate(count)
 
     def evict(self, digest: str) -> None:
@@ -83,6 +120,12 @@ class Residency:
         self.held_pages -= len(resident.pages)
         self._pages.release(resident.pages)
         self._free_slots.append(resident.slot)
+
+    def _evict_one(self) -> None:
+        self.evict(min(self._idle, key=self._standing_of))
+
+    def _standing_of(self, digest: str) -> int:
+        return self._standing.get(digest, UNPLANNED)
 
     def _list_if_idle(self, digest: str) -> None:
         resident = self.residents[digest]

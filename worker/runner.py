@@ -57,7 +57,7 @@ class Runner:
             backend.lora_kernels,
             group,
         )
-        self.loader = Loader(self.pool, weights, backend, config.host_tier_bytes, reports)
+        self.loader = Loader(self.pool, weights, backend, config, reports)
         self.sampler = Sampler(backend, self.tables.tokens)
 
         self._warm_up(spec.hidden.width)

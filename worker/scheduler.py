@@ -6,11 +6,11 @@ writes it, and may be given away while the last step that used it is still in fl
 
 from bisect import insort
 from collections import deque
-from itertools import count
 
 from worker.messages import PAGE_TOKENS, Capacity, Request, Stats, Update
 from worker.pages import Pages
 from worker.prefixes import Hit, find_prefix, take_snapshot
+from worker.queue import Queue
 from worker.residency import Residency
 from worker.sequence import Sequence
 from worker.step import NOT_FINITE, Chunk, Outcome, Step
@@ -23,13 +23,13 @@ class Scheduler:
         self.capacity = capacity
         self.token_budget = token_budget
         self.pages = Pages(capacity.pages)
-        self.adapters = Residency(self.pages, slots)
+        self.adapters = Residency(self.pages, slots, capacity.adapter_pages)
         self.sequences: dict[str, Sequence] = {}
-        self.running: list[Sequence] = []  # both are sorted, most urgent first
-        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []  # the most urgent first
+        self.waiting = Queue()
         self._free_seats = list(reversed(range(seats)))
         self._in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
-        self._now, self._serials = 0, count()
+        self._now = 0
         self._preemptions = self._batch_adapters = 0
         # The step being planned:
         self._step, self._budget = Step(), 0
@@ -43,8 +43,16 @@ class Scheduler:
             raise ValueError(
                 f"a request needs a prompt, an output, and at most {room} tokens in all"
             )
-        sequence = self.sequences[request.id] = Sequence(request, self._now, next(self._serials))
-        insort(self.waiting, sequence)
+        sequence = Sequence(request, self._now, self.waiting.place(request))
+        self.sequences[request.id] = sequence
+        self.waiting.add(sequence)
+
+    def shed(self, limit: int) -> list[Update]:
+        """Turn away what is left past the queue's limit, once a step has admitted all it could."""
+        overflow = self.waiting.overflow(limit)
+        for sequence in overflow:
+            self._end(sequence)
+        return [Update(sequence.request.id, finish="full") for sequence in overflow]
 
     def abort(self, request_id: str) -> None:
         if sequence := self.sequences.get(request_id):
@@ -77,6 +85,7 @@ class Scheduler:
                 self._run(sequence)
         if self._preemptions == preemptions:
             self._admit()
+            self.adapters.warm(self._step.loads)
         if self._batch:
             self._batch.sort(key=lambda entry: entry[0].slot)  # rows of one adapter lie together
             self._step.chunks = [chunk for _, chunk in self._batch]
@@ -116,12 +125,14 @@ class Scheduler:
             adapter_pages=held,
             batch_adapters=self._batch_adapters,
             preemptions=self._preemptions,
+            loads=self.adapters.loads,
+            resident=self.adapters.ready,
         )
 
     def _admit(self) -> None:
         index = 0
         while index < len(self.waiting) and self._free_seats and self._budget:
-            sequence = self.waiting[index]
+            sequence = self.waiting.sequences[index]
             adapter = sequence.request.adapter
             if adapter and not self.adapters.within_share(adapter):
                 if self._now - sequence.arrival > PATIENCE:
@@ -130,7 +141,8 @@ class Scheduler:
             elif sequence.pending or not self._seat(sequence):
                 return
             else:
-                insort(self.running, self.waiting.pop(index))
+                self.waiting.admit(sequence)
+                insort(self.running, sequence)
                 if sequence.runnable:
                     self._run(sequence)
 
@@ -166,7 +178,7 @@ class Scheduler:
         while self.adapters.spare_pages() == 0:
             victim = self.running[-1]
             self._unseat(victim)
-            insort(self.waiting, victim)
+            self.waiting.add(victim)
             self._preemptions += 1
             if victim is sequence:
                 return False

@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from lora.directory import NO_ADAPTER
 from worker.messages import PAGE_TOKENS, Finish, Logprobs, Request, Update
@@ -10,15 +11,23 @@ from worker.residency import Resident
 from worker.step import Seating
 
 NEVER = 2**31 - 1
-PRIORITY_STEPS = 1000  # one level of priority is worth this long a wait, so none starves
+
+
+class Order(NamedTuple):
+    """A place in the queue. Lower is more urgent."""
+
+    rank: int
+    serial: int
+    turn: int
 
 
 class Sequence:
-    def __init__(self, request: Request, now: int, serial: int) -> None:
+    def __init__(self, request: Request, now: int, order: Order) -> None:
         self.request = request
         self.arrival = now
-        self.order = now + request.priority * PRIORITY_STEPS, serial
-        self.tokens = list(request.prompt)
+        self.order = order
+        self.accepted = request.accepted
+        self.tokens = [*request.prompt, *request.output]
         self.pending = 0  # tokens that were sampled on the device and are not read back yet
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lora.files import CONFIG, WEIGHTS
+from lora.folder import CONFIG, WEIGHTS
 from worker.spec import ModelSpec
 
 SPREAD = 0.02

@@ -3,15 +3,15 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cluster.api.errors import ApiError
 from cluster.api.jobs import Job
 from cluster.api.schema import CompletionBody, GenerationBody
 from cluster.api.text import Detokenizer, StopFilter
-from cluster.engines import Engines
+from cluster.engines import Engines, OverloadedError
 from cluster.tokenizer import Tokenizer
-from worker.messages import Finish, Logprobs, Update
+from worker.messages import Finish, Logprobs, Request, Update
 
 
 @dataclass
@@ -78,17 +78,21 @@ async def run(
     One choice's failure, or closing this generator, aborts all that still run.
     """
     news = asyncio.Event()
-    incremental = body.stream or bool(body.stop)  # stop strings are found here, not in the engine
 
-    async def follow(choice: Choice) -> None:
-        async with aclosing(engines.generate(choice.job.request, incremental)) as stream:
-            async for replica, updates in stream:
-                choice.replica = replica
-                news.set()
-                for update in updates:
+    async def follow(choice: Choice, request: Request) -> None:
+        try:
+            async with aclosing(engines.generate(request)) as stream:
+                async for replica, update in stream:
+                    choice.replica = replica
                     choice.add(update)
+                    if body.stream or choice.finished:
+                        news.set()
                     if choice.finished:
                         return
+        except OverloadedError:
+            if not any(other.generated for other in choices):
+                raise
+            await follow(choice, replace(request, accepted=True))  # it is too late for a 429
 
     def on_end(task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
@@ -96,7 +100,7 @@ async def run(
             news.set()
 
     errors: list[BaseException] = []
-    tasks = [asyncio.create_task(follow(choice)) for choice in choices]
+    tasks = [asyncio.create_task(follow(choice, choice.job.request)) for choice in choices]
     for task in tasks:
         task.add_done_callback(on_end)
     try:

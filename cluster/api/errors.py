@@ -8,8 +8,11 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from cluster.catalogue import UnknownModelError
-from cluster.engines import UnavailableError
+from cluster.engines import OverloadedError, UnavailableError
+from cluster.state.storage import StateError
 from lora.refusal import RefusedError
+
+RETRY_AFTER_S = 1
 
 
 class ApiError(Exception):
@@ -28,7 +31,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, code, message = 400, "adapter_refused", f"the adapter is refused: {error}"
         case UnknownModelError():
             status, code = 404, "model_not_found"
-        case UnavailableError():
+        case OverloadedError():
+            status, code = 429, "queue_full"
+        case UnavailableError() | StateError():
             status = 503
         case HTTPException():
             status, message = error.status_code, error.detail
@@ -43,10 +48,11 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 def report_errors(app: FastAPI) -> None:
     async def respond(_: Request, error: Exception) -> Response:
         status, body = describe(error)
-        return Response(json.dumps(body), status, media_type="application/json")
+        headers = {"Retry-After": str(RETRY_AFTER_S)} if status == 429 else None
+        return Response(json.dumps(body), status, headers, media_type="application/json")
 
     for kind in (
-        ApiError, RefusedError, UnknownModelError, UnavailableError, HTTPException,
+        ApiError, RefusedError, UnknownModelError, UnavailableError, StateError, HTTPException,
         RequestValidationError, Exception,
     ):  # fmt: skip
         app.add_exception_handler(kind, respond)

@@ -18,6 +18,7 @@ from cluster.api.jobs import JobMaker
 from cluster.api.schema import ChatBody, CompletionBody
 from cluster.catalogue import Catalogue
 from cluster.engines import Engines
+from cluster.inspection import check_room
 from cluster.tokenizer import Tokenizer
 
 logger = logging.getLogger("polyrank")
@@ -52,9 +53,11 @@ def generation_routes(engines: Engines, catalogue: Catalogue) -> APIRouter:
         body: CompletionBody | ChatBody, make_format: Callable[[Tokenizer], Format]
     ) -> Response:
         async with AsyncExitStack() as held:
-            entry = held.enter_context(catalogue.resolve(body.model))
+            entry = await catalogue.resolve(body.model)
             adapter, tokenizer, form = entry.adapter, entry.tokenizer, make_format(entry.tokenizer)
-            room = (await engines.capacity()).room(adapter)
+            capacity = await engines.capacity()
+            check_room(adapter.pages if adapter else 0, capacity)  # it was stored by any server
+            room = capacity.room(adapter)
             maker = JobMaker(tokenizer, entry.vocabulary_size, adapter, room)
             jobs = await asyncio.to_thread(maker.jobs, form.id, body)
             choices = [Choice(index, job, body, tokenizer) for index, job in enumerate(jobs)]

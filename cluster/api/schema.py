@@ -21,6 +21,7 @@ Token = Annotated[StrictInt, Field(ge=0)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+Source = Annotated[str, Field(min_length=1, max_length=4096, pattern="^[^\\x00]*$")]
 
 
 def _listed(value: Any) -> Any:
@@ -150,5 +151,13 @@ class UnloadBody(Body):
 
 
 class LoadBody(UnloadBody):
-    lora_path: Annotated[str, Field(min_length=1, max_length=4096, pattern="^[^\\x00]*$")]
+    lora_path: Source
     load_inplace: bool = False
+
+
+class SourceBody(Body):
+    source: Source
+
+
+class PinBody(Body):
+    pinned: bool

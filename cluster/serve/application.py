@@ -1,4 +1,4 @@
-"""The Serve application: an ingress in front of replicas."""
+"""The Serve application: ingresses, replicas and a controller."""
 
 import logging
 import re
@@ -7,37 +7,62 @@ from typing import Any
 from ray import serve
 
 from cluster.config import ServiceConfig
+from cluster.control.scaling import by_pressure
+from cluster.serve.controller import Controller
+from cluster.serve.group import TOKEN_CPU, bundles
 from cluster.serve.ingress import Ingress
-from cluster.serve.replica import TOKEN_CPU, Replica, bundles
+from cluster.serve.replica import Replica
 
 NAME = "polyrank"
+DRAIN_S = 600
 
 COMMON: dict[str, Any] = {
     # Engines do their own admission. A full Serve queue would hold up health checks too.
     "max_ongoing_requests": 1_000_000,
     # A start that fails does so for a reason, and trying again would only hide it for minutes.
     "max_constructor_retry_count": 1,
+    "health_check_period_s": 1,
+    "health_check_timeout_s": 10,
     "graceful_shutdown_wait_loop_s": 0.1,
     "logging_config": {"log_level": "WARNING", "enable_access_log": False},
 }
 
 
 def application(config: ServiceConfig) -> serve.Application:
+    weightless = {"num_cpus": 0}
+    controller = serve.deployment(Controller, ray_actor_options=weightless, **COMMON).bind(config)
     replicas = serve.deployment(
         Replica,
-        num_replicas=config.replicas,
         ray_actor_options={"num_cpus": TOKEN_CPU},
         placement_group_bundles=bundles(config),
         placement_group_strategy="PACK",
-        health_check_period_s=1,
+        graceful_shutdown_timeout_s=DRAIN_S,
+        **_scaling(config),
         **COMMON,
     )
-    # One ingress, because the catalogue lives in it.
     ingress = serve.deployment(
-        serve.ingress()(Ingress), ray_actor_options={"num_cpus": 0}, **COMMON
+        serve.ingress()(Ingress),
+        num_replicas=config.ingresses,
+        ray_actor_options=weightless,
+        **COMMON,
     )
-    bound: serve.Application = ingress.bind(config, replicas.bind(config))
+    bound: serve.Application = ingress.bind(config, controller, replicas.bind(config, controller))
     return bound
+
+
+def _scaling(config: ServiceConfig) -> dict[str, Any]:
+    least, most = config.replicas
+    if least == most:
+        return {"num_replicas": least}
+    autoscaling = {
+        "min_replicas": least,
+        "max_replicas": most,
+        "policy": {"policy_function": by_pressure},
+        "look_back_period_s": 11,  # just over the period at which Serve collects
+        "upscale_delay_s": 5,
+        "downscale_delay_s": config.scale_down_delay,
+    }
+    return {"autoscaling_config": autoscaling}
 
 
 def start(config: ServiceConfig, host: str, port: int) -> None:

@@ -1,82 +1,47 @@
-"""The Serve deployment that answers HTTP, and its way to the replicas."""
+"""The Serve deployment that answers HTTP. It keeps nothing that another could not learn again."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from fastapi import FastAPI
-from ray.exceptions import RayError, RayTaskError
-from ray.serve.exceptions import RayServeException
 
 from cluster.api.app import create_app
+from cluster.catalogue import Catalogue
 from cluster.config import ServiceConfig
-from cluster.engines import Progress, UnavailableError
-from cluster.store import Store
-from worker.messages import Capacity, Request, Stats
-
-PATIENCE_S = 5  # for a replica's answer to a simple question
-
-
-class Replicas:
-    """`Engines` over a deployment handle. Any replica can load any adapter from the store."""
-
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
-        self._generate = handle.options(method_name="generate", stream=True)
-        self._capacity: Capacity | None = None
-
-    async def probe(self) -> None:
-        answer = self._handle.capacity.remote()
-        try:
-            with _as_unavailable():
-                self._capacity = await asyncio.wait_for(answer, PATIENCE_S)
-        except UnavailableError:
-            answer.cancel()
-            raise
-
-    async def capacity(self) -> Capacity:
-        while self._capacity is None:
-            await self.probe()
-        return self._capacity
-
-    async def generate(self, request: Request, incremental: bool) -> AsyncGenerator[Progress]:
-        stream, finished = self._generate.remote(request, incremental), False
-        try:
-            with _as_unavailable():
-                async for progress in stream:
-                    finished = progress.updates[-1].finish is not None
-                    yield progress
-        finally:
-            if not finished:
-                stream.cancel()
-
-    async def stats(self) -> dict[str, Stats]:
-        answers = self._handle.broadcast("stats").results_async(return_exceptions=True)
-        with _as_unavailable():
-            found = await asyncio.wait_for(answers, PATIENCE_S)
-        return dict(answer for answer in found if not isinstance(answer, Exception))
+from cluster.control.messages import ROUND_S
+from cluster.fleet import Fleet
+from cluster.serve.controller import ask
 
 
 class Ingress:
-    async def __init__(self, config: ServiceConfig, replicas: Any) -> None:  # type: ignore[misc]
-        self._store = Store(config.state_dir)
-        self._app = await create_app(config, Replicas(replicas), self._store)
+    async def __init__(  # type: ignore[misc]
+        self, config: ServiceConfig, controller: Any, _replicas: Any
+    ) -> None:
+        """`_replicas` only makes them part of the application."""
+        self._catalogue, self._fleet = Catalogue(config), Fleet(config)
+        self._app = create_app(config, self._fleet, self._catalogue)
+        self._follower = asyncio.create_task(self._follow(controller))
+        # Beside running replicas, a new ingress should know them before Serve sends it requests.
+        for _ in range(10):
+            if not self._fleet.ready:
+                await asyncio.sleep(ROUND_S / 10)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
 
-    def __del__(self) -> None:
-        self._store.close()
+    async def check_health(self) -> None:
+        if self._follower.done():
+            self._follower.result()
 
-
-@contextmanager
-def _as_unavailable() -> Iterator[None]:
-    try:
-        yield
-    except TimeoutError as error:
-        raise UnavailableError("no replica is ready") from error
-    except RayTaskError as error:
-        raise UnavailableError(str(error.cause)) from error
-    except (RayError, RayServeException) as error:
-        raise UnavailableError("the replica was lost") from error
+    async def _follow(self, controller: Any) -> None:
+        fleet, pinned = self._fleet, asyncio.create_task(self._catalogue.pinned_adapters())
+        known = await pinned
+        while True:
+            if pinned.done():  # a slow state dir must not keep us from learning of replicas
+                known = pinned.result()
+                pinned = asyncio.create_task(self._catalogue.pinned_adapters())
+            answer = await ask(controller.view, fleet.dispatcher.epoch, known)
+            view, fleet.controller_pid = answer or (None, None)
+            if view:
+                fleet.follow(view)
+            await asyncio.sleep(ROUND_S if fleet.ready else ROUND_S / 4)

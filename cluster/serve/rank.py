@@ -6,7 +6,9 @@ import sys
 
 import ray
 
-from worker.config import EngineConfig
+from cluster.config import ServiceConfig
+from cluster.state.header import check_shared
+from cluster.state.storage import open_storage
 from worker.link import Address, Door
 
 
@@ -16,15 +18,19 @@ class RankActor:
         gpus = ray.get_gpu_ids()
         return ray.get_runtime_context().get_node_id(), str(gpus[0]) if gpus else None
 
+    def pid(self) -> int:
+        return os.getpid()
+
     def open_door(self) -> Address:
         self._door = Door(ray.util.get_node_ip_address())
         return self._door.address
 
     def run(
-        self, config: EngineConfig, rank: int, address: Address, gpus: list[str], sharers: int
+        self, service: ServiceConfig, rank: int, address: Address, gpus: list[str], sharers: int
     ) -> None:
         """Serve until the group breaks up. `gpus` are the group's on this node."""
-        own_gpu = self.place()[1]
+        config, own_gpu = service.engine, self.place()[1]
+        check_shared(open_storage(service.state_dir))
         if own_gpu is not None:  # NCCL needs to see its peers, to reach them directly
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         # Imported late: CUDA reads that variable once, and a replica should not load torch at all.

@@ -1,105 +1,99 @@
-"""A Serve replica: it owns one tensor-parallel group, and lives only as long as all its ranks."""
+"""A Serve replica: it owns one tensor-parallel group, and lives only as long as all its ranks.
+
+Serve starts, scales and replaces it. Requests come over its own channel, and not through Serve.
+"""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+import logging
+import os
 from typing import Any
 
 import ray
 from ray import serve
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cluster.client import EngineClient
+from cluster.channel import Channel, listen
 from cluster.config import ServiceConfig
-from cluster.engines import Progress, UnavailableError
-from cluster.serve.rank import RankActor
-from worker.link import connect
-from worker.messages import Capacity, Request, Stats
+from cluster.control.messages import ROUND_S, STATUS_S, Failure, Member
+from cluster.control.scaling import pressure
+from cluster.gateway import Gateway
+from cluster.serve.controller import ask
+from cluster.serve.group import Group
+from worker.messages import Ping
 
-# CPU ranks divide a node's cores among themselves, and there may be more ranks than cores.
-TOKEN_CPU = 0.01
+logger = logging.getLogger("polyrank")
 
-
-def bundles(config: ServiceConfig) -> list[dict[str, float]]:
-    """The placement group: the replica itself, and then each rank."""
-    rank = {"CPU": TOKEN_CPU} | ({"GPU": 1.0} if config.engine.on_gpu else {})
-    return [{"CPU": TOKEN_CPU}] + [rank] * config.engine.tensor_parallel_size
+HANDOVER_S = 5  # for its adapters to be warmed elsewhere, before it stops taking their requests
 
 
 class Replica:
-    async def __init__(self, config: ServiceConfig) -> None:  # type: ignore[misc]
-        self._id = serve.get_replica_context().replica_id.unique_id
-        self._ranks = [_start_rank(i, bundle) for i, bundle in enumerate(bundles(config)) if i]
-        places = await asyncio.gather(*(rank.place.remote() for rank in self._ranks))
-        address = await self._ranks[0].open_door.remote()
-        sharers = len(self._ranks) * config.replicas
-        runs = []
-        for index, (rank, (node, _)) in enumerate(zip(self._ranks, places, strict=True)):
-            gpus = [gpu for other, gpu in places if other == node and gpu]
-            runs.append(
-                asyncio.ensure_future(rank.run.remote(config.engine, index, address, gpus, sharers))
-            )
-
-        connecting = asyncio.ensure_future(asyncio.to_thread(connect, address, "client"))
-        self._client = EngineClient(await _unless_a_rank_ends(connecting, runs))
-        await _unless_a_rank_ends(self._client.capacity, runs)
-        self._watcher = asyncio.create_task(self._watch(runs, config.step_timeout))
-
-    async def generate(self, request: Request, incremental: bool) -> AsyncGenerator[Progress]:
-        async with aclosing(self._client.generate(request, incremental)) as stream:
-            async for updates in stream:
-                yield Progress(self._id, updates)
-
-    async def capacity(self) -> Capacity:
-        self._client.check()
-        return self._client.capacity.result()
-
-    async def stats(self) -> tuple[str, Stats]:
-        return self._id, await self._client.stats()
+    async def __init__(self, config: ServiceConfig, controller: Any) -> None:  # type: ignore[misc]
+        self._config, self._group = config, Group(config)
+        self._watcher: asyncio.Task[None] | None = None
+        engine = await self._group.start()
+        engine.send(Ping())
+        messages = aiter(engine)
+        capacity = await self._group.unless_one_ends(anext(messages))
+        stats = await self._group.unless_one_ends(anext(messages))
+        self._server, address = await listen(ray.util.get_node_ip_address(), self._serve)
+        member = Member(
+            id=serve.get_replica_context().replica_id.unique_id,
+            node=ray.get_runtime_context().get_node_id(),
+            address=address,
+            pid=os.getpid(),
+            rank_pids=tuple(await self._group.pids()),
+            capacity=capacity,
+        )
+        self._gateway = Gateway(engine, member, stats)
+        self._watcher = asyncio.create_task(self._watch(controller))
 
     async def check_health(self) -> None:
         """Serve does not watch a replica's actors. When this raises, it replaces them all."""
-        self._client.check()
+        if failure := self._gateway.failure:
+            raise RuntimeError(failure.cause)
 
-    async def _watch(self, runs: list[asyncio.Future[None]], step_timeout: float) -> None:
-        try:
-            await _unless_a_rank_ends(asyncio.create_task(self._ping(step_timeout)), runs)
-        except Exception as error:
-            self._client.fail(f"a rank failed: {str(error).strip().splitlines()[-1]}")
-        for rank in self._ranks:  # a survivor may be blocked in a collective
-            ray.kill(rank)
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"pressure": pressure(self._gateway.relay.stats, self._config.engine.max_num_seqs)}
 
-    async def _ping(self, step_timeout: float) -> None:
-        """Return once the group is lost. A stopped rank raises nothing, hence the deadline."""
-        try:
-            with suppress(UnavailableError):
-                while True:
-                    await asyncio.wait_for(self._client.stats(), step_timeout)
-                    await asyncio.sleep(1)
-        except TimeoutError:
-            self._client.fail(f"a step took longer than --step-timeout, {step_timeout:g} s")
+    async def __del__(self) -> None:
+        """Serve waits for this, up to its timeout. What is open then goes on elsewhere."""
+        if self._watcher is None or self._watcher.done():
+            return
+        relay = self._gateway.relay
+        relay.state = "leaving"
+        for _ in range(HANDOVER_S):
+            if relay.hold.adapters:
+                await asyncio.sleep(1)
+        relay.state = "draining"
+        self._gateway.report()
+        while True:
+            await asyncio.sleep(STATUS_S)
+            if not relay.open:
+                return
 
+    async def _serve(self, ingress: Channel) -> None:
+        await self._gateway.serve(ingress)
 
-def _start_rank(index: int, bundle: dict[str, float]) -> Any:
-    group = ray.util.get_current_placement_group()
-    assert group is not None
-    return (
-        ray.remote(RankActor)
-        .options(
-            num_cpus=bundle["CPU"],
-            num_gpus=bundle.get("GPU", 0),
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-        )
-        .remote()
-    )
+    async def _watch(self, controller: Any) -> None:
+        chores = [self._gateway.carry_updates(), self._beat(controller)]
+        alarms = [self._group.ended(), self._group.frozen(), self._report()]
+        running, watching = list(map(asyncio.create_task, chores)), map(asyncio.create_task, alarms)
+        rung, silent = await asyncio.wait(list(watching), return_when=asyncio.FIRST_COMPLETED)
+        self._gateway.fail(failure := rung.pop().result())
+        logger.warning("Replica %s is lost: %s", self._gateway.relay.member.id, failure.cause)
+        self._group.kill()
+        for task in [*running, *silent]:
+            task.cancel()
 
+    async def _report(self) -> Failure:
+        timeout = self._config.step_timeout
+        while self._gateway.unanswered * STATUS_S <= timeout:
+            self._gateway.report()
+            await asyncio.sleep(STATUS_S)
+        return Failure(f"a step took longer than --step-timeout, {timeout:g} s")
 
-async def _unless_a_rank_ends(work: asyncio.Future[Any], runs: list[asyncio.Future[None]]) -> Any:
-    """Act on the first rank that ends, since the others may never notice."""
-    await asyncio.wait([work, *runs], return_when=asyncio.FIRST_COMPLETED)
-    for run in runs:
-        if run.done():
-            run.result()
-    if not work.done():
-        raise UnavailableError("a rank left its group")
-    return work.result()
+    async def _beat(self, controller: Any) -> None:
+        relay = self._gateway.relay
+        while True:
+            if orders := await ask(controller.heartbeat, relay.heartbeat()):
+                relay.obey(orders)
+            await asyncio.sleep(ROUND_S)

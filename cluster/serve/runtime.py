@@ -22,6 +22,8 @@ def private_environment(folder: Path) -> dict[str, str]:
     token.write_text(secrets.token_hex())
     # Ray asks the cloud metadata services who it is, unless this file exists. There is no switch.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    for name in (".aws", ".azure", ".config"):  # for a state dir in a bucket
+        (home / name).symlink_to(real_home / name)
     users_own = {
         "XDG_CACHE_HOME": str(real_home / ".cache"),  # models, the hub token and compiled kernels
         "TRITON_HOME": str(real_home),
@@ -42,8 +44,8 @@ def private_environment(folder: Path) -> dict[str, str]:
 
 
 @contextmanager
-def ray_session(address: str | None) -> Iterator[Path]:
-    """Join the Ray at `address`, or else start one. Yields a folder that goes when it does."""
+def ray_session(address: str | None) -> Iterator[None]:
+    """Join the Ray at `address`, or else start one."""
     # Ray's sockets lie in this folder, and their paths must be short, which $TMPDIR may not be.
     # Ray also puts the working folder first on its workers' import path, so that must be clean.
     with (
@@ -60,7 +62,7 @@ def ray_session(address: str | None) -> Iterator[Path]:
 
         try:
             ray.init(address or "local", logging_level=logging.ERROR, **options)
-            yield Path(name)
+            yield
         finally:
             ray.shutdown()
 

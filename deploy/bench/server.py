@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -72,7 +73,10 @@ def running_server(*arguments: str) -> Iterator[Server]:
         port = placeholder.getsockname()[1]
     command = [sys.executable, "-P", "-m", "polyrank", "serve", *arguments]
     command += ["--address", "local", "--host", HOST, "--port", str(port)]
-    with subprocess.Popen(command, stdout=sys.stderr) as process:
+    with (
+        tempfile.TemporaryDirectory(prefix="polyrank-bench-") as state,
+        subprocess.Popen([*command, "--state-dir", state], stdout=sys.stderr) as process,
+    ):
         try:
             server, deadline = Server(process, port), time.monotonic() + START_TIMEOUT_S
             while not server.healthy():

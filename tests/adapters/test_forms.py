@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lora.files import CONFIG, PICKLED_WEIGHTS, WEIGHTS, read_plan
+from lora.files import read_plan
+from lora.folder import CONFIG, PICKLED_WEIGHTS, WEIGHTS
 from lora.refusal import RefusedError
 from tests.harness import Local, describe
 from tests.tiny import TOLERANCE, random_prompt, reference_model, save_adapter

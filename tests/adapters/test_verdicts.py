@@ -11,7 +11,8 @@ from peft import IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from lora.config import EXPECTED, NO_EFFECT, NOT_SERVED, AdapterConfig
-from lora.files import CONFIG, WEIGHTS, checked_digest, read_plan
+from lora.files import checked_digest, read_plan
+from lora.folder import CONFIG, WEIGHTS
 from lora.refusal import RefusedError
 from tests.tiny import reference_model, save_adapter, save_model
 from worker.families import read_spec
@@ -250,6 +251,6 @@ def test_selection_ranks_and_scales_are_pefts(zoo, seed):
         for n, m in adapted.named_modules()
         if hasattr(m, "r")
     }
-    config = AdapterConfig.parse({"peft_type": "LORA"} | options)
+    config = AdapterConfig.read(json.dumps({"peft_type": "LORA"} | options).encode())
     modules = [m.name for p in read_spec(zoo.model("llama")).surface.projections for m in p.modules]
     assert {m: (config.rank(m), config.scale(m)) for m in modules if config.selects(m)} == expected

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file, save_file
 
-from lora.files import WEIGHTS
+from lora.folder import WEIGHTS
 from tests.harness import Local, describe, engine_config, parallel
 from tests.tiny import (
     GEMMA,

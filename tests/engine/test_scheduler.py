@@ -9,8 +9,8 @@ from collections import Counter, deque
 
 from lora.directory import NO_ADAPTER
 from worker.messages import PAGE_TOKENS, Adapter, Capacity, Logprobs, Request, Sampling
+from worker.queue import PRIORITY_TURNS
 from worker.scheduler import PATIENCE, Scheduler
-from worker.sequence import PRIORITY_STEPS
 from worker.step import Outcome
 
 STOP = 0
@@ -215,10 +215,10 @@ def turn(scheduler):
 def test_priority_orders_the_queue_and_ages():
     scheduler, served = Scheduler(Capacity(10, 1, 100), 1, 1, 100), []
     scheduler.add(Request("low", [1], None, Sampling(1), priority=1))
-    for index in range(PRIORITY_STEPS + 10):
+    for index in range(PRIORITY_TURNS + 10):
         scheduler.add(Request(str(index), [1], None, Sampling(1)))
         served += turn(scheduler)
-    assert served.index("low") == PRIORITY_STEPS
+    assert served.index("low") == PRIORITY_TURNS
 
 
 def test_a_request_without_adapter_room_is_overtaken_only_for_a_while():

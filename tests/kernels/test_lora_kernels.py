@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from lora.batch import LoraBatch
 from lora.directory import NO_ADAPTER, DirectoryLayout
-from lora.files import CONFIG, WEIGHTS, open_tensors, read_plan
+from lora.files import open_tensors, read_plan
+from lora.folder import CONFIG, WEIGHTS
 from lora.group import Group
 from lora.kernels import reference
 from lora.layout import Axis, Module, Projection, Shard, Surface

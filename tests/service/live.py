@@ -54,13 +54,16 @@ class Live:
     def log(self):
         return Path(self._log).read_text()
 
-    def call(self, path, body=None):
+    def call(self, path, body=None, method=None):
         """The status and text of a raw request."""
         connection = HTTPConnection("127.0.0.1", self.port, timeout=60)
         data = body if isinstance(body, bytes | None) else json.dumps(body)
         try:
             connection.request(
-                "POST" if data else "GET", path, data, {"Content-Type": "application/json"}
+                method or ("POST" if data else "GET"),
+                path,
+                data,
+                {"Content-Type": "application/json"},
             )
             response = connection.getresponse()
             return response.status, response.read().decode()
@@ -84,6 +87,12 @@ class Live:
             sample.value for family in families for sample in family.samples if sample.name == name
         )
 
+    def cluster(self):
+        return json.loads(self.call("/v1/cluster")[1])
+
+    def ready_replicas(self):
+        return [replica for replica in self.cluster()["replicas"] if replica["state"] == "ready"]
+
     def load(self, name, path, **fields):
         return self.call(
             "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(path)} | fields
@@ -99,6 +108,12 @@ class Live:
         return self.client.completions.create(
             model=model, prompt=prompt, max_tokens=max_tokens, extra_body=extra, **fields
         )
+
+    def replica_of(self, model, prompt, max_tokens=8):
+        raw = self.client.completions.with_raw_response.create(
+            model=model, prompt=prompt, max_tokens=max_tokens, extra_body={"ignore_eos": True}
+        )
+        return raw.headers["x-polyrank-replica"]
 
     def descendants(self, root=None):
         return psutil.Process(root or self.process.pid).children(recursive=True)
@@ -116,7 +131,8 @@ class Live:
 def serving(*arguments, command=COMMAND, cwd=ROOT, env=()):
     port = free_port()
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "POLYRANK_"))}
-    with tempfile.NamedTemporaryFile("w") as log:
+    with tempfile.NamedTemporaryFile("w") as log, tempfile.TemporaryDirectory() as state_home:
+        environment["XDG_STATE_HOME"] = state_home
         process = subprocess.Popen(
             [*command, "serve", *map(str, arguments), "--port", str(port), "--device", "cpu"],
             stdout=log, stderr=log, cwd=cwd, env=environment | dict(env), start_new_session=True,

@@ -9,7 +9,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from lora.files import CONFIG, WEIGHTS, checked_digest
+from lora.files import checked_digest
+from lora.folder import CONFIG, WEIGHTS
 from tests.service.live import assert_parity, eventually, serving
 from tests.tiny import TOLERANCE, random_prompt, reference_logprobs, save_adapter
 
@@ -42,10 +43,9 @@ def live(model, adapters, state):
     with serving(
         model, "--served-model-name", "org/base", "--dtype", "float32", "--state-dir", state,
         "--lora-modules", f"a={adapters['all-r3']}", f"b={adapters['q']}", "--max-num-seqs", 6,
-        "--cache-memory", "8MiB", "--max-model-len", 30_000,
+        "--cache-memory", "8MiB", "--max-model-len", 30_000, "--state-grace", 2,
     ) as live:  # fmt: skip
         yield live
-    assert list(state.iterdir()) == []
 
 
 @pytest.fixture(scope="module")
@@ -274,7 +274,7 @@ def test_a_running_request_keeps_the_version_that_it_started_with(
     assert_parity(replaced, model, new, PROMPT)
     with pytest.raises(openai.NotFoundError):
         live.complete("hot/é", PROMPT)
-    eventually(lambda: len(list(state.glob("*/*"))) == 2)  # only a and b are left on disk
+    eventually(lambda: len(list(state.glob("files/*"))) == 2)  # only a and b are left on disk
 
 
 def test_refused_loads_harm_no_stream_and_no_adapter(live, model, adapters, tmp_path):
@@ -363,7 +363,7 @@ def test_a_disconnect_frees_running_and_queued_sequences(live, adapters, state, 
         assert live.unload("brief")[0] == 200
     eventually(lambda: load() == (0, 0), seconds=30)  # left alone, they would run for minutes
     assert live.metric("vllm:kv_cache_usage_perc") == 0
-    eventually(lambda: len(list(state.glob("*/*"))) == 2)
+    eventually(lambda: len(list(state.glob("files/*"))) == 2)
 
 
 def test_a_stop_string_frees_its_sequence(live, tokenizer):

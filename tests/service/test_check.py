@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import polyrank
-from lora.files import WEIGHTS
+from lora.folder import WEIGHTS
 from tests.service.live import ROOT
 
 

@@ -1,27 +1,27 @@
 """What the command line takes, and what it refuses before Ray starts or a weight is read."""
 
-import asyncio
 import json
 import shutil
 import socket
 
 import pytest
-from starlette.testclient import TestClient
 
 import polyrank
-from cluster.api.app import create_app
-from cluster.store import Store
 from deploy import server
-from deploy.preflight import service_config
 from deploy.settings import Settings
+from tests.service.engineless import RecordingEngines
 from tests.tiny import CHAT_TEMPLATE
-from worker.messages import Capacity, Update
 
 
 @pytest.fixture
 def weightless(zoo, tmp_path):
     ignore = shutil.ignore_patterns("*.safetensors*")
     return shutil.copytree(zoo.model("llama"), tmp_path / "model", ignore=ignore)
+
+
+@pytest.fixture
+def model(zoo, tmp_path):
+    return shutil.copytree(zoo.model("llama"), tmp_path / "model")
 
 
 @pytest.fixture
@@ -54,6 +54,8 @@ def test_every_bad_adapter_is_named(zoo, weightless, refusal, tmp_path):
         (["--tensor-parallel-size", 0], 2, "--tensor-parallel-size"),
         (["--dtype", "int8"], 2, "--dtype"),
         (["--cache-memory", "lots"], 2, "--cache-memory"),
+        (["--replicas", "3:2"], 2, "--replicas: it takes N, or MIN:MAX"),
+        (["--replicas", "0:2"], 2, "--replicas"),
         (["--lora-modules", "nameless"], 1, "NAME=PATH"),
         (["--lora-modules", "a=x", "a=y"], 1, "two adapters are named 'a'"),
         (["--lora-dir", "/no/such/folder"], 1, "/no/such/folder"),
@@ -92,23 +94,6 @@ def test_settings_come_from_variables_and_flags_win(monkeypatch):
     )
 
 
-class RecordingEngines:
-    def __init__(self):
-        self.requests = []
-
-    async def capacity(self):
-        return Capacity(100, 4096, 512)
-
-    async def generate(self, request, incremental):
-        self.requests.append(request)
-        yield "replica", [Update(request.id, 1, "stop")]
-
-
-def application(model, engines, peer="127.0.0.1", **settings):
-    config = service_config(Settings(model=str(model), served_model_name="base", **settings), "cpu")
-    return TestClient(asyncio.run(create_app(config, engines, Store(model))), client=(peer, 1))
-
-
 @pytest.mark.parametrize(
     ("host", "peer", "status"),
     [
@@ -118,17 +103,20 @@ def application(model, engines, peer="127.0.0.1", **settings):
         ("127.0.0.1", "192.0.2.1", 403),
     ],
 )
-def test_adapters_change_only_on_loopback(zoo, weightless, host, peer, status):
-    client = application(weightless, RecordingEngines(), peer, host=host)
+def test_adapters_change_only_on_loopback(zoo, model, application, host, peer, status):
+    client = application(model, RecordingEngines(), peer, host=host)
     body = {"lora_name": "a", "lora_path": str(zoo.adapter("llama", "o"))}
     assert client.post("/v1/load_lora_adapter", json=body).status_code == status
+    assert client.put("/v1/adapters/a", json={"source": body["lora_path"]}).status_code == status
+    assert client.patch("/v1/adapters/a", json={"pinned": True}).status_code == status
+    assert client.delete("/v1/adapters/b").status_code == (404 if status == 200 else status)
     assert client.post("/v1/unload_lora_adapter", json={"lora_name": "a"}).status_code == status
 
 
-def test_generation_config_gives_the_defaults_and_the_stop_tokens(weightless):
+def test_generation_config_gives_the_defaults_and_the_stop_tokens(model, application):
     generation = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "eos_token_id": [1, 7]}
-    (weightless / "generation_config.json").write_text(json.dumps(generation))
-    client = application(weightless, engines := RecordingEngines())
+    (model / "generation_config.json").write_text(json.dumps(generation))
+    client = application(model, engines := RecordingEngines())
     client.post(
         "/v1/completions", json={"model": "base", "prompt": "x", "top_p": 0.5, "top_k": None}
     )
@@ -141,10 +129,10 @@ def test_generation_config_gives_the_defaults_and_the_stop_tokens(weightless):
     )
 
 
-def test_a_chat_template_as_windows_saves_it_overrides_the_models(weightless, tmp_path):
+def test_a_chat_template_as_windows_saves_it_overrides_the_models(model, application, tmp_path):
     def prompt(**settings):
         body = {"model": "base", "messages": [{"role": "user", "content": "x"}]}
-        application(weightless, engines := RecordingEngines(), **settings).post(
+        application(model, engines := RecordingEngines(), **settings).post(
             "/v1/chat/completions", json=body
         )
         assert engines.requests[0].sampling.max_tokens == 512 - len(engines.requests[0].prompt)

@@ -1,0 +1,42 @@
+"""OpenAI's list of models."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse
+
+from cluster.catalogue import Catalogue
+from cluster.config import ServiceConfig
+from cluster.engines import Engines
+from cluster.state.listing import Record
+
+
+def model_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:
+    router = APIRouter(prefix="/v1/models")
+    base = Record(digest="", folder="", source=config.model_name, created=int(time.time()))
+
+    def card(name: str, record: Record, limit: int) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": record.created,
+            "owned_by": "polyrank",
+            "root": record.source,
+            "parent": None if record is base else base.source,
+            "max_model_len": limit,
+        }
+
+    @router.get("")
+    async def list_models() -> JSONResponse:
+        limit = (await engines.capacity()).max_model_len
+        records = {base.source: base} | (await catalogue.names()).records
+        cards = [card(name, record, limit) for name, record in records.items()]
+        return JSONResponse({"object": "list", "data": cards})
+
+    @router.get("/{name:path}")
+    async def get_model(name: str) -> JSONResponse:
+        record = base if name == base.source else (await catalogue.names()).record(name)
+        return JSONResponse(card(name, record, (await engines.capacity()).max_model_len))
+
+    return router

@@ -1,0 +1,103 @@
+"""The controller: from heartbeats to a plan, and from the plan to orders and routes.
+
+Its word is a hint. Any replica can load any adapter, so without it serving only stops adapting.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from cluster.control.demand import Demand
+from cluster.control.messages import ROUND_S, SILENCE_S, Heartbeat, Orders, View
+from cluster.control.placement import Placement, Site
+from worker.messages import Adapter, Hold
+
+LISTENING_ROUNDS = 3  # for which a new controller leaves the last one's plan in force
+PLANNED_SHARE = 0.8  # of the room for adapters. The rest is for those that come and go
+
+
+class Controller:
+    """Each answer has a higher epoch than its asker has seen, from this controller or another."""
+
+    def __init__(self) -> None:
+        self.placement = Placement()
+        self._demand = Demand()
+        self._beats: dict[str, Heartbeat] = {}
+        self._heard: dict[str, int] = {}  # in which round
+        self._pinned: list[Adapter] = []
+        self._homes: dict[str, tuple[str, ...]] = {}
+        self._holds: dict[str, Hold] = {}
+        self._round = self._epoch = 0
+
+    @property
+    def in_use(self) -> set[str]:
+        return {adapter.digest for b in self._beats.values() for adapter in b.usage if adapter}
+
+    def heartbeat(self, beat: Heartbeat) -> Orders:
+        name = beat.member.id
+        if (last := self._beats.get(name)) is None:
+            self._adopt(name, beat.hold)
+        if last is None or beat.epoch >= last.epoch:
+            self._beats[name], self._heard[name] = beat, self._round
+            self._demand.add(beat.usage)
+        return Orders(self._after(beat.epoch), self._holds[name])
+
+    def view(self, epoch: int, pinned: Iterable[Adapter]) -> View:
+        """Ingresses tell of pinned adapters, since only they can work out an adapter's size."""
+        self._pinned = list(pinned)
+        members = tuple(beat.member for beat in self._beats.values())
+        homes = self._homes if self._round > LISTENING_ROUNDS else None
+        return View(self._after(epoch), members, homes, self.placement.moves)
+
+    def tick(self) -> None:
+        self._round += 1
+        for name, heard in list(self._heard.items()):
+            if (self._round - heard) * ROUND_S > SILENCE_S:
+                del self._beats[name], self._heard[name], self._holds[name]
+        if self._round > LISTENING_ROUNDS:
+            self._plan()
+        self._demand.tick()
+
+    def _adopt(self, name: str, hold: Hold) -> None:
+        self._holds[name] = hold
+        for adapter in hold.adapters:
+            self._demand.assume(adapter)
+            copies = self.placement.copies.setdefault(adapter.digest, [])
+            if name not in copies:
+                copies.append(name)
+                self._homes[adapter.digest] = (*self._homes.get(adapter.digest, ()), name)
+
+    def _plan(self) -> None:
+        for adapter in self._pinned:
+            self._demand.assume(adapter)
+        wants, pinned = self._demand.wants(), frozenset(own.digest for own in self._pinned)
+        sites = {name: _site(beat) for name, beat in self._beats.items() if beat.state == "ready"}
+        self.placement.plan(wants, sites, pinned)
+        holds, homes = defaultdict(list), {}
+        for digest, planned in self.placement.copies.items() if sites else ():
+            if routes := self._routes(digest, planned):
+                homes[digest] = routes
+            for name in dict.fromkeys([*planned, *routes]):
+                holds[name].append(wants[digest].adapter)
+        self._homes = homes
+        self._holds = {
+            name: Hold(tuple(holds[name]), pinned.intersection(a.digest for a in holds[name]))
+            for name in self._beats
+        }
+
+    def _routes(self, digest: str, planned: list[str]) -> tuple[str, ...]:
+        """Traffic reaches a copy once it is warm, and leaves the old ones once all are."""
+        old = self._homes.get(digest, ())
+        warm = [n for n in planned if n in old or digest in self._beats[n].stats.resident]
+        if len(warm) == len(planned):
+            return tuple(warm)
+        staying = [name for name in old if name in self._beats]
+        return tuple(dict.fromkeys(staying + warm))
+
+    def _after(self, epoch: int) -> int:
+        self._epoch = max(self._epoch, epoch) + 1
+        return self._epoch
+
+
+def _site(beat: Heartbeat) -> Site:
+    room, stats = int(beat.member.capacity.adapter_pages * PLANNED_SHARE), beat.stats
+    return Site(beat.member.id, room, stats.resident, stats.running + stats.waiting)

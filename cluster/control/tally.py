@@ -1,0 +1,27 @@
+"""A running count of open sequences and their adapters."""
+
+from cluster.control.messages import Burden
+from worker.messages import Adapter
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.sequences = self.pages = 0
+        self.users: dict[str, int] = {}  # by digest
+
+    def add(self, adapter: Adapter | None) -> None:
+        self.sequences += 1
+        if adapter:
+            users = self.users[adapter.digest] = self.users.get(adapter.digest, 0) + 1
+            self.pages += adapter.pages * (users == 1)
+
+    def remove(self, adapter: Adapter | None) -> None:
+        self.sequences -= 1
+        if adapter:
+            self.users[adapter.digest] -= 1
+            if not self.users[adapter.digest]:
+                del self.users[adapter.digest]
+                self.pages -= adapter.pages
+
+    def beyond(self, part: "Tally") -> Burden:
+        return Burden(self.sequences - part.sequences, self.pages - part.pages)

@@ -1,0 +1,68 @@
+"""The controller as a Serve deployment, so that Serve restarts it."""
+
+import asyncio
+import logging
+import os
+import time
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+from cluster.config import ServiceConfig
+from cluster.control import controller
+from cluster.control.messages import ROUND_S, Heartbeat, Orders, View
+from cluster.state.header import check_shared
+from cluster.state.journal import Journal
+from cluster.state.storage import StateError, open_storage
+from cluster.state.store import Store
+from cluster.state.sweeper import Sweeper
+from worker.messages import Adapter
+
+logger = logging.getLogger("polyrank")
+
+PATIENCE_S = 3
+
+
+class Controller:
+    async def __init__(self, config: ServiceConfig) -> None:  # type: ignore[misc]
+        self._logic, storage = controller.Controller(), open_storage(config.state_dir)
+        check_shared(storage)
+        sweeper = Sweeper(Journal(storage), Store(storage), config.launch, config.state_grace)
+        self._chores = asyncio.gather(self._plan(), self._sweep(sweeper))
+
+    async def heartbeat(self, beat: Heartbeat) -> Orders:
+        return self._logic.heartbeat(beat)
+
+    async def view(self, epoch: int, pinned: list[Adapter]) -> tuple[View, int]:
+        return self._logic.view(epoch, pinned), os.getpid()
+
+    async def check_health(self) -> None:
+        if self._chores.done():
+            self._chores.result()
+
+    async def _plan(self) -> None:
+        while True:
+            await asyncio.sleep(ROUND_S)
+            self._logic.tick()
+
+    async def _sweep(self, sweeper: Sweeper) -> None:
+        await asyncio.sleep(controller.LISTENING_ROUNDS * ROUND_S)  # to learn what is in use
+        while True:
+            try:
+                await asyncio.to_thread(sweeper.sweep, time.time(), self._logic.in_use)
+            except StateError as error:
+                logger.warning("Unused adapter files were not collected: %s", error)
+            await asyncio.sleep(sweeper.period)
+
+
+async def ask(method: Any, *arguments: object) -> Any:
+    """The controller's answer, or `None` while it is away."""
+    try:
+        answer = method.remote(*arguments)
+        return await asyncio.wait_for(answer, PATIENCE_S)
+    except TimeoutError:
+        answer.cancel()
+    except (RayError, RayServeException):
+        pass
+    return None

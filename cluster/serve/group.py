@@ -1,0 +1,103 @@
+"""A replica's ranks as Ray actors: starting them, and noticing when one ends or freezes."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any, TypeVar, cast
+
+import ray
+from ray.exceptions import RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from cluster.channel import Channel, adopt
+from cluster.config import ServiceConfig
+from cluster.control.messages import Failure
+from cluster.serve.rank import RankActor
+from worker.link import connect
+
+# CPU ranks divide a node's cores among themselves, and there may be more ranks than cores.
+TOKEN_CPU = 0.01
+FROZEN_S = 15  # without an answer from a rank's second thread, which no step holds up
+
+Result = TypeVar("Result")
+
+
+def bundles(config: ServiceConfig) -> list[dict[str, float]]:
+    """The placement group: the replica itself, and then each rank."""
+    rank = {"CPU": TOKEN_CPU} | ({"GPU": 1.0} if config.engine.on_gpu else {})
+    return [{"CPU": TOKEN_CPU}] + [rank] * config.engine.tensor_parallel_size
+
+
+class Group:
+    def __init__(self, config: ServiceConfig) -> None:
+        self._config = config
+        self._ranks = [_start_rank(i, bundle) for i, bundle in enumerate(bundles(config)) if i]
+        self._runs: list[asyncio.Future[None]] = []
+
+    async def start(self) -> Channel:
+        """The channel to rank 0, which has yet to load the model."""
+        places = await asyncio.gather(*(rank.place.remote() for rank in self._ranks))
+        address = await self._ranks[0].open_door.remote()
+        sharers = len(self._ranks) * self._config.replicas.most
+        for index, (rank, (node, _)) in enumerate(zip(self._ranks, places, strict=True)):
+            gpus = [gpu for other, gpu in places if other == node and gpu]
+            run = rank.run.remote(self._config, index, address, gpus, sharers)
+            self._runs.append(asyncio.ensure_future(run))
+        return await adopt(
+            await self.unless_one_ends(asyncio.to_thread(connect, address, "client"))
+        )
+
+    async def pids(self) -> list[int]:
+        return [await rank.pid.remote() for rank in self._ranks]
+
+    async def unless_one_ends(self, work: Awaitable[Result]) -> Result:
+        """Act on the first rank that ends, since the others may never notice."""
+        task: asyncio.Future[Any] = asyncio.ensure_future(work)
+        await asyncio.wait([task, *self._runs], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done() or task.exception():
+            task.cancel()
+            await asyncio.wait(self._runs, timeout=1)
+            for run in filter(asyncio.Future.done, self._runs):
+                run.result()
+            raise RuntimeError("a rank left its group")
+        return cast(Result, task.result())
+
+    async def ended(self) -> Failure:
+        await asyncio.wait(self._runs, return_when=asyncio.FIRST_COMPLETED)
+        # A killed rank makes its peers raise too, and their word may come first.
+        await asyncio.wait(self._runs, timeout=1)
+        errors = [error for run in self._runs if run.done() and (error := run.exception())]
+        raised = [error.cause for error in errors if isinstance(error, RayTaskError)]
+        if raised and len(raised) == len(errors):
+            return Failure(f"a rank raised {raised[0]!r:.300}", crashed=True)
+        return Failure("a rank died")
+
+    async def frozen(self) -> Failure:
+        """A stopped rank raises nothing. Seconds are counted, in case we are stopped as well."""
+        while True:
+            answers = [asyncio.ensure_future(rank.pid.remote()) for rank in self._ranks]
+            for _ in range(FROZEN_S):
+                await asyncio.sleep(1)
+                if all(answer.done() for answer in answers):
+                    break
+            else:
+                return Failure(f"a rank did not answer for {FROZEN_S} s")
+            await asyncio.gather(*answers, return_exceptions=True)  # `ended` reports those
+
+    def kill(self) -> None:
+        for rank in self._ranks:  # a survivor may be blocked in a collective
+            ray.kill(rank)
+
+
+def _start_rank(index: int, bundle: dict[str, float]) -> Any:
+    group = ray.util.get_current_placement_group()
+    assert group is not None
+    return (
+        ray.remote(RankActor)
+        .options(
+            num_cpus=bundle["CPU"],
+            num_gpus=bundle.get("GPU", 0),
+            max_concurrency=2,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+        )
+        .remote()
+    )

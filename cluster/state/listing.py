@@ -1,0 +1,94 @@
+"""The catalogue as a value, and the changes to it. Their fields are the stored format."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+REMEMBERED_TICKETS = 1000
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One version of an adapter."""
+
+    digest: str
+    folder: str  # among the state dir's files
+    source: str  # where it came from, for people to read
+    created: int
+    stamp: str = ""  # of a start-up adapter's source files, to tell at once that they are the same
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The start-up adapters of some clusters. Others on the same state dir do not see them."""
+
+    names: dict[str, Record]
+    renewed: float  # when a controller last said that it serves them
+
+
+@dataclass(frozen=True)
+class Change:
+    """`None` removes a key."""
+
+    names: Mapping[str, Record | None] = field(default_factory=dict)
+    pins: Mapping[str, bool] = field(default_factory=dict)
+    launches: Mapping[str, Launch | None] = field(default_factory=dict)
+    renewals: Mapping[str, float] = field(default_factory=dict)
+    unnamed: Mapping[str, float | None] = field(default_factory=dict)
+    ticket: str = ""  # by which its writer knows it
+
+
+@dataclass(frozen=True)
+class Listing:
+    number: int = 0  # of the last change
+    base: int = 0  # the number of the snapshot that it was read from
+    names: dict[str, Record] = field(default_factory=dict)
+    pinned: frozenset[str] = frozenset()
+    launches: dict[str, Launch] = field(default_factory=dict)
+    unnamed: dict[str, float] = field(default_factory=dict)  # folders, and since when
+    tickets: tuple[str, ...] = ()
+
+    def visible(self, launch: str) -> dict[str, Record]:
+        own = self.launches.get(launch)
+        return (own.names if own else {}) | self.names
+
+    def records(self) -> Iterator[Record]:
+        yield from self.names.values()
+        for launch in self.launches.values():
+            yield from launch.names.values()
+
+    def after(self, change: Change) -> "Listing":
+        starting = [launch for launch in change.launches.values() if launch]
+        # A start-up adapter replaces a stored one, which clusters that already run go on serving.
+        replaced = {n: self.names[n] for new in starting for n in new.names if n in self.names}
+        launches = {
+            key: Launch(
+                _merged(launch.names | replaced, dict.fromkeys(change.names)),
+                change.renewals.get(key, launch.renewed),
+            )
+            for key, launch in self.launches.items()
+        }
+        named = [*change.names.values(), *(r for new in starting for r in new.names.values())]
+        in_use_again = dict.fromkeys(record.folder for record in named if record)
+        unpinned = {name for name, pinned in change.pins.items() if not pinned}
+        return replace(
+            self,
+            number=self.number + 1,
+            names=_merged(self.names, {**dict.fromkeys(replaced), **change.names}),
+            pinned=self.pinned.union(change.pins) - unpinned,
+            launches=_merged(launches, change.launches),
+            unnamed=_merged(self.unnamed, {**change.unnamed, **in_use_again}),
+            tickets=(*self.tickets, change.ticket)[-REMEMBERED_TICKETS:],
+        )
+
+
+def _merged(old: dict[str, Value], edits: Mapping[str, Value | None]) -> dict[str, Value]:
+    new = dict(old)
+    for key, value in edits.items():
+        if value is None:
+            new.pop(key, None)
+        else:
+            new[key] = value
+    return new

@@ -1,0 +1,39 @@
+"""Collecting what nothing names any more, once a grace period has passed."""
+
+from collections.abc import Set
+
+from cluster.state.journal import Journal
+from cluster.state.listing import Change, Listing
+from cluster.state.store import Store
+
+
+class Sweeper:
+    """Each controller runs one. It also shows the others that its launch is still served."""
+
+    def __init__(self, journal: Journal, store: Store, launch: str, grace: float) -> None:
+        self._journal, self._store, self._launch, self._grace = journal, store, launch, grace
+        self._listing = Listing()
+        self.period = min(60, grace / 8)
+
+    def sweep(self, now: float, in_use: Set[str]) -> None:
+        """`in_use` are the digests of open requests, which keep their version to the end."""
+        folders = self._store.folders()
+        self._listing = self._journal.commit(
+            self._listing, lambda listing: self._review(listing, folders, now, in_use)
+        )
+        unnamed = self._listing.unnamed.items()
+        self._store.remove(folder for folder, since in unnamed if now - since > self._grace)
+
+    def _review(self, listing: Listing, folders: set[str], now: float, in_use: Set[str]) -> Change:
+        ages = {key: now - launch.renewed for key, launch in listing.launches.items()}
+        own_age = ages.pop(self._launch, 0)
+        # If we have not run for a while, neither may they have: the machine was suspended.
+        awake = own_age < self._grace / 2
+        loose = folders - {record.folder for record in listing.records()}
+        loose = {folder for folder in loose if folder.partition("-")[0] not in in_use}
+        return Change(
+            renewals={self._launch: now} if own_age > self._grace / 4 else {},
+            launches={key: None for key, age in ages.items() if awake and age > self._grace},
+            unnamed=dict.fromkeys(sorted(loose - listing.unnamed.keys()), now)
+            | dict.fromkeys(sorted(listing.unnamed.keys() - loose)),
+        )
