@@ -21,7 +21,8 @@ class Relay(Generic[Ingress]):
         self.state: State = "ready"
         self.open: dict[str, tuple[Ingress, Adapter | None]] = {}
         self.ingresses: dict[Ingress, Tally] = {}
-        self._to_engine, self._total, self._epoch = to_engine, Tally(), 0
+        self.epoch = 0
+        self._to_engine, self._total = to_engine, Tally()
         self._usage: defaultdict[Adapter | None, Usage] = defaultdict(Usage)
 
     def connect(self, ingress: Ingress) -> None:
@@ -62,11 +63,11 @@ class Relay(Generic[Ingress]):
     def heartbeat(self) -> Heartbeat:
         usage = {adapter: Usage() for _, adapter in self.open.values()} | self._usage
         self._usage.clear()
-        return Heartbeat(self.member, self.state, self.stats, self.hold, usage, self._epoch)
+        return Heartbeat(self.member, self.state, self.stats, self.hold, usage, self.epoch)
 
     def obey(self, orders: Orders) -> None:
-        if orders.epoch > self._epoch:
-            self._epoch, self.hold = orders.epoch, orders.hold
+        if orders.epoch > self.epoch:
+            self.epoch, self.hold = orders.epoch, orders.hold
             self._to_engine(orders.hold)
 
     def _close(self, name: str) -> None:

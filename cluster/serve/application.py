@@ -15,6 +15,7 @@ from cluster.serve.replica import Replica
 
 NAME = "polyrank"
 DRAIN_S = 600
+HEAD = {"node:__internal_head__": 0.001}
 
 COMMON: dict[str, Any] = {
     # Engines do their own admission. A full Serve queue would hold up health checks too.
@@ -24,12 +25,13 @@ COMMON: dict[str, Any] = {
     "health_check_period_s": 1,
     "health_check_timeout_s": 10,
     "graceful_shutdown_wait_loop_s": 0.1,
-    "logging_config": {"log_level": "WARNING", "enable_access_log": False},
+    # Serve's router warns whenever the controller takes 0.1 s to answer, which harms nothing.
+    "logging_config": {"log_level": "ERROR", "enable_access_log": False},
 }
 
 
 def application(config: ServiceConfig) -> serve.Application:
-    weightless = {"num_cpus": 0}
+    weightless: dict[str, Any] = {"num_cpus": 0}
     controller = serve.deployment(Controller, ray_actor_options=weightless, **COMMON).bind(config)
     replicas = serve.deployment(
         Replica,
@@ -43,7 +45,8 @@ def application(config: ServiceConfig) -> serve.Application:
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         num_replicas=config.ingresses,
-        ray_actor_options=weightless,
+        # Streams outlive any replica but not their ingress, so a lone one avoids the GPU nodes.
+        ray_actor_options=weightless | ({"resources": HEAD} if config.ingresses == 1 else {}),
         **COMMON,
     )
     bound: serve.Application = ingress.bind(config, controller, replicas.bind(config, controller))
@@ -68,7 +71,7 @@ def _scaling(config: ServiceConfig) -> dict[str, Any]:
 def start(config: ServiceConfig, host: str, port: int) -> None:
     """Return once requests are served, or raise `ValueError` with the cause."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    logging_config = COMMON["logging_config"]
+    logging_config = COMMON["logging_config"] | {"log_level": "WARNING"}
     serve.start(http_options={"host": host, "port": port}, logging_config=logging_config)
     try:
         serve.run(application(config), name=NAME)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
+from typing import Any
 
 import aiohttp
 import psutil
@@ -33,6 +34,11 @@ class Server:
             return connection.getresponse().status == 200
         return False
 
+    def replicas(self) -> list[dict[str, Any]]:
+        connection = HTTPConnection(HOST, self.port, timeout=60)
+        connection.request("GET", "/v1/cluster")
+        return list(json.load(connection.getresponse())["replicas"])
+
     def resident_bytes(self) -> int:
         """Of all its processes. Pages that several share count several times, so it errs high."""
         root, total = psutil.Process(self.process.pid), 0
@@ -42,9 +48,13 @@ class Server:
         return total
 
     async def throughput(
-        self, calls: list[Call], stream: bool, tokens: int = OUTPUT_TOKENS
+        self,
+        calls: list[Call],
+        stream: bool,
+        tokens: int = OUTPUT_TOKENS,
+        clients: int = CONCURRENCY,
     ) -> float:
-        """Output tokens a second, prefill included, with `CONCURRENCY` calls open at a time."""
+        """Output tokens a second, prefill included, with `clients` calls open at a time."""
         url, queue = f"http://{HOST}:{self.port}/v1/completions", iter(calls)
         fields = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": stream}
 
@@ -63,7 +73,7 @@ class Server:
 
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=3600)) as session:
             start = time.perf_counter()
-            await asyncio.gather(*(client(session) for _ in range(CONCURRENCY)))
+            await asyncio.gather(*(client(session) for _ in range(clients)))
             return len(calls) * tokens / (time.perf_counter() - start)
 
 

@@ -1,90 +1,13 @@
-"""The production scheduler against a model of the ranks, under seeded random load and faults.
-
-The fake ranks write into each page who wrote it, and read every page that a real kernel would. So
-a page that is given away too early, or a wrong prefix hit, shows as a wrong read.
-"""
+"""The production scheduler against a model of the ranks, under seeded random load and faults."""
 
 import random
 from collections import Counter, deque
 
-from lora.directory import NO_ADAPTER
-from worker.messages import PAGE_TOKENS, Adapter, Capacity, Logprobs, Request, Sampling
+from tests.engine.fake_ranks import STOP, FakeRanks, check_conservation, expected_tokens
+from worker.messages import Adapter, Capacity, Hold, Request, Sampling
 from worker.queue import PRIORITY_TURNS
 from worker.scheduler import PATIENCE, Scheduler
 from worker.step import Outcome
-
-STOP = 0
-
-
-def fold(state, token):
-    return hash((state, token))
-
-
-def start_state(adapter):
-    return int(adapter.digest) if adapter else -5
-
-
-def expected_tokens(request):
-    state, tokens = start_state(request.adapter), []
-    for token in request.prompt:
-        state = fold(state, token)
-    while len(tokens) < request.sampling.max_tokens and STOP not in tokens:
-        tokens.append(state % 40)
-        state = fold(state, tokens[-1])
-    return tokens
-
-
-class FakeRanks:
-    def __init__(self):
-        self.memory, self.slots, self.seats, self.tables, self.loading = {}, {}, {}, {}, {}
-
-    def run(self, step):
-        for sources, targets in step.copies:
-            self.memory |= {
-                target: self.memory[source] for source, target in zip(sources, targets, strict=True)
-            }
-        for load in step.loads:
-            assert load.adapter.digest not in self.loading
-            self.loading[load.adapter.digest] = self.slots[load.slot] = load
-            self.memory |= dict.fromkeys(load.pages, load.adapter.digest)
-        for seating in step.seatings:
-            self.seats[seating.seat] = seating.slot, list(seating.tokens), seating.state_pages
-        assert len({edit[:2] for edit in step.page_edits}) == len(step.page_edits)
-        self.tables |= {(seat, index): page for seat, index, page in step.page_edits}
-        # As in a real layer, all of a step's KV is written before any is read.
-        states = {chunk.seat: self.write(chunk) for chunk in step.chunks}
-        outcome = Outcome()
-        for seat, start, rows, samples, scored in step.chunks:
-            for position, state in enumerate(states[seat]):
-                assert self.memory[self.tables[seat, position // PAGE_TOKENS]][position] == state
-            if samples:
-                outcome.tokens[seat] = states[seat][-1] % 40
-                self.seats[seat][1][start + rows :] = [outcome.tokens[seat]]
-            outcome.prompt_logprobs[seat] = [Logprobs(0, start + i, []) for i in range(scored)]
-        for load in [*self.loading.values(), *(self.load_of(chunk) for chunk in step.chunks)]:
-            assert not load or all(self.memory[page] == load.adapter.digest for page in load.pages)
-        return outcome
-
-    def load_of(self, chunk):
-        slot = self.seats[chunk.seat][0]
-        return None if slot == NO_ADAPTER else self.slots[slot]
-
-    def write(self, chunk):
-        load, (_, tokens, state_pages) = self.load_of(chunk), self.seats[chunk.seat]
-        assert not load or load.adapter.digest not in self.loading
-        assert len(tokens) >= chunk.start + chunk.rows
-        states = [start_state(load and load.adapter)]
-        for position, token in enumerate(tokens[: chunk.start + chunk.rows]):
-            states.append(fold(states[-1], token))
-            if position >= chunk.start:
-                page = self.tables[chunk.seat, position // PAGE_TOKENS]
-                if position % PAGE_TOKENS == 0:
-                    self.memory[page] = {}
-                self.memory[page][position] = states[-1]
-        for index, page in enumerate(state_pages):
-            assert chunk.start == 0 or self.memory[page] == (index, states[chunk.start])
-            self.memory[page] = index, states[-1]
-        return states[1:]
 
 
 class Simulation:
@@ -96,7 +19,7 @@ class Simulation:
         self.seats, self.budget = draw.randint(1, 12), draw.choice([3, 7, 16, 50, 300])
         self.scheduler = Scheduler(self.capacity, self.seats, draw.randint(1, 8), self.budget)
         self.depth = draw.randint(0, 1)
-        self.rates = {name: draw.choice([0, 0.02, 0.2]) for name in ("abort", "bad load")}
+        self.rates = {name: draw.choice([0, 0.02, 0.2]) for name in ("abort", "bad load", "plan")}
         sizes = [draw.randint(1, self.capacity.pages // draw.randint(1, 6)) for _ in range(10)]
         self.adapters = [None] + [
             Adapter(str(i), "", min(n, self.capacity.pages - 4)) for i, n in enumerate(sizes)
@@ -126,6 +49,9 @@ class Simulation:
         if faults and scheduler.sequences and draw.random() < self.rates["abort"]:
             self.aborted.add(victim := draw.choice(list(scheduler.sequences)))
             scheduler.abort(victim)
+        if faults and draw.random() < self.rates["plan"]:
+            planned = draw.sample(self.adapters[1:], draw.randint(0, 5))
+            scheduler.adapters.hold(Hold(tuple(planned), frozenset(a.digest for a in planned[:1])))
         for digest in [digest for digest in self.ranks.loading if draw.random() < 0.3]:
             del self.ranks.loading[digest]
             updates += scheduler.loaded(
@@ -142,23 +68,7 @@ class Simulation:
         for update in updates:
             assert update.id not in self.aborted
             self.updates[update.id].append(update)
-        self.check_conservation()
-
-    def check_conservation(self):
-        scheduler = self.scheduler
-        residents = scheduler.adapters.residents.values()
-        held = Counter(page for owner in [*scheduler.running, *residents] for page in owner.pages)
-        held.update(page for sequence in scheduler.running for page in sequence.state)
-        assert scheduler.pages.users == [held[page] for page in range(self.capacity.pages)]
-        assert scheduler.pages.available == self.capacity.pages - len(held)
-        assert (
-            len({sequence.seat for sequence in scheduler.running})
-            == len(scheduler.running)
-            <= self.seats
-        )
-        for resident in residents:
-            assert resident.users == sum(s.adapter is resident for s in scheduler.running)
-        assert len(residents) <= 1 or scheduler.adapters.held_pages <= 0.75 * self.capacity.pages
+        check_conservation(scheduler, self.seats)
 
 
 def simulate(seed):
@@ -241,3 +151,53 @@ def test_decoding_goes_before_a_long_prompt():
     turn(scheduler)
     scheduler.add(Request("long", [2] * 600, None, Sampling(1), priority=-1))
     assert all(turn(scheduler) == ["stream"] for _ in range(30))
+
+
+def test_a_flood_delays_another_adapter_by_one_turn():
+    scheduler, served = Scheduler(Capacity(100, 1, 100), 1, 4, 100), []
+    flood, other = Adapter("flood", "", 1), Adapter("other", "", 1)
+    for index in range(500):
+        scheduler.add(Request(str(index), [1], flood, Sampling(1)))
+    for _ in range(100):
+        turn(scheduler)
+    scheduler.add(Request("other", [1], other, Sampling(1)))
+    scheduler.add(Request("urgent", [1], flood, Sampling(1), priority=-1))
+    scheduler.add(Request("resumed", [1], flood, Sampling(2), output=(1,)))
+    for _ in range(6):
+        served += turn(scheduler)
+    assert served[:2] == ["urgent", "resumed"]
+    assert "other" in served
+
+
+def test_a_full_queue_turns_away_the_flood_and_not_the_newcomer():
+    scheduler = Scheduler(Capacity(100, 1, 100), 1, 4, 100)
+    for index in range(5):
+        scheduler.add(Request(str(index), [1], None, Sampling(50)))
+    turn(scheduler)
+    assert scheduler.shed(4) == []
+    scheduler.add(Request("other", [1], Adapter("other", "", 1), Sampling(1)))
+    scheduler.add(Request("begun", [1], None, Sampling(1), accepted=True))
+    assert [(update.id, update.finish) for update in scheduler.shed(4)] == [
+        ("3", "full"),
+        ("4", "full"),
+    ]
+
+
+def test_planned_adapters_are_warmed_and_evicted_last_and_pinned_ones_come_back():
+    scheduler = Scheduler(Capacity(40, 1, 1000), 1, 8, 1000)
+    pinned, planned, *others = (Adapter(name, "", 10) for name in "abcde")
+    hold = Hold((pinned, planned), frozenset("a"))
+
+    def resident_after(*requests):
+        scheduler.adapters.hold(hold)
+        for request in requests:
+            scheduler.add(request)
+        for _ in range(10):
+            turn(scheduler)
+        return "".join(sorted(scheduler.stats().resident))
+
+    assert resident_after() == "ab"
+    assert resident_after(*(Request(a.digest, [1], a, Sampling(1)) for a in others)) == "abe"
+    assert resident_after(Request("long", [1] * 400, None, Sampling(1))) == "a"
+    assert resident_after(Request("all", [2] * 630, None, Sampling(1))) == ""
+    assert resident_after() == "a"

@@ -44,6 +44,14 @@ def alive(processes):
     return found
 
 
+def shadowing_folder(folder):
+    """A user's project, whose modules have the names of our packages."""
+    (folder / "lora").mkdir(parents=True)
+    for name in ("worker.py", "deploy.py", "cluster.py", "lora/__init__.py"):
+        (folder / name).write_text("raise SystemExit('a module of the user was imported')\n")
+    return folder
+
+
 class Live:
     def __init__(self, process, port, log):
         self.process, self.port, self._log = process, port, log

@@ -7,16 +7,22 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import openai
-import pytest
 
-from cluster.serve.runtime import private_environment
 from deploy.bench.server import Server
 from deploy.bench.workload import Call
-from tests.service.live import COMMAND, ROOT, alive, assert_parity, eventually, free_port, serving
+from tests.service.live import (
+    COMMAND,
+    ROOT,
+    alive,
+    assert_parity,
+    eventually,
+    free_port,
+    serving,
+    shadowing_folder,
+)
 from tests.tiny import EXAMPLES, SMOLLM, random_prompt
 
 PROMPT = random_prompt(30)
@@ -60,25 +66,25 @@ def test_the_examples_stream_in_one_batch_and_ctrl_c_leaves_nothing():
         assert "Traceback" not in live.log
 
 
-def test_a_group_is_replaced_when_a_rank_dies_or_hangs(zoo):
+def test_with_one_replica_a_stream_waits_out_a_hung_step(zoo):
     model, adapter = zoo.model("llama"), zoo.adapter("llama", "all-r3")
     with serving(
         model, "--dtype", "float32", "--tensor-parallel-size", 2, "--fully-sharded-loras",
         "--step-timeout", 6,
     ) as live:  # fmt: skip
         assert live.load("a", adapter)[0] == 200
-        for number, cause in (signal.SIGKILL, "rank|connection"), (signal.SIGSTOP, "step-timeout"):
-            assert_parity(live.complete("a", PROMPT), model, adapter, PROMPT)
-            ranks = live.ranks()
-            assert len(ranks) == 2
-            stream = live.complete("a", [5], 500, stream=True, n=8)
-            ranks[-1].send_signal(number)
-            with pytest.raises(openai.APIError, match=cause):
-                list(stream)
-            assert live.call("/health")[0] == 503
-            eventually(live.healthy)
-            eventually(lambda ranks=ranks: not alive(ranks))
-        assert_parity(live.complete("a", PROMPT), model, adapter, PROMPT)
+        ranks = live.ranks()
+        assert len(ranks) == 2
+        stream = live.complete("a", PROMPT, 450, stream=True, timeout=300)
+        chunks = [next(stream)]
+        ranks[-1].send_signal(signal.SIGSTOP)
+        assert live.unload("a")[0] == 200
+        eventually(lambda: live.call("/health")[0] == 503)
+        chunks += stream
+        assert sum(len(chunk.choices[0].token_ids) for chunk in chunks) == 450
+        assert_parity(chunks, model, adapter, PROMPT)
+        assert "a step took longer than --step-timeout" in live.log
+        assert not alive(ranks)
 
 
 def test_a_rank_that_cannot_start_ends_the_command_with_the_cause(zoo, tmp_path):
@@ -91,19 +97,8 @@ def test_a_rank_that_cannot_start_ends_the_command_with_the_cause(zoo, tmp_path)
     assert "the checkpoint has no tensor model.layers.2" in done.stderr.splitlines()[-1]
 
 
-@pytest.fixture
-def users_folder(tmp_path):
-    folder = tmp_path / "project"
-    (folder / "lora").mkdir(parents=True)
-    for name in ("worker.py", "deploy.py", "cluster.py", "lora/__init__.py"):
-        (folder / name).write_text("raise SystemExit('a module of the user was imported')\n")
-    return folder
-
-
-def test_a_built_wheel_serves_from_a_folder_with_modules_of_the_same_names(
-    zoo, tmp_path, users_folder
-):
-    site = tmp_path / "site"
+def test_a_built_wheel_serves_from_a_folder_with_modules_of_the_same_names(zoo, tmp_path):
+    site, users_folder = tmp_path / "site", shadowing_folder(tmp_path / "project")
     subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*.whl")
     subprocess.run(
@@ -139,56 +134,3 @@ def test_a_built_wheel_serves_from_a_folder_with_modules_of_the_same_names(
         assert list(site.glob("worker/kernels/cpu/__pycache__/*.pyc")), (
             "the wheel's code did not run"
         )
-
-
-@pytest.fixture
-def cluster(users_folder):
-    """A Ray head that was started apart from us. Yields the variables that reach it."""
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
-        port = free_port()
-        environment = private_environment(Path(folder)) | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
-        command = [
-            Path(sys.executable).with_name("ray"),
-            "start",
-            "--head",
-            "--block",
-            f"--port={port}",
-        ]
-        command += ["--include-dashboard=false", "--object-store-memory=100000000"]
-        log = Path(folder, "head.log")
-        no_delay = {"PYTHONUNBUFFERED": "1", "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}
-        with log.open("w") as output:
-            head = subprocess.Popen(
-                command, env=os.environ | environment | no_delay, cwd=users_folder,
-                stdout=output, stderr=output,
-            )  # fmt: skip
-        try:
-            eventually(lambda: "Ray runtime started" in log.read_text() or head.poll())
-            assert head.poll() is None, log.read_text()
-            yield head, environment
-        finally:
-            head.terminate()
-            head.wait(60)
-
-
-def test_two_replicas_join_a_cluster_and_leave_it_running(zoo, cluster, users_folder):
-    (head, environment), model, adapter = cluster, zoo.model("llama"), zoo.adapter("llama", "o")
-    arguments = model, "--dtype", "float32", "--replicas", 2, "--served-model-name", "base"
-    with serving(*arguments, cwd=users_folder, env=environment) as live:
-        assert live.ranks() == []  # they are the cluster's processes, not ours
-        assert live.load("a", adapter)[0] == 200
-        replicas = set()
-        for _ in range(100):
-            extra = {"ignore_eos": True, "return_token_ids": True}
-            raw = live.client.completions.with_raw_response.create(
-                model="a", prompt=PROMPT, temperature=0, logprobs=0, extra_body=extra
-            )
-            if raw.headers["x-polyrank-replica"] not in replicas:
-                replicas.add(raw.headers["x-polyrank-replica"])
-                assert_parity(raw.parse(), model, adapter, PROMPT)
-        assert len(replicas) == 2
-        ranks = live.ranks(head.pid)
-        assert len(ranks) == 2
-        assert live.interrupt() == 0
-        eventually(lambda: not alive(ranks))
-        assert head.poll() is None

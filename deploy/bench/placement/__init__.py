@@ -1,0 +1,1 @@
+"""Our placement against other policies: simulated at scale, and checked on two real replicas."""

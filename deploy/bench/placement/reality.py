@@ -1,0 +1,83 @@
+"""Two real replicas with a small arena, beside what the simulator predicts of them."""
+
+import asyncio
+import random
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from cluster.config import Routing
+from cluster.control.routing import ByPlacement, LeastLoaded
+from deploy.bench.placement.costs import Costs
+from deploy.bench.placement.simulator import SEATS, Cluster
+from deploy.bench.server import running_server
+from deploy.bench.workload import ADAPTERS, OUTPUT_TOKENS, PROMPT_TOKENS, Call, write_adapters
+from worker.blueprint import Blueprint
+from worker.config import EngineConfig
+from worker.messages import Adapter, Request, Sampling
+
+REPLICAS, CLIENTS = 2, 16
+WARM_UP, REQUESTS = 48, 128
+ARENA = 0.85  # of all the adapters' pages, so that one replica holds about two thirds of them
+
+
+class Outcome(NamedTuple):
+    tokens_per_second: float
+    loads: int
+
+
+def measure(model: str, costs: Costs, routing: Routing) -> Outcome:
+    blueprint = Blueprint(EngineConfig(model))
+    with tempfile.TemporaryDirectory(prefix="polyrank-bench-") as folder:
+        write_adapters(blueprint.spec, Path(folder))
+        with running_server(
+            model, "--lora-dir", folder, "--replicas", str(REPLICAS), "--routing", routing,
+            "--cache-memory", str(_pages(costs) * blueprint.page_bytes), "--host-cache-memory", "0",
+        ) as server:  # fmt: skip
+
+            def loads() -> int:
+                return sum(replica["adapter_loads"] for replica in server.replicas())
+
+            while len(server.replicas()) < REPLICAS:
+                time.sleep(1)
+            warm_up, calls = _calls()
+            asyncio.run(server.throughput(warm_up, stream=False, clients=CLIENTS))
+            before = loads()
+            rate = asyncio.run(server.throughput(calls, stream=False, clients=CLIENTS))
+            return Outcome(rate, loads() - before)
+
+
+def predict(costs: Costs, routing: Routing) -> Outcome:
+    planned, sizes = routing == "placement", costs.pages_by_rank
+    router = ByPlacement(SEATS) if planned else LeastLoaded()
+    cluster = Cluster(costs, REPLICAS, _pages(costs), router, planned)
+    adapters = {name: Adapter(name, "", sizes[n % len(sizes)]) for n, name in enumerate(ADAPTERS)}
+
+    def run(calls: list[Call]) -> Outcome:
+        left, start, loads = calls[::-1], cluster.now, cluster.loads
+
+        def ask() -> None:
+            if left:
+                name, prompt = left.pop()
+                request = Request(str(len(left)), prompt, adapters[name], Sampling(OUTPUT_TOKENS))
+                cluster.ask(request, ask)
+
+        for _ in range(CLIENTS):
+            ask()
+        cluster.run(until=lambda: not (left or cluster.dispatcher.flights))
+        return Outcome(len(calls) * OUTPUT_TOKENS / (cluster.now - start), cluster.loads - loads)
+
+    return [run(calls) for calls in _calls()][-1]
+
+
+def _pages(costs: Costs) -> int:
+    return int(ARENA * len(ADAPTERS) * sum(costs.pages_by_rank) / len(costs.pages_by_rank))
+
+
+def _calls() -> list[list[Call]]:
+    draw = random.Random(0)
+    return [
+        [Call(draw.choice(ADAPTERS), draw.choices(range(256), k=PROMPT_TOKENS)) for _ in range(n)]
+        for n in (WARM_UP, REQUESTS)
+    ]

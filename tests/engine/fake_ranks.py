@@ -1,0 +1,96 @@
+"""A model of the ranks, for simulations.
+
+It writes into each page who wrote it, and reads every page that a real kernel would. So a page
+that is given away too early, or a wrong prefix hit, shows as a wrong read.
+"""
+
+from collections import Counter
+
+from lora.directory import NO_ADAPTER
+from worker.messages import PAGE_TOKENS, Logprobs
+from worker.step import Outcome
+
+STOP = 0
+
+
+def fold(state, token):
+    return hash((state, token))
+
+
+def start_state(adapter):
+    return int(adapter.digest) if adapter else -5
+
+
+def expected_tokens(request):
+    state, tokens = start_state(request.adapter), []
+    for token in request.prompt:
+        state = fold(state, token)
+    while len(tokens) < request.sampling.max_tokens and STOP not in tokens:
+        tokens.append(state % 40)
+        state = fold(state, tokens[-1])
+    return tokens
+
+
+class FakeRanks:
+    def __init__(self):
+        self.memory, self.slots, self.seats, self.tables, self.loading = {}, {}, {}, {}, {}
+
+    def run(self, step):
+        for sources, targets in step.copies:
+            self.memory |= {
+                target: self.memory[source] for source, target in zip(sources, targets, strict=True)
+            }
+        for load in step.loads:
+            assert load.adapter.digest not in self.loading
+            self.loading[load.adapter.digest] = self.slots[load.slot] = load
+            self.memory |= dict.fromkeys(load.pages, load.adapter.digest)
+        for seating in step.seatings:
+            self.seats[seating.seat] = seating.slot, list(seating.tokens), seating.state_pages
+        assert len({edit[:2] for edit in step.page_edits}) == len(step.page_edits)
+        self.tables |= {(seat, index): page for seat, index, page in step.page_edits}
+        # As in a real layer, all of a step's KV is written before any is read.
+        states = {chunk.seat: self.write(chunk) for chunk in step.chunks}
+        outcome = Outcome()
+        for seat, start, rows, samples, scored in step.chunks:
+            for position, state in enumerate(states[seat]):
+                assert self.memory[self.tables[seat, position // PAGE_TOKENS]][position] == state
+            if samples:
+                outcome.tokens[seat] = states[seat][-1] % 40
+                self.seats[seat][1][start + rows :] = [outcome.tokens[seat]]
+            outcome.prompt_logprobs[seat] = [Logprobs(0, start + i, []) for i in range(scored)]
+        for load in [*self.loading.values(), *(self.load_of(chunk) for chunk in step.chunks)]:
+            assert not load or all(self.memory[page] == load.adapter.digest for page in load.pages)
+        return outcome
+
+    def load_of(self, chunk):
+        slot = self.seats[chunk.seat][0]
+        return None if slot == NO_ADAPTER else self.slots[slot]
+
+    def write(self, chunk):
+        load, (_, tokens, state_pages) = self.load_of(chunk), self.seats[chunk.seat]
+        assert not load or load.adapter.digest not in self.loading
+        assert len(tokens) >= chunk.start + chunk.rows
+        states = [start_state(load and load.adapter)]
+        for position, token in enumerate(tokens[: chunk.start + chunk.rows]):
+            states.append(fold(states[-1], token))
+            if position >= chunk.start:
+                page = self.tables[chunk.seat, position // PAGE_TOKENS]
+                if position % PAGE_TOKENS == 0:
+                    self.memory[page] = {}
+                self.memory[page][position] = states[-1]
+        for index, page in enumerate(state_pages):
+            assert chunk.start == 0 or self.memory[page] == (index, states[chunk.start])
+            self.memory[page] = index, states[-1]
+        return states[1:]
+
+
+def check_conservation(scheduler, seats):
+    residents = scheduler.adapters.residents.values()
+    held = Counter(page for owner in [*scheduler.running, *residents] for page in owner.pages)
+    held.update(page for sequence in scheduler.running for page in sequence.state)
+    assert scheduler.pages.users == [held[page] for page in range(scheduler.capacity.pages)]
+    assert scheduler.pages.available == scheduler.capacity.pages - len(held)
+    assert len({sequence.seat for sequence in scheduler.running}) == len(scheduler.running) <= seats
+    for resident in residents:
+        assert resident.users == sum(s.adapter is resident for s in scheduler.running)
+    assert len(residents) <= 1 or scheduler.adapters.held_pages <= 0.75 * scheduler.capacity.pages
