@@ -32,4 +32,4 @@ class ServiceConfig:
     state_grace: float
     launch: str  # the key of its start-up adapters in the catalogue
     working_dir: Path  # where adapters' relative paths start
-    accepts_changes: bool  # whether adapters may be changed over HTTP
+    on_loopback: bool  # only then may adapters be changed over HTTP

@@ -20,7 +20,7 @@ from worker.messages import Capacity
 
 logger = logging.getLogger("polyrank")
 
-THREADS = 8  # copying, hashing and waiting for the disk all run beside each other
+THREADS = 4  # copying, hashing and waiting for the disk all run beside each other
 REPORT_SECONDS = 10
 
 

@@ -70,7 +70,7 @@ class Preflight:
             state_grace=settings.state_grace,
             launch=record_launch(storage, self._sources, self._inspector, self._capacity),
             working_dir=self._working_dir,
-            accepts_changes=is_loopback(settings.host),
+            on_loopback=is_loopback(settings.host),
         )
 
     def _checked(self, named: dict[str, str]) -> dict[str, Source]:

@@ -30,7 +30,7 @@ def is_loopback(host: str) -> bool:
 def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:
     async def guard(request: Request) -> None:
         # The peer is checked too, since on a shared cluster Serve may listen where we did not ask.
-        if not (config.accepts_changes and request.client and is_loopback(request.client.host)):
+        if not (config.on_loopback and request.client and is_loopback(request.client.host)):
             message = "adapters can be changed only on a server that listens on loopback"
             raise ApiError(message, status=403)
 

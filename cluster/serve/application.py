@@ -4,6 +4,7 @@ import logging
 import re
 from typing import Any
 
+import ray
 from ray import serve
 
 from cluster.config import ServiceConfig
@@ -72,11 +73,22 @@ def start(config: ServiceConfig, host: str, port: int) -> None:
     """Return once requests are served, or raise `ValueError` with the cause."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     logging_config = COMMON["logging_config"] | {"log_level": "WARNING"}
-    serve.start(http_options={"host": host, "port": port}, logging_config=logging_config)
+    serve.start(
+        proxy_location="HeadOnly" if config.on_loopback and _is_head_here() else "EveryNode",
+        http_options={"host": host, "port": port},
+        logging_config=logging_config,
+    )
     try:
         serve.run(application(config), name=NAME)
     except RuntimeError as error:
         raise ValueError(f"the service did not start: {_cause() or error}") from error
+
+
+def _is_head_here() -> bool:
+    """Then no other node's proxy is of use, and one on this machine would share the port."""
+    here = ray.util.get_node_ip_address()
+    heads = (node for node in ray.nodes() if node["Resources"].keys() & HEAD.keys())
+    return any(head["NodeManagerAddress"] == here for head in heads)
 
 
 def _cause() -> str:
