@@ -126,13 +126,18 @@ class Catalogue:
                 verdict = self._inspector.judge(copy, capacity)
                 if pins:
                     _check_pins(verdict.fit.pages, other_pins, capacity)
-                stored = (r.folder for r in names.records.values() if r.digest == verdict.digest)
-                folder = self._store.publish(copy, verdict.digest, verdict.manifest, stored)
+                folders = {record.digest: record.folder for record in names.records.values()}
+                if old := names.records.get(name):  # loading it again mends damaged files
+                    del folders[old.digest]
+                folder = folders.get(verdict.digest) or self._store.publish(
+                    copy, verdict.digest, verdict.manifest
+                )
             return Record(verdict.digest, folder, source, int(time.time()))
 
         def decide(listing: Listing) -> Change:
-            check_free(self._visible(listing))
-            return Change(names={name: record}, pins={name: pins})
+            check_free(now := self._visible(listing))
+            ousted = {name: now.records[name].digest} if name in now.records else {}
+            return Change(names={name: record}, ousted=ousted, pins={name: pins})
 
         check_name(name, self._config.model_name)
         check_free(names := await self.names())
@@ -143,21 +148,18 @@ class Catalogue:
         return record
 
     async def unload(self, name: str) -> None:
-        await self._change(name, Change(names={name: None}, pins={name: False}))
-
-    async def pin(self, name: str, pinned: bool, capacity: Capacity) -> None:
-        if pinned:
-            record = (await self.names()).record(name)
-            pages = (await self._facts(record.digest, record.folder)).adapter.pages
-            _check_pins(pages, await self.pinned_adapters(but_for=name), capacity)
-        await self._change(name, Change(pins={name: pinned}))
-
-    async def _change(self, name: str, change: Change) -> None:
         def decide(listing: Listing) -> Change:
-            self._visible(listing).record(name)
-            return change
+            ousted = {name: self._visible(listing).record(name).digest}
+            return Change(names={name: None}, ousted=ousted, pins={name: False})
 
         await self._mirror.commit(decide)
+
+    async def pin(self, name: str, pinned: bool, capacity: Capacity) -> None:
+        record = (await self.names()).record(name)
+        if pinned:
+            pages = (await self._facts(record.digest, record.folder)).adapter.pages
+            _check_pins(pages, await self.pinned_adapters(but_for=name), capacity)
+        await self._mirror.commit(lambda _: Change(pins={name: pinned}))
 
     def _visible(self, listing: Listing) -> Names:
         records = listing.visible(self._config.launch)

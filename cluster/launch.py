@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ logger = logging.getLogger("polyrank")
 
 THREADS = 4  # copying, hashing and waiting for the disk all run beside each other
 REPORT_SECONDS = 10
+START_SECONDS = 600  # for a controller to start, and to take over the renewing of its launch
 
 
 class Source(NamedTuple):
@@ -30,14 +32,18 @@ class Source(NamedTuple):
 
 
 def record_launch(
-    storage: Storage, sources: Mapping[str, Source], inspector: Inspector, capacity: Capacity | None
+    storage: Storage,
+    sources: Mapping[str, Source],
+    inspector: Inspector,
+    capacity: Capacity | None,
+    grace: float,
 ) -> str:
     """Store the start-up adapters and name them all at once. Returns the key of that launch."""
     journal, store = Journal(storage), Store(storage)
     listing, present = journal.read(), store.folders()
     stored = [record for record in listing.records() if record.folder in present]
     by_stamp = {record.stamp: record for record in stored}
-    by_digest = {record.digest: [record.folder] for record in stored}
+    by_digest = {record.digest: record.folder for record in stored}
 
     def take_in(name: str) -> Record | str:
         source = sources[name]
@@ -46,10 +52,9 @@ def record_launch(
                 return replace(known, source=source.given)
             with store.staged(source.folder) as copy:
                 verdict = inspector.judge(copy, capacity)
-                digest, named = verdict.digest, by_digest.get(verdict.digest, [])
-                folder = store.publish(copy, digest, verdict.manifest, named)
-            by_digest[digest] = [folder]
-            return Record(digest, folder, source.given, int(time.time()), stamp)
+                if (digest := verdict.digest) not in by_digest:
+                    by_digest[digest] = store.publish(copy, digest, verdict.manifest)
+            return Record(digest, by_digest[digest], source.given, int(time.time()), stamp)
         except StateError:
             raise
         except (RefusedError, OSError) as error:
@@ -70,10 +75,26 @@ def record_launch(
         threads.shutdown(cancel_futures=True)
     if problems:
         raise ValueError("\n".join(problems))
-    # Restarts with the same adapters share a key, so the catalogue does not grow with each.
-    key = _hash(sorted((name, record.digest) for name, record in names.items()))
-    journal.commit(listing, lambda _: Change(launches={key: Launch(names, time.time())}))
-    return key
+    return _name(journal, listing, Launch(names, time.time() + max(grace, START_SECONDS)))
+
+
+def _name(journal: Journal, listing: Listing, launch: Launch) -> str:
+    """An equal launch is shared, so that restarts do not grow the catalogue. None is changed."""
+    keys, own = [], _digests(launch)
+
+    def decide(listing: Listing) -> Change:
+        shareable = {} if own.keys() & listing.names.keys() else listing.launches
+        equal = (key for key, other in shareable.items() if _digests(other) == own)
+        keys.append(key := next(equal, secrets.token_hex(8)))
+        expires = max(launch.expires, listing.launches.get(key, launch).expires)
+        return Change(launches={key: replace(launch, expires=expires)})
+
+    journal.commit(listing, decide)
+    return keys[-1]
+
+
+def _digests(launch: Launch) -> dict[str, str]:
+    return {name: record.digest for name, record in launch.names.items()}
 
 
 def refusal(name: str, error: Exception) -> str:
@@ -89,8 +110,5 @@ def _keep(records: Iterable[Record]) -> Callable[[Listing], Change]:
 def _stamp(folder: Path) -> str:
     """It changes with any write to the files, since no program can set a file's ctime."""
     stats = [(file.name, file.stat()) for file in adapter_files(folder)]
-    return _hash([(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
+    facts = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

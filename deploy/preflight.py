@@ -68,7 +68,9 @@ class Preflight:
             scale_down_delay=settings.scale_down_delay,
             state_dir=storage.location,
             state_grace=settings.state_grace,
-            launch=record_launch(storage, self._sources, self._inspector, self._capacity),
+            launch=record_launch(
+                storage, self._sources, self._inspector, self._capacity, settings.state_grace
+            ),
             working_dir=self._working_dir,
             on_loopback=is_loopback(settings.host),
         )

@@ -93,6 +93,7 @@ class Update(NamedTuple):
     prompt_logprobs: list[Logprobs] | None = None  # with the first token; from position 1 on
     cached_tokens: int = 0
     error: str = ""
+    unloadable: bool = False  # the error was in loading the adapter, which may work elsewhere
 
 
 @dataclass(frozen=True)

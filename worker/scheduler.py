@@ -64,7 +64,8 @@ class Scheduler:
             self.adapters.loaded(digest)
             return []
         users = [s for s in self.running if s.adapter is self.adapters.residents[digest]]
-        updates = [self._fail(user, f"the adapter could not be loaded: {error}") for user in users]
+        cause = f"the adapter could not be loaded: {error}"
+        updates = [self._fail(user, cause)._replace(unloadable=True) for user in users]
         self.adapters.evict(digest)
         return updates
 

@@ -90,7 +90,7 @@ async def run(
                     if choice.finished:
                         return
         except OverloadedError:
-            if not any(other.generated for other in choices):
+            if not any(other.generated or other.finished for other in choices):
                 raise
             await follow(choice, replace(request, accepted=True))  # it is too late for a 429
 

@@ -1,8 +1,8 @@
 """An ingress's part: it sees each request to its one end, whatever becomes of the replicas.
 
 A request that was in a crash, or has been through two losses, may be their cause. Such a suspect
-never goes to the last replica, and a replica gets one at a time. If that replica is lost before
-the suspect has made a token, the suspect is given up, and the others were only bystanders.
+is tried with no other suspect beside it, and only while some replica has none. If its replica is
+lost before it has made a token, it is given up, and the others were only bystanders.
 """
 
 from dataclasses import dataclass, field, replace
@@ -15,6 +15,7 @@ from cluster.engines import OverloadedError, Progress, UnavailableError
 from worker.messages import Abort, Request, Update
 
 MOST_LOSSES = 5
+MOST_REFUSALS = 3  # by replicas that are full, or cannot load the adapter
 
 Message = list[Update] | Status | Failure
 
@@ -47,6 +48,7 @@ class Flight:
     refused_by: set[str] = field(default_factory=set)
     losses: int = 0
     suspect: bool = False
+    spares: int = 0  # replicas that a suspect must leave alone
     waited_s: float = 0
     cause: str = "no replica is ready"
 
@@ -135,30 +137,30 @@ class Dispatcher:
         return True
 
     def _candidates(self, flight: Flight) -> list[Peer]:
-        peers = self.ready
+        peers = [peer for peer in self.ready if peer.member.id not in flight.refused_by]
         if flight.suspect:
-            spare = len(peers) >= min(2, self._limits.replicas)
-            return [peer for peer in peers if spare and peer not in self._on_trial]
+            free = [peer for peer in peers if peer not in self._on_trial]
+            return free if len(free) > flight.spares else []
         if flight.refused_by:
             return [
                 peer
                 for peer in peers
-                if peer.member.id not in flight.refused_by
-                and peer.status
-                and peer.status.stats.waiting < self._limits.queue
+                if peer.status and peer.status.stats.waiting < self._limits.queue
             ]
         homes = (self.peers.get(name) for name in self.homes.get(flight.request.digest or "", ()))
         return peers + [p for p in homes if p and p.status and p.status.state == "leaving"]
 
     def _advance(self, flight: Flight, peer: Peer, update: Update) -> None:
-        if update.finish == "full":
+        if update.finish == "full" or update.unloadable:
             self._ground(flight)
             flight.refused_by.add(peer.member.id)
-            if not self._send(flight):
+            if len(flight.refused_by) < MOST_REFUSALS and self._send(flight):
+                return
+            if update.finish == "full":
                 self._end(flight, OverloadedError(self._limits.queue))
-            return
+                return
         flight.output.append(update.token)
-        if digest := flight.request.digest:
+        if not update.error and (digest := flight.request.digest):
             peer.resident.add(digest)  # sooner than its status would say so
         self._wires.deliver(flight.request.id, Progress(peer.member.id, update))
         was_on_trial = self._leave_trial(flight)
@@ -176,6 +178,7 @@ class Dispatcher:
             flight.losses += 1
             flight.refused_by.clear()
             flight.cause = f"its replica was lost ({failure.cause})"
+            flight.spares = 1 if self.ready or self._limits.replicas > 1 else flight.spares
             flight.suspect |= failure.crashed or flight.losses > 1
             if flight is culprit or flight.losses == MOST_LOSSES:
                 given_up = f"{flight.cause} after {flight.losses - 1} others, so it is given up"

@@ -49,7 +49,7 @@ class Failure:
     """A replica's last word to an ingress."""
 
     cause: str
-    crashed: bool = False  # by an exception in a step, which a request may have caused
+    crashed: bool = False  # by an exception or a hang in a step, which a request may have caused
 
 
 @dataclass

@@ -8,6 +8,7 @@ import ray
 from ray import serve
 
 from cluster.config import ServiceConfig
+from cluster.control.messages import SILENCE_S
 from cluster.control.scaling import by_pressure
 from cluster.serve.controller import Controller
 from cluster.serve.group import TOKEN_CPU, bundles
@@ -79,9 +80,10 @@ def start(config: ServiceConfig, host: str, port: int) -> None:
         logging_config=logging_config,
     )
     try:
-        serve.run(application(config), name=NAME)
+        ingresses = serve.run(application(config), name=NAME)
     except RuntimeError as error:
         raise ValueError(f"the service did not start: {_cause() or error}") from error
+    ingresses.broadcast("linked", config.replicas.least, SILENCE_S).results()
 
 
 def _is_head_here() -> bool:

@@ -11,6 +11,9 @@ from cluster.config import ServiceConfig
 from cluster.control.messages import ROUND_S
 from cluster.fleet import Fleet
 from cluster.serve.controller import ask
+from worker.messages import Adapter
+
+POLL_S = 0.05
 
 
 class Ingress:
@@ -22,9 +25,13 @@ class Ingress:
         self._app = create_app(config, self._fleet, self._catalogue)
         self._follower = asyncio.create_task(self._follow(controller))
         # Beside running replicas, a new ingress should know them before Serve sends it requests.
-        for _ in range(10):
-            if not self._fleet.ready:
-                await asyncio.sleep(ROUND_S / 10)
+        await self.linked(1, ROUND_S)
+
+    async def linked(self, replicas: int, seconds: float) -> None:
+        """Return once so many replicas are ready, or the time is up."""
+        for _ in range(round(seconds / POLL_S)):
+            if len(self._fleet.dispatcher.ready) < replicas:
+                await asyncio.sleep(POLL_S)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -35,7 +42,7 @@ class Ingress:
 
     async def _follow(self, controller: Any) -> None:
         fleet, pinned = self._fleet, asyncio.create_task(self._catalogue.pinned_adapters())
-        known = await pinned
+        known: list[Adapter] = []
         while True:
             if pinned.done():  # a slow state dir must not keep us from learning of replicas
                 known = pinned.result()

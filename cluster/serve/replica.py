@@ -17,7 +17,7 @@ from cluster.control.messages import ROUND_S, STATUS_S, Failure, Member
 from cluster.control.scaling import pressure
 from cluster.gateway import Gateway
 from cluster.serve.controller import ask
-from cluster.serve.group import Group
+from cluster.serve.group import FROZEN_S, Group
 from worker.messages import Ping
 
 logger = logging.getLogger("polyrank")
@@ -74,24 +74,34 @@ class Replica:
         await self._gateway.serve(ingress)
 
     async def _watch(self, controller: Any) -> None:
-        chores = [self._gateway.carry_updates(), self._beat(controller)]
-        alarms = [self._group.ended(), self._group.frozen(), self._report()]
-        running, watching = list(map(asyncio.create_task, chores)), map(asyncio.create_task, alarms)
-        rung, silent = await asyncio.wait(list(watching), return_when=asyncio.FIRST_COMPLETED)
-        self._gateway.fail(failure := rung.pop().result())
+        """Each duty goes on until it finds that the replica is lost."""
+        duties = (
+            self._group.ended(), self._group.frozen(), self._report(), self._carry(),
+            self._beat(controller),
+        )  # fmt: skip
+        tasks = list(map(asyncio.create_task, duties))
+        ended = (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0].pop()
+        error = ended.exception()
+        self._gateway.fail(failure := Failure(repr(error)) if error else ended.result())
         logger.warning("Replica %s is lost: %s", self._gateway.relay.member.id, failure.cause)
         self._group.kill()
-        for task in [*running, *silent]:
+        for task in tasks:
             task.cancel()
+
+    async def _carry(self) -> Failure:
+        await self._gateway.carry_updates()
+        return await self._group.ended()
 
     async def _report(self) -> Failure:
         timeout = self._config.step_timeout
         while self._gateway.unanswered * STATUS_S <= timeout:
             self._gateway.report()
             await asyncio.sleep(STATUS_S)
-        return Failure(f"a step took longer than --step-timeout, {timeout:g} s")
+        # Had a rank been frozen we would know by now, so it may be a request that hangs them.
+        crashed = timeout > FROZEN_S
+        return Failure(f"a step took longer than --step-timeout, {timeout:g} s", crashed)
 
-    async def _beat(self, controller: Any) -> None:
+    async def _beat(self, controller: Any) -> Failure:
         relay = self._gateway.relay
         while True:
             if orders := await ask(controller.heartbeat, relay.heartbeat()):

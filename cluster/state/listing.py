@@ -22,10 +22,10 @@ class Record:
 
 @dataclass(frozen=True)
 class Launch:
-    """The start-up adapters of some clusters. Others on the same state dir do not see them."""
+    """The start-up adapters of some clusters, which hide stored ones and which no others see."""
 
     names: dict[str, Record]
-    renewed: float  # when a controller last said that it serves them
+    expires: float  # unless a controller renews it
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Change:
     """`None` removes a key."""
 
     names: Mapping[str, Record | None] = field(default_factory=dict)
+    ousted: Mapping[str, str] = field(default_factory=dict)  # start-up adapters' digests by name
     pins: Mapping[str, bool] = field(default_factory=dict)
     launches: Mapping[str, Launch | None] = field(default_factory=dict)
     renewals: Mapping[str, float] = field(default_factory=dict)
@@ -52,7 +53,8 @@ class Listing:
 
     def visible(self, launch: str) -> dict[str, Record]:
         own = self.launches.get(launch)
-        return (own.names if own else {}) | self.names
+        names = own.names if own else {}
+        return names | self.names | names  # they come first, and win
 
     def records(self) -> Iterator[Record]:
         yield from self.names.values()
@@ -65,8 +67,8 @@ class Listing:
         replaced = {n: self.names[n] for new in starting for n in new.names if n in self.names}
         launches = {
             key: Launch(
-                _merged(launch.names | replaced, dict.fromkeys(change.names)),
-                change.renewals.get(key, launch.renewed),
+                _without(launch.names | replaced | launch.names, change.ousted),
+                max(launch.expires, change.renewals.get(key, 0)),
             )
             for key, launch in self.launches.items()
         }
@@ -82,6 +84,12 @@ class Listing:
             unnamed=_merged(self.unnamed, {**change.unnamed, **in_use_again}),
             tickets=(*self.tickets, change.ticket)[-REMEMBERED_TICKETS:],
         )
+
+
+def _without(names: dict[str, Record], ousted: Mapping[str, str]) -> dict[str, Record]:
+    """Another cluster's adapter of the same name stays, unless it is the very same adapter."""
+    same = [name for name in ousted if name in names and names[name].digest == ousted[name]]
+    return _merged(names, dict.fromkeys(same))
 
 
 def _merged(old: dict[str, Value], edits: Mapping[str, Value | None]) -> dict[str, Value]:

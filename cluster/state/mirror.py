@@ -34,10 +34,10 @@ class Mirror:
         asked = time.monotonic()
         if asked - self._read_at > self._lease / 2:
             self._refresh()  # early, so that under steady load no request waits
-        while asked - self._read_at > self._lease and not self._failing:
+        while asked - self._read_at > self._lease:
             reading = self._refresh()
             await asyncio.wait([reading], timeout=self._patient_until - time.monotonic())
-            if not reading.done():
+            if self._failing or not reading.done():
                 break
         return self._listing
 
@@ -48,7 +48,7 @@ class Mirror:
 
     def _refresh(self) -> asyncio.Task[None]:
         if self._reading is None or self._reading.done():
-            self._patient_until = time.monotonic() + PATIENCE_S
+            self._patient_until = time.monotonic() + PATIENCE_S / (10 if self._failing else 1)
             self._reading = asyncio.create_task(self._read())
         return self._reading
 

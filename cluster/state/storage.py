@@ -163,7 +163,7 @@ def _reported(location: str, *expected: type[OSError]) -> Iterator[None]:
     except Exception as error:  # each cloud's client has exceptions of its own
         if isinstance(error, (StateError, *expected)):
             raise
-        raise StateError(f"the state dir {location} cannot be used: {error}") from error
+        raise StateError(f"the --state-dir {location} cannot be used: {error}") from error
 
 
 def _make_folder(folder: Path) -> None:

@@ -1,6 +1,6 @@
 """Private copies of adapters, so that their sources may change or vanish."""
 
-import os
+import errno
 import re
 import secrets
 import shutil
@@ -41,17 +41,18 @@ class Store:
         """A copy to judge, which no trainer can rewrite meanwhile."""
         files = adapter_files(source)
         with self._storage.staging(FILES) as folder:
-            for file in files:
-                shutil.copyfile(file, Path(folder, file.name))
-            yield Path(folder)
+            try:
+                for file in files:
+                    shutil.copyfile(file, Path(folder, file.name))
+                yield Path(folder)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):  # which is not the source's fault
+                    raise StateError(f"there is no room for a copy in {folder}") from error
+                raise
 
-    def publish(self, staged: Path, digest: str, manifest: Manifest, named: Iterable[str]) -> str:
-        """Its folder: one of those `named` with this digest if that is whole, or else a new one."""
-        (staged / MANIFEST).write_text(manifest.model_dump_json())
-        for folder in named:
-            if self._storage.children(f"{FILES}/{folder}") >= set(os.listdir(staged)):
-                return folder
+    def publish(self, staged: Path, digest: str, manifest: Manifest) -> str:
         folder = f"{digest}-{secrets.token_hex(4)}"
+        (staged / MANIFEST).write_text(manifest.model_dump_json())
         self._storage.publish(staged, f"{FILES}/{folder}")
         return folder
 

@@ -25,15 +25,15 @@ class Sweeper:
         self._store.remove(folder for folder, since in unnamed if now - since > self._grace)
 
     def _review(self, listing: Listing, folders: set[str], now: float, in_use: Set[str]) -> Change:
-        ages = {key: now - launch.renewed for key, launch in listing.launches.items()}
-        own_age = ages.pop(self._launch, 0)
+        left = {key: launch.expires - now for key, launch in listing.launches.items()}
+        own_left = left.pop(self._launch, self._grace)
         # If we have not run for a while, neither may they have: the machine was suspended.
-        awake = own_age < self._grace / 2
+        awake = own_left > self._grace / 2
         loose = folders - {record.folder for record in listing.records()}
         loose = {folder for folder in loose if folder.partition("-")[0] not in in_use}
         return Change(
-            renewals={self._launch: now} if own_age > self._grace / 4 else {},
-            launches={key: None for key, age in ages.items() if awake and age > self._grace},
+            renewals={self._launch: now + self._grace} if own_left < 0.75 * self._grace else {},
+            launches={key: None for key, seconds in left.items() if awake and seconds < 0},
             unnamed=dict.fromkeys(sorted(loose - listing.unnamed.keys()), now)
             | dict.fromkeys(sorted(listing.unnamed.keys() - loose)),
         )

@@ -20,8 +20,8 @@ def stats(running=0, waiting=0, kv_pages=0, resident=""):
 
 
 class Ingress:
-    def __init__(self, *names, homes=None):
-        self.dispatcher = Dispatcher(self, ByPlacement(256), Limits(4, 5, len(names)))
+    def __init__(self, *names, homes=None, least=1):
+        self.dispatcher = Dispatcher(self, ByPlacement(256), Limits(4, 5, least))
         self.sent, self.news, self.homes = {}, {}, homes or {}
         self.join(*names)
 
@@ -103,8 +103,20 @@ def test_with_no_replica_the_wait_and_the_queue_are_bounded():
     ]
 
 
-def test_a_poisonous_request_spares_the_last_replica_and_its_bystanders():
-    ingress = Ingress(*"xy", homes={"a": ("x",)})
+def test_an_adapter_that_one_replica_cannot_load_is_tried_on_another():
+    ingress = Ingress(*"xy")
+    name = ingress.ask()
+    for replica in "xy":
+        assert name not in ingress.news
+        failed = Update(ingress.sent[name][1].id, finish="error", error="no", unloadable=True)
+        ingress.dispatcher.receive(replica, [failed])
+    assert ingress.news[name].update.error == "no"
+
+
+@pytest.mark.parametrize("least", [1, 2])
+def test_a_poisonous_request_spares_the_last_replica_and_its_bystanders(least):
+    ingress = Ingress(*"xy", least=least)
+    ingress.status("x", resident="a")
     bystander, poison = ingress.ask(), ingress.ask()
     ingress.answer(bystander)
     ingress.dispatcher.receive("x", Failure("an exception", crashed=True))
@@ -113,10 +125,11 @@ def test_a_poisonous_request_spares_the_last_replica_and_its_bystanders():
 
     ingress.join("x2")
     assert ingress.sent[bystander][1].output == (7,)
-    assert ingress.where(poison) != ingress.answer(bystander)
+    assert ingress.where(poison) is None  # one replica is left without a suspect
+    ingress.answer(bystander)
     ingress.dispatcher.receive(ingress.where(poison), Failure("an exception", crashed=True))
     assert "given up" in str(ingress.news[poison])
-    assert ingress.where(bystander)
+    assert bystander in ingress.dispatcher.flights
 
 
 @pytest.mark.parametrize(

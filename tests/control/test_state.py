@@ -140,7 +140,9 @@ class Shared:
         return record(number)
 
     def launch(self, key, **names):
-        self.commit(launches={key: Launch({n: self.put(i) for n, i in names.items()}, self.now)})
+        self.commit(
+            launches={key: Launch({n: self.put(i) for n, i in names.items()}, self.now + GRACE)}
+        )
         return Sweeper(self.journal, self.store, key, GRACE)
 
     def run(self, seconds, *sweepers, in_use=()):
@@ -177,7 +179,8 @@ def test_files_outlive_their_name_and_their_last_request_by_the_grace_period():
     sweeper = shared.launch("only", a=1, b=2)
     shared.disk.files["files/notes.txt"] = b"someone's own"
     shared.put(3)  # of a writer that crashed before it could name it
-    shared.commit(names={"a": None, "b": shared.put(4)})
+    ousted = {"a": record(1).digest, "b": record(2).digest}
+    shared.commit(names={"a": None, "b": shared.put(4)}, ousted=ousted)
     shared.run(GRACE, sweeper, in_use=[1])
     assert shared.stored() == {1, 2, 3, 4}
     shared.run(3 * GRACE, sweeper, in_use=[1])
@@ -195,3 +198,11 @@ def test_a_suspended_machine_loses_no_servers_adapters():
     shared.now += 50 * GRACE
     shared.run(3 * GRACE, *sweepers)
     assert (shared.served("one"), shared.served("two")) == ({"a": 1}, {"a": 2})
+
+
+def test_a_short_grace_does_not_end_another_clusters_launch():
+    shared = Shared()
+    patient = shared.launch("patient", a=1)
+    shared.launch("hasty")
+    shared.run(3 * GRACE, patient, Sweeper(shared.journal, shared.store, "hasty", GRACE / 4))
+    assert shared.served("patient") == {"a": 1}

@@ -11,6 +11,7 @@ import s3fs
 from safetensors.torch import load_file, save_file
 
 from cluster.inspection import Inspector
+from cluster.state.mirror import FOLDER_LEASE_S
 from cluster.state.storage import StateError, local_copy
 from lora.files import checked_digest
 from lora.folder import CONFIG, WEIGHTS, adapter_files
@@ -140,6 +141,34 @@ def test_start_up_adapters_replace_stored_ones_and_go_when_no_longer_named(
     assert names(application(model, lora_modules=[f"e={versions[0]}"])) == ["e", "b", "d"]
 
 
+def test_another_servers_start_and_start_up_adapters_undo_nothing(application, model, versions):
+    modules = [f"x={versions[0]}", f"y={versions[0]}"]
+    running = application(model, lora_modules=modules)
+    unrelated = application(model, lora_modules=[f"x={versions[2]}", f"y={versions[2]}"])
+    upload(running, "x", versions[1])
+    running.delete("/v1/adapters/y")
+    again = application(model, lora_modules=modules)
+    application(model)
+    time.sleep(FOLDER_LEASE_S)
+    digests = [checked_digest(version) for version in versions]
+    assert [served(running, name) for name in "xy"] == [digests[1], 404]
+    assert [served(again, name) for name in "xy"] == [digests[0]] * 2
+    assert [served(unrelated, name) for name in "xy"] == [digests[2]] * 2
+    assert application(model, lora_modules=modules).config.launch == again.config.launch
+
+
+def test_a_failed_read_leaves_no_stale_answer_behind(application, model, versions, tmp_path):
+    one, other = (application(model, state_dir=str(tmp_path / "state")) for _ in range(2))
+    upload(one, "a", versions[0])
+    assert served(other, "a") == checked_digest(versions[0])
+    (tmp_path / "state").rename(tmp_path / "away")
+    time.sleep(FOLDER_LEASE_S)
+    assert served(other, "a") == checked_digest(versions[0])
+    (tmp_path / "away").rename(tmp_path / "state")
+    upload(one, "a", versions[1])
+    assert served(other, "a") == checked_digest(versions[1])
+
+
 def test_a_restart_reads_only_the_start_up_adapters_that_changed(
     application, model, versions, tmp_path, monkeypatch, state_home
 ):
@@ -250,7 +279,7 @@ def test_loading_again_mends_an_adapter_whose_files_were_lost(
     application, model, versions, tmp_path
 ):
     upload(application(model, state_dir=str(tmp_path)), "a", versions[0])
-    next(tmp_path.glob(f"files/*/{CONFIG}")).unlink()
+    next(tmp_path.glob("files/*/manifest.json")).write_text("{")
     client = application(model, state_dir=str(tmp_path))
     assert served(client, "a") == 503
     upload(client, "a", versions[0])

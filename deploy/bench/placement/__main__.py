@@ -43,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m deploy.bench.placement")
     parser.add_argument("job", choices=["fit", "simulate", "check"])
     parser.add_argument("--costs", type=Path, default=FITTED, help="the file that `fit` writes")
-    parser.add_argument("--p99", type=float, default=40, help="the bound on latency, in seconds")
+    parser.add_argument("--p99", type=float, default=20, help="the bound on latency, in seconds")
     parser.add_argument("--zipf", type=float, default=scale.Scenario.zipf, help="its exponent")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")

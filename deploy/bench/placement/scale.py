@@ -51,9 +51,9 @@ class Policy(NamedTuple):
 def policies() -> Iterator[Policy]:
     yield Policy(OURS, "", partial(ByPlacement, SEATS))
     yield Policy("Least loaded", "", LeastLoaded)
-    for factor in 1.25, 1.1, 1.05, 1.0, 1.5, 2:
+    for factor in 1.1, 1.05, 1.15, 1.25, 1.5, 2:
         yield Policy("Bounded-load hashing", f"factor {factor}", partial(BoundedHashing, factor))
-    for most in 16, 12, 20, 10, 24, 8, 28, 6, 32, 5, 40, 4, 48, 64:
+    for most in 24, 20, 28, 22, 26, 16, 32, 12, 40, 8, 48, 64:
         yield Policy("Sticky LRU", f"{most} ongoing", partial(StickyLru, most))
 
 
@@ -74,8 +74,10 @@ def highest_rate(scenario: Scenario, policy: Policy, least: float | None) -> Out
     best = simulate(scenario, policy, least or high / 20)
     if best.p99_s > scenario.p99_s:
         return None
+    stride = 0.02 * least if least else high  # another tuning is seldom much better
     while high > best.rate * PRECISION:
-        outcome = simulate(scenario, policy, (best.rate + high) / 2)
+        outcome = simulate(scenario, policy, min(best.rate + stride, (best.rate + high) / 2))
+        stride *= 2
         if outcome.p99_s > scenario.p99_s:
             high = outcome.rate
         else:
