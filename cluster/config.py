@@ -1,5 +1,6 @@
 """What a service is asked to be."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -17,6 +18,22 @@ class Span(NamedTuple):
         return str(self.least) if self.least == self.most else f"{self.least}:{self.most}"
 
 
+def key_digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
+
+
+@dataclass(frozen=True)
+class Access:
+    """Keys are held as digests, or empty if unset, since Ray stores and shows what it is given."""
+
+    on_loopback: bool
+    api_key: bytes
+    admin_key: bytes
+    adapter_root: Path | None
+    max_body_bytes: int
+    max_upload_bytes: int
+
+
 @dataclass(frozen=True)
 class ServiceConfig:
     engine: EngineConfig
@@ -32,4 +49,4 @@ class ServiceConfig:
     state_grace: float
     launch: str  # the key of its start-up adapters in the catalogue
     working_dir: Path  # where adapters' relative paths start
-    on_loopback: bool  # only then may adapters be changed over HTTP
+    access: Access

@@ -66,10 +66,11 @@ def _bench(**flags: Any) -> None:
     bench(**flags)
 
 
-def _remote(action: str, **flags: Any) -> int | None:
+def _remote(action: str, url: str, key: str | None = None, **flags: Any) -> int | None:
     from deploy import remote
 
-    status: int | None = getattr(remote, action)(**flags)
+    key = key or os.environ.get("POLYRANK_ADMIN_KEY") or os.environ.get("POLYRANK_API_KEY")
+    status: int | None = getattr(remote, action)(remote.Server(url, key), **flags)
     return status
 
 
@@ -126,6 +127,10 @@ def _add_remote_commands(commands: Any) -> None:
         parser = parent.add_parser(name, help=job, description=job, allow_abbrev=False)
         parser.set_defaults(run=_remote, **defaults)
         parser.add_argument("--url", default=argparse.SUPPRESS, help=url_help)
+        parser.add_argument(
+            "--api-key", "--admin-key", dest="key", default=argparse.SUPPRESS,
+            help="by default POLYRANK_ADMIN_KEY, or POLYRANK_API_KEY",
+        )  # fmt: skip
         return parser
 
     url = os.environ.get("POLYRANK_URL") or DEFAULT_URL

@@ -5,8 +5,8 @@ import os
 from dataclasses import fields
 from pathlib import Path
 
-from cluster.api.adapters import is_loopback
-from cluster.config import ServiceConfig
+from cluster.api.access import is_loopback
+from cluster.config import Access, ServiceConfig, key_digest
 from cluster.inspection import Inspector, check_name
 from cluster.launch import Source, record_launch, refusal
 from cluster.sources import locate_adapter
@@ -42,6 +42,7 @@ class Preflight:
         self._model_name = settings.served_model_name or settings.model
         template = settings.chat_template
         self._template = template.expanduser().read_text("utf-8-sig") if template else None
+        self._access = _access(settings)
         named = _named_adapters(settings)
         logger.info("Checking %s and %d adapters", settings.model, len(named))
         self._blueprint = Blueprint(self.engine)
@@ -72,7 +73,7 @@ class Preflight:
                 storage, self._sources, self._inspector, self._capacity, settings.state_grace
             ),
             working_dir=self._working_dir,
-            on_loopback=is_loopback(settings.host),
+            access=self._access,
         )
 
     def _checked(self, named: dict[str, str]) -> dict[str, Source]:
@@ -92,6 +93,20 @@ class Preflight:
         if problems:
             raise ValueError("\n".join(problems))
         return sources
+
+
+def _access(settings: Settings) -> Access:
+    root = settings.adapter_root and settings.adapter_root.expanduser().absolute()
+    api_key, admin_key = (
+        key_digest(key.get_secret_value().encode()) if key else b""
+        for key in (settings.api_key, settings.admin_key)
+    )
+    on_loopback = is_loopback(settings.host)
+    if not (on_loopback or api_key):
+        logger.warning("Without --api-key, anyone who reaches %s can ask", settings.host)
+    return Access(
+        on_loopback, api_key, admin_key, root, settings.max_body_size, settings.max_upload_size
+    )
 
 
 def _state_dir(given: str | None, identity: str) -> str:

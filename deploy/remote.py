@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import aiohttp
@@ -18,7 +18,12 @@ Json = dict[str, Any]
 CONNECT_TIMEOUT_S = 10
 
 
-def add(url: str, name: str, source: str, replace: bool, pin: bool) -> None:
+class Server(NamedTuple):
+    url: str
+    key: str | None
+
+
+def add(server: Server, name: str, source: str, replace: bool, pin: bool) -> None:
     """A folder here is uploaded. Anything else is for the server to find."""
     folder, query = Path(source).expanduser(), {"replace": str(replace)}
     query |= {"pinned": "true"} if pin else {}
@@ -28,22 +33,22 @@ def add(url: str, name: str, source: str, replace: bool, pin: bool) -> None:
             body = {
                 "data": {f.name: opened.enter_context(f.open("rb")) for f in adapter_files(folder)}
             }
-        card = _call("PUT", url, "adapters", name, params=query, **body)
+        card = _call("PUT", server, "adapters", name, params=query, **body)
     print(f"{name} is served, with digest {card['digest']}")
 
 
-def remove(url: str, name: str) -> None:
-    _call("DELETE", url, "adapters", name)
+def remove(server: Server, name: str) -> None:
+    _call("DELETE", server, "adapters", name)
     print(f"{name} is removed")
 
 
-def pin(url: str, name: str, pinned: bool) -> None:
-    _call("PATCH", url, "adapters", name, json={"pinned": pinned})
+def pin(server: Server, name: str, pinned: bool) -> None:
+    _call("PATCH", server, "adapters", name, json={"pinned": pinned})
     print(f"{name} is {'pinned' if pinned else 'not pinned'}")
 
 
-def list_adapters(url: str, as_json: bool) -> None:
-    cards = _call("GET", url, "adapters")["data"]
+def list_adapters(server: Server, as_json: bool) -> None:
+    cards = _call("GET", server, "adapters")["data"]
     rows = (
         (c["name"], c["digest"][:12], "yes" * c["pinned"], ",".join(c["replicas"]), c["source"])
         for c in cards
@@ -52,9 +57,9 @@ def list_adapters(url: str, as_json: bool) -> None:
     print(json.dumps(cards, indent=2) if as_json else _table(heads, rows))
 
 
-def status(url: str, as_json: bool) -> int:
+def status(server: Server, as_json: bool) -> int:
     """The exit status is 1 unless a replica is ready."""
-    cluster = _call("GET", url, "cluster")
+    cluster = _call("GET", server, "cluster")
     print(json.dumps(cluster, indent=2) if as_json else _summary(cluster))
     return 0 if any(replica["state"] == "ready" for replica in cluster["replicas"]) else 1
 
@@ -86,8 +91,10 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _call(method: str, url: str, route: str, name: str | None = None, **options: Any) -> Json:
+def _call(method: str, server: Server, route: str, name: str | None = None, **options: Any) -> Json:
     """Raises `ValueError` with the server's own message."""
+    url, key = server
+    options["headers"] = {"Authorization": f"Bearer {key.strip()}"} if key else {}
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     path = route if name is None else f"{route}/{quote(name, safe='')}"
     target = URL(f"{URL(base)}/v1/{path}", encoded=True)  # so that a name such as ".." stays one

@@ -3,7 +3,7 @@
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import (
     ByteSize,
@@ -12,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SecretStr,
     field_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -34,9 +35,19 @@ class Settings(BaseSettings):
     served_model_name: str | None = None
     """The base model's name in the API. By default, MODEL as given."""
     host: str = "127.0.0.1"
-    """Where to listen. Except on loopback, adapters cannot be changed over HTTP."""
+    """Where to listen. Except on loopback, changing adapters over HTTP needs --admin-key."""
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     """The HTTP port."""
+    api_key: SecretStr | None = None
+    """The bearer key for asking, and for all that shows adapters' names."""
+    admin_key: SecretStr | None = None
+    """The bearer key for changing adapters. It also does all that --api-key does."""
+    adapter_root: Path | None = None
+    """The folder in which paths that are sent over HTTP must lie."""
+    max_body_size: Annotated[ByteSize, Field(gt=0)] = cast(ByteSize, "64MiB")
+    """The largest request body."""
+    max_upload_size: Annotated[ByteSize, Field(gt=0)] = cast(ByteSize, "8GiB")
+    """The largest upload of an adapter."""
     address: str | None = None
     """A Ray cluster to join. By default RAY_ADDRESS, or else a private Ray is started."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -90,6 +101,16 @@ class Settings(BaseSettings):
             if 1 <= span.least <= span.most:
                 return span
         raise ValueError("it takes N, or MIN:MAX with 1 <= MIN <= MAX")
+
+    @field_validator("api_key", "admin_key")
+    @classmethod
+    def _trim_key(cls, key: SecretStr | None) -> SecretStr | None:
+        """A key from a file often ends in a newline, which no header can carry."""
+        if key is None:
+            return None
+        if not re.fullmatch(r"[!-~]+", trimmed := key.get_secret_value().strip()):
+            raise ValueError("a key must be visible ASCII characters, with no spaces")
+        return SecretStr(trimmed)
 
     @field_validator("lora_modules", mode="before")
     @classmethod

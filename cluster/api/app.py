@@ -2,6 +2,7 @@
 
 from fastapi import FastAPI
 
+from cluster.api.access import Guard
 from cluster.api.adapters import adapter_routes
 from cluster.api.errors import report_errors
 from cluster.api.generation import generation_routes
@@ -15,6 +16,7 @@ from cluster.engines import Engines
 def create_app(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> FastAPI:
     app = FastAPI(title="Polyrank", openapi_url=None)
     report_errors(app)
+    app.add_middleware(Guard, access=config.access)
     app.include_router(generation_routes(engines, catalogue))
     for routes in model_routes, adapter_routes, status_routes:
         app.include_router(routes(config, engines, catalogue))

@@ -45,11 +45,16 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def error_response(error: Exception) -> Response:
+    status, body = describe(error)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    headers |= {"Retry-After": str(RETRY_AFTER_S)} if status == 429 else {}
+    return Response(json.dumps(body), status, headers, media_type="application/json")
+
+
 def report_errors(app: FastAPI) -> None:
     async def respond(_: Request, error: Exception) -> Response:
-        status, body = describe(error)
-        headers = {"Retry-After": str(RETRY_AFTER_S)} if status == 429 else None
-        return Response(json.dumps(body), status, headers, media_type="application/json")
+        return error_response(error)
 
     for kind in (
         ApiError, RefusedError, UnknownModelError, UnavailableError, StateError, HTTPException,

@@ -3,9 +3,8 @@
 import asyncio
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from fastapi import Request
@@ -14,30 +13,31 @@ from starlette.datastructures import FormData, UploadFile
 
 from cluster.api.errors import ApiError
 from cluster.api.schema import SourceBody
-from cluster.sources import locate_adapter
 from lora.folder import CONFIG, PICKLED_WEIGHTS, TEXT_FILES, WEIGHTS
 
 KEPT = {CONFIG, WEIGHTS, PICKLED_WEIGHTS, *TEXT_FILES}
 UPLOADED = "upload"  # in place of a source
 
 
+def is_upload(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
+
+
 @asynccontextmanager
-async def sent_adapter(
-    request: Request, working_dir: Path
-) -> AsyncIterator[tuple[str, Callable[[], Path]]]:
-    """Its source, for people to read, and a call that gives its folder."""
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+async def sent_adapter(request: Request) -> AsyncIterator[tuple[str, str | None]]:
+    """Its source, and the folder that holds it if it was uploaded."""
+    if not is_upload(request):
         try:
             source = SourceBody.model_validate_json(await request.body()).source
         except ValidationError as error:
             message = 'send the files as multipart/form-data, or JSON as {"source": PATH}'
             raise ApiError(message, "source") from error
-        yield source, partial(locate_adapter, source, working_dir)
+        yield source, None
         return
     with tempfile.TemporaryDirectory(prefix="polyrank-") as folder:
         async with request.form() as form:
             await asyncio.to_thread(_save, _files(form), Path(folder))
-        yield UPLOADED, partial(Path, folder)
+        yield UPLOADED, folder
 
 
 def _files(form: FormData) -> dict[str, UploadFile]:

@@ -75,7 +75,7 @@ def start(config: ServiceConfig, host: str, port: int) -> None:
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     logging_config = COMMON["logging_config"] | {"log_level": "WARNING"}
     serve.start(
-        proxy_location="HeadOnly" if config.on_loopback and _is_head_here() else "EveryNode",
+        proxy_location="HeadOnly" if config.access.on_loopback and _is_head_here() else "EveryNode",
         http_options={"host": host, "port": port},
         logging_config=logging_config,
     )

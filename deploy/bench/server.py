@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -83,9 +84,12 @@ def running_server(*arguments: str) -> Iterator[Server]:
         port = placeholder.getsockname()[1]
     command = [sys.executable, "-P", "-m", "polyrank", "serve", *arguments]
     command += ["--address", "local", "--host", HOST, "--port", str(port)]
+    keyless = os.environ | {"POLYRANK_API_KEY": ""}
     with (
         tempfile.TemporaryDirectory(prefix="polyrank-bench-") as state,
-        subprocess.Popen([*command, "--state-dir", state], stdout=sys.stderr) as process,
+        subprocess.Popen(
+            [*command, "--state-dir", state], stdout=sys.stderr, env=keyless
+        ) as process,
     ):
         try:
             server, deadline = Server(process, port), time.monotonic() + START_TIMEOUT_S

@@ -8,6 +8,10 @@ class RecordingEngines:
     def __init__(self, pages=100):
         self.requests, self.pages = [], pages
 
+    ready = True
+
+    async def refresh(self): ...
+
     async def capacity(self):
         return Capacity(self.pages, 4096, 512)
 

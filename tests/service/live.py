@@ -21,6 +21,8 @@ from tests.tiny import TOLERANCE, reference_logprobs
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, str(ROOT / "polyrank.py")]
+KEY = "test-key"
+HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
 
 
 def free_port():
@@ -56,7 +58,7 @@ class Live:
     def __init__(self, process, port, log):
         self.process, self.port, self._log = process, port, log
         self.url = f"http://127.0.0.1:{port}/v1"
-        self.client = openai.OpenAI(base_url=self.url, api_key="none", max_retries=0, timeout=120)
+        self.client = openai.OpenAI(base_url=self.url, api_key=KEY, max_retries=0, timeout=120)
 
     @property
     def log(self):
@@ -71,7 +73,7 @@ class Live:
                 method or ("POST" if data else "GET"),
                 path,
                 data,
-                {"Content-Type": "application/json"},
+                HEADERS,
             )
             response = connection.getresponse()
             return response.status, response.read().decode()
@@ -81,7 +83,7 @@ class Live:
     def abandoned(self, path, body):
         """Send a request, read nothing, and hang up at the end of the `with` block."""
         connection = HTTPConnection("127.0.0.1", self.port)
-        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        connection.request("POST", path, json.dumps(body), HEADERS)
         return closing(connection)
 
     def healthy(self):

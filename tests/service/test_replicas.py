@@ -15,7 +15,7 @@ import pytest
 import polyrank
 from lora.files import checked_digest
 from tests.service.bucket import s3_server
-from tests.service.live import alive, assert_parity, eventually, free_port, serving
+from tests.service.live import KEY, alive, assert_parity, eventually, free_port, serving
 from tests.service.nodes import kill_tree
 from tests.tiny import random_prompt
 
@@ -35,6 +35,7 @@ def flags(zoo):
     return (
         zoo.model("llama"), "--served-model-name", "base", "--dtype", "float32",
         "--state-dir", "s3://state/polyrank", "--cache-memory", "8MiB",
+        "--api-key", KEY, "--max-upload-size", "2MiB",
         "--max-num-seqs", SEATS, "--max-queued-requests", QUEUE,
     )  # fmt: skip
 
@@ -126,7 +127,7 @@ def test_a_flood_gets_429s_and_starves_no_other_adapter(live):
 
 def test_the_commands(zoo, live, capsys, tmp_path):
     def run(*arguments, status=0):
-        assert polyrank.main([*map(str, arguments), "--url", live.url]) == status
+        assert polyrank.main([*map(str, arguments), "--url", live.url, "--api-key", KEY]) == status
         return "".join(capsys.readouterr())
 
     source = shutil.copytree(zoo.adapter("llama", "all-r3"), tmp_path / "source")
@@ -135,6 +136,11 @@ def test_the_commands(zoo, live, capsys, tmp_path):
     run("adapters", "add", "up/é ?", source, "--replace")
     shutil.rmtree(source)
     assert "no adapter folder" in run("adapters", "add", "x", source, status=1)
+
+    large = zoo.adapter("llama", "r512")
+    assert "--max-upload-size" in run("adapters", "add", "large", large, status=1)
+    assert polyrank.main(["status", "--url", live.url]) == 1
+    assert "the key is missing" in capsys.readouterr().err
 
     def card():
         return json.loads(run("adapters", "list", "--json"))[-1]
