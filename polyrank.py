@@ -1,12 +1,13 @@
 """Polyrank, a multi-LoRA LLM server. This module is the whole public Python API."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 from pathlib import Path
+from typing import Any
 
-__all__ = ["main"]
+__all__ = ["build_app", "main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,6 +16,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     from deploy import cli
 
     return cli.main(argv)
+
+
+def build_app(args: Mapping[str, Any]) -> Any:
+    """The Ray Serve application for these settings, which are named as `polyrank serve`'s flags."""
+    _claim_packages()
+    from deploy import builder
+
+    return builder.build(args)
 
 
 def _claim_packages() -> None:

@@ -33,11 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except ValidationError as error:
         for problem in error.errors():
-            logger.error(
-                "error: %s: %s",
-                _flag(str(problem["loc"][0])),
-                problem["msg"].removeprefix("Value error, "),
-            )
+            place = "".join(f"{_flag(str(name))}: " for name in problem["loc"][:1])
+            logger.error("error: %s%s", place, problem["msg"].removeprefix("Value error, "))
         return 2
     except (ValueError, OSError) as error:
         logger.error("error: %s", error)
@@ -45,12 +42,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 # Commands import what they need when they run, so that --help and a bad flag answer at once.
-def _serve(**flags: Any) -> None:
+def _serve(detach: bool = False, **flags: Any) -> None:
     settings = Settings(**flags)
     from deploy.server import serve
 
     with suppress(KeyboardInterrupt):  # the usual way for a server to end
-        serve(settings)
+        serve(settings, detach)
 
 
 def _check(sources: Sequence[str] = (), json: bool = False, **flags: Any) -> int:
@@ -90,6 +87,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     serve.set_defaults(run=_serve)
     serve.add_argument("model", metavar="MODEL", nargs="?", help="a folder or a hub id")
+    serve.add_argument(
+        "--detach", action="store_true", help="on a cluster, exit once ready and leave it serving"
+    )
     _add_settings(serve, (name for name in Settings.model_fields if name != "model"))
 
     check = commands.add_parser(

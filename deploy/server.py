@@ -12,48 +12,52 @@ from pathlib import Path
 import torch
 
 from cluster.config import ServiceConfig
-from cluster.serve.runtime import cluster_gpus, ray_session
+from cluster.serve.runtime import available_gpus, ray_session
 from cluster.state.journal import Journal
 from cluster.state.storage import open_storage
 from deploy.preflight import Preflight
 from deploy.settings import Settings
 from worker.checkpoint import fetch_weights, locate
-from worker.config import Device
 
 logger = logging.getLogger("polyrank")
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, detach: bool) -> None:
     address = settings.address or os.environ.get("RAY_ADDRESS") or None
     address = None if address == "local" else address
+    if detach and not address:
+        raise ValueError("--detach needs a cluster to stay on; give --address or RAY_ADDRESS")
     working_dir, prepared = Path.cwd(), None if address else _prepare_locally(settings)
 
     with ray_session(address):
         from cluster.serve import application  # it imports Ray, whose environment is only now set
 
         with chdir(working_dir):
-            config = prepared or Preflight(settings, _device(settings, cluster_gpus())).store()
+            config = (
+                prepared or Preflight(settings, settings.device_among(available_gpus())).store()
+            )
         _stop_on_signals()  # after Ray has set its own handlers
         try:
             application.start(config, settings.host, settings.port)
             logger.info(
                 "Ready at http://%s:%d/v1 with %s", settings.host, settings.port, _served(config)
             )
-            while True:
+            while not detach:
                 time.sleep(3600)
-        finally:
+        except BaseException:
             logger.info("Stopping")
             if address:  # otherwise everything goes with the private Ray
                 with suppress(Exception):
                     application.remove()
+            raise
 
 
 def _prepare_locally(settings: Settings) -> ServiceConfig:
     """Do before Ray starts all that may fail, or that should show its progress here."""
     gpus = torch.cuda.device_count()
-    preflight = Preflight(settings, _device(settings, gpus))
+    preflight = Preflight(settings, settings.device_among(gpus))
     engine = preflight.engine
     ranks = settings.replicas.least * engine.tensor_parallel_size
     if engine.on_gpu and ranks > gpus:
@@ -70,10 +74,6 @@ def _prepare_locally(settings: Settings) -> ServiceConfig:
     logger.info("Starting Ray and %d %s ranks", ranks, "GPU" if engine.on_gpu else "CPU")
     # All its files are here by now, so no other process need ask the hub again.
     return replace(config, engine=replace(engine, model=str(locate(engine.model))))
-
-
-def _device(settings: Settings, gpus: int) -> Device:
-    return settings.device if settings.device != "auto" else "cuda" if gpus else "cpu"
 
 
 def _served(config: ServiceConfig) -> str:

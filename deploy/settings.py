@@ -2,6 +2,8 @@
 
 import re
 import shlex
+from collections.abc import Collection
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
@@ -14,20 +16,28 @@ from pydantic import (
     PositiveInt,
     SecretStr,
     field_validator,
+    model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from cluster.config import Routing, Span
-from worker.config import Dtype, EngineConfig
+from deploy.config_file import read_config
+from worker.config import Device, Dtype, EngineConfig
 
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
-        env_prefix="POLYRANK_", env_ignore_empty=True, extra="forbid", use_attribute_docstrings=True
+        env_prefix="POLYRANK_",
+        env_ignore_empty=True,
+        extra="forbid",
+        hide_input_in_errors=True,
+        use_attribute_docstrings=True,
     )
 
     model: Annotated[str, Field(min_length=1)]
     """The base model: a folder or a hub id."""
+    config: Path | None = None
+    """A YAML file of settings, named as the flags are. Flags and variables win over it."""
     lora_modules: Annotated[list[str], NoDecode] = []
     """Adapters to start with, each as NAME=PATH. PATH may be a hub id."""
     lora_dir: Path | None = None
@@ -93,6 +103,19 @@ class Settings(BaseSettings):
     failover_timeout: PositiveFloat = 300
     """Seconds for which a request waits when no replica is there to take it."""
 
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**_by_field(given, type(self).model_fields))
+
+    def device_among(self, gpus: int) -> Device:
+        return self.device if self.device != "auto" else "cuda" if gpus else "cpu"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_file(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if (path := given.pop("config", None)) is None:
+            return given
+        return _by_field(read_config(Path(path)), cls.model_fields.keys() - {"config"}) | given
+
     @field_validator("replicas", mode="before")
     @classmethod
     def _read_span(cls, value: Any) -> Span:
@@ -114,5 +137,20 @@ class Settings(BaseSettings):
 
     @field_validator("lora_modules", mode="before")
     @classmethod
-    def _split_words(cls, value: Any) -> Any:
+    def _list_modules(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return [f"{name}={path or ''}" for name, path in value.items()]
         return shlex.split(value) if isinstance(value, str) else value
+
+
+def _by_field(given: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
+    """Keys may be spelt with hyphens or with underscores."""
+    named: dict[str, Any] = {}
+    for key, value in given.items():
+        if (field := key.replace("-", "_")) not in fields:
+            near = [name.replace("_", "-") for name in get_close_matches(field, fields, n=1)]
+            raise ValueError(f"{key} is not a setting" + "".join(f"; {name} is" for name in near))
+        if field in named:
+            raise ValueError(f"{key} is given twice")
+        named[field] = value
+    return named

@@ -6,6 +6,7 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 
 from cluster.config import ServiceConfig
 from cluster.control.messages import SILENCE_S
@@ -18,6 +19,9 @@ from cluster.serve.replica import Replica
 NAME = "polyrank"
 DRAIN_S = 600
 HEAD = {"node:__internal_head__": 0.001}
+# A job's folder leads each worker's import path, and may hold a `worker.py`. Ray takes a set-up
+# hook only for a whole job, which is not ours; this variable is how it passes one on.
+RUNTIME_ENV = {"env_vars": {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: "polyrank._claim_packages"}}
 
 COMMON: dict[str, Any] = {
     # Engines do their own admission. A full Serve queue would hold up health checks too.
@@ -33,11 +37,11 @@ COMMON: dict[str, Any] = {
 
 
 def application(config: ServiceConfig) -> serve.Application:
-    weightless: dict[str, Any] = {"num_cpus": 0}
+    weightless: dict[str, Any] = {"num_cpus": 0, "runtime_env": RUNTIME_ENV}
     controller = serve.deployment(Controller, ray_actor_options=weightless, **COMMON).bind(config)
     replicas = serve.deployment(
         Replica,
-        ray_actor_options={"num_cpus": TOKEN_CPU},
+        ray_actor_options={"num_cpus": TOKEN_CPU, "runtime_env": RUNTIME_ENV},
         placement_group_bundles=bundles(config),
         placement_group_strategy="PACK",
         graceful_shutdown_timeout_s=DRAIN_S,

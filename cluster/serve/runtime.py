@@ -67,7 +67,11 @@ def ray_session(address: str | None) -> Iterator[None]:
             ray.shutdown()
 
 
-def cluster_gpus() -> int:
+def available_gpus() -> int:
+    """The cluster's, or this machine's if `serve run` has yet to start a Ray."""
     import ray
+    import torch
 
-    return int(ray.cluster_resources().get("GPU", 0))
+    if ray.is_initialized():
+        return int(ray.cluster_resources().get("GPU", 0))
+    return torch.cuda.device_count()

@@ -12,7 +12,7 @@ SMALL = scale.Scenario(COSTS, 20, replicas=4, pages=1500, adapters=200, warm_up_
 def test_a_lone_request_takes_what_its_costs_add_up_to():
     free = Costs(0.02, 0, 0, 0, 0, 0, 0, (1,), 0)
     alone = scale.Scenario(free, 20, replicas=64, adapters=5, warm_up_s=0, measured_s=3000)
-    (_, least_loaded, *_) = scale.policies()
+    least_loaded = next(scale.policies())
     assert scale.simulate(alone, least_loaded, 0.2).p99_s == pytest.approx(0.02 * 96, abs=0.021)
 
 
@@ -25,7 +25,7 @@ def test_every_policy_runs_and_ours_saves_loads():
 
 
 def test_the_search_ends_just_within_the_bound():
-    (_, policy, *_) = scale.policies()
+    policy = next(scale.policies())
     found = scale.highest_rate(SMALL, policy, None)
     assert found.p99_s <= 20 < scale.simulate(SMALL, policy, 1.05 * found.rate).p99_s
 

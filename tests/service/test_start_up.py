@@ -55,6 +55,7 @@ def test_every_bad_adapter_is_named(zoo, weightless, refusal, tmp_path):
         (["--dtype", "int8"], 2, "--dtype"),
         (["--cache-memory", "lots"], 2, "--cache-memory"),
         (["--replicas", "3:2"], 2, "--replicas: it takes N, or MIN:MAX"),
+        (["--detach"], 1, "--detach needs a cluster"),
         (["--api-key", ""], 2, "--api-key: a key must be"),
         (["--replicas", "0:2"], 2, "--replicas"),
         (["--lora-modules", "nameless"], 1, "NAME=PATH"),

@@ -1,6 +1,7 @@
 """Many simulated replicas under shifting Zipf demand: the rate that each policy sustains."""
 
 import logging
+import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -49,20 +50,24 @@ class Policy(NamedTuple):
 
 
 def policies() -> Iterator[Policy]:
-    yield Policy(OURS, "", partial(ByPlacement, SEATS))
     yield Policy("Least loaded", "", LeastLoaded)
     for factor in 1.1, 1.05, 1.15, 1.25, 1.5, 2:
         yield Policy("Bounded-load hashing", f"factor {factor}", partial(BoundedHashing, factor))
     for most in 24, 20, 28, 22, 26, 16, 32, 12, 40, 8, 48, 64:
         yield Policy("Sticky LRU", f"{most} ongoing", partial(StickyLru, most))
+    yield Policy(OURS, "", partial(ByPlacement, SEATS))
 
 
 def best_tunings(scenario: Scenario) -> dict[str, tuple[Policy, Outcome]]:
     """For each kind of policy, the tuning that sustains the highest rate."""
     best: dict[str, tuple[Policy, Outcome]] = {}
     for policy in policies():
-        to_beat = best[policy.name][1].rate * PRECISION if policy.name in best else None
-        if outcome := highest_rate(scenario, policy, to_beat):
+        if policy.name in best:
+            outcome = highest_rate(scenario, policy, best[policy.name][1].rate * PRECISION)
+        else:  # the others' rate is only a place to start
+            known = max((outcome.rate for _, outcome in best.values()), default=None)
+            outcome = highest_rate(scenario, policy, known) or highest_rate(scenario, policy, None)
+        if outcome:
             best[policy.name] = policy, outcome
             logger.info("%s %s sustains %.1f requests/s", *policy[:2], outcome.rate)
     return best
@@ -102,7 +107,7 @@ def simulate(scenario: Scenario, policy: Policy, rate: float) -> Outcome:
                 latencies[request.id] = cluster.now - asked
 
         if start <= asked < end:
-            latencies[request.id] = float("inf")
+            latencies[request.id] = math.inf
         seen.add(request.digest)
         cluster.ask(request, answered)
         cluster.after(gap, arrive)
@@ -111,7 +116,12 @@ def simulate(scenario: Scenario, policy: Policy, rate: float) -> Outcome:
     cluster.after(0, arrive)
     for moment in start, end:
         cluster.after(moment, lambda: marks.append((cluster.loads, len(seen))))
-    cluster.run(until=lambda: cluster.now > end + 1.5 * scenario.p99_s)
+    # With so many requests open, even their mean latency is past the bound.
+    hopeless = 1.2 * rate * scenario.p99_s + 20
+    flights, last = cluster.dispatcher.flights, end + 1.1 * scenario.p99_s
+    cluster.run(until=lambda: cluster.now > last or len(flights) > hopeless)
+    if len(flights) > hopeless:
+        return Outcome(rate, math.inf, math.nan, math.nan, cluster.slowest_round)
     p99 = sorted(latencies.values())[int(0.99 * len(latencies))]
     loads, first_uses = ((b - a) / len(latencies) for a, b in zip(*marks, strict=True))
     return Outcome(rate, p99, loads, first_uses, cluster.slowest_round)

@@ -1,0 +1,93 @@
+"""Ray's own commands on a real head, from a folder whose modules have the names of our packages."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from cluster.serve.runtime import private_environment
+from tests.service.live import KEY, Live, assert_parity, eventually, free_port, shadowing_folder
+from tests.service.nodes import kill_tree
+from tests.tiny import random_prompt
+
+BIN = Path(sys.executable).parent
+PROMPT = random_prompt(20)
+
+
+@pytest.fixture(scope="module")
+def head(zoo, tmp_path_factory):
+    project = shadowing_folder(tmp_path_factory.mktemp("project"))
+    settings = {
+        "model": str(zoo.model("llama")), "served-model-name": "base", "dtype": "float32",
+        "lora-modules": {"a": str(zoo.adapter("llama", "o"))}, "cache-memory": "8MiB",
+        "state-dir": str(tmp_path_factory.mktemp("state")), "admin-key": KEY,
+    }  # fmt: skip
+    (project / "polyrank.yaml").write_text(json.dumps(settings))
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        environment = os.environ | private_environment(Path(folder))
+        environment |= {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONUNBUFFERED": "1"}
+        dashboard, log = free_port(), Path(folder, "head.log")
+        command = [BIN / "ray", "start", "--head", "--block", f"--port={free_port()}"]
+        command += [f"--dashboard-port={dashboard}", "--object-store-memory=100000000"]
+        command += [f"--dashboard-agent-listen-port={free_port()}"]
+        command += [f"--ray-client-server-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"]
+        with log.open("w") as output:
+            process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+
+        def run(program, action, *arguments):
+            address = f"--address=http://127.0.0.1:{dashboard}"
+            done = subprocess.run(
+                [BIN / program, *action.split(), address, *map(str, arguments)],
+                env=environment | {"RAY_AUTH_MODE": "token"}, cwd=project,
+                capture_output=True, text=True, timeout=600,
+            )  # fmt: skip
+            assert done.returncode == 0, done.stdout + done.stderr
+            return done.stdout
+
+        try:
+            eventually(lambda: "Ray runtime started" in log.read_text() or process.poll())
+            assert process.poll() is None, log.read_text()
+            live = Live(process, free_port(), log)
+            yield SimpleNamespace(run=run, live=live, project=project, settings=settings)
+        finally:
+            if process.poll() is None:
+                kill_tree(process.pid)
+            process.wait()
+
+
+def test_a_job_deploys_a_service_that_outlives_it(zoo, head):
+    output = head.run(
+        "ray", "job submit", "--working-dir", ".", "--",
+        "polyrank", "serve", "--config", "polyrank.yaml", "--port", head.live.port, "--detach",
+    )  # fmt: skip
+    assert "succeeded" in output
+    model, adapter = zoo.model("llama"), zoo.adapter("llama", "o")
+    assert_parity(head.live.complete("a", PROMPT), model, adapter, PROMPT)
+    assert head.live.load("kept", adapter)[0] == 200
+
+
+def test_serve_deploy_replaces_it_from_the_same_settings(zoo, head):
+    application = {
+        "name": "polyrank",
+        "import_path": "polyrank:build_app",
+        "args": head.settings | {"served-model-name": "second"},
+        "runtime_env": {"env_vars": {"PYTHONPATH": str(head.project)}},
+    }
+    options = {"host": "127.0.0.1", "port": head.live.port}
+    config = {"proxy_location": "HeadOnly", "http_options": options, "applications": [application]}
+    (head.project / "serve.yaml").write_text(json.dumps(config))
+    head.run("serve", "deploy", "serve.yaml")
+
+    def is_replaced():
+        status, text = head.live.call("/v1/models")
+        return status == 200 and "second" in text
+
+    eventually(is_replaced, seconds=300)
+    model, adapter = zoo.model("llama"), zoo.adapter("llama", "o")
+    assert_parity(head.live.complete("second:kept", PROMPT), model, adapter, PROMPT)
+    assert head.live.load("path", adapter)[0] == 403  # Serve may be listening anywhere
