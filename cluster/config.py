@@ -50,3 +50,4 @@ class ServiceConfig:
     launch: str  # the key of its start-up adapters in the catalogue
     working_dir: Path  # where adapters' relative paths start
     access: Access
+    log_requests: bool

@@ -1,10 +1,10 @@
 """What the API needs from the engines behind it."""
 
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from cluster.control.messages import Homes, Member, Status
+from cluster.control.messages import Homes, Member, Readings, Status
 from worker.messages import Capacity, Request, Update
 
 
@@ -29,6 +29,12 @@ class Overview:
     controller_pid: int | None  # unless it does not answer
     moves: int
     failovers: int  # of this ingress's requests
+    traffic: Mapping[str, float] = field(default_factory=dict)  # requests a second, by digest
+    readings: Mapping[str, Readings] = field(default_factory=dict)  # by replica
+
+    def traffic_by(self, names: Mapping[str, list[str]]) -> dict[str, float]:
+        """Names of the same files share their traffic, which goes under the first."""
+        return {names[digest][0]: rate for digest, rate in self.traffic.items() if digest in names}
 
 
 class Engines(Protocol):

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from cluster.channel import Channel, dial
 from cluster.config import ServiceConfig
 from cluster.control.dispatch import Dispatcher, Limits
-from cluster.control.messages import STATUS_S, Failure, Member, Status, View
+from cluster.control.messages import STATUS_S, Failure, Member, Readings, Status, View
 from cluster.control.routing import ByPlacement, LeastLoaded
 from cluster.engines import Overview, Progress, UnavailableError
 from worker.messages import Abort, Capacity, Ping, Request
@@ -27,7 +27,8 @@ class Fleet:
         limits = Limits(engine.max_queued_requests, self._wait_s, config.replicas.least)
         self.dispatcher = Dispatcher(self, router, limits)
         self.controller_pid: int | None = None
-        self._moves = 0
+        self._view = View()
+        self._readings: dict[str, Readings] = {}
         self._capacity: Capacity | None = None
         self._started = asyncio.Event()
         self._inboxes: dict[str, asyncio.Queue[Progress | UnavailableError]] = {}
@@ -38,7 +39,7 @@ class Fleet:
 
     def follow(self, view: View) -> None:
         self.dispatcher.follow(view)
-        self._moves = view.moves
+        self._view = view
         if peers := self.dispatcher.peers.values():
             self._capacity = min((peer.member.capacity for peer in peers), key=lambda c: c.pages)
             self._started.set()
@@ -81,7 +82,13 @@ class Fleet:
         dispatcher = self.dispatcher
         replicas = {peer.member: peer.status for peer in dispatcher.peers.values() if peer.status}
         return Overview(
-            replicas, dispatcher.homes, self.controller_pid, self._moves, dispatcher.failovers
+            replicas,
+            dispatcher.homes,
+            self.controller_pid,
+            self._view.moves,
+            dispatcher.failovers,
+            self._view.traffic,
+            dict(self._readings),
         )
 
     # As the dispatcher's `Wires`:
@@ -92,6 +99,7 @@ class Fleet:
     def disconnect(self, replica: str) -> None:
         self._readers.pop(replica).cancel()
         self._channels.pop(replica, None)
+        self._readings.pop(replica, None)
         self._refreshed(replica)
 
     def send(self, replica: str, message: Request | Abort) -> None:
@@ -108,6 +116,9 @@ class Fleet:
                 if isinstance(message, Failure):
                     failure = message
                     break
+                if isinstance(message, Readings):
+                    self._readings[member.id] = message
+                    continue
                 self.dispatcher.receive(member.id, message)
                 if isinstance(message, Status):
                     self._refreshed(member.id)

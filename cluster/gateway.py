@@ -3,15 +3,16 @@
 from cluster.channel import Channel
 from cluster.control.messages import Failure, Member
 from cluster.control.relay import Relay
-from worker.messages import Ping, Stats
+from cluster.meter import Meter
+from worker.messages import Abort, Hold, Ping, Request, Stats
 
 
 class Gateway:
     def __init__(self, engine: Channel, member: Member, stats: Stats) -> None:
-        self.relay = Relay[Channel](member, stats, engine.send)
+        self.relay = Relay[Channel](member, stats, self._to_engine)
         self.failure: Failure | None = None
         self.unanswered = 0  # reports since the engine last answered a ping
-        self._engine = engine
+        self._engine, self._meter = engine, Meter()
         self._asking: set[Channel] = set()
 
     async def carry_updates(self) -> None:
@@ -22,6 +23,7 @@ class Gateway:
                 while self._asking:
                     self._tell(self._asking.pop())
             else:
+                self._meter.received(message)
                 for ingress, updates in self.relay.sort(message).items():
                     ingress.send(updates)
 
@@ -33,6 +35,7 @@ class Gateway:
             self._tell(ingress)
             async for message in ingress:
                 if isinstance(message, Ping):
+                    ingress.send(self._meter.read())
                     self._asking.add(ingress)
                     self._engine.send(message)
                 else:
@@ -55,6 +58,10 @@ class Gateway:
         for ingress in self.relay.ingresses:
             ingress.send(failure)
             ingress.close()
+
+    def _to_engine(self, message: Request | Abort | Hold) -> None:
+        self._meter.sent(message)
+        self._engine.send(message)
 
     def _tell(self, ingress: Channel) -> None:
         ingress.send(self.relay.status(ingress))

@@ -74,6 +74,7 @@ class Preflight:
             ),
             working_dir=self._working_dir,
             access=self._access,
+            log_requests=settings.log_requests,
         )
 
     def _checked(self, named: dict[str, str]) -> dict[str, Source]:

@@ -96,6 +96,8 @@ class Settings(BaseSettings):
     """Where adapters are kept: a folder that all nodes share, or a URI such as s3://bucket/path."""
     state_grace: Annotated[float, Field(ge=1)] = 3600
     """Seconds for which the state dir keeps files that nothing names any more."""
+    log_requests: bool = False
+    """Log each request's id, model and token counts. Its text is never logged."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     step_timeout: PositiveFloat = 300

@@ -67,7 +67,8 @@ class Blueprint:
                 f"{least * self.page_bytes:,} bytes of cache, and there "
                 f"are {max(arena_bytes, 0):,}; raise --cache-memory or lower --max-model-len"
             )
-        return Capacity(pages, self.page_bytes, min(self.context, tokens), self.state_pages)
+        context = min(self.context, tokens)
+        return Capacity(pages, self.page_bytes, context, self.state_pages, self.adapter_slots)
 
     @property
     def weight_bytes(self) -> int:

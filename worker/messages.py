@@ -51,6 +51,7 @@ class Request:
     cache_salt: str = ""
     output: tuple[int, ...] = ()  # that another engine made, and from which this one goes on
     accepted: bool = False  # work on its answer has begun, so a full queue may not turn it away
+    failed_over: bool = False
 
     @property
     def digest(self) -> str | None:
@@ -102,6 +103,7 @@ class Capacity:
     page_bytes: int
     max_model_len: int
     state_pages: int = 0  # that each sequence needs beside its KV
+    adapter_slots: int = 0
 
     def room(self, adapter: Adapter | None) -> int:
         """The most tokens, prompt and output together, that fit beside an adapter."""
@@ -124,3 +126,5 @@ class Stats:
     preemptions: int
     loads: int  # of adapters into the arena, since the start
     resident: frozenset[str]  # digests that are ready to use
+    evictions: int = 0
+    queued: frozenset[str] = frozenset()  # digests with sequences in the queue

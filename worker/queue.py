@@ -24,6 +24,10 @@ class Queue:
     def __len__(self) -> int:
         return len(self.sequences)
 
+    @property
+    def digests(self) -> frozenset[str]:
+        return frozenset(digest for digest, _ in self._backlog if digest)
+
     def place(self, request: Request) -> Order:
         # A stream that was cut off elsewhere has had its wait.
         turn = self._turn + (0 if request.output else 1 + self._backlog[_line(request)])

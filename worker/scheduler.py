@@ -128,6 +128,8 @@ class Scheduler:
             preemptions=self._preemptions,
             loads=self.adapters.loads,
             resident=self.adapters.ready,
+            evictions=self.adapters.loads - len(self.adapters.residents),
+            queued=self.waiting.digests,
         )
 
     def _admit(self) -> None:

@@ -7,10 +7,11 @@ from fastapi import HTTPException, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.api.errors import error_response
+from cluster.api.status import PAGE
 from cluster.api.uploads import is_upload
 from cluster.config import Access, key_digest
 
-OPEN = {"/health"}
+OPEN = {"/health", *PAGE}  # the page holds no data, and asks for a key itself
 # Prefixes, since a route also matches with a slash or a newline after it.
 CHANGES = "/v1/adapters", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 

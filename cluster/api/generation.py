@@ -17,7 +17,7 @@ from cluster.api.formats import ChatFormat, CompletionFormat, Format, Json
 from cluster.api.jobs import JobMaker
 from cluster.api.schema import ChatBody, CompletionBody
 from cluster.catalogue import Catalogue
-from cluster.engines import Engines
+from cluster.engines import Engines, OverloadedError
 from cluster.inspection import check_room
 from cluster.tokenizer import Tokenizer
 
@@ -61,9 +61,15 @@ def generation_routes(engines: Engines, catalogue: Catalogue) -> APIRouter:
             maker = JobMaker(tokenizer, entry.vocabulary_size, adapter, room)
             jobs = await asyncio.to_thread(maker.jobs, form.id, body)
             choices = [Choice(index, job, body, tokenizer) for index, job in enumerate(jobs)]
+            held.callback(_log, form, choices)
             news = await held.enter_async_context(aclosing(run(choices, engines, body)))
             # The status line waits for the first token, so that a failure up to then has its code.
-            first = await anext(news)
+            try:
+                first = await anext(news)
+            except Exception as error:
+                level = logging.INFO if isinstance(error, OverloadedError) else logging.WARNING
+                logger.log(level, "Request %s failed: %r", form.id, error)
+                raise
             headers = {"x-polyrank-replica": choices[first[0].index].replica}
             headers |= {"x-polyrank-adapter": adapter.digest} if adapter else {}
             if body.stream:
@@ -72,6 +78,18 @@ def generation_routes(engines: Engines, catalogue: Catalogue) -> APIRouter:
             return Response(_dump(whole), headers=headers, media_type="application/json")
 
     return router
+
+
+def _log(form: Format, choices: list[Choice]) -> None:
+    usage = form.usage(choices)
+    logger.info(
+        "Request %s for %r %s: %d prompt tokens and %d more",
+        form.id,
+        form.body.model,
+        "finished" if all(choice.finished for choice in choices) else "was cut short",
+        usage["prompt_tokens"],
+        usage["completion_tokens"],
+    )
 
 
 async def _events(
@@ -85,7 +103,7 @@ async def _events(
         async for deltas in news:
             yield chunks(deltas)
     except Exception as error:  # too late for a status code, so it goes in the stream
-        logger.warning("Stream %s failed: %r", form.id, error)
+        logger.warning("Request %s failed: %r", form.id, error)
         yield _event(describe(error)[1])
     else:
         if form.body.stream_options.include_usage:

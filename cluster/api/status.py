@@ -1,18 +1,22 @@
 """How the cluster is doing: for probes, for Prometheus and for people."""
 
 import os
-from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Response
-from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST
+from fastapi.responses import FileResponse, JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from cluster.catalogue import Catalogue
 from cluster.config import ServiceConfig
 from cluster.control.messages import Member, Status
-from cluster.engines import Engines, UnavailableError
-from cluster.metrics import exposition
+from cluster.engines import Engines, Overview, UnavailableError
+from cluster.metrics import Exposition
+
+PAGE = {"/": "index.html", "/status.css": "status.css", "/status.js": "status.js"}
+POLICY = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
 
 def status_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:
@@ -24,25 +28,36 @@ def status_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue)
             raise UnavailableError("no replica is ready")
         return Response()
 
+    async def survey() -> tuple[Overview, dict[str, list[str]]]:
+        """With the adapters' names by digest."""
+        await engines.refresh()
+        names: dict[str, list[str]] = {}
+        for name, record in (await catalogue.names()).records.items():
+            names.setdefault(record.digest, []).append(name)
+        return engines.overview(), names
+
+    for path, file in PAGE.items():
+        router.add_api_route(path, _file_route(file), include_in_schema=False)
+
     @router.get("/metrics")
     async def metrics() -> Response:
-        await engines.refresh()
-        stats = {member.id: status.stats for member, status in engines.overview().replicas.items()}
-        return Response(exposition(stats, config.model_name), media_type=CONTENT_TYPE_LATEST)
+        overview, names = await survey()
+        text = generate_latest(Exposition(overview, config.model_name, names))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/v1/cluster")
     async def cluster() -> JSONResponse:
-        await engines.refresh()
-        overview, records = engines.overview(), (await catalogue.names()).records
-        names, homes = defaultdict(list), overview.homes
-        for name, record in records.items():
-            names[record.digest].append(name)
+        overview, names = await survey()
+        homes = overview.homes
         return JSONResponse(
             {
                 "model": config.model_name,
                 "replicas": [_replica(*own, names) for own in overview.replicas.items()],
-                "adapter_count": len(records),
-                "placement": {name: homes[digest] for digest in homes for name in names[digest]},
+                "adapter_count": sum(map(len, names.values())),
+                "placement": {
+                    name: homes[digest] for digest in homes for name in names.get(digest, ())
+                },
+                "traffic": overview.traffic_by(names),
                 "controller": overview.controller_pid
                 and {"pid": overview.controller_pid, "moves": overview.moves},
                 "ingress": {"pid": os.getpid(), "failovers": overview.failovers},
@@ -50,6 +65,10 @@ def status_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue)
         )
 
     return router
+
+
+def _file_route(name: str) -> Callable[[], Response]:
+    return lambda: FileResponse(Path(__file__).with_name("page") / name, headers=POLICY)
 
 
 def _replica(member: Member, status: Status, names: dict[str, list[str]]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from cluster.control.placement import Placement, Site
 from worker.messages import Adapter, Hold
 
 LISTENING_ROUNDS = 3  # for which a new controller leaves the last one's plan in force
+REPORTED_ADAPTERS = 20
 PLANNED_SHARE = 0.8  # of the room for adapters. The rest is for those that come and go
 
 
@@ -26,6 +27,7 @@ class Controller:
         self._pinned: list[Adapter] = []
         self._homes: dict[str, tuple[str, ...]] = {}
         self._holds: dict[str, Hold] = {}
+        self._traffic: dict[str, float] = {}
         self._round = self._epoch = 0
 
     @property
@@ -46,7 +48,7 @@ class Controller:
         self._pinned = list(pinned)
         members = tuple(beat.member for beat in self._beats.values())
         homes = self._homes if self._round > LISTENING_ROUNDS else None
-        return View(self._after(epoch), members, homes, self.placement.moves)
+        return View(self._after(epoch), members, homes, self.placement.moves, self._traffic)
 
     def tick(self) -> None:
         self._round += 1
@@ -55,6 +57,7 @@ class Controller:
                 del self._beats[name], self._heard[name], self._holds[name]
         if self._round > LISTENING_ROUNDS:
             self._plan()
+        self._traffic = self._demand.busiest(REPORTED_ADAPTERS)
         self._demand.tick()
 
     def _adopt(self, name: str, hold: Hold) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from heapq import nlargest
 from typing import NamedTuple
 
 from cluster.control.messages import ROUND_S, Usage
@@ -61,6 +62,11 @@ class Demand:
             for digest, record in self._records.items()
             if record.lasting > FORGOTTEN or record.fast > 1
         }
+
+    def busiest(self, count: int) -> dict[str, float]:
+        """Requests a second, by digest."""
+        rates = {d: r.requests * (1 - SLOW) / ROUND_S for d, r in self._records.items() if d}
+        return {d: rates[d] for d in nlargest(count, rates, key=rates.__getitem__) if rates[d]}
 
     def wants(self) -> dict[str, Want]:
         fast = max(1, sum(record.fast for record in self._records.values()))

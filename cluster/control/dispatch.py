@@ -131,8 +131,9 @@ class Dispatcher:
         peer.own.add(request.adapter)
         if flight.suspect:
             self._on_trial[peer] = flight
-        accepted = request.accepted or flight.losses > 0
-        sent = replace(request, id=flight.attempt, output=tuple(flight.output), accepted=accepted)
+        sent = replace(request, id=flight.attempt, output=tuple(flight.output))
+        if flight.losses:
+            sent = replace(sent, accepted=True, failed_over=True)
         self._wires.send(peer.member.id, sent)
         return True
 

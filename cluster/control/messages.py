@@ -1,8 +1,8 @@
 """What ingresses, replicas and the controller say to each other."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from worker.link import Address
 from worker.messages import Adapter, Capacity, Hold, Stats
@@ -42,6 +42,13 @@ class Status:
     state: State
     stats: Stats
     others: Burden  # what other ingresses add to this one's
+
+
+@dataclass(frozen=True)
+class Readings:
+    """A replica's Prometheus metrics, for an ingress that has asked."""
+
+    metrics: list[Any]
 
 
 @dataclass(frozen=True)
@@ -86,3 +93,4 @@ class View:
     members: tuple[Member, ...] = ()
     homes: Homes | None = None  # unless a new controller is still hearing from the replicas
     moves: int = 0
+    traffic: Mapping[str, float] = field(default_factory=dict)  # the busiest digests' requests/s

@@ -1,6 +1,7 @@
 """The Serve deployment that answers HTTP. It keeps nothing that another could not learn again."""
 
 import asyncio
+import logging
 from typing import Any
 
 from fastapi import FastAPI
@@ -21,6 +22,9 @@ class Ingress:
         self, config: ServiceConfig, controller: Any, _replicas: Any
     ) -> None:
         """`_replicas` only makes them part of the application."""
+        logger = logging.getLogger("polyrank")
+        logger.handlers, logger.propagate = [logging.StreamHandler()], False
+        logger.setLevel(logging.INFO if config.log_requests else logging.WARNING)
         self._catalogue, self._fleet = Catalogue(config), Fleet(config)
         self._app = create_app(config, self._fleet, self._catalogue)
         self._follower = asyncio.create_task(self._follow(controller))

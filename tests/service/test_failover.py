@@ -101,6 +101,7 @@ def test_a_rank_is_killed_or_stopped(live, under_load, rank, number):
         ranks = [psutil.Process(own["pid"]) for own in busiest["ranks"]]
         ranks[rank].send_signal(number)
     assert failovers(live) > before
+    assert live.metric("polyrank_failovers_total") > 0
     assert live.healthy()
     eventually(lambda: not alive(ranks))
 

@@ -35,7 +35,11 @@ def head(zoo, tmp_path_factory):
         command = [BIN / "ray", "start", "--head", "--block", f"--port={free_port()}"]
         command += [f"--dashboard-port={dashboard}", "--object-store-memory=100000000"]
         command += [f"--dashboard-agent-listen-port={free_port()}"]
-        command += [f"--ray-client-server-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"]
+        command += [
+            f"--ray-client-server-port={free_port()}",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+        ]
         with log.open("w") as output:
             process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
 
