@@ -50,6 +50,13 @@ def _serve(detach: bool = False, **flags: Any) -> None:
         serve(settings, detach)
 
 
+def _batch(source: Path, target: Path, **flags: Any) -> None:
+    settings = Settings(**flags)
+    from deploy.batch.job import batch
+
+    batch(settings, source, target)
+
+
 def _check(sources: Sequence[str] = (), json: bool = False, **flags: Any) -> int:
     settings = Settings(**flags)
     from deploy.check import check
@@ -86,11 +93,26 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     serve.set_defaults(run=_serve)
-    serve.add_argument("model", metavar="MODEL", nargs="?", help="a folder or a hub id")
     serve.add_argument(
         "--detach", action="store_true", help="on a cluster, exit once ready and leave it serving"
     )
-    _add_settings(serve, (name for name in Settings.model_fields if name != "model"))
+    batch = commands.add_parser(
+        "batch",
+        help="answer a file of requests in OpenAI's Batch format",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    batch.set_defaults(run=_batch)
+    for flags, name, meaning in [
+        (("-i", "--input-file"), "source", "JSON lines with custom_id, method, url and body"),
+        (("-o", "--output-file"), "target", "a row for each line; if it has some, it is resumed"),
+    ]:
+        batch.add_argument(
+            *flags, dest=name, type=Path, required=True, metavar="FILE", help=meaning
+        )
+    for command in serve, batch:
+        command.add_argument("model", metavar="MODEL", nargs="?", help="a folder or a hub id")
+        _add_settings(command, (name for name in Settings.model_fields if name != "model"))
 
     check = commands.add_parser(
         "check",

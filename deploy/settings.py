@@ -1,5 +1,6 @@
 """Every setting of `polyrank serve`, defined once. Flags and variables derive from these fields."""
 
+import os
 import re
 import shlex
 from collections.abc import Collection
@@ -107,6 +108,12 @@ class Settings(BaseSettings):
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**_by_field(given, type(self).model_fields))
+
+    @property
+    def cluster(self) -> str | None:
+        """The address of a Ray to join, unless a private one is to be started."""
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        return None if address in ("", "local") else address
 
     def device_among(self, gpus: int) -> Device:
         return self.device if self.device != "auto" else "cuda" if gpus else "cpu"

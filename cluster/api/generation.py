@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
-from functools import partial
 
 from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
@@ -19,7 +18,6 @@ from cluster.api.schema import ChatBody, CompletionBody
 from cluster.catalogue import Catalogue
 from cluster.engines import Engines, OverloadedError
 from cluster.inspection import check_room
-from cluster.tokenizer import Tokenizer
 
 logger = logging.getLogger("polyrank")
 
@@ -43,41 +41,47 @@ def generation_routes(engines: Engines, catalogue: Catalogue) -> APIRouter:
 
     @router.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
-        return await answer(body, partial(CompletionFormat, body))
+        return await answer(body, engines, catalogue)
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
-        return await answer(body, partial(ChatFormat, body))
-
-    async def answer(
-        body: CompletionBody | ChatBody, make_format: Callable[[Tokenizer], Format]
-    ) -> Response:
-        async with AsyncExitStack() as held:
-            entry = await catalogue.resolve(body.model)
-            adapter, tokenizer, form = entry.adapter, entry.tokenizer, make_format(entry.tokenizer)
-            capacity = await engines.capacity()
-            check_room(adapter.pages if adapter else 0, capacity)  # it was stored by any server
-            room = capacity.room(adapter)
-            maker = JobMaker(tokenizer, entry.vocabulary_size, adapter, room)
-            jobs = await asyncio.to_thread(maker.jobs, form.id, body)
-            choices = [Choice(index, job, body, tokenizer) for index, job in enumerate(jobs)]
-            held.callback(_log, form, choices)
-            news = await held.enter_async_context(aclosing(run(choices, engines, body)))
-            # The status line waits for the first token, so that a failure up to then has its code.
-            try:
-                first = await anext(news)
-            except Exception as error:
-                level = logging.INFO if isinstance(error, OverloadedError) else logging.WARNING
-                logger.log(level, "Request %s failed: %r", form.id, error)
-                raise
-            headers = {"x-polyrank-replica": choices[first[0].index].replica}
-            headers |= {"x-polyrank-adapter": adapter.digest} if adapter else {}
-            if body.stream:
-                return EventStream(_events(form, choices, first, news), headers, held.pop_all())
-            whole = await asyncio.to_thread(form.response, first) | {"usage": form.usage(choices)}
-            return Response(_dump(whole), headers=headers, media_type="application/json")
+        return await answer(body, engines, catalogue)
 
     return router
+
+
+async def answer(
+    body: CompletionBody | ChatBody, engines: Engines, catalogue: Catalogue
+) -> Response:
+    async with AsyncExitStack() as held:
+        entry = await catalogue.resolve(body.model)
+        adapter, tokenizer = entry.adapter, entry.tokenizer
+        form = (
+            ChatFormat(body, tokenizer)
+            if isinstance(body, ChatBody)
+            else CompletionFormat(body, tokenizer)
+        )
+        capacity = await engines.capacity()
+        check_room(adapter.pages if adapter else 0, capacity)  # it was stored by any server
+        room = capacity.room(adapter)
+        maker = JobMaker(tokenizer, entry.vocabulary_size, adapter, room)
+        jobs = await asyncio.to_thread(maker.jobs, form.id, body)
+        choices = [Choice(index, job, body, tokenizer) for index, job in enumerate(jobs)]
+        held.callback(_log, form, choices)
+        news = await held.enter_async_context(aclosing(run(choices, engines, body)))
+        # The status line waits for the first token, so that a failure up to then has its code.
+        try:
+            first = await anext(news)
+        except Exception as error:
+            level = logging.INFO if isinstance(error, OverloadedError) else logging.WARNING
+            logger.log(level, "Request %s failed: %r", form.id, error)
+            raise
+        headers = {"x-polyrank-replica": choices[first[0].index].replica}
+        headers |= {"x-polyrank-adapter": adapter.digest} if adapter else {}
+        if body.stream:
+            return EventStream(_events(form, choices, first, news), headers, held.pop_all())
+        whole = await asyncio.to_thread(form.response, first) | {"usage": form.usage(choices)}
+        return Response(_dump(whole), headers=headers, media_type="application/json")
 
 
 def _log(form: Format, choices: list[Choice]) -> None:

@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -22,6 +24,9 @@ HEAD = {"node:__internal_head__": 0.001}
 # A job's folder leads each worker's import path, and may hold a `worker.py`. Ray takes a set-up
 # hook only for a whole job, which is not ours; this variable is how it passes one on.
 RUNTIME_ENV = {"env_vars": {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: "polyrank._claim_packages"}}
+WEIGHTLESS: dict[str, Any] = {"num_cpus": 0, "runtime_env": RUNTIME_ENV}
+
+Http = tuple[str, int]  # a host and a port
 
 COMMON: dict[str, Any] = {
     # Engines do their own admission. A full Serve queue would hold up health checks too.
@@ -31,32 +36,33 @@ COMMON: dict[str, Any] = {
     "health_check_period_s": 1,
     "health_check_timeout_s": 10,
     "graceful_shutdown_wait_loop_s": 0.1,
+    "graceful_shutdown_timeout_s": DRAIN_S,
     # Serve's router warns whenever the controller takes 0.1 s to answer, which harms nothing.
     "logging_config": {"log_level": "ERROR", "enable_access_log": False},
 }
 
 
 def application(config: ServiceConfig) -> serve.Application:
-    weightless: dict[str, Any] = {"num_cpus": 0, "runtime_env": RUNTIME_ENV}
-    controller = serve.deployment(Controller, ray_actor_options=weightless, **COMMON).bind(config)
+    # Streams outlive any replica but not their ingress, so a lone one avoids the GPU nodes.
+    options = WEIGHTLESS | ({"resources": HEAD} if config.ingresses == 1 else {})
+    ingress = serve.deployment(
+        serve.ingress()(Ingress), num_replicas=config.ingresses, ray_actor_options=options, **COMMON
+    )
+    bound: serve.Application = ingress.bind(config, *_controller_and_replicas(config))
+    return bound
+
+
+def _controller_and_replicas(config: ServiceConfig) -> tuple[serve.Application, serve.Application]:
+    controller = serve.deployment(Controller, ray_actor_options=WEIGHTLESS, **COMMON).bind(config)
     replicas = serve.deployment(
         Replica,
-        ray_actor_options={"num_cpus": TOKEN_CPU, "runtime_env": RUNTIME_ENV},
+        ray_actor_options=WEIGHTLESS | {"num_cpus": TOKEN_CPU},
         placement_group_bundles=bundles(config),
         placement_group_strategy="PACK",
-        graceful_shutdown_timeout_s=DRAIN_S,
         **_scaling(config),
         **COMMON,
     )
-    ingress = serve.deployment(
-        serve.ingress()(Ingress),
-        num_replicas=config.ingresses,
-        # Streams outlive any replica but not their ingress, so a lone one avoids the GPU nodes.
-        ray_actor_options=weightless | ({"resources": HEAD} if config.ingresses == 1 else {}),
-        **COMMON,
-    )
-    bound: serve.Application = ingress.bind(config, controller, replicas.bind(config, controller))
-    return bound
+    return controller, replicas.bind(config, controller)
 
 
 def _scaling(config: ServiceConfig) -> dict[str, Any]:
@@ -76,18 +82,39 @@ def _scaling(config: ServiceConfig) -> dict[str, Any]:
 
 def start(config: ServiceConfig, host: str, port: int) -> None:
     """Return once requests are served, or raise `ValueError` with the cause."""
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    logging_config = COMMON["logging_config"] | {"log_level": "WARNING"}
-    serve.start(
-        proxy_location="HeadOnly" if config.access.on_loopback and _is_head_here() else "EveryNode",
-        http_options={"host": host, "port": port},
-        logging_config=logging_config,
-    )
-    try:
-        ingresses = serve.run(application(config), name=NAME)
-    except RuntimeError as error:
-        raise ValueError(f"the service did not start: {_cause() or error}") from error
+    _start_serve(config, (host, port))
+    ingresses = _run(application(config), NAME, "/")
     ingresses.broadcast("linked", config.replicas.least, SILENCE_S).results()
+
+
+@contextmanager
+def without_ingress(config: ServiceConfig, name: str, http: Http | None) -> Iterator[Any]:
+    """Replicas for a caller that is its own ingress. Yields a handle to their controller."""
+    _start_serve(config, http)
+    try:
+        _run(_controller_and_replicas(config)[1], name, None)
+        yield serve.get_deployment_handle(Controller.__name__, name)
+    finally:
+        if http:  # otherwise everything goes with the private Ray
+            serve.delete(name)
+
+
+def _start_serve(config: ServiceConfig, http: Http | None) -> None:
+    """The first to start Serve on a cluster decides for all where it listens."""
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    proxies = "HeadOnly" if config.access.on_loopback and _is_head_here() else "EveryNode"
+    serve.start(
+        proxy_location=proxies if http else "Disabled",
+        http_options=http and {"host": http[0], "port": http[1]},
+        logging_config=COMMON["logging_config"] | {"log_level": "WARNING"},
+    )
+
+
+def _run(bound: serve.Application, name: str, route_prefix: str | None) -> Any:
+    try:
+        return serve.run(bound, name=name, route_prefix=route_prefix)
+    except RuntimeError as error:
+        raise ValueError(f"the service did not start: {_cause(name) or error}") from error
 
 
 def _is_head_here() -> bool:
@@ -97,9 +124,9 @@ def _is_head_here() -> bool:
     return any(head["NodeManagerAddress"] == here for head in heads)
 
 
-def _cause() -> str:
+def _cause(name: str) -> str:
     """The last line of the coloured traceback that Serve keeps for a deployment that failed."""
-    deployments = serve.status().applications[NAME].deployments.values()
+    deployments = serve.status().applications[name].deployments.values()
     message = next((d.message for d in deployments if d.status == "DEPLOY_FAILED"), "")
     return re.sub(r"\x1b\[\d+m", "", message).strip().rpartition("\n")[2]
 

@@ -27,7 +27,7 @@ class Ingress:
         logger.setLevel(logging.INFO if config.log_requests else logging.WARNING)
         self._catalogue, self._fleet = Catalogue(config), Fleet(config)
         self._app = create_app(config, self._fleet, self._catalogue)
-        self._follower = asyncio.create_task(self._follow(controller))
+        self._follower = asyncio.create_task(follow(controller, self._fleet, self._catalogue))
         # Beside running replicas, a new ingress should know them before Serve sends it requests.
         await self.linked(1, ROUND_S)
 
@@ -44,15 +44,16 @@ class Ingress:
         if self._follower.done():
             self._follower.result()
 
-    async def _follow(self, controller: Any) -> None:
-        fleet, pinned = self._fleet, asyncio.create_task(self._catalogue.pinned_adapters())
-        known: list[Adapter] = []
-        while True:
-            if pinned.done():  # a slow state dir must not keep us from learning of replicas
-                known = pinned.result()
-                pinned = asyncio.create_task(self._catalogue.pinned_adapters())
-            answer = await ask(controller.view, fleet.dispatcher.epoch, known)
-            view, fleet.controller_pid = answer or (None, None)
-            if view:
-                fleet.follow(view)
-            await asyncio.sleep(ROUND_S if fleet.ready else ROUND_S / 4)
+
+async def follow(controller: Any, fleet: Fleet, catalogue: Catalogue) -> None:
+    pinned = asyncio.create_task(catalogue.pinned_adapters())
+    known: list[Adapter] = []
+    while True:
+        if pinned.done():  # a slow state dir must not keep us from learning of replicas
+            known = pinned.result()
+            pinned = asyncio.create_task(catalogue.pinned_adapters())
+        answer = await ask(controller.view, fleet.dispatcher.epoch, known)
+        view, fleet.controller_pid = answer or (None, None)
+        if view:
+            fleet.follow(view)
+        await asyncio.sleep(ROUND_S if fleet.ready else ROUND_S / 4)

@@ -35,7 +35,7 @@ def flags(zoo):
     return (
         zoo.model("llama"), "--served-model-name", "base", "--dtype", "float32",
         "--state-dir", "s3://state/polyrank", "--cache-memory", "8MiB",
-        "--api-key", KEY, "--max-upload-size", "2MiB",
+        "--api-key", KEY, "--max-upload-size", "512KiB",
         "--max-num-seqs", SEATS, "--max-queued-requests", QUEUE,
     )  # fmt: skip
 

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 import polyrank
-from deploy import server
+from deploy import session
 from deploy.settings import Settings
 from tests.service.engineless import RecordingEngines
 from tests.tiny import CHAT_TEMPLATE
@@ -26,7 +26,7 @@ def model(zoo, tmp_path):
 
 @pytest.fixture
 def refusal(monkeypatch, capsys):
-    monkeypatch.setattr(server, "ray_session", lambda _: pytest.fail("Ray was started"))
+    monkeypatch.setattr(session, "ray_session", lambda _: pytest.fail("Ray was started"))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
 
     def run(*arguments, status=1):

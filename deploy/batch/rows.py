@@ -1,0 +1,122 @@
+"""From lines to rows, many at a time and with bounded memory."""
+
+import asyncio
+import json
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import IO, Any
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+
+from cluster.api.errors import RETRY_AFTER_S, ApiError, describe
+from cluster.api.generation import answer
+from cluster.api.schema import ChatBody, CompletionBody
+from cluster.catalogue import Catalogue
+from cluster.engines import Engines, OverloadedError, UnavailableError
+from cluster.state.storage import StateError
+from deploy.batch.files import Line, dump_row
+
+BODIES: dict[str, type[CompletionBody | ChatBody]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+}
+WINDOW = 4  # times the rows that run at once are read together, and ordered by adapter
+
+Json = dict[str, Any]
+
+
+class Rows:
+    def __init__(self, engines: Engines, catalogue: Catalogue, at_once: int) -> None:
+        self.answered = self.failed = 0
+        self._engines, self._catalogue = engines, catalogue
+        self._window, self._turns = WINDOW * at_once, asyncio.Semaphore(at_once)
+
+    async def write(self, lines: Iterator[Line], output: IO[bytes]) -> None:
+        """The next window starts while the last one ends, so that no replica runs dry."""
+        pending: deque[asyncio.Task[bytes]] = deque()
+        try:
+            while (window := list(islice(lines, self._window))) or pending:
+                pending += self._start(window)
+                while len(pending) > len(window):
+                    output.write(await pending.popleft())
+                    output.flush()
+        finally:
+            for task in pending:
+                task.cancel()
+
+    def _start(self, window: list[Line]) -> list[asyncio.Task[bytes]]:
+        parsed = {line: _parse(line) for line in window}
+        by_adapter = sorted(window, key=lambda line: getattr(parsed[line][1], "model", ""))
+        tasks = {line: asyncio.create_task(self._row(line, *parsed[line])) for line in by_adapter}
+        return [tasks[line] for line in window]
+
+    async def _row(
+        self, line: Line, custom_id: Any, body: CompletionBody | ChatBody | Exception
+    ) -> bytes:
+        async with self._turns:
+            status, reply = describe(body) if isinstance(body, Exception) else await self._ask(body)
+        error = reply.get("error")
+        self.answered += 1
+        self.failed += bool(error)
+        return dump_row(
+            line,
+            {
+                "custom_id": custom_id,
+                "response": {"status_code": status, "request_id": reply.get("id"), "body": reply},
+                "error": error
+                and {"code": error["code"] or error["type"], "message": error["message"]},
+            },
+        )
+
+    async def _ask(self, body: CompletionBody | ChatBody) -> tuple[int, Json]:
+        while True:
+            try:
+                response = await answer(body, self._engines, self._catalogue)
+                return 200, json.loads(bytes(response.body))
+            except OverloadedError:
+                await asyncio.sleep(RETRY_AFTER_S)
+            except Exception as error:
+                # An outage is not this row's fault. Stopping leaves the row to the next run.
+                is_outage = isinstance(error, UnavailableError) and not self._engines.ready
+                if is_outage or isinstance(error, StateError):
+                    raise OSError(f"{error}; run the command again to resume") from error
+                return describe(error)
+
+
+def _parse(line: Line) -> tuple[Any, CompletionBody | ChatBody | Exception]:
+    """A line's `custom_id`, and its request or what is wrong with it."""
+    fields: Any = None
+    try:
+        fields = _fields(line)
+        return fields.get("custom_id"), _body(fields)
+    except (ApiError, RequestValidationError) as error:
+        return fields and fields.get("custom_id"), error
+
+
+def _fields(line: Line) -> Json:
+    if line.text is None:
+        raise ApiError(f"line {line.number} is longer than --max-body-size", status=413)
+    try:
+        fields = json.loads(line.text.encode())
+    except UnicodeError as error:
+        raise ApiError(f"line {line.number} is not UTF-8; save the file as UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"line {line.number} is not valid JSON: {error}") from error
+    if not (isinstance(fields, dict) and fields):
+        raise ApiError(f"line {line.number} must be an object with custom_id, url and body")
+    return fields
+
+
+def _body(fields: Json) -> CompletionBody | ChatBody:
+    if fields.get("method", "POST") != "POST" or str(fields.get("url")) not in BODIES:
+        raise ApiError(f"a line must POST to {' or '.join(BODIES)}", "url")
+    try:
+        body = BODIES[fields["url"]].model_validate(fields.get("body"))
+    except ValidationError as error:
+        problems = [problem | {"loc": ("body", *problem["loc"])} for problem in error.errors()]
+        raise RequestValidationError(problems) from error
+    if body.stream:
+        raise ApiError("a batch cannot stream", "stream")
+    return body
