@@ -80,11 +80,12 @@ def test_every_alert_and_panel_finds_data_in_prometheus(live, tmp_path):
     }
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [str(MONITORING / "alerts.yaml")],
+        "rule_files": [str(tmp_path / "rules.yaml")],
         "scrape_configs": [job],
     }
     (tmp_path / "config.yaml").write_text(json.dumps(config))
-    (group,) = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]
+    (group,) = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["spec"]["groups"]
+    (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [group]}))
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
     # Without its threshold an alert has a value, unless a name or a label in it is wrong.
     queries = [re.sub(r" (>|==) [\d.]+$", "", rule["expr"]) for rule in group["rules"]]

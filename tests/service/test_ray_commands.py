@@ -9,9 +9,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from openai.types import Completion
 
 from cluster.serve.runtime import private_environment
 from tests.service.live import KEY, Live, assert_parity, eventually, free_port, shadowing_folder
+from tests.service.manifests import needs_kubectl, serve_config
 from tests.service.nodes import kill_tree
 from tests.tiny import random_prompt
 
@@ -31,8 +33,8 @@ def head(zoo, tmp_path_factory):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         environment = os.environ | private_environment(Path(folder))
         environment |= {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONUNBUFFERED": "1"}
-        dashboard, log = free_port(), Path(folder, "head.log")
-        command = [BIN / "ray", "start", "--head", "--block", f"--port={free_port()}"]
+        port, dashboard, log = free_port(), free_port(), Path(folder, "head.log")
+        command = [BIN / "ray", "start", "--head", "--block", f"--port={port}"]
         command += [f"--dashboard-port={dashboard}", "--object-store-memory=100000000"]
         command += [f"--dashboard-agent-listen-port={free_port()}"]
         command += [
@@ -44,9 +46,9 @@ def head(zoo, tmp_path_factory):
             process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
 
         def run(program, action, *arguments):
-            address = f"--address=http://127.0.0.1:{dashboard}"
+            address = f"127.0.0.1:{port}" if action == "run" else f"http://127.0.0.1:{dashboard}"
             done = subprocess.run(
-                [BIN / program, *action.split(), address, *map(str, arguments)],
+                [BIN / program, *action.split(), "--address", address, *map(str, arguments)],
                 env=environment | {"RAY_AUTH_MODE": "token"}, cwd=project,
                 capture_output=True, text=True, timeout=600,
             )  # fmt: skip
@@ -75,23 +77,48 @@ def test_a_job_deploys_a_service_that_outlives_it(zoo, head):
     assert head.live.load("kept", adapter)[0] == 200
 
 
-def test_serve_deploy_replaces_it_from_the_same_settings(zoo, head):
-    application = {
-        "name": "polyrank",
-        "import_path": "polyrank:build_app",
-        "args": head.settings | {"served-model-name": "second"},
-        "runtime_env": {"env_vars": {"PYTHONPATH": str(head.project)}},
-    }
+def test_a_job_runs_a_batch_beside_it_and_leaves_nothing(zoo, head, tmp_path):
+    body = {"model": "kept", "prompt": PROMPT, "temperature": 0, "logprobs": 0}
+    body |= {"ignore_eos": True, "return_token_ids": True}
+    line = {"custom_id": "one", "method": "POST", "url": "/v1/completions", "body": body}
+    (head.project / "in.jsonl").write_text(json.dumps(line))
+    head.run(
+        "ray", "job submit", "--working-dir", ".", "--",
+        "polyrank", "batch", "--config", "polyrank.yaml", "-i", "in.jsonl", "-o", tmp_path / "out",
+    )  # fmt: skip
+    response = Completion.model_validate(
+        json.loads((tmp_path / "out").read_text())["response"]["body"]
+    )
+    assert_parity(response, zoo.model("llama"), zoo.adapter("llama", "o"), PROMPT)
+    eventually(lambda: len(head.live.ranks()) == 1)
+    assert head.live.healthy()
+
+
+def test_serve_run_replaces_it_from_the_same_settings(zoo, head):
+    head.run(
+        "serve", "run", "--non-blocking", "--name", "polyrank", "polyrank:build_app",
+        "config=polyrank.yaml", "served-model-name=second",
+    )  # fmt: skip
+    eventually(lambda: "second" in head.live.call("/v1/models")[1])
+    model, adapter = zoo.model("llama"), zoo.adapter("llama", "o")
+    assert_parity(head.live.complete("second:kept", PROMPT), model, adapter, PROMPT)
+
+
+@needs_kubectl
+def test_serve_deploy_takes_the_config_of_a_rayservice(zoo, head):
+    model, adapter = str(zoo.model("llama")), zoo.adapter("llama", "o")
+    config = serve_config("cpu-trial")
+    (application,) = config["applications"]
+    application["args"] |= {"model": model, "cache-memory": "8MiB"}
+    # What the pods have in their environment, and a folder that would shadow our packages.
+    variables = {"POLYRANK_STATE_DIR": head.settings["state-dir"], "POLYRANK_ADMIN_KEY": KEY}
+    variables |= {"POLYRANK_DTYPE": "float32", "PYTHONPATH": str(head.project)}
+    application["runtime_env"] = {"env_vars": variables}
     options = {"host": "127.0.0.1", "port": head.live.port}
-    config = {"proxy_location": "HeadOnly", "http_options": options, "applications": [application]}
+    config |= {"proxy_location": "HeadOnly", "http_options": options}
     (head.project / "serve.yaml").write_text(json.dumps(config))
     head.run("serve", "deploy", "serve.yaml")
 
-    def is_replaced():
-        status, text = head.live.call("/v1/models")
-        return status == 200 and "second" in text
-
-    eventually(is_replaced, seconds=300)
-    model, adapter = zoo.model("llama"), zoo.adapter("llama", "o")
-    assert_parity(head.live.complete("second:kept", PROMPT), model, adapter, PROMPT)
+    eventually(lambda: model in head.live.call("/v1/cluster")[1], seconds=300)
+    assert_parity(head.live.complete(f"{model}:kept", PROMPT), model, adapter, PROMPT)
     assert head.live.load("path", adapter)[0] == 403  # Serve may be listening anywhere
