@@ -1,16 +1,18 @@
 """Which version of an adapter each name means now, as one ingress sees and changes it."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from async_lru import alru_cache
 
 from cluster.config import ServiceConfig
+from cluster.grammar import TokenSource
 from cluster.inspection import Inspector, check_name
 from cluster.state.header import check_shared
 from cluster.state.listing import Change, Listing, Record
@@ -23,6 +25,7 @@ from worker.blueprint import Blueprint
 from worker.messages import Adapter, Capacity
 
 REMEMBERED_ADAPTERS = 65_536
+REMEMBERED_MIXTURES = 1024
 PINNED_SHARE = 0.5  # of an arena's room for adapters: one replica may be left to hold them all
 
 Result = TypeVar("Result")
@@ -40,6 +43,7 @@ class Entry:
     adapter: Adapter | None
     tokenizer: Tokenizer
     vocabulary_size: int
+    tokens: TokenSource
 
 
 class Names(NamedTuple):
@@ -67,10 +71,13 @@ class Catalogue:
         check_shared(storage)
         tokenizer = Tokenizer(config.engine.model, config.chat_template)
         self._config, self._inspector = config, Inspector(blueprint, tokenizer)
-        self._base = Entry(None, tokenizer, blueprint.spec.vocabulary.width)
+        self._base = Entry(
+            None, tokenizer, blueprint.spec.vocabulary.width, TokenSource(config.engine.model)
+        )
         self._store, self._mirror = Store(storage), Mirror(storage)
         self._names = Listing(), Names({}, frozenset())
         self._facts = alru_cache(REMEMBERED_ADAPTERS)(self._read_facts)
+        self._mixed_pages = alru_cache(REMEMBERED_MIXTURES)(self._fit_mixture)
         # Apart from each other and from asyncio's own, so that slow loads hold up no request.
         self._loaders, self._readers = ThreadPoolExecutor(4), ThreadPoolExecutor(16)
 
@@ -84,15 +91,27 @@ class Catalogue:
         base_name = self._config.model_name
         if model in (base_name, f"{base_name}:{base_name}"):
             return self._base
-        records = (await self.names()).records
-        record = records.get(model) or records.get(model.removeprefix(f"{base_name}:"))
-        if record is None:
-            raise UnknownModelError(model)
-        adapter, vocabulary_size, digest, files = await self._facts(record.digest, record.folder)
-        tokenizer = self._inspector.known_tokenizer(digest) or await _in(
-            self._readers, lambda: self._inspector.tokenizer(digest, adapter.folder, files)
+        return await self._entry(await self._record(model))
+
+    async def mix(self, weighted: list[tuple[str, float]]) -> Entry:
+        """A weighted sum of adapters, which has one digest in whatever order they are named."""
+        chosen = [(await self._record(name), weight, name) for name, weight in weighted]
+        chosen.sort(key=lambda own: (own[0].digest, own[1]))
+        entries = [await self._entry(record) for record, _, _ in chosen]
+        if [weight for _, weight in weighted] == [1]:
+            return entries[0]
+        pages = await self._mixed_pages(tuple((name, record.folder) for record, _, name in chosen))
+        if not all(entry.tokenizer.acts_like(entries[0].tokenizer) for entry in entries):
+            raise RefusedError(
+                "these differ in chat template or generation settings, so cannot mix"
+            )
+        parts = tuple(
+            (entry.adapter, weight)
+            for entry, (_, weight, _) in zip(entries, chosen, strict=True)
+            if entry.adapter
         )
-        return Entry(adapter, tokenizer, vocabulary_size)
+        digest = hashlib.sha256(repr([(part.digest, w) for part, w in parts]).encode()).hexdigest()
+        return replace(entries[0], adapter=Adapter(digest, "", pages, parts=parts))
 
     async def pinned_adapters(self, but_for: str = "") -> list[Adapter]:
         names = await self.names()
@@ -160,6 +179,31 @@ class Catalogue:
             pages = (await self._facts(record.digest, record.folder)).adapter.pages
             _check_pins(pages, await self.pinned_adapters(but_for=name), capacity)
         await self._mirror.commit(lambda _: Change(pins={name: pinned}))
+
+    async def _record(self, model: str) -> Record:
+        records = (await self.names()).records
+        name = model if model in records else model.removeprefix(f"{self._config.model_name}:")
+        if name not in records:
+            raise UnknownModelError(model)
+        return records[name]
+
+    async def _entry(self, record: Record) -> Entry:
+        adapter, vocabulary_size, digest, files = await self._facts(record.digest, record.folder)
+        tokenizer = self._inspector.known_tokenizer(digest) or await _in(
+            self._readers, lambda: self._inspector.tokenizer(digest, adapter.folder, files)
+        )
+        tokens = self._base.tokens
+        if tokenizer.added:
+            tokens = TokenSource(tokens.model, digest, adapter.folder, tuple(files))
+        return Entry(adapter, tokenizer, vocabulary_size, tokens)
+
+    async def _fit_mixture(self, folders: tuple[tuple[str, str], ...]) -> int:
+        def fit() -> int:
+            recall, describe = self._inspector.recall, self._store.describe
+            plans = [(name, recall(*describe(folder)).plan) for name, folder in folders]
+            return self._inspector.mixed_pages(plans)
+
+        return await _in(self._readers, fit)
 
     def _visible(self, listing: Listing) -> Names:
         records = listing.visible(self._config.launch)

@@ -9,6 +9,14 @@ from worker.config import EngineConfig
 
 Routing = Literal["placement", "least-loaded"]
 
+ToolCallParser = Literal["auto", "hermes", "llama3_json", "mistral", "qwen3_xml"]
+ReasoningParser = Literal["auto", "think", "none"]
+
+
+class Parsers(NamedTuple):
+    tool_calls: ToolCallParser
+    reasoning: ReasoningParser
+
 
 class Span(NamedTuple):
     least: int
@@ -39,6 +47,7 @@ class ServiceConfig:
     engine: EngineConfig
     model_name: str
     chat_template: str | None
+    parsers: Parsers
     replicas: Span
     ingresses: int
     routing: Routing

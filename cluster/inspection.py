@@ -15,6 +15,7 @@ from lora.config import AdapterConfig
 from lora.files import checked_digest, digest_of, open_tensors
 from lora.folder import CONFIG, adapter_files
 from lora.lowering import find_copies
+from lora.mixture import check_plain, mixed_plan
 from lora.placement import Placement
 from lora.plan import LoadPlan
 from lora.refusal import RefusedError
@@ -101,6 +102,11 @@ class Inspector:
         """A stored adapter's fit. It is not stored, since it depends on the flags and release."""
         header = tuple((key, TensorInfo(*info)) for key, info in manifest.tensors.items())
         return self._fit(config, header, manifest.copies)
+
+    def mixed_pages(self, named: list[tuple[str, LoadPlan]]) -> int:
+        for name, plan in named:
+            check_plain(name, plan, self._blueprint.spec.surface)
+        return Placement(mixed_plan([plan for _, plan in named]), self._blueprint.layout).pages
 
     def check_text(self, folder: Path, plan: LoadPlan) -> str:
         """The digest of an adapter's tokenizer files, if it has any, once they are found sound."""

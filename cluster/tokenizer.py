@@ -3,10 +3,14 @@
 import copy
 import json
 import re
+from collections.abc import Collection, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
 
-from jinja2 import Environment, TemplateError
+from jinja2 import Environment
+from llguidance import LLTokenizer
+from llguidance.hf import from_tokenizer
 from pydantic import BaseModel, Field, ValidationError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -41,6 +45,8 @@ class Tokenizer:
         self.added: dict[str, int] = {}  # an adapter's tokens that the base model's tokenizer lacks
         self._own_template = _default_template(self._hf.chat_template)
         self._template = chat_template or self._own_template
+        named = self._hf.chat_template if isinstance(self._hf.chat_template, dict) else {}
+        self._tool_template: str | None = None if chat_template else named.get("tool_use")
         generation = _read_config(model, "generation_config.json") or _read_config(
             model, "config.json"
         )
@@ -65,7 +71,7 @@ class Tokenizer:
             template = _read_template(folder)
             # A copy of the model's template is not its own, so --chat-template still wins.
             if template and template != self._own_template:
-                own._template = template
+                own._template, own._tool_template = template, None
                 Environment(extensions=["jinja2.ext.loopcontrols"]).parse(
                     GENERATION_TAG.sub("", template)
                 )
@@ -85,6 +91,9 @@ class Tokenizer:
             )
         except Exception as error:  # the tokenizers library raises the bare class
             raise NoTokenizerError(f"the tokenizer cannot be read: {error!s:.300}") from error
+        added = self._hf.added_tokens_decoder.items()
+        self._special = frozenset(token for token, own in added if own.special)
+        self._whole_words: dict[str, int] = {own.content: token for token, own in added}
         self._anchor = self.encode("a", add_special_tokens=False)
         # Given no files, transformers makes a tokenizer of special tokens alone.
         if not self.decode(self._anchor, True):
@@ -108,12 +117,29 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._hf.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
-        options = {
-            "skip_special_tokens": skip_special_tokens,
-            "clean_up_tokenization_spaces": False,
-        }
-        return str(self._hf.decode(tokens, **options))
+    def decode(
+        self, tokens: list[int], skip_special_tokens: bool, but_for: Collection[int] = ()
+    ) -> str:
+        if skip_special_tokens:
+            tokens = [token for token in tokens if token not in self._special or token in but_for]
+        return str(self._hf.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def spellings(self, tokens: list[int]) -> list[str]:
+        """As the vocabulary has them."""
+        return list(self._hf.convert_ids_to_tokens(tokens))
+
+    def token_for(self, marker: str) -> int | None:
+        return self._whole_words.get(marker)
+
+    def for_grammars(self) -> LLTokenizer:
+        return from_tokenizer(self._hf, eos_token=min(self.stop_tokens, default=None))
+
+    def acts_like(self, other: "Tokenizer") -> bool:
+        traits = attrgetter("added", "_template", "defaults", "stop_tokens")
+        return bool(traits(self) == traits(other))
+
+    def template(self, with_tools: bool) -> str:
+        return (with_tools and self._tool_template) or self._template or ""
 
     def piece(self, token: int) -> str:
         """One token's text, with the leading space that some decoders drop at the start."""
@@ -135,22 +161,21 @@ class Tokenizer:
             else piece.encode()
         )
 
-    def render_chat(self, messages: list[dict[str, Any]], **options: Any) -> str:
+    def render_chat(
+        self, messages: list[dict[str, Any]], tools: Sequence[dict[str, Any]] = (), **options: Any
+    ) -> str:
         """Raises `ValueError` if there is no template, or if it rejects the conversation."""
-        if not self._template:
+        if not (template := self.template(with_tools=bool(tools))):
             raise ValueError(
                 "the model has no chat template; start the server with --chat-template"
             )
         try:
             return str(
                 self._hf.apply_chat_template(
-                    messages,
-                    chat_template=self._template,
-                    tokenize=False,
-                    **options,
+                    messages, tools or None, chat_template=template, tokenize=False, **options
                 )
             )
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # a template is a program, and can fail in any way
             raise ValueError(f"the chat template rejected the request: {error}") from error
 
 

@@ -3,6 +3,8 @@
 import argparse
 import logging
 import os
+import re
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
@@ -11,6 +13,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from deploy import peers
 from deploy.settings import Settings
 
 logger = logging.getLogger("polyrank")
@@ -23,7 +26,7 @@ CHECK_SETTINGS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(_parser().parse_args(argv))
+    arguments = vars(_parser().parse_args(map(_hyphenated, sys.argv[1:] if argv is None else argv)))
     logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
@@ -88,7 +91,8 @@ def _parser() -> argparse.ArgumentParser:
     serve = commands.add_parser(
         "serve",
         help="serve a model and its adapters",
-        epilog="Each setting can also come from a variable, such as POLYRANK_CACHE_MEMORY.",
+        epilog="Each setting can also come from a variable, such as POLYRANK_CACHE_MEMORY. "
+        "Most flags of vLLM and SGLang are understood too.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
@@ -113,6 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in serve, batch:
         command.add_argument("model", metavar="MODEL", nargs="?", help="a folder or a hub id")
         _add_settings(command, (name for name in Settings.model_fields if name != "model"))
+        _add_peers_flags(command)
 
     check = commands.add_parser(
         "check",
@@ -185,6 +190,22 @@ def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None
         elif field.default is not None:
             options["help"] += f" Default: {field.default}."
         parser.add_argument(_flag(name), **options)
+
+
+def _add_peers_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", dest="model_path", help=argparse.SUPPRESS)
+    for name, rule in peers.FLAGS.items():
+        flags = [_flag(name), f"-{name}"] if len(name) == 2 else [_flag(name)]  # as in -tp 2
+        options: dict[Any, dict[str, Any]] = {
+            peers.SWITCH: {"action": argparse.BooleanOptionalAction},
+            peers.VALUE: {},
+            peers.VALUES: {"action": "extend", "nargs": "+"},
+        }
+        parser.add_argument(*flags, help=argparse.SUPPRESS, **options[rule.takes])
+
+
+def _hyphenated(argument: str) -> str:
+    return re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].replace("_", "-"), argument)
 
 
 def _flag(setting: str) -> str:

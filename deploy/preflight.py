@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from cluster.api.access import is_loopback
-from cluster.config import Access, ServiceConfig, key_digest
+from cluster.config import Access, Parsers, ServiceConfig, key_digest
 from cluster.inspection import Inspector, check_name
 from cluster.launch import Source, record_launch, refusal
 from cluster.sources import locate_adapter
@@ -61,6 +61,7 @@ class Preflight:
             engine=self.engine,
             model_name=self._model_name,
             chat_template=self._template,
+            parsers=Parsers(settings.tool_call_parser, settings.reasoning_parser),
             replicas=settings.replicas,
             ingresses=settings.ingresses,
             routing=settings.routing,

@@ -21,7 +21,8 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from cluster.config import Routing, Span
+from cluster.config import ReasoningParser, Routing, Span, ToolCallParser
+from deploy import peers
 from deploy.config_file import read_config
 from worker.config import Device, Dtype, EngineConfig
 
@@ -101,6 +102,12 @@ class Settings(BaseSettings):
     """Log each request's id, model and token counts. Its text is never logged."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
+    tool_call_parser: ToolCallParser = "auto"
+    """hermes, llama3_json, mistral or qwen3_xml. auto goes by the chat template."""
+    reasoning_parser: ReasoningParser = "auto"
+    """think splits off what is in <think> tags, and none does not. auto goes by the template."""
+    prefix_caching: bool = True
+    """Reuse the KV of prompts' beginnings."""
     step_timeout: PositiveFloat = 300
     """Seconds after which a step counts as hung, and its replica is replaced."""
     failover_timeout: PositiveFloat = 300
@@ -153,13 +160,13 @@ class Settings(BaseSettings):
 
 
 def _by_field(given: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
-    """Keys may be spelt with hyphens or with underscores."""
+    """Keys may be spelt with hyphens or with underscores, or as a peer spells them."""
     named: dict[str, Any] = {}
     for key, value in given.items():
-        if (field := key.replace("-", "_")) not in fields:
+        if (field := key.replace("-", "_")) not in fields and field not in peers.FLAGS:
             near = [name.replace("_", "-") for name in get_close_matches(field, fields, n=1)]
             raise ValueError(f"{key} is not a setting" + "".join(f"; {name} is" for name in near))
         if field in named:
             raise ValueError(f"{key} is given twice")
         named[field] = value
-    return named
+    return peers.translate(named)

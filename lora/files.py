@@ -14,7 +14,7 @@ from lora.tensors import Tensors
 
 
 def open_tensors(folder: Path) -> Tensors:
-    return Tensors(adapter_files(folder)[1])
+    return Tensors.open(adapter_files(folder)[1])
 
 
 def read_plan(folder: Path, surface: Surface, copies: Collection[str] | None = None) -> LoadPlan:

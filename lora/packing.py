@@ -97,8 +97,8 @@ class _Packer:
     def add_pair(self, bit: int, site: Site, target: Target, terms: Terms) -> None:
         if (pair := terms.low_rank) is None:
             return
-        a, a_gain = _normalised(self.values.tensors.factor(pair.a))
-        b, b_gain = _normalised(self.values.tensors.factor(pair.b))
+        a, a_gain = normalised(self.values.tensors.factor(pair.a))
+        b, b_gain = normalised(self.values.tensors.factor(pair.b))
         self._write(target, "a", a[:, site.cols.start : site.cols.stop])
         self._write(target, "b", torch.cat([b[rows.start : rows.stop] for rows in target.b.rows]).T)
         self.image.row[target.entry + RANK] = pair.rank
@@ -132,7 +132,7 @@ class _Packer:
             rows = self.values.vocabulary_affine(surface, name, terms, self.plan.vocabulary).T[held]
         else:
             assert terms.low_rank is not None
-            whole, gain = _normalised(self.values.tensors.factor(getattr(terms.low_rank, part)))
+            whole, gain = normalised(self.values.tensors.factor(getattr(terms.low_rank, part)))
             rows = (whole.T if (name, part) == (surface.embedding, "a") else whole)[held]
             gain *= terms.low_rank.scale if part == "b" else 1
         for page, some in zip(table.pages, rows.split(table.page_rows), strict=False):
@@ -147,7 +147,7 @@ class _Packer:
         self.image.pages.as_strided(values.shape, (stride, 1), start).copy_(values)
 
 
-def _normalised(factor: Tensor) -> tuple[Tensor, float]:
+def normalised(factor: Tensor) -> tuple[Tensor, float]:
     """Split off a power of two, exactly, so that no factor is too large or small for float16."""
     gain = 2.0 ** (math.frexp(factor.abs().max().item())[1] - 1)
     return factor / gain, gain

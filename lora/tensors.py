@@ -18,22 +18,25 @@ TYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"
 
 
 class Tensors:
-    """The file is memory-mapped, so its header costs next to nothing."""
+    def __init__(self, header: dict[str, TensorInfo], read: Callable[[str], Tensor]) -> None:
+        self.header = header
+        # Stacked factors are asked for once for each expert.
+        self.read: Callable[[str], Tensor] = lru_cache(4)(read)
 
-    def __init__(self, path: Path) -> None:
+    @classmethod
+    def open(cls, path: Path) -> "Tensors":
+        """The file is memory-mapped, so its header costs next to nothing."""
         with path.open("rb") as file:
             if file.read(23) == b"version https://git-lfs":
                 raise RefusedError(f"{path.name} is a Git LFS pointer; run `git lfs pull`")
         try:
-            self.header, read = (_pickled if path.suffix == ".bin" else _safe)(path)
+            return cls(*(_pickled if path.suffix == ".bin" else _safe)(path))
         except pickle.UnpicklingError as error:
             raise RefusedError(
                 f"{path.name} holds more than tensors; save it as safetensors"
             ) from error
         except (SafetensorError, RuntimeError, EOFError, OSError) as error:
             raise RefusedError(f"{path.name} is cut off or damaged: {error!s:.200}") from error
-        # Stacked factors are asked for once for each expert.
-        self.read: Callable[[str], Tensor] = lru_cache(4)(read)
 
     def factor(self, factor: Factor) -> Tensor:
         return self.read(factor.key)[factor.rows, factor.cols].float()

@@ -13,13 +13,13 @@ from lora.files import checked_digest, open_tensors, read_plan
 from lora.lowering import find_copies
 from lora.placement import Placement
 from tests.tiny import TOLERANCE, VOCABULARY, reference_logprobs
-from worker import rank
 from worker.blueprint import Blueprint
 from worker.checkpoint import Checkpoint
 from worker.config import EngineConfig
 from worker.engine import Engine
-from worker.link import Door, connect
+from worker.link import connect
 from worker.messages import Adapter, Request, Sampling
+from worker.process import run as run_rank
 
 
 def engine_config(model, **fields):
@@ -117,7 +117,7 @@ class Local(Driver):
     def receive(self):
         updates = self.engine.step()
         if self.engine.idle and not updates and self.scheduler.sequences:
-            assert wait(self.engine.reports, timeout=60), "the engine is stuck"
+            assert wait(self.engine.news, timeout=60), "the engine is stuck"
         return updates
 
     def preload(self, *adapters):
@@ -139,16 +139,6 @@ class Remote(Driver):
         return self.link.recv()
 
 
-def _run_rank(config, index, pipe):
-    rank.use_gpu(index) if config.on_gpu else rank.use_threads(1)
-    if index == 0:
-        door = Door("127.0.0.1")
-        pipe.send(door.address)
-        rank.lead(config, door)
-    else:
-        rank.follow(config, index, pipe.recv())
-
-
 @contextmanager
 def parallel(model, size, **fields):
     """A real group of `size` processes."""
@@ -156,7 +146,9 @@ def parallel(model, size, **fields):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "worker.kernels.cpu", "lora.kernels.cpu"])
     pipes = [context.Pipe() for _ in range(size)]
-    ranks = [context.Process(target=_run_rank, args=(config, i, pipes[i][1])) for i in range(size)]
+    ranks = [
+        context.Process(target=run_rank, args=(config, i, 1, pipes[i][1])) for i in range(size)
+    ]
     for process in ranks:
         process.start()
     try:

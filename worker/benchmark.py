@@ -72,7 +72,7 @@ def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterat
             if len(updates) == prompts:
                 times.append(time.perf_counter())
             if engine.idle:
-                wait(engine.reports, timeout=1)
+                wait(engine.news, timeout=1)
         return times
 
     with tempfile.TemporaryDirectory() as name:

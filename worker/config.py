@@ -27,6 +27,7 @@ class EngineConfig:
     cache_memory: int | None = None
     host_cache_memory: int | None = None
     gpu_memory_utilization: float = 0.9
+    prefix_caching: bool = True
     fetch: Fetch = nullcontext
     # These two let a CPU run the GPU's path, and either run the plain-torch twins.
     kernels: Literal["cpu", "gpu", "reference"] | None = None

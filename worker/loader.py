@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -13,8 +14,11 @@ from lora.config import AdapterConfig
 from lora.files import open_tensors
 from lora.folder import CONFIG
 from lora.lowering import Lowering, Weights
+from lora.mixture import Ingredient, mixed_plan, mixed_tensors
 from lora.packing import Image, pack
+from lora.plan import LoadPlan
 from lora.pool import AdapterPool
+from lora.tensors import Tensors
 from worker.backend import Backend
 from worker.config import EngineConfig
 from worker.messages import Adapter
@@ -91,9 +95,16 @@ class Loader:
 
     def _read(self, adapter: Adapter) -> Image:
         layout, backend = self._pool.layout, self._backend
-        with self._fetch(adapter.folder) as folder:
-            tensors = open_tensors(Path(folder))
-            config = AdapterConfig.read(Path(folder, CONFIG).read_bytes())
-            plan = bind(layout.surface, config, tensors.header, adapter.copies)
+        with ExitStack() as files:
+            if adapter.parts:
+                parts = [Ingredient(*self._open(a, files), weight) for a, weight in adapter.parts]
+                plan, tensors = mixed_plan([part.plan for part in parts]), mixed_tensors(parts)
+            else:
+                plan, tensors = self._open(adapter, files)
             values = Lowering(tensors, self._weights, backend.device)
             return pack(plan, values, layout, backend.stored, pinned=backend.on_gpu)
+
+    def _open(self, adapter: Adapter, files: ExitStack) -> tuple[LoadPlan, Tensors]:
+        folder = Path(files.enter_context(self._fetch(adapter.folder)))
+        tensors, config = open_tensors(folder), AdapterConfig.read((folder / CONFIG).read_bytes())
+        return bind(self._pool.layout.surface, config, tensors.header, adapter.copies), tensors

@@ -1,8 +1,8 @@
 """What an engine and its client say to each other."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 PAGE_TOKENS = 16
 ADAPTER_SHARE = 0.75  # of the arena, so that they cannot crowd out KV. A lone one may take more
@@ -19,6 +19,7 @@ class Adapter:
     pages: int
     invocation: tuple[int, ...] = ()  # activated LoRA starts at the last occurrence of these tokens
     copies: frozenset[str] = frozenset()  # keys of tables that only repeat the base's rows
+    parts: tuple[tuple["Adapter", float], ...] = ()  # a mixture has these, weighted, and no folder
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,16 @@ class Sampling:
     prompt_logprobs: int | None = None
 
 
+class Guide(Protocol):
+    def after(self, tokens: Sequence[int]) -> bytes:
+        """Take more output, and give a bit for each token that may follow. It may be slow."""
+
+
+class Constraint(Protocol):
+    def guide(self, stop_tokens: frozenset[int]) -> Guide:
+        """At the start of the output. This must be quick."""
+
+
 @dataclass(frozen=True)
 class Request:
     """One sequence to generate."""
@@ -52,6 +63,7 @@ class Request:
     output: tuple[int, ...] = ()  # that another engine made, and from which this one goes on
     accepted: bool = False  # work on its answer has begun, so a full queue may not turn it away
     failed_over: bool = False
+    constraint: Constraint | None = None
 
     @property
     def digest(self) -> str | None:
@@ -95,6 +107,7 @@ class Update(NamedTuple):
     cached_tokens: int = 0
     error: str = ""
     unloadable: bool = False  # the error was in loading the adapter, which may work elsewhere
+    unfollowable: bool = False  # the error lies in the request's constraint
 
 
 @dataclass(frozen=True)

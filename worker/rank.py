@@ -33,7 +33,7 @@ def lead(config: EngineConfig, door: Door) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             if engine.idle:
-                wait([client, *engine.reports])
+                wait([client, *engine.news])
             while client.poll():
                 _obey(client, engine)
             if updates := engine.step():

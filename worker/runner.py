@@ -84,9 +84,12 @@ class Runner:
                 self._score_prompt(hidden[scored], rows.slots[scored], chunk, readback)
         if ending := [chunk for chunk in step.chunks if chunk.samples]:
             last = (rows.firsts + rows.counts - 1)[[chunk.samples for chunk in step.chunks]]
-            self._sample(
-                self._logits(hidden[self.backend.upload(last)], rows.slots[last]), ending, readback
-            )
+            logits = self._logits(hidden[self.backend.upload(last)], rows.slots[last])
+            draws = [
+                Draw(self.tables.seatings[c.seat], c.start + c.rows, step.masks.get(c.seat, b""))
+                for c in ending
+            ]
+            self._sample(logits, draws, readback)
         readback.fence = self.backend.fence()
         return readback
 
@@ -115,15 +118,14 @@ class Runner:
                 scores = Scores(logits, following[some], [alternatives] * len(logits))
                 readback.prompt_logprobs.append((chunk.seat, scores))
 
-    def _sample(self, logits: Tensor, chunks: list[Chunk], readback: Readback) -> None:
-        draws = [Draw(self.tables.seatings[c.seat], c.start + c.rows) for c in chunks]
+    def _sample(self, logits: Tensor, draws: list[Draw], readback: Readback) -> None:
         # Only rank 0 chooses, so that the ranks cannot drift apart.
         if self.leads:
             tokens = self._choose(logits, draws, readback)
         else:
             tokens = logits.new_empty(len(draws), dtype=torch.int32)
         seats, positions = self.backend.upload(
-            np.array([(c.seat, c.start + c.rows) for c in chunks])
+            np.array([(d.seating.seat, d.position) for d in draws])
         ).T
         self.tables.tokens[seats, positions] = self.group.broadcast(tokens)
 

@@ -19,6 +19,7 @@ class Draw(NamedTuple):
 
     seating: Seating
     position: int
+    mask: bytes = b""  # a bit for each token that is allowed, if not all are
 
     @property
     def sampling(self) -> Sampling:
@@ -42,6 +43,7 @@ class Sampler:
         """One token for each row. `logits` is overwritten."""
         self._penalise(logits, draws)
         self._bias(logits, draws)
+        self._mask(logits, draws)
         tokens = _argmax(logits)
         if rows := [i for i, draw in enumerate(draws) if draw.sampling.temperature >= GREEDY_BELOW]:
             index = self._upload(rows)
@@ -90,6 +92,17 @@ class Sampler:
         if biases:
             rows, tokens = self._upload(list(biases)).T
             logits[rows, tokens] += self._upload(list(biases.values()), torch.float32)
+
+    def _mask(self, logits: Tensor, draws: list[Draw]) -> None:
+        if not (masks := {row: draw.mask for row, draw in enumerate(draws) if draw.mask}):
+            return
+        size = logits.shape[1]
+        width = -(-size // 8)
+        joined = bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks.values())
+        packed = self._upload(np.frombuffer(joined, np.uint8).reshape(-1, width, 1), torch.uint8)
+        bits = self._upload([1 << bit for bit in range(8)], torch.uint8)
+        forbidden, index = (packed & bits).flatten(1)[:, :size] == 0, self._upload(list(masks))
+        logits[index] = logits[index].masked_fill(forbidden, -np.inf)
 
     def _sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
         size = logits.shape[1]

@@ -69,6 +69,15 @@ class Scheduler:
         self.adapters.evict(digest)
         return updates
 
+    def masked(self, request_id: str, allowed: bytes, error: str) -> list[Update]:
+        """Take a guide's word on a sequence's next token."""
+        if sequence := self.sequences.get(request_id):
+            if error:
+                cause = f"the constraint cannot be followed: {error}"
+                return [self._fail(sequence, cause)._replace(unfollowable=True)]
+            sequence.mask = allowed
+        return []
+
     def schedule(self) -> Step:
         """Plan a step. If it has chunks, its outcome is owed to `complete`, in order."""
         self._step, self._batch, self._budget = Step(), [], self.token_budget
@@ -204,6 +213,8 @@ class Scheduler:
         samples = start + rows == sequence.length
         scored = rows - samples if sequence.scores_prompt else 0
         self._batch.append((sequence, Chunk(sequence.seat, start, rows, samples, scored)))
+        if samples and sequence.mask:
+            self._step.masks[sequence.seat], sequence.mask = sequence.mask, b""
         self._budget -= rows
         sequence.computed += rows
         sequence.pending += samples

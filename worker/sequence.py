@@ -33,6 +33,8 @@ class Sequence:
         self.cached_tokens = 0
         self.done = False
         self.first_adapted = _first_adapted(request)
+        self.guide = request.constraint and request.constraint.guide(request.sampling.stop_tokens)
+        self.mask = b""  # the guide's word on the next token, once it has spoken
         # What it holds while it runs:
         self.seat: int | None = None
         self.adapter: Resident | None = None
@@ -61,7 +63,8 @@ class Sequence:
     @property
     def runnable(self) -> bool:
         loaded = self.adapter is None or self.adapter.ready
-        return loaded and self.generated < self.request.sampling.max_tokens
+        guided = self.guide is None or bool(self.mask)
+        return loaded and guided and self.generated < self.request.sampling.max_tokens
 
     @property
     def scores_prompt(self) -> bool:

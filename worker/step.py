@@ -50,6 +50,7 @@ class Step:
     seatings: list[Seating] = field(default_factory=list)
     page_edits: list[tuple[int, int, int]] = field(default_factory=list)  # seat, index, page
     chunks: list[Chunk] = field(default_factory=list)
+    masks: dict[int, bytes] = field(default_factory=dict)  # by seat. Only rank 0 needs them
 
     def __bool__(self) -> bool:
         return bool(self.copies or self.loads or self.seatings or self.page_edits or self.chunks)

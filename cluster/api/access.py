@@ -11,9 +11,12 @@ from cluster.api.status import PAGE
 from cluster.api.uploads import is_upload
 from cluster.config import Access, key_digest
 
-OPEN = {"/health", *PAGE}  # the page holds no data, and asks for a key itself
+OPEN = {"/health", "/docs", "/openapi.json", *PAGE}  # the pages hold no data
 # Prefixes, since a route also matches with a slash or a newline after it.
-CHANGES = "/v1/adapters", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+CHANGES = (
+    "/v1/adapters", "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/load_lora_adapter",
+    "/unload_lora_adapter",
+)  # fmt: skip
 
 
 def is_loopback(host: str) -> bool:

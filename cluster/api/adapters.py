@@ -1,6 +1,6 @@
-"""Listing and changing adapters, by our own routes and by vLLM's."""
+"""Listing and changing adapters, by our own routes and by vLLM's and SGLang's."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,20 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, PlainTextResponse
 
 from cluster.api.access import is_local
-from cluster.api.errors import ApiError
+from cluster.api.errors import ApiError, describe
 from cluster.api.schema import LoadBody, PinBody, UnloadBody
 from cluster.api.uploads import sent_adapter
-from cluster.catalogue import Catalogue
+from cluster.catalogue import Catalogue, UnknownModelError
 from cluster.config import ServiceConfig
 from cluster.engines import Engines, Overview
 from cluster.sources import OutOfBoundsError, locate_adapter, locate_within
 from cluster.state.listing import Record
 from cluster.state.storage import StateError
+from lora.refusal import RefusedError
 
 
 def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:
-    router = APIRouter(prefix="/v1")
+    router = APIRouter()
 
     def locator(source: str, request: Request) -> Callable[[], Path]:
         root = config.access.adapter_root
@@ -42,21 +43,36 @@ def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue
             status = 404 if isinstance(error, FileNotFoundError) else 400
             raise ApiError(str(error), param, status) from error
 
+    async def load_by_path(body: LoadBody, request: Request) -> None:
+        name, source = body.lora_name, body.lora_path
+        options = {"replace": body.load_inplace, "pinned": body.pinned}
+        await load(name, source, locator(source, request), "lora_path", **options)
+
+    async def as_sglang(change: Awaitable[None]) -> JSONResponse:
+        status, message = 200, ""
+        try:
+            await change
+        except (ApiError, RefusedError, UnknownModelError) as error:
+            status, message = 400, describe(error)[1]["error"]["message"]
+        loaded = {name: record.source for name, record in (await catalogue.names()).records.items()}
+        answer = {"success": status == 200, "error_message": message, "loaded_adapters": loaded}
+        return JSONResponse(answer, status)
+
     async def one_card(name: str, record: Record, status: int = 200) -> JSONResponse:
         pinned = name in (await catalogue.names()).pinned
         return JSONResponse(_card(name, record, pinned, engines.overview()), status)
 
-    @router.get("/adapters")
+    @router.get("/v1/adapters")
     async def list_adapters() -> JSONResponse:
         names, overview = await catalogue.names(), engines.overview()
         cards = [_card(n, r, n in names.pinned, overview) for n, r in names.records.items()]
         return JSONResponse({"object": "list", "data": cards})
 
-    @router.get("/adapters/{name:path}")
+    @router.get("/v1/adapters/{name:path}")
     async def get_adapter(name: str) -> JSONResponse:
         return await one_card(name, (await catalogue.names()).record(name))
 
-    @router.put("/adapters/{name:path}")
+    @router.put("/v1/adapters/{name:path}")
     async def put_adapter(
         name: str, request: Request, pinned: bool | None = None, replace: bool = True
     ) -> JSONResponse:
@@ -66,26 +82,33 @@ def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue
             record = await load(name, source, locate, "source", replace=replace, pinned=pinned)
         return await one_card(name, record, status)
 
-    @router.patch("/adapters/{name:path}")
+    @router.patch("/v1/adapters/{name:path}")
     async def pin_adapter(name: str, body: PinBody) -> JSONResponse:
         await catalogue.pin(name, body.pinned, await engines.capacity())
         return await get_adapter(name)
 
-    @router.delete("/adapters/{name:path}")
+    @router.delete("/v1/adapters/{name:path}")
     async def delete_adapter(name: str) -> JSONResponse:
         await catalogue.unload(name)
         return JSONResponse({"name": name, "object": "adapter", "deleted": True})
 
-    @router.post("/load_lora_adapter")
+    @router.post("/v1/load_lora_adapter")
     async def load_as_vllm(body: LoadBody, request: Request) -> PlainTextResponse:
-        locate = locator(body.lora_path, request)
-        await load(body.lora_name, body.lora_path, locate, "lora_path", replace=body.load_inplace)
+        await load_by_path(body, request)
         return PlainTextResponse(f"Success: loaded {body.lora_name}")
 
-    @router.post("/unload_lora_adapter")
+    @router.post("/v1/unload_lora_adapter")
     async def unload_as_vllm(body: UnloadBody) -> PlainTextResponse:
         await catalogue.unload(body.lora_name)
         return PlainTextResponse(f"Success: unloaded {body.lora_name}")
+
+    @router.post("/load_lora_adapter")
+    async def load_as_sglang(body: LoadBody, request: Request) -> JSONResponse:
+        return await as_sglang(load_by_path(body, request))
+
+    @router.post("/unload_lora_adapter")
+    async def unload_as_sglang(body: UnloadBody) -> JSONResponse:
+        return await as_sglang(catalogue.unload(body.lora_name))
 
     return router
 

@@ -1,10 +1,12 @@
 """The HTTP application."""
 
+from importlib.metadata import version
+
 from fastapi import FastAPI
 
 from cluster.api.access import Guard
 from cluster.api.adapters import adapter_routes
-from cluster.api.errors import report_errors
+from cluster.api.errors import ErrorBody, report_errors
 from cluster.api.generation import generation_routes
 from cluster.api.models import model_routes
 from cluster.api.status import status_routes
@@ -14,10 +16,14 @@ from cluster.engines import Engines
 
 
 def create_app(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> FastAPI:
-    app = FastAPI(title="Polyrank", openapi_url=None)
+    app = FastAPI(
+        title="Polyrank",
+        version=version("polyrank"),
+        redoc_url=None,
+        responses={"default": {"model": ErrorBody, "description": "An error"}},
+    )
     report_errors(app)
     app.add_middleware(Guard, access=config.access)
-    app.include_router(generation_routes(engines, catalogue))
-    for routes in model_routes, adapter_routes, status_routes:
+    for routes in generation_routes, model_routes, adapter_routes, status_routes:
         app.include_router(routes(config, engines, catalogue))
     return app

@@ -10,7 +10,6 @@ from cluster.api.jobs import Job
 from cluster.api.schema import CompletionBody, GenerationBody
 from cluster.api.text import Detokenizer, StopFilter
 from cluster.engines import Engines, OverloadedError
-from cluster.tokenizer import Tokenizer
 from worker.messages import Finish, Logprobs, Request, Update
 
 
@@ -27,23 +26,26 @@ class Delta:
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] | None = None
     finish: Finish | None = None
+    stop_reason: str | int | None = None  # which of the request's own stops it was
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, body: GenerationBody, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, job: Job, body: GenerationBody) -> None:
         self.job, self._body = job, body
         self.replica = ""
         self.generated = self.cached = 0
         self.finished = self.unreported = False
         # A completion carries on from its prompt's text; a chat message starts afresh.
         context = job.request.prompt if isinstance(body, CompletionBody) else []
-        self._detokenizer = Detokenizer(tokenizer, context, body.skip_special_tokens)
+        self._detokenizer = Detokenizer(
+            job.tokenizer, context, body.skip_special_tokens, job.dialect.markers
+        )
         self._filter = StopFilter(body.stop, body.include_stop_str_in_output)
         self._delta = Delta(index, job, first=True)
 
     def add(self, update: Update) -> None:
         if update.finish == "error":
-            raise ApiError(update.error, status=500)
+            raise ApiError(update.error, status=400 if update.unfollowable else 500)
         delta, finish, text = self._delta, update.finish, ""
         if self.generated == 0:
             delta.prompt_logprobs, self.cached = update.prompt_logprobs, update.cached_tokens
@@ -59,7 +61,9 @@ class Choice:
         if finish:
             text += self._detokenizer.flush()
         delta.text += self._filter.push(text, armed=self.generated >= self._body.min_tokens)
-        delta.finish = "stop" if self._filter.stopped else finish
+        delta.finish = "stop" if self._filter.matched else finish
+        is_own_token = update.token in self._body.stop_token_ids and finish == "stop"
+        delta.stop_reason = self._filter.matched or (update.token if is_own_token else None)
         if delta.finish:
             delta.text += self._filter.flush()
         self.finished, self.unreported = delta.finish is not None, True

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from cluster.catalogue import UnknownModelError
@@ -19,6 +20,17 @@ class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
         self.param, self.status = param, status
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: Problem
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -42,7 +54,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case _:
             status, message = 500, "internal error; the server's log has the cause"
     kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    return status, ErrorBody(
+        error=Problem(message=message, type=kind, param=param, code=code)
+    ).model_dump()
 
 
 def error_response(error: Exception) -> Response:

@@ -1,35 +1,33 @@
 """OpenAI's response objects, with vLLM's additions."""
 
+import random
+import string
 import time
 import uuid
 from abc import ABC, abstractmethod
 from typing import Any
 
 from cluster.api.choices import Choice, Delta
+from cluster.api.reply import Reply
 from cluster.api.schema import ChatBody, CompletionBody
 from cluster.api.text import Detokenizer
-from cluster.tokenizer import Tokenizer
 from worker.messages import Logprobs
 
 Json = dict[str, Any]
 
+ID_LETTERS = string.ascii_letters + string.digits
+
 
 class Format(ABC):
-    def __init__(
-        self, body: CompletionBody | ChatBody, tokenizer: Tokenizer, prefix: str, kind: str
-    ) -> None:
-        self.body, self.tokenizer = body, tokenizer
-        self.id = f"{prefix}-{uuid.uuid4().hex}"
-        self._head = {
-            "id": self.id,
-            "object": kind,
-            "created": int(time.time()),
-            "model": body.model,
-        }
+    def __init__(self, body: CompletionBody | ChatBody, prefix: str) -> None:
+        self.body, self.id = body, f"{prefix}-{uuid.uuid4().hex}"
 
-    def response(self, deltas: list[Delta]) -> Json:
-        """A whole response, or one chunk of a stream."""
-        return self._head | {"choices": [self._choice(delta) for delta in deltas]}
+    @abstractmethod
+    def whole(self, deltas: list[Delta], choices: list[Choice]) -> Any:
+        """With no deltas, the last chunk of a stream that asked for usage."""
+
+    @abstractmethod
+    def chunk(self, delta: Delta, choices: list[Choice]) -> Json: ...
 
     def usage(self, choices: list[Choice]) -> Json:
         one_per_prompt = choices[:: self.body.n]
@@ -42,12 +40,39 @@ class Format(ABC):
             "prompt_tokens_details": {"cached_tokens": sum(c.cached for c in one_per_prompt)},
         }
 
+
+class OpenAiFormat(Format):
+    def __init__(self, body: CompletionBody | ChatBody, prefix: str, kind: str) -> None:
+        super().__init__(body, prefix)
+        self._head = {
+            "id": self.id,
+            "object": kind,
+            "created": int(time.time()),
+            "model": body.model,
+        }
+
+    def whole(self, deltas: list[Delta], choices: list[Choice]) -> Json:
+        return self._response(deltas) | {"usage": self.usage(choices)}
+
+    def chunk(self, delta: Delta, choices: list[Choice]) -> Json:
+        if self.body.stream_options.continuous_usage_stats:
+            return self.whole([delta], [choices[delta.index]])
+        return self._response([delta])
+
+    def _response(self, deltas: list[Delta]) -> Json:
+        return self._head | {"choices": [self._choice(delta) for delta in deltas]}
+
     @abstractmethod
     def _content(self, delta: Delta) -> Json:
         """The fields in which a chat choice differs from a completion's."""
 
     def _choice(self, delta: Delta) -> Json:
-        choice = {"index": delta.index, "finish_reason": delta.finish} | self._content(delta)
+        choice: Json = {
+            "index": delta.index,
+            "finish_reason": delta.finish,
+            "stop_reason": delta.stop_reason,
+        }
+        choice |= self._content(delta)
         return choice | ({"token_ids": delta.tokens} if self.body.return_token_ids else {})
 
     def _about_prompt(self, delta: Delta) -> Json:
@@ -57,26 +82,29 @@ class Format(ABC):
             fields["prompt_token_ids"] = prompt
         if delta.prompt_logprobs is not None and count is not None:
             scored = zip(prompt[1:], delta.prompt_logprobs, strict=True)
-            fields["prompt_logprobs"] = [None, *(self._ranked(*entry, count) for entry in scored)]
+            fields["prompt_logprobs"] = [
+                None,
+                *(self._ranked(delta, *entry, count) for entry in scored),
+            ]
         return fields
 
-    def _ranked(self, token: int, scores: Logprobs, count: int) -> Json:
+    def _ranked(self, delta: Delta, token: int, scores: Logprobs, count: int) -> Json:
         ranked = [(other, value, rank) for rank, (other, value) in enumerate(scores.top[:count], 1)]
         return {
-            str(other): {"logprob": value, "rank": rank, "decoded_token": self._spell(other)}
+            str(other): {"logprob": value, "rank": rank, "decoded_token": self._spell(delta, other)}
             for other, value, rank in [(token, scores.logprob, scores.rank), *ranked]
         }
 
-    def _spell(self, token: int) -> str:
+    def _spell(self, delta: Delta, token: int) -> str:
         as_id = self.body.return_tokens_as_token_ids
-        return f"token_id:{token}" if as_id else self.tokenizer.piece(token)
+        return f"token_id:{token}" if as_id else delta.job.tokenizer.piece(token)
 
 
-class CompletionFormat(Format):
+class CompletionFormat(OpenAiFormat):
     body: CompletionBody
 
-    def __init__(self, body: CompletionBody, tokenizer: Tokenizer) -> None:
-        super().__init__(body, tokenizer, "cmpl", "text_completion")
+    def __init__(self, body: CompletionBody) -> None:
+        super().__init__(body, "cmpl", "text_completion")
         self._echoed: dict[int, int] = {}  # characters, by choice
 
     def _content(self, delta: Delta) -> Json:
@@ -90,10 +118,10 @@ class CompletionFormat(Format):
             tokens, scores = tokens + delta.tokens, [*scores, *delta.logprobs]
             shift = self._echoed.get(delta.index, 0)
             logprobs = {
-                "tokens": [self._spell(token) for token in tokens],
+                "tokens": [self._spell(delta, token) for token in tokens],
                 "token_logprobs": [score and score.logprob for score in scores],
                 "top_logprobs": [
-                    s and self._top(t, s) for t, s in zip(tokens, scores, strict=True)
+                    s and self._top(delta, t, s) for t, s in zip(tokens, scores, strict=True)
                 ],
                 "text_offset": offsets + [shift + offset for offset in delta.offsets],
             }
@@ -102,42 +130,64 @@ class CompletionFormat(Format):
     def _echo(self, delta: Delta) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens begins."""
         given, prompt = delta.job.prompt_text, delta.job.request.prompt
+        tokenizer = delta.job.tokenizer
         # A text prompt is echoed as it came, without the special tokens that were put before it.
-        skip = given is not None and not given.startswith(self.tokenizer.piece(prompt[0]))
-        detokenizer, pieces, offsets = Detokenizer(self.tokenizer, [], skip), [], []
+        skip = given is not None and not given.startswith(tokenizer.piece(prompt[0]))
+        detokenizer, pieces, offsets = Detokenizer(tokenizer, [], skip), [], []
         for token in prompt:
             offsets.append(detokenizer.length)
             pieces.append(detokenizer.push(token))
         return "".join(pieces) + detokenizer.flush() if given is None else given, offsets
 
-    def _top(self, token: int, scores: Logprobs) -> dict[str, float]:
+    def _top(self, delta: Delta, token: int, scores: Logprobs) -> dict[str, float]:
         top: dict[str, float] = {}
         for other, value in [*scores.top[: self.body.logprobs], (token, scores.logprob)]:
-            top.setdefault(self._spell(other), value)  # of two that are spelled alike, the likelier
+            top.setdefault(self._spell(delta, other), value)  # the likelier of two spelled alike
         return top
 
 
-class ChatFormat(Format):
+class ChatFormat(OpenAiFormat):
     body: ChatBody
 
-    def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
-        super().__init__(body, tokenizer, "chatcmpl", "chat.completion" + ".chunk" * body.stream)
+    def __init__(self, body: ChatBody) -> None:
+        super().__init__(body, "chatcmpl", "chat.completion" + ".chunk" * body.stream)
+        self._replies: dict[int, Reply] = {}
 
-    def response(self, deltas: list[Delta]) -> Json:
-        return super().response(deltas) | (self._about_prompt(deltas[0]) if deltas else {})
+    def _response(self, deltas: list[Delta]) -> Json:
+        return super()._response(deltas) | (self._about_prompt(deltas[0]) if deltas else {})
 
     def _content(self, delta: Delta) -> Json:
-        message = ({"role": "assistant"} if delta.first else {}) | {"content": delta.text}
-        logprobs = None
+        message, logprobs = self._message(delta), None
         if self.body.logprobs:
             content = [
-                self._entry(token, scores.logprob)
-                | {"top_logprobs": [self._entry(*other) for other in scores.top]}
+                self._entry(delta, token, scores.logprob)
+                | {"top_logprobs": [self._entry(delta, *other) for other in scores.top]}
                 for token, scores in zip(delta.tokens, delta.logprobs, strict=True)
             ]
             logprobs = {"content": content}
-        return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
+        fields = {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
+        has_called = "tool_calls" in message and delta.finish == "stop"
+        return fields | ({"finish_reason": "tool_calls"} if has_called else {})
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        raw = list(self.tokenizer.piece_bytes(token))
-        return {"token": self._spell(token), "logprob": logprob, "bytes": raw}
+    def _message(self, delta: Delta) -> Json:
+        dialect = delta.job.dialect
+        message: Json = {}
+        if delta.first:
+            message["role"], self._replies[delta.index] = "assistant", Reply(dialect)
+        parts = self._replies[delta.index].push(delta.text, last=delta.finish is not None)
+        message["content"] = parts.content or (None if parts.calls else "")
+        if parts.reasoning and self.body.include_reasoning:  # vLLM's name, and SGLang's
+            message["reasoning"] = message["reasoning_content"] = parts.reasoning
+        if parts.calls and dialect.calls:
+            prefix = dialect.calls.form.id_prefix
+            message["tool_calls"] = [
+                {"id": prefix + "".join(random.choices(ID_LETTERS, k=24 if prefix else 9))}
+                | {"type": "function", "function": call._asdict()}
+                | ({"index": index} if self.body.stream else {})
+                for index, call in enumerate(parts.calls)
+            ]
+        return message
+
+    def _entry(self, delta: Delta, token: int, logprob: float) -> Json:
+        raw = list(delta.job.tokenizer.piece_bytes(token))
+        return {"token": self._spell(delta, token), "logprob": logprob, "bytes": raw}

@@ -1,13 +1,17 @@
 """The bodies that the routes accept. A field that is not listed here is refused, never ignored."""
 
-from typing import Annotated, Any, Literal, Self
+import json
+from typing import Annotated, Any, Literal, Self, TypeVar
 
+from fastapi.exceptions import RequestValidationError
 from pydantic import (
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     StrictInt,
+    ValidationError,
     field_validator,
     model_validator,
 )
@@ -16,7 +20,16 @@ from pydantic_core import PydanticSerializationError, to_json
 from cluster.tokenizer import Defaults
 
 MAX_CHOICES = 1024  # prompts times n
+MAX_MIXED = 16
+MAX_TOOLS = 512
+MAX_TOKENIZED = 4_000_000  # characters to tokenize, or tokens to detokenize
+# vLLM's older names and SGLang's, for the fields of `structured_outputs`.
+CONSTRAINTS = {
+    "guided_json": "json", "guided_regex": "regex", "guided_choice": "choice",
+    "guided_grammar": "grammar", "json_schema": "json", "regex": "regex", "ebnf": "grammar",
+}  # fmt: skip
 
+Model = TypeVar("Model", bound=BaseModel)
 Token = Annotated[StrictInt, Field(ge=0)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -26,6 +39,30 @@ Source = Annotated[str, Field(min_length=1, max_length=4096, pattern="^[^\\x00]*
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _decoded(value: Any) -> Any:
+    """A JSON object may come as its text."""
+    try:
+        decoded = json.loads(value or "{}") if isinstance(value, str) else value
+        to_json(decoded)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error!s:.200}") from error
+    return decoded
+
+
+JsonObject = Annotated[
+    dict[str, Any], BeforeValidator(_decoded, json_schema_input_type=dict[str, Any] | str)
+]
+
+
+def validated(kind: type[Model], fields: Any) -> Model:
+    """A body that did not come through FastAPI, with the same errors as one that did."""
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        problems = [problem | {"loc": ("body", *problem["loc"])} for problem in error.errors()]
+        raise RequestValidationError(problems) from error
 
 
 class Body(BaseModel):
@@ -45,14 +82,51 @@ class Body(BaseModel):
 
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # padding, which is never added
+
+
+class NamedSchema(Body):
+    schema_: JsonObject = Field(default={}, alias="schema")
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # it always is
 
 
 class ResponseFormat(Body):
-    type: Literal["text"]
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type json_schema goes with the field json_schema")
+        return self
+
+
+class Structure(Body):
+    json_: JsonObject | None = Field(default=None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    grammar: Annotated[str, Field(max_length=256 << 10)] | None = None
+
+    @model_validator(mode="after")
+    def _is_one(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("it takes one of json, json_object, regex, choice and grammar")
+        return self
+
+
+class Weighted(Body):
+    name: str
+    scale: Annotated[float, Field(ge=-100, le=100)] = 1
 
 
 class GenerationBody(Body, Defaults):
     model: str
+    lora_path: str | list[str | None] | None = None
+    lora: Annotated[list[Weighted], Field(max_length=MAX_MIXED)] = []
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     min_tokens: Annotated[int, Field(ge=0)] = 0
     n: Annotated[int, Field(ge=1, le=128)] = 1
@@ -62,10 +136,16 @@ class GenerationBody(Body, Defaults):
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(
         default={}, max_length=1024
     )
-    stop: Annotated[list[Stop], Field(max_length=64), BeforeValidator(_listed)] = []
+    stop: Annotated[
+        list[Stop],
+        Field(max_length=64),
+        BeforeValidator(_listed, json_schema_input_type=str | list[str]),
+    ] = []
     stop_token_ids: Annotated[list[Token], Field(max_length=1024)] = []
     ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
+    include_stop_str_in_output: bool = Field(
+        default=False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
+    )
     skip_special_tokens: bool = True
     prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
@@ -75,10 +155,36 @@ class GenerationBody(Body, Defaults):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
+    structured_outputs: Structure | None = None
     # These do not bear on the answer.
     user: str | None = None
     metadata: dict[str, Any] | None = None
     store: bool = False
+    request_id: str | None = Field(default=None, validation_alias=AliasChoices("request_id", "rid"))
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    service_tier: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_constraints(cls, fields: Any) -> Any:
+        if not (isinstance(fields, dict) and fields.keys() & CONSTRAINTS.keys()):
+            return fields
+        given = [{own: fields[k]} for k, own in CONSTRAINTS.items() if fields.get(k) is not None]
+        given += [own for own in [fields.get("structured_outputs")] if own is not None]
+        if len(given) > 1:
+            raise ValueError("a request takes only one constraint")
+        others = {name: value for name, value in fields.items() if name not in CONSTRAINTS}
+        return others | ({"structured_outputs": given[0]} if given else {})
+
+    @model_validator(mode="after")
+    def _take_response_format(self) -> Self:
+        if self.response_format and self.response_format.type != "text":
+            if self.structured_outputs:
+                raise ValueError("a request takes only one constraint")
+            named = self.response_format.json_schema
+            self.structured_outputs = Structure(json=named.schema_ if named else {"type": "object"})
+        return self
 
 
 class CompletionBody(GenerationBody):
@@ -89,7 +195,11 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
     best_of: Literal[1] = 1
 
-    @field_validator("prompt", mode="before")
+    @field_validator(
+        "prompt",
+        mode="before",
+        json_schema_input_type=str | list[str] | list[Token] | list[list[Token]],
+    )
     @classmethod
     def _as_batch(cls, prompt: Any) -> Any:
         is_tokens = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
@@ -102,13 +212,50 @@ class CompletionBody(GenerationBody):
         return self
 
 
+class Function(Body):
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Their schema."""
+        return {"type": "object"} | (self.parameters or {"additionalProperties": False})
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Called(BaseModel):
+    name: str
+    arguments: JsonObject = {}  # templates take the object, where the API has its text
+
+
+class ToolCall(BaseModel):
+    """As an earlier answer had it. Clients send back more fields, which are dropped."""
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Called
+
+
 class Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # the template may read more, such as `name`
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
+    tool_calls: list[ToolCall] | None = None
 
-    @field_validator("content", mode="before")
+    @model_validator(mode="before")
+    @classmethod
+    def _calls_need_no_content(cls, fields: Any) -> Any:
+        is_answer = isinstance(fields, dict) and fields.get("role") == "assistant"
+        return fields | {"content": ""} if is_answer and fields.get("content") is None else fields
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, str]])
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
@@ -120,30 +267,60 @@ class Message(BaseModel):
         return "\n".join(part["text"] for part in content)
 
 
-class ChatBody(GenerationBody):
+class Conversation(Body):
+    """All that a chat template is given."""
+
+    messages: list[Message] = []
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+
+
+class ChatBody(GenerationBody, Conversation):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    tool_choice: Literal["none", "auto"] = "none"  # with no tools, these mean the same
-    tools: list[Any] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    separate_reasoning: bool = True
 
-    @field_validator("tools")
-    @classmethod
-    def _no_tools(cls, tools: list[Any]) -> list[Any]:
-        if tools:
-            raise ValueError("tool calls are not supported")
-        return tools
+    @property
+    def callable_tools(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, Tool):
+            return [own for own in functions if own.name == self.tool_choice.function.name]
+        return [] if self.tool_choice == "none" else functions
 
     @model_validator(mode="after")
     def _reconcile(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
+        if self.tool_choice not in ("none", "auto") and not self.callable_tools:
+            raise ValueError("tool_choice asks for a tool that is not in tools")
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self
+
+
+class TokenizeBody(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None  # by default, only to a prompt
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_text(self) -> Self:
+        if (self.prompt is None) != bool(self.messages):
+            raise ValueError("give either prompt or messages")
+        return self
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: Annotated[list[Token], Field(max_length=MAX_TOKENIZED)]
 
 
 class UnloadBody(Body):
@@ -153,6 +330,7 @@ class UnloadBody(Body):
 class LoadBody(UnloadBody):
     lora_path: Source
     load_inplace: bool = False
+    pinned: bool | None = None
 
 
 class SourceBody(Body):

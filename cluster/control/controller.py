@@ -32,7 +32,9 @@ class Controller:
 
     @property
     def in_use(self) -> set[str]:
-        return {adapter.digest for b in self._beats.values() for adapter in b.usage if adapter}
+        used = [adapter for beat in self._beats.values() for adapter in beat.usage if adapter]
+        used += [part for adapter in used for part, _ in adapter.parts]
+        return {adapter.digest for adapter in used}
 
     def heartbeat(self, beat: Heartbeat) -> Orders:
         name = beat.member.id

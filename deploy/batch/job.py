@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from cluster.api.responder import Responder
 from cluster.catalogue import Catalogue
 from cluster.config import ServiceConfig
 from cluster.fleet import Fleet
@@ -52,7 +53,8 @@ async def _run(
     from cluster.serve.ingress import follow
 
     fleet, catalogue = Fleet(config), Catalogue(config)
-    rows = Rows(fleet, catalogue, int(SURPLUS * config.engine.max_num_seqs * config.replicas.most))
+    seats = config.engine.max_num_seqs * config.replicas.most
+    rows = Rows(Responder(config, fleet, catalogue), int(SURPLUS * seats))
     following = asyncio.create_task(follow(controller, fleet, catalogue))
     writing = asyncio.create_task(rows.write(lines, output))
     while not writing.done():

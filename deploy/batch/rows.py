@@ -8,13 +8,11 @@ from itertools import islice
 from typing import IO, Any
 
 from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
 
 from cluster.api.errors import RETRY_AFTER_S, ApiError, describe
-from cluster.api.generation import answer
-from cluster.api.schema import ChatBody, CompletionBody
-from cluster.catalogue import Catalogue
-from cluster.engines import Engines, OverloadedError, UnavailableError
+from cluster.api.responder import Responder
+from cluster.api.schema import ChatBody, CompletionBody, validated
+from cluster.engines import OverloadedError, UnavailableError
 from cluster.state.storage import StateError
 from deploy.batch.files import Line, dump_row
 
@@ -28,9 +26,9 @@ Json = dict[str, Any]
 
 
 class Rows:
-    def __init__(self, engines: Engines, catalogue: Catalogue, at_once: int) -> None:
+    def __init__(self, responder: Responder, at_once: int) -> None:
         self.answered = self.failed = 0
-        self._engines, self._catalogue = engines, catalogue
+        self._responder = responder
         self._window, self._turns = WINDOW * at_once, asyncio.Semaphore(at_once)
 
     async def write(self, lines: Iterator[Line], output: IO[bytes]) -> None:
@@ -73,14 +71,16 @@ class Rows:
     async def _ask(self, body: CompletionBody | ChatBody) -> tuple[int, Json]:
         while True:
             try:
-                response = await answer(body, self._engines, self._catalogue)
+                response = await self._responder.answer(body)
                 return 200, json.loads(bytes(response.body))
             except OverloadedError:
                 await asyncio.sleep(RETRY_AFTER_S)
             except Exception as error:
                 # An outage is not this row's fault. Stopping leaves the row to the next run.
-                is_outage = isinstance(error, UnavailableError) and not self._engines.ready
-                if is_outage or isinstance(error, StateError):
+                is_down = not self._responder.engines.ready
+                if (is_down and isinstance(error, UnavailableError)) or isinstance(
+                    error, StateError
+                ):
                     raise OSError(f"{error}; run the command again to resume") from error
                 return describe(error)
 
@@ -112,11 +112,7 @@ def _fields(line: Line) -> Json:
 def _body(fields: Json) -> CompletionBody | ChatBody:
     if fields.get("method", "POST") != "POST" or str(fields.get("url")) not in BODIES:
         raise ApiError(f"a line must POST to {' or '.join(BODIES)}", "url")
-    try:
-        body = BODIES[fields["url"]].model_validate(fields.get("body"))
-    except ValidationError as error:
-        problems = [problem | {"loc": ("body", *problem["loc"])} for problem in error.errors()]
-        raise RequestValidationError(problems) from error
+    body = validated(BODIES[fields["url"]], fields.get("body"))
     if body.stream:
         raise ApiError("a batch cannot stream", "stream")
     return body

@@ -10,6 +10,7 @@ import tracemalloc
 import pytest
 from openai.types import Completion
 
+from cluster.api.responder import Responder
 from cluster.catalogue import Catalogue
 from deploy.batch.files import read_lines, resumed
 from deploy.batch.rows import Rows
@@ -36,9 +37,8 @@ def run(application, zoo, tmp_path):
 
     def run(data, engines=None, at_once=2):
         async def write(output):
-            await Rows(engines or RecordingEngines(), Catalogue(config), at_once).write(
-                lines, output
-            )
+            responder = Responder(config, engines or RecordingEngines(), Catalogue(config))
+            await Rows(responder, at_once).write(lines, output)
 
         if data is not None:
             (tmp_path / "in").write_bytes(data)

@@ -1,6 +1,7 @@
 """Two replicas at TP 2 on a real Ray of three nodes, losing parts under streaming load."""
 
 import os
+import re
 import signal
 import threading
 from collections import Counter
@@ -15,8 +16,13 @@ from tests.service.nodes import kill_tree, ray_nodes
 from tests.tiny import random_prompt
 
 ADAPTERS = {"a": "all-r3", "b": "o", "c": "q", "base": None}
-# Sampled and penalised streams too: their state must be rebuilt as exactly as their tokens.
-STYLES = [{}, {"temperature": 0.8, "seed": 7, "frequency_penalty": 0.5}]
+# Sampled, penalised and constrained streams too: their state must be rebuilt as well.
+PATTERN = "([a-z]{7}-[0-9]é){10}"
+STYLES = [
+    {},
+    {"temperature": 0.8, "seed": 7, "frequency_penalty": 0.5},
+    {"extra": {"regex": PATTERN, "ignore_eos": False}},
+]
 CALLS = [(name, style) for name in ADAPTERS for style in range(len(STYLES))]
 TOKENS = 120
 
@@ -60,6 +66,7 @@ def undisturbed(zoo, live):
     for name, kind in ADAPTERS.items():
         adapter = zoo.adapter("llama", kind)
         assert_parity(streams[name, 0], zoo.model("llama"), adapter, random_prompt(20))
+        assert re.fullmatch(PATTERN, answer(streams[name, 2])[1])
     return {call: answer(chunks) for call, chunks in streams.items()}
 
 
@@ -80,7 +87,7 @@ def under_load(live, undisturbed):
         with ThreadPoolExecutor(len(CALLS)) as pool:
             clients = [pool.submit(client, call) for call in CALLS]
             try:
-                eventually(lambda: sum(r["running"] for r in live.ready_replicas()) > 4)
+                eventually(lambda: sum(r["running"] for r in live.ready_replicas()) > 6)
                 yield max(live.ready_replicas(), key=lambda replica: replica["running"])
             finally:
                 done.set()

@@ -71,12 +71,13 @@ def test_stop_strings_however_the_text_is_cut(keep):
             expected = hit[: -max(len(stop) for stop in stops if hit.endswith(stop))]
 
         stop_filter, found, rest = StopFilter(stops, keep), "", text
-        while rest and not stop_filter.stopped:
+        while rest and not stop_filter.matched:
             size = draw.randint(0, 4)
             found, rest = found + stop_filter.push(rest[:size]), rest[size:]
-        assert (found + stop_filter.flush(), stop_filter.stopped) == (expected, hit is not None), (
-            seed
-        )
+        assert (found + stop_filter.flush(), bool(stop_filter.matched)) == (
+            expected,
+            hit is not None,
+        ), seed
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ class _Bench:
         start = time.perf_counter()
         self._ask(adapter, 1, 1)
         self._engine.step()
-        wait(self._engine.reports)
+        wait(self._engine.news)
         seconds = time.perf_counter() - start
         while self._engine.scheduler.sequences:
             self._engine.step()

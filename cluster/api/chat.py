@@ -1,0 +1,75 @@
+"""From a conversation to a prompt, and to what its answer may hold."""
+
+import inspect
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from cluster.api.errors import ApiError
+from cluster.api.reply import THINK, THOUGHT, Dialect, Thinking
+from cluster.api.schema import ChatBody, Conversation, Message
+from cluster.api.tools import FORMATS, CallReader, detect_format
+from cluster.config import Parsers
+from cluster.tokenizer import Tokenizer
+
+# Arguments of the renderer itself, which a request must not pass off as template variables.
+RENDERER_ARGUMENTS = {
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    "conversations",
+    "messages",
+}
+
+
+def render(body: Conversation, tokenizer: Tokenizer) -> str:
+    if taken := RENDERER_ARGUMENTS & body.chat_template_kwargs.keys():
+        raise ApiError(f"chat_template_kwargs may not set {min(taken)}", "chat_template_kwargs")
+    variables: dict[str, Any] = {}
+    if effort := body.reasoning_effort:
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    try:
+        return tokenizer.render_chat(
+            [_for_template(message) for message in body.messages],
+            [tool.model_dump(exclude_none=True) for tool in body.tools],
+            add_generation_prompt=body.add_generation_prompt and not body.continue_final_message,
+            continue_final_message=body.continue_final_message,
+            **variables | body.chat_template_kwargs,
+        )
+    except ValueError as error:
+        raise ApiError(str(error), "messages") from error
+
+
+def dialect(body: ChatBody, prompt: str, tokenizer: Tokenizer, parsers: Parsers) -> Dialect:
+    template = tokenizer.template(with_tools=bool(body.tools))
+    return Dialect(_thinking(body, prompt, template, parsers), _calls(body, template, parsers))
+
+
+def _for_template(message: Message) -> dict[str, Any]:
+    fields = message.model_dump(exclude_none=True)
+    if message.role == "developer":  # OpenAI's newer name, which templates do not know
+        fields["role"] = "system"
+    if not message.tool_calls:  # templates ask only whether the key is there
+        fields.pop("tool_calls", None)
+    if "reasoning" in fields:
+        fields.setdefault("reasoning_content", fields["reasoning"])
+    return fields
+
+
+def _thinking(body: ChatBody, prompt: str, template: str, parsers: Parsers) -> Thinking:
+    thinks = THOUGHT in template if parsers.reasoning == "auto" else parsers.reasoning == "think"
+    if not (thinks and body.separate_reasoning) or prompt.rstrip().endswith(THOUGHT):
+        return "never"
+    return "begun" if prompt.rstrip().endswith(THINK) else "maybe"
+
+
+def _calls(body: ChatBody, template: str, parsers: Parsers) -> CallReader | None:
+    if not body.callable_tools:
+        return None
+    form = FORMATS.get(parsers.tool_calls) or detect_format(template)
+    if body.tool_choice == "auto":  # a forced call needs no help from the model
+        if "tools" not in template:
+            message = "the chat template does not show tools to the model; give --chat-template"
+            raise ApiError(message, "tools")
+        if form is None:
+            raise ApiError("the model's form of call is unknown; give --tool-call-parser", "tools")
+    schemas = {function.name: function.arguments for function in body.callable_tools}
+    return CallReader(form or FORMATS["llama3_json"], schemas, body.parallel_tool_calls)

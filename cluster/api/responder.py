@@ -1,0 +1,134 @@
+"""Answering one request body, whole or as a stream, for HTTP, a batch or a script."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass
+
+from fastapi import Response
+from fastapi.responses import StreamingResponse
+from pydantic_core import to_json
+from starlette.types import Receive, Scope, Send
+
+from cluster.api.choices import Choice, Delta, run
+from cluster.api.errors import ApiError, describe
+from cluster.api.formats import ChatFormat, CompletionFormat, Format, Json
+from cluster.api.jobs import make_jobs
+from cluster.api.schema import ChatBody, CompletionBody
+from cluster.catalogue import Catalogue, Entry
+from cluster.config import ServiceConfig
+from cluster.engines import Engines, OverloadedError
+from cluster.inspection import check_room
+
+logger = logging.getLogger("polyrank")
+
+
+class EventStream(StreamingResponse):
+    """Releases what the request holds, however the stream ends."""
+
+    def __init__(
+        self, events: AsyncGenerator[bytes], headers: dict[str, str], held: AsyncExitStack
+    ) -> None:
+        super().__init__(events, headers=headers, media_type="text/event-stream")
+        self._held = held
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._held:
+            await super().__call__(scope, receive, send)
+
+
+@dataclass(frozen=True)
+class Responder:
+    config: ServiceConfig
+    engines: Engines
+    catalogue: Catalogue
+
+    async def answer(self, body: CompletionBody | ChatBody, form: Format | None = None) -> Response:
+        form = form or (ChatFormat(body) if isinstance(body, ChatBody) else CompletionFormat(body))
+        entries, capacity = await self._entries(body), await self.engines.capacity()
+        adapters = {entry.adapter for entry in entries}
+        for adapter in filter(None, adapters):
+            check_room(adapter.pages, capacity)  # it was stored by any server
+        jobs = await asyncio.to_thread(
+            make_jobs, form.id, body, entries, capacity, self.config.parsers
+        )
+        choices = [Choice(index, job, body) for index, job in enumerate(jobs)]
+        async with AsyncExitStack() as held:
+            held.callback(_log, form, choices)
+            news = await held.enter_async_context(aclosing(run(choices, self.engines, body)))
+            # The status line waits for the first token, so that a failure up to then has its code.
+            try:
+                first = await anext(news)
+            except Exception as error:
+                level = logging.INFO if isinstance(error, OverloadedError) else logging.WARNING
+                logger.log(level, "Request %s failed: %r", form.id, error)
+                raise
+            headers = {"x-polyrank-replica": choices[first[0].index].replica}
+            if len(adapters) == 1 and (only := adapters.pop()):
+                headers["x-polyrank-adapter"] = only.digest
+            if body.stream:
+                return EventStream(_events(form, choices, first, news), headers, held.pop_all())
+            whole = await asyncio.to_thread(form.whole, first, choices)
+            return Response(_dump(whole), headers=headers, media_type="application/json")
+
+    async def _entries(self, body: CompletionBody | ChatBody) -> list[Entry]:
+        """One for each prompt."""
+        prompts = 1 if isinstance(body, ChatBody) else len(body.prompt)
+        named = await self.catalogue.resolve(body.model)
+        if body.lora:
+            if named.adapter or body.lora_path:
+                raise ApiError("with lora, give the base model's name and no lora_path", "lora")
+            return [await self.catalogue.mix([(p.name, p.scale) for p in body.lora])] * prompts
+        if body.lora_path is None:
+            return [named] * prompts
+        names = [body.lora_path] * prompts if isinstance(body.lora_path, str) else body.lora_path
+        if len(names) != prompts:
+            raise ApiError(f"lora_path has {len(names)} names for {prompts} prompts", "lora_path")
+        found = {
+            name: await self.catalogue.resolve(self.config.model_name if name is None else name)
+            for name in set(names)
+        }
+        if named.adapter and any(entry.adapter != named.adapter for entry in found.values()):
+            raise ApiError("model and lora_path name different adapters", "lora_path")
+        return [found[name] for name in names]
+
+
+def _log(form: Format, choices: list[Choice]) -> None:
+    usage = form.usage(choices)
+    logger.info(
+        "Request %s for %r %s: %d prompt tokens and %d more",
+        form.id,
+        form.body.model,
+        "finished" if all(choice.finished for choice in choices) else "was cut short",
+        usage["prompt_tokens"],
+        usage["completion_tokens"],
+    )
+
+
+async def _events(
+    form: Format, choices: list[Choice], first: list[Delta], news: AsyncGenerator[list[Delta]]
+) -> AsyncGenerator[bytes]:
+    def chunks(deltas: list[Delta]) -> bytes:
+        return b"".join(_event(form.chunk(delta, choices)) for delta in deltas)
+
+    try:
+        yield chunks(first)
+        async for deltas in news:
+            yield chunks(deltas)
+    except Exception as error:  # too late for a status code, so it goes in the stream
+        logger.warning("Request %s failed: %r", form.id, error)
+        yield _event(describe(error)[1])
+    else:
+        if form.body.stream_options.include_usage:
+            yield _event(form.whole([], choices))
+    yield b"data: [DONE]\n\n"
+
+
+def _event(data: Json) -> bytes:
+    # Some clients split lines at U+2028 and U+0085, so nothing but ASCII goes into a stream.
+    return b"data: " + _dump(data, ensure_ascii=True) + b"\n\n"
+
+
+def _dump(data: object, ensure_ascii: bool = False) -> bytes:
+    return to_json(data, inf_nan_mode="null", ensure_ascii=ensure_ascii)

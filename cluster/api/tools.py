@@ -1,0 +1,133 @@
+"""How each family writes tool calls, and reading them back."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+XML_CALL = re.compile(
+    r"<function=([^>\n]+)>((?>\s*<parameter=.*?</parameter>)*+)\s*</function>", re.DOTALL
+)
+XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+NAMED_CALL = re.compile(r"([\w.-]++)(?:\[CALL_ID\]\w++)?(?:\[ARGS\])?\s*+(?=\{)")
+PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as a template prints them
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls that are forced take the form `opening + start + separator.join(calls) + end`."""
+
+    opening: str
+    start: str = ""
+    separator: str = "; "
+    end: str = ""
+    others: tuple[str, ...] = ()  # markers beside the opening
+    arguments: str = "arguments"  # their key
+    bare: bool = False  # calls may also be the whole answer, with no opening
+    id_prefix: str = "call_"
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.opening, *self.others
+
+
+HERMES = CallFormat(
+    "<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>", ("</tool_call>",)
+)
+FORMATS = {
+    "hermes": HERMES,
+    "qwen3_xml": HERMES,  # the same markers around another body, and both bodies are read
+    "llama3_json": CallFormat("<|python_tag|>", arguments="parameters", bare=True),
+    # Mistral's templates reject any id but nine letters and digits.
+    "mistral": CallFormat("[TOOL_CALLS]", "[", ", ", "]", ("[ARGS]", "[CALL_ID]"), id_prefix=""),
+}
+
+
+def detect_format(template: str) -> CallFormat | None:
+    for form in FORMATS.values():
+        if form.opening in template:
+            return form
+    return FORMATS["llama3_json"] if "ipython" in template else None
+
+
+@dataclass(frozen=True)
+class CallReader:
+    form: CallFormat
+    schemas: Mapping[str, Json]  # of each tool's arguments, by its name
+    parallel: bool
+
+    def read(self, text: str) -> tuple[list[Call], str]:
+        """The calls that a text begins with, and what is left of it."""
+        filler = re.compile("(?:" + "|".join([r"[\s;]", *map(re.escape, self.form.markers)]) + ")*")
+        calls, rest = list[Call](), text
+        with suppress(ValueError, RecursionError):
+            while ahead := filler.sub("", rest, count=1):
+                found, length = self._next(ahead)
+                calls, rest = calls + found, ahead[length:]
+            rest = "" if calls else rest
+        is_marked = text.startswith(self.form.opening)
+        if not (is_marked or all(call.name in self.schemas for call in calls)):
+            return [], text  # it was an answer in JSON
+        if calls:
+            rest = rest.lstrip().removeprefix(self.form.end.strip())
+        return calls if self.parallel else calls[:1], rest
+
+    def _next(self, text: str) -> tuple[list[Call], int]:
+        if match := XML_CALL.match(text):
+            known = self.schemas.get(match[1], {})
+            pairs = XML_PARAMETER.findall(match[2])
+            arguments = {key: _typed(value, _schema_of(known, key)) for key, value in pairs}
+            return [_call(match[1], arguments)], match.end()
+        if "[ARGS]" in self.form.markers and (match := NAMED_CALL.match(text)):
+            arguments, end = json.JSONDecoder().raw_decode(text, match.end())
+            return [_call(match[1], arguments)], end
+        value, end = json.JSONDecoder().raw_decode(text)
+        items = value if isinstance(value, list) else [value]
+        if not (items and all(isinstance(item, dict) for item in items)):
+            raise ValueError("not a call")
+        absent: Json | None = None if self.form.bare else {}
+        return [
+            _call(item.get("name"), item.get("arguments", item.get("parameters", absent)))
+            for item in items
+        ], end
+
+
+def _call(name: Any, arguments: Any) -> Call:
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        raise ValueError("not a call")
+    call = Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+    "".join(call).encode()  # an escape may have made half a character
+    return call
+
+
+def _schema_of(schema: Json, key: str) -> Any:
+    properties = schema.get("properties")
+    return properties.get(key) if isinstance(properties, dict) else None
+
+
+def _typed(text: str, schema: Any) -> Any:
+    """The XML form quotes nothing, so only the schema can tell "1" from 1."""
+    try:
+        value = PYTHON_WORDS[text] if text in PYTHON_WORDS else json.loads(text)
+    except ValueError:
+        return text
+    types = _types(schema)
+    may_be_text = "string" in types and not (value is None and "null" in types)
+    return text if may_be_text else value
+
+
+def _types(schema: Any) -> list[Any]:
+    if not isinstance(schema, dict):
+        return []
+    own, options = schema.get("type"), schema.get("anyOf")
+    others = [kind for one in options for kind in _types(one)] if isinstance(options, list) else []
+    return (own if isinstance(own, list) else [own]) + others

@@ -1,0 +1,169 @@
+"""vLLM's and SGLang's launch flags. Each is honoured, needless here, or an error."""
+
+import json
+import logging
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import TypeAdapter
+
+logger = logging.getLogger("polyrank")
+
+SWITCH, VALUE, VALUES = 0, 1, "*"  # what a flag takes
+
+
+@dataclass(frozen=True)
+class Same:
+    """Another name for one of our settings."""
+
+    setting: str
+    takes: int | str = VALUE
+    opposite: bool = False
+
+
+@dataclass(frozen=True)
+class Needless:
+    reason: str
+    takes: int | str = VALUE
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """It would change results, unless it has one of the `harmless` values."""
+
+    reason: str
+    takes: int | str = VALUE
+    harmless: tuple[str, ...] = ()
+
+
+ANY_ADAPTERS = "adapters of any rank and number share the arena, which --cache-memory sizes"
+KERNELS = "the device decides the kernels"
+TEXT_ONLY = "only text is served"
+OWN_CONFIG = "the model's own config.json is used; edit a copy of it"
+
+_TABLE: dict[str, Same | Needless | Unsupported] = {
+    "model-path": Same("model"),
+    "lora-paths": Same("lora_modules", VALUES),
+    "tp tp-size": Same("tensor_parallel_size"),
+    "dp dp-size data-parallel-size": Same("replicas"),
+    "api-server-count": Same("ingresses"),
+    "context-length": Same("max_model_len"),
+    "max-running-requests": Same("max_num_seqs"),
+    "chunked-prefill-size": Same("max_num_batched_tokens"),
+    "mem-fraction-static": Same("gpu_memory_utilization"),
+    "kv-cache-memory-bytes": Same("cache_memory"),
+    "watchdog-timeout": Same("step_timeout"),
+    "admin-api-key": Same("admin_key"),
+    "fully-sharded-lora": Same("fully_sharded_loras", SWITCH),
+    "enable-log-requests": Same("log_requests", SWITCH),
+    "disable-log-requests": Same("log_requests", SWITCH, opposite=True),
+    "enable-prefix-caching": Same("prefix_caching", SWITCH),
+    "disable-radix-cache": Same("prefix_caching", SWITCH, opposite=True),
+    "enable-lora": Needless("adapters are always served", SWITCH),
+    "max-loras max-loras-per-batch max-lora-rank": Needless(ANY_ADAPTERS),
+    "max-cpu-loras max-loaded-loras": Needless("--host-cache-memory sizes the host tier"),
+    "lora-target-modules": Needless("an adapter may target any module", VALUES),
+    "lora-extra-vocab-size": Needless("each adapter has its own vocabulary"),
+    "lora-eviction-policy": Needless("adapters are evicted by demand"),
+    "enable-lora-overlap-loading": Needless("adapters always load beside the steps", SWITCH),
+    "lora-backend max-lora-chunk-size attention-backend sampling-backend": Needless(KERNELS),
+    "block-size page-size": Needless("a page holds 16 tokens"),
+    "enable-chunked-prefill enable-mixed-chunk": Needless("prompts always run in chunks", SWITCH),
+    "max-prefill-tokens": Needless("--max-num-batched-tokens limits a step"),
+    "enforce-eager disable-cuda-graph disable-custom-all-reduce": Needless(KERNELS, SWITCH),
+    "cuda-graph-max-bs compilation-config": Needless(KERNELS),
+    "async-scheduling disable-overlap-schedule": Needless("a GPU's steps always overlap", SWITCH),
+    "scheduling-policy schedule-policy": Needless("adapters take turns, by priority"),
+    "enable-priority-scheduling": Needless("priority always counts", SWITCH),
+    "swap-space": Needless("a preempted sequence is computed again"),
+    "distributed-executor-backend": Needless("Ray starts the ranks"),
+    "enable-auto-tool-choice": Needless("tool calls are always read", SWITCH),
+    "grammar-backend guided-decoding-backend": Needless("llguidance follows all constraints"),
+    "allowed-local-media-path limit-mm-per-prompt": Needless(TEXT_ONLY),
+    "language-model-only": Needless(TEXT_ONLY, SWITCH),
+    "trust-remote-code": Needless("no code of a model's is ever run", SWITCH),
+    "seed random-seed": Needless("a request's own seed decides its draws"),
+    "enable-metrics": Needless("/metrics is always served", SWITCH),
+    "enable-cache-report enable-prompt-tokens-details": Needless("usage always has it", SWITCH),
+    "disable-log-stats disable-uvicorn-access-log": Needless("that is never logged", SWITCH),
+    "log-level uvicorn-log-level": Needless("only start-up and faults are logged"),
+    "quantization": Unsupported("weights are served unquantized", harmless=("none",)),
+    "kv-cache-dtype lora-dtype": Unsupported("--dtype decides all types", harmless=("auto",)),
+    "load-format": Unsupported("weights come from safetensors", harmless=("auto", "safetensors")),
+    "pipeline-parallel-size pp pp-size": Unsupported("use tensor parallelism", harmless=("1",)),
+    "hf-overrides json-model-override-args rope-scaling rope-theta": Unsupported(OWN_CONFIG),
+    "tokenizer tokenizer-path": Unsupported("the model's or the adapter's own is used"),
+    "tokenizer-mode": Unsupported("transformers' tokenizer is used", harmless=("auto", "hf")),
+    "revision": Unsupported("download that revision, and give its folder", harmless=("main",)),
+    "download-dir": Unsupported("set HF_HUB_CACHE"),
+    "generation-config": Unsupported("the model's own gives the defaults", harmless=("auto",)),
+    "override-generation-config": Unsupported("edit generation_config.json"),
+    "speculative-config speculative-algorithm": Unsupported("there is no speculative decoding"),
+    "ssl-keyfile ssl-certfile": Unsupported("put a proxy in front for TLS"),
+}
+FLAGS = {name.replace("-", "_"): rule for names, rule in _TABLE.items() for name in names.split()}
+
+# Their names for values of our own settings.
+_VALUES = {
+    "dtype": {"float16": "half", "float32": "float"},
+    "tool_call_parser": {
+        "hermes": "qwen qwen25",
+        "llama3_json": "llama3 llama4_json",
+        "qwen3_xml": "qwen3_coder",
+    },
+    "reasoning_parser": {"think": "qwen3 qwen3-thinking deepseek_r1 deepseek-r1"},
+}
+
+
+def translate(given: dict[str, Any]) -> dict[str, Any]:
+    """The same settings, in our own names and values."""
+    ours: dict[str, Any] = {}
+    for name, value in given.items():
+        flag = "--" + name.replace("_", "-")
+        match FLAGS.get(name, Same(name)):
+            case Needless(reason):
+                logger.info("%s is not needed: %s", flag, reason)
+            case Unsupported(reason, _, harmless) if str(value).lower() not in harmless:
+                raise ValueError(f"{flag} is not supported: {reason}")
+            case Same(setting, _, opposite):
+                value = not TypeAdapter(bool).validate_python(value) if opposite else value
+                if name == "lora_paths" and isinstance(value, list):  # a lone path is its own name
+                    value = [f"{v}={v}" if re.fullmatch("[^={]+", str(v)) else v for v in value]
+                value = _value(setting, value)
+                if ours.setdefault(setting, value) != value:
+                    raise ValueError(f"{setting.replace('_', '-')} is given twice, by two names")
+    return ours
+
+
+def _value(setting: str, value: Any) -> Any:
+    if setting == "lora_modules" and isinstance(value, list):
+        return list(map(_adapter, value))
+    if setting in ("max_model_len", "max_num_batched_tokens"):
+        return _count(value)
+    known = _VALUES.get(setting, {}).items()
+    return next((ours for ours, theirs in known if value in theirs.split()), value)
+
+
+def _count(value: Any) -> Any:
+    """32k is 32,000 and 32K is 32,768."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value)):
+        return int(float(match[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]])
+    return None if str(value) in ("-1", "auto") else value
+
+
+def _adapter(entry: Any) -> Any:
+    """Both take a JSON object for NAME=PATH."""
+    if isinstance(entry, str) and entry.startswith("{"):
+        try:
+            entry = json.loads(entry)
+        except ValueError as error:
+            raise ValueError(f"{entry} is not valid JSON: {error}") from error
+    if not isinstance(entry, dict):
+        return entry
+    name, path = (entry.get(key) or entry.get(f"lora_{key}") for key in ("name", "path"))
+    if not (name and path):
+        raise ValueError(f"{entry} needs a name and a path")
+    if str(entry.get("pinned")).lower() == "true":
+        logger.warning("%s is not pinned at start-up; run `polyrank adapters pin` once", name)
+    return f"{name}={path}"

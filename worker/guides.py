@@ -1,0 +1,47 @@
+"""Working out, off the step loop, which tokens a constrained sequence may take next."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Pipe
+from typing import NamedTuple
+
+from worker.messages import Guide
+
+THREADS = 8
+PATIENCE_S = 0.002  # most masks take less. A sequence whose mask takes more sits a step out
+
+
+class Mask(NamedTuple):
+    id: str
+    allowed: bytes
+    error: str = ""
+
+
+class Guides:
+    def __init__(self) -> None:
+        self.bell, self._ringer = Pipe(duplex=False)  # rung once for each mask
+        self._threads = ThreadPoolExecutor(THREADS, "guide")
+        self._made: deque[Mask] = deque()
+        self._fresh: set[str] = set()
+
+    def start(self, request_id: str, guide: Guide, tokens: Sequence[int]) -> None:
+        self._fresh.add(request_id)
+        self._threads.submit(self._run, request_id, guide, tokens)
+
+    def collect(self) -> Iterator[Mask]:
+        """Those that are made. Only the ones started since the last call are waited for."""
+        deadline = time.monotonic() + PATIENCE_S
+        while self.bell.poll(max(0, deadline - time.monotonic()) if self._fresh else 0):
+            self.bell.recv_bytes()
+            self._fresh.discard((mask := self._made.popleft()).id)
+            yield mask
+        self._fresh.clear()
+
+    def _run(self, request_id: str, guide: Guide, tokens: Sequence[int]) -> None:
+        try:
+            self._made.append(Mask(request_id, guide.after(tokens)))
+        except BaseException as error:  # a panic in a Rust library is not an `Exception`
+            self._made.append(Mask(request_id, b"", str(error) or repr(error)))
+        self._ringer.send_bytes(b"")
