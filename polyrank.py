@@ -55,13 +55,14 @@ class LLM:
 
     def generate(
         self,
-        prompts: str | Sequence[str | Sequence[int]],
+        prompts: str | Sequence[int] | Sequence[str | Sequence[int]],
         adapter: str | Sequence[str | None] | None = None,
         **fields: Any,
     ) -> list[Answer]:
         """Go on from each text or list of tokens, all at once. Each gets `n` answers, in order."""
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        choices = self._ask("prompt", [[prompt] for prompt in prompts], adapter, fields)
+        is_one = isinstance(prompts, str) or any(isinstance(token, int) for token in prompts)
+        each = [[prompts]] if is_one else [[prompt] for prompt in prompts]
+        choices = self._ask("prompt", each, adapter, fields)
         return [_answer(c, c["text"], (c["logprobs"] or {}).get("token_logprobs")) for c in choices]
 
     def chat(

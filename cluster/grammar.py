@@ -6,12 +6,13 @@ from pathlib import Path
 from threading import Condition
 
 from cachetools import LRUCache, cached
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from cluster.state.storage import local_copy
+from cluster.trial import LIMITS
 
 REMEMBERED_VOCABULARIES = 8
-LIMITS = LLParserLimits(verbose_errors=False)  # a verbose one would put output in the log
+REMEMBERED_GRAMMARS = 32
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,8 @@ class Matcher:
 
     def after(self, tokens: Sequence[int]) -> bytes:
         if self._matcher is None:
-            words = vocabulary(self._grammar.source)
-            self._own_stops = words.eos_tokens
-            self._matcher = LLMatcher(words, self._grammar.lark, log_level=0, limits=LIMITS)
+            fresh, self._own_stops = _compiled(self._grammar)
+            self._matcher = fresh.deep_copy()
         self._matcher.consume_tokens(list(tokens))
         allowed = bytearray(self._matcher.compute_bitmask())
         if self._matcher.is_error():
@@ -59,14 +59,26 @@ class Matcher:
         return bytes(allowed)
 
 
-@cached(LRUCache(REMEMBERED_VOCABULARIES), condition=Condition())
-def vocabulary(source: TokenSource) -> LLTokenizer:
-    """Raises `ValueError`. It holds the GIL for long, so a rank makes the base's as it starts."""
+@cached(LRUCache(REMEMBERED_GRAMMARS), condition=Condition())
+def _compiled(grammar: Grammar) -> tuple[LLMatcher, list[int]]:
+    """A matcher to copy, and the tokens with which it would end."""
+    source = grammar.source
+    words = _adapters_vocabulary(source) if source.digest else base_vocabulary(source.model)
+    return LLMatcher(words, grammar.lark, log_level=0, limits=LIMITS), words.eos_tokens
+
+
+@cached({}, condition=Condition())
+def base_vocabulary(model: str) -> LLTokenizer:
+    """Raises `ValueError`. It holds the GIL for long, so a rank calls it as it starts."""
     # Imported late, since a replica passes grammars on and should not load torch for that.
     from cluster.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer(source.model)
-    if source.digest:
-        with local_copy(source.location, list(source.files)) as folder:
-            tokenizer = tokenizer.for_adapter(Path(folder))
-    return tokenizer.for_grammars()
+    return Tokenizer(model).for_grammars()
+
+
+@cached(LRUCache(REMEMBERED_VOCABULARIES), condition=Condition())
+def _adapters_vocabulary(source: TokenSource) -> LLTokenizer:
+    from cluster.tokenizer import Tokenizer
+
+    with local_copy(source.location, list(source.files)) as folder:
+        return Tokenizer(source.model).for_adapter(Path(folder)).for_grammars()

@@ -39,6 +39,7 @@ class Unsupported:
 
 ANY_ADAPTERS = "adapters of any rank and number share the arena, which --cache-memory sizes"
 KERNELS = "the device decides the kernels"
+LOWER_FIRST = "priority always counts, and on /v1 routes lower goes first, as in vLLM"
 TEXT_ONLY = "only text is served"
 OWN_CONFIG = "the model's own config.json is used; edit a copy of it"
 
@@ -75,7 +76,6 @@ _TABLE: dict[str, Same | Needless | Unsupported] = {
     "cuda-graph-max-bs compilation-config": Needless(KERNELS),
     "async-scheduling disable-overlap-schedule": Needless("a GPU's steps always overlap", SWITCH),
     "scheduling-policy schedule-policy": Needless("adapters take turns, by priority"),
-    "enable-priority-scheduling": Needless("priority always counts", SWITCH),
     "swap-space": Needless("a preempted sequence is computed again"),
     "distributed-executor-backend": Needless("Ray starts the ranks"),
     "enable-auto-tool-choice": Needless("tool calls are always read", SWITCH),
@@ -100,6 +100,7 @@ _TABLE: dict[str, Same | Needless | Unsupported] = {
     "generation-config": Unsupported("the model's own gives the defaults", harmless=("auto",)),
     "override-generation-config": Unsupported("edit generation_config.json"),
     "speculative-config speculative-algorithm": Unsupported("there is no speculative decoding"),
+    "enable-priority-scheduling": Unsupported(LOWER_FIRST, SWITCH, harmless=("false",)),
     "ssl-keyfile ssl-certfile": Unsupported("put a proxy in front for TLS"),
 }
 FLAGS = {name.replace("-", "_"): rule for names, rule in _TABLE.items() for name in names.split()}

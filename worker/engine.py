@@ -45,7 +45,7 @@ class Engine:
             self.scheduler.add(request)
         except ValueError as error:
             self._refused.append(Update(request.id, finish="error", error=str(error)))
-        self._guide(request.id, request.output)
+        self._guide(request.id, request.output, is_first=True)
 
     def step(self) -> list[Update]:
         updates, self._refused = self._refused + self._collect_loads(), []
@@ -66,12 +66,12 @@ class Engine:
         while len(self._in_flight) > keep:
             for update in self.scheduler.complete(self._in_flight.popleft().wait()):
                 updates.append(update)
-                self._guide(update.id, (update.token,))
+                self._guide(update.id, (update.token,), is_first=False)
         return updates
 
-    def _guide(self, request_id: str, tokens: Sequence[int]) -> None:
+    def _guide(self, request_id: str, tokens: Sequence[int], is_first: bool) -> None:
         if (sequence := self.scheduler.sequences.get(request_id)) and sequence.guide:
-            self._guides.start(request_id, sequence.guide, tokens)
+            self._guides.start(request_id, sequence.guide, tokens, is_first)
 
     def _collect_loads(self) -> list[Update]:
         updates = []

@@ -9,26 +9,27 @@ from typing import NamedTuple
 
 from worker.messages import Guide
 
-THREADS = 8
+THREADS = 4
 PATIENCE_S = 0.002  # most masks take less. A sequence whose mask takes more sits a step out
 
 
 class Mask(NamedTuple):
     id: str
     allowed: bytes
-    error: str = ""
+    error: BaseException | None = None
 
 
 class Guides:
     def __init__(self) -> None:
         self.bell, self._ringer = Pipe(duplex=False)  # rung once for each mask
-        self._threads = ThreadPoolExecutor(THREADS, "guide")
+        # A first mask may take a compilation, for which no running sequence should wait.
+        self._first, self._later = (ThreadPoolExecutor(THREADS, "guide") for _ in range(2))
         self._made: deque[Mask] = deque()
         self._fresh: set[str] = set()
 
-    def start(self, request_id: str, guide: Guide, tokens: Sequence[int]) -> None:
+    def start(self, request_id: str, guide: Guide, tokens: Sequence[int], is_first: bool) -> None:
         self._fresh.add(request_id)
-        self._threads.submit(self._run, request_id, guide, tokens)
+        (self._first if is_first else self._later).submit(self._run, request_id, guide, tokens)
 
     def collect(self) -> Iterator[Mask]:
         """Those that are made. Only the ones started since the last call are waited for."""
@@ -43,5 +44,5 @@ class Guides:
         try:
             self._made.append(Mask(request_id, guide.after(tokens)))
         except BaseException as error:  # a panic in a Rust library is not an `Exception`
-            self._made.append(Mask(request_id, b"", str(error) or repr(error)))
+            self._made.append(Mask(request_id, b"", error))
         self._ringer.send_bytes(b"")

@@ -57,4 +57,6 @@ class Queue:
 
 
 def _line(request: Request) -> tuple[str | None, int]:
-    return request.digest, request.priority
+    """A mixture queues as its first part, or each new scale would get a turn of its own."""
+    parts = request.adapter.parts if request.adapter else ()
+    return parts[0][0].digest if parts else request.digest, request.priority

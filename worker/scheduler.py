@@ -69,9 +69,12 @@ class Scheduler:
         self.adapters.evict(digest)
         return updates
 
-    def masked(self, request_id: str, allowed: bytes, error: str) -> list[Update]:
+    def masked(self, request_id: str, allowed: bytes, error: BaseException | None) -> list[Update]:
         """Take a guide's word on a sequence's next token."""
         if sequence := self.sequences.get(request_id):
+            if isinstance(error, OSError):
+                cause = f"the adapter's tokenizer could not be loaded: {error}"
+                return [self._fail(sequence, cause)._replace(unloadable=True)]
             if error:
                 cause = f"the constraint cannot be followed: {error}"
                 return [self._fail(sequence, cause)._replace(unfollowable=True)]

@@ -33,7 +33,8 @@ class Sequence:
         self.cached_tokens = 0
         self.done = False
         self.first_adapted = _first_adapted(request)
-        self.guide = request.constraint and request.constraint.guide(request.sampling.stop_tokens)
+        stop_tokens = request.sampling.stop_tokens
+        self.guide = request.constraint.guide(stop_tokens) if request.constraint else None
         self.mask = b""  # the guide's word on the next token, once it has spoken
         # What it holds while it runs:
         self.seat: int | None = None

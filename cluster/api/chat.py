@@ -58,7 +58,9 @@ def _thinking(body: ChatBody, prompt: str, template: str, parsers: Parsers) -> T
     thinks = THOUGHT in template if parsers.reasoning == "auto" else parsers.reasoning == "think"
     if not (thinks and body.separate_reasoning) or prompt.rstrip().endswith(THOUGHT):
         return "never"
-    return "begun" if prompt.rstrip().endswith(THINK) else "maybe"
+    begun = body.messages[-1].content if body.continue_final_message else ""
+    is_open = prompt.rstrip().endswith(THINK) or begun.rfind(THINK) > begun.rfind(THOUGHT)
+    return "begun" if is_open else "maybe"
 
 
 def _calls(body: ChatBody, template: str, parsers: Parsers) -> CallReader | None:

@@ -3,17 +3,18 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from cluster.api.errors import ApiError
 from cluster.api.reply import THINK, THOUGHT, Dialect
 from cluster.api.schema import ChatBody, Function, GenerationBody, Structure
 from cluster.api.tools import CallFormat
-from cluster.grammar import LIMITS
 from cluster.tokenizer import Tokenizer
+from cluster.trial import problem_with
 
 MAX_GRAMMAR = 256 << 10  # characters
 # Given free white space, a model can write it until its tokens run out.
@@ -21,10 +22,10 @@ LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator"
 
 
 def grammar_for(body: GenerationBody, dialect: Dialect, tokenizer: Tokenizer) -> str | None:
-    tools = body.callable_tools if isinstance(body, ChatBody) else []
-    is_forced = isinstance(body, ChatBody) and body.tool_choice not in ("auto", "none")
-    if not (body.structured_outputs or is_forced or any(tool.strict for tool in tools)):
+    if not body.is_constrained:
         return None
+    tools = body.callable_tools if isinstance(body, ChatBody) else []
+    is_forced = isinstance(body, ChatBody) and body.forces_call
     if body.ignore_eos or body.min_tokens:
         param = "ignore_eos" if body.ignore_eos else "min_tokens"
         raise ApiError(f"{param} cannot be used with a constraint, which decides the end", param)
@@ -33,7 +34,9 @@ def grammar_for(body: GenerationBody, dialect: Dialect, tokenizer: Tokenizer) ->
         answers.append(_structure(body.structured_outputs))
     if dialect.calls and isinstance(body, ChatBody):
         many = body.parallel_tool_calls and isinstance(body.tool_choice, str)
-        answers += writer.calls(dialect.calls.form, tools, many, not (is_forced or answers))
+        # Beside an answer in JSON, a call needs its opening: the two would begin alike.
+        form = replace(dialect.calls.form, bare=False) if answers else dialect.calls.form
+        answers += writer.calls(form, tools, many, not (is_forced or answers))
     thought = "" if dialect.thinking == "never" else f'{writer.text_until(THOUGHT)} "\\n\\n"'
     if dialect.thinking == "maybe":
         thought = f"({writer.literal(THINK)} {thought})?"
@@ -45,10 +48,8 @@ def grammar_for(body: GenerationBody, dialect: Dialect, tokenizer: Tokenizer) ->
 def _check(lark: str, param: str) -> None:
     if len(lark) > MAX_GRAMMAR:
         raise ApiError(f"the constraint is longer than {MAX_GRAMMAR:,} characters", param)
-    if problem := LLMatcher.validate_grammar(lark, limits=LIMITS):
-        # Its line numbers and excerpts are of our grammar, which the caller never saw.
-        cause = re.sub(r"^at \d+\(\d+\): |\s+\d+ \| .*", "", problem, flags=re.DOTALL)
-        raise ApiError(f"the constraint cannot be used: {cause:.500}", param)
+    if problem := problem_with(lark):
+        raise ApiError(f"the constraint cannot be used: {problem}", param)
 
 
 def _structure(structure: Structure) -> str:

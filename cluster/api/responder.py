@@ -3,8 +3,10 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
@@ -43,6 +45,8 @@ class Responder:
     config: ServiceConfig
     engines: Engines
     catalogue: Catalogue
+    # Apart from asyncio's own threads, so that slow grammars hold up no plain request.
+    _compilers: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 16))
 
     async def answer(self, body: CompletionBody | ChatBody, form: Format | None = None) -> Response:
         form = form or (ChatFormat(body) if isinstance(body, ChatBody) else CompletionFormat(body))
@@ -50,8 +54,9 @@ class Responder:
         adapters = {entry.adapter for entry in entries}
         for adapter in filter(None, adapters):
             check_room(adapter.pages, capacity)  # it was stored by any server
-        jobs = await asyncio.to_thread(
-            make_jobs, form.id, body, entries, capacity, self.config.parsers
+        jobs = await asyncio.get_running_loop().run_in_executor(
+            self._compilers if body.is_constrained else None,
+            partial(make_jobs, form.id, body, entries, capacity, self.config.parsers),
         )
         choices = [Choice(index, job, body) for index, job in enumerate(jobs)]
         async with AsyncExitStack() as held:

@@ -165,6 +165,10 @@ class GenerationBody(Body, Defaults):
     prompt_cache_key: str | None = None
     service_tier: str | None = None
 
+    @property
+    def is_constrained(self) -> bool:
+        return self.structured_outputs is not None
+
     @model_validator(mode="before")
     @classmethod
     def _gather_constraints(cls, fields: Any) -> Any:
@@ -295,11 +299,20 @@ class ChatBody(GenerationBody, Conversation):
             return [own for own in functions if own.name == self.tool_choice.function.name]
         return [] if self.tool_choice == "none" else functions
 
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def is_constrained(self) -> bool:
+        is_strict = any(tool.strict for tool in self.callable_tools)
+        return super().is_constrained or self.forces_call or is_strict
+
     @model_validator(mode="after")
     def _reconcile(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
-        if self.tool_choice not in ("none", "auto") and not self.callable_tools:
+        if self.forces_call and not self.callable_tools:
             raise ValueError("tool_choice asks for a tool that is not in tools")
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self

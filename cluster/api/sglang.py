@@ -50,7 +50,8 @@ class GenerateBody(Body):
 
     def as_completion(self, model: str) -> CompletionBody:
         fields = {RENAMED.get(name, name): value for name, value in self.sampling_params.items()}
-        fields |= self.model_dump(include={"lora_path", "stream", "priority"})
+        fields |= self.model_dump(include={"lora_path", "stream"})
+        fields["priority"] = -self.priority  # in SGLang, higher goes first
         if self.return_logprob:
             fields["logprobs"] = self.top_logprobs_num
             if self.logprob_start_len >= 0:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
@@ -85,7 +87,7 @@ class CallReader:
         if match := XML_CALL.match(text):
             known = self.schemas.get(match[1], {})
             pairs = XML_PARAMETER.findall(match[2])
-            arguments = {key: _typed(value, _schema_of(known, key)) for key, value in pairs}
+            arguments = {key: _typed(value, _types_of(known, key)) for key, value in pairs}
             return [_call(match[1], arguments)], match.end()
         if "[ARGS]" in self.form.markers and (match := NAMED_CALL.match(text)):
             arguments, end = json.JSONDecoder().raw_decode(text, match.end())
@@ -109,25 +111,33 @@ def _call(name: Any, arguments: Any) -> Call:
     return call
 
 
-def _schema_of(schema: Json, key: str) -> Any:
-    properties = schema.get("properties")
-    return properties.get(key) if isinstance(properties, dict) else None
-
-
-def _typed(text: str, schema: Any) -> Any:
+def _typed(text: str, types: set[str]) -> Any:
     """The XML form quotes nothing, so only the schema can tell "1" from 1."""
     try:
         value = PYTHON_WORDS[text] if text in PYTHON_WORDS else json.loads(text)
     except ValueError:
         return text
-    types = _types(schema)
     may_be_text = "string" in types and not (value is None and "null" in types)
     return text if may_be_text else value
 
 
-def _types(schema: Any) -> list[Any]:
-    if not isinstance(schema, dict):
-        return []
-    own, options = schema.get("type"), schema.get("anyOf")
-    others = [kind for one in options for kind in _types(one)] if isinstance(options, list) else []
-    return (own if isinstance(own, list) else [own]) + others
+def _types_of(schema: Json, key: str) -> set[str]:
+    """Whether a property may be a string or null. Its other types need no telling apart."""
+    properties, types, seen = schema.get("properties"), set[str](), set[int]()
+    waiting = [properties.get(key)] if isinstance(properties, dict) else []
+    while waiting:
+        if not isinstance(node := waiting.pop(), dict) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        values = _items(node.get("enum")) + ([node["const"]] if "const" in node else [])
+        types |= {"string" for value in values if isinstance(value, str)}
+        types |= {"null" for value in values if value is None}
+        types |= set(map(str, _items(node.get("type")) or [node.get("type")]))
+        waiting += [one for word in ("anyOf", "oneOf", "allOf") for one in _items(node.get(word))]
+        with suppress(KeyError, TypeError):
+            waiting.append(reduce(getitem, str(node["$ref"]).split("/")[1:], schema))
+    return types
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []

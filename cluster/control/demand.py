@@ -64,8 +64,9 @@ class Demand:
         }
 
     def busiest(self, count: int) -> dict[str, float]:
-        """Requests a second, by digest."""
-        rates = {d: r.requests * (1 - SLOW) / ROUND_S for d, r in self._records.items() if d}
+        """Requests a second, by digest. A mixture has no name, so it is left out."""
+        named = [(r.adapter, r) for r in self._records.values() if r.adapter]
+        rates = {a.digest: r.requests * (1 - SLOW) / ROUND_S for a, r in named if not a.parts}
         return {d: rates[d] for d in nlargest(count, rates, key=rates.__getitem__) if rates[d]}
 
     def wants(self) -> dict[str, Want]:

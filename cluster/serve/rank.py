@@ -8,7 +8,7 @@ from contextlib import suppress
 import ray
 
 from cluster.config import ServiceConfig
-from cluster.grammar import TokenSource, vocabulary
+from cluster.grammar import base_vocabulary
 from cluster.state.header import check_shared
 from cluster.state.storage import open_storage
 from worker.link import Address, Door
@@ -47,7 +47,7 @@ class RankActor:
             logger.addHandler(logging.StreamHandler(sys.stderr))  # Ray passes it on to the driver
             logger.setLevel(logging.INFO)
             with suppress(ValueError):  # a request with a constraint will be told why
-                vocabulary(TokenSource(config.model))
+                base_vocabulary(config.model)
             loops.lead(config, self._door)
         else:
             loops.follow(config, rank, address)

@@ -73,3 +73,13 @@ def test_a_slow_or_failing_guide_holds_up_no_one_else(zoo):
     )
     gate.set()
     driver.verify(slow)
+
+
+def test_a_tokenizer_that_cannot_be_read_is_not_the_constraints_fault(zoo):
+    class Unreadable(Counting):
+        def after(self, tokens):
+            raise OSError("the bucket is down")
+
+    driver = Guided(zoo.model("llama"))
+    (update,) = driver.finish(driver.guided(Unreadable()))[0].updates
+    assert (update.unloadable, update.unfollowable) == (True, False)

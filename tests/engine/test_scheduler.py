@@ -3,6 +3,8 @@
 import random
 from collections import Counter, deque
 
+import pytest
+
 from tests.engine.fake_ranks import STOP, FakeRanks, check_conservation, expected_tokens
 from worker.messages import Adapter, Capacity, Hold, Request, Sampling
 from worker.queue import PRIORITY_TURNS
@@ -153,19 +155,21 @@ def test_decoding_goes_before_a_long_prompt():
     assert all(turn(scheduler) == ["stream"] for _ in range(30))
 
 
-def test_a_flood_delays_another_adapter_by_one_turn():
+@pytest.mark.parametrize("is_sweep", [False, True])
+def test_a_flood_delays_another_adapter_by_one_turn(is_sweep):
     scheduler, served = Scheduler(Capacity(100, 1, 100), 1, 4, 100), []
     flood, other = Adapter("flood", "", 1), Adapter("other", "", 1)
     for index in range(500):
-        scheduler.add(Request(str(index), [1], flood, Sampling(1)))
+        mixture = Adapter(str(index), "", 1, parts=((flood, index),))
+        scheduler.add(Request(str(index), [1], mixture if is_sweep else flood, Sampling(1)))
     for _ in range(100):
         turn(scheduler)
     scheduler.add(Request("other", [1], other, Sampling(1)))
     scheduler.add(Request("urgent", [1], flood, Sampling(1), priority=-1))
     scheduler.add(Request("resumed", [1], flood, Sampling(2), output=(1,)))
-    for _ in range(6):
+    for _ in range(10 if is_sweep else 6):  # each mixture also takes a step to load
         served += turn(scheduler)
-    assert served[:2] == ["urgent", "resumed"]
+    assert is_sweep or served[:2] == ["urgent", "resumed"]
     assert "other" in served
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import openai
 import psutil
+import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -23,6 +25,10 @@ ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, str(ROOT / "polyrank.py")]
 KEY = "test-key"
 HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
 
 
 def free_port():

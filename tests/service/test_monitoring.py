@@ -15,15 +15,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from tests.service.live import KEY, ROOT, eventually, free_port, serving
+from tests.service.live import KEY, ROOT, eventually, free_port, needs, serving
 from tests.tiny import random_prompt
 
 MONITORING = ROOT / "k8s" / "monitoring"
 MARKUP = '<img src=x onerror="document.title=1">\\'
-
-
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
 
 
 @pytest.fixture(scope="module")

@@ -34,6 +34,8 @@ def test_each_prompt_gets_its_own_adapter(llm, zoo):
     answers = llm.generate(prompts, names := [*kinds] * 3, temperature=0)
     for answer, name, prompt in zip(answers, names, prompts, strict=True):
         check(answer, zoo, kinds[name], prompt)
+    (answer,) = llm.generate(prompts[0], temperature=0)  # a list of tokens is one prompt
+    check(answer, zoo, None, prompts[0])
 
 
 def test_chat_inside_a_running_loop(llm, zoo):

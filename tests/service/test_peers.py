@@ -94,7 +94,7 @@ def test_every_flag_is_honoured_or_noticed_or_refused(capsys, settings):
             assert settings(f"m {flag}" + " 1" * bool(rule.takes)) == plain
             assert capsys.readouterr().err == f"{flag} is not needed: {rule.reason}\n"
         else:
-            assert polyrank.main(["serve", "m", flag, "other"]) == 2
+            assert polyrank.main(["serve", "m", flag, *["other"] * rule.takes]) == 1
             assert f"{flag} is not supported" in capsys.readouterr().err
 
 

@@ -19,6 +19,10 @@ from tests.tiny import EXAMPLES, SMOLLM, VOCABULARY, byte_tokenizer, reference_l
 
 PROMPT = [5, 6, 7]
 ADDED = "forty-two"
+CHAIN = {  # enough to overflow llguidance's stack
+    "$ref": "#/$defs/0",
+    "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(4000)} | {"4000": {}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +103,8 @@ def test_an_adapters_added_token_may_be_part_of_the_answer(client):
         ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"guided_json": {"const": "x" * 300_000}}, "longer than"),
+        ({"guided_json": CHAIN}, "too deeply"), ({"regex": "a?" * 60_000}, "to compile"),
+        ({"regex": "(" + " " * 200_000}, "cannot be used"),
         ({"guided_choice": []}, "choice"), ({"ebnf": "root ::= ("}, "cannot be"),
         ({"regex": "a", "guided_choice": ["a"]}, "one constraint"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
@@ -108,6 +114,7 @@ def test_an_adapters_added_token_may_be_part_of_the_answer(client):
 def test_a_bad_constraint_is_a_400(client, extra, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         complete(client, extra=extra)
+    assert complete(client, extra={"guided_choice": [cause]})[0].text == cause
 
 
 def random_schema(draw, depth=0):

@@ -89,6 +89,20 @@ def test_what_is_no_call_stays_text(scripted, family, text):
     assert scripted(family)(text, tools=TOOLS) == ("", text, [], "stop")
 
 
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"enum": ["1", "2"]}, "1"), ({"enum": [1, 2]}, 1), ({"$ref": "#/$defs/zip"}, "1"),
+        ({"oneOf": [{"const": "1"}]}, "1"), ({"type": ["string", "null"]}, None),
+        ({"$ref": "#/properties/z"}, 1),
+    ],
+)  # fmt: skip
+def test_the_schema_types_an_unquoted_argument(scripted, schema, value):
+    parameters = {"properties": {"z": schema}, "$defs": {"zip": {"type": "string"}}}
+    tools, calls = [{"function": {"name": "f", "parameters": parameters}}], [("f", {"z": value})]
+    assert scripted("qwen3.5")(FAMILIES["qwen3.5"].write(calls), tools=tools)[2] == calls
+
+
 def test_the_template_is_given_the_tools_and_earlier_calls(scripted):
     call = {"name": "weather", "arguments": '{"city": "Oslo"}'}
     messages = [
@@ -105,6 +119,9 @@ def test_reasoning_is_split_from_the_answer(scripted):
     hear, begun = scripted("qwen3"), {"chat_template_kwargs": {"opening": "<think>\n"}}
     assert hear("<think>é < 2</think>\n\nYes") == ("é < 2", "Yes", [], "stop")
     assert hear("So</think>\nYes </think>", extra_body=begun)[:2] == ("So", "Yes </think>")
+    prefilled = {"messages": [*ASK, {"role": "assistant", "content": "<think>First,"}]}
+    prefilled["extra_body"] = {"continue_final_message": True}
+    assert hear(" so</think>Yes", **prefilled)[:2] == (" so", "Yes")
     assert hear("<think>cut sho")[:2] == ("cut sho", "")
     assert hear("Plain <think>")[:2] == ("", "Plain <think>")
     text = f"<think>{FAMILIES['qwen3'].write([('weather', {})])}</think>"
@@ -145,4 +162,8 @@ def test_a_random_model_can_be_made_to_call(zoo, tmp_path, family):
             for name, arguments in calls:
                 schema = {"weather": WEATHER, "clock.now": {"const": {}}}[name]
                 jsonschema.validate(arguments, schema)
-    assert [name for name, _ in calls] == ["weather"]
+        assert [name for name, _ in calls] == ["weather"]
+        # With a format beside its tools, it is still free to answer.
+        form = {"type": "json_schema", "json_schema": {"schema": {"const": {"answer": 1}}}}
+        fields["logit_bias"] = dict.fromkeys(tokenizer.encode("{"), 100)
+        assert json.loads(both_ways(client, response_format=form, **fields)[1]) == {"answer": 1}

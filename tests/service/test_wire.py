@@ -9,6 +9,7 @@ import pytest
 import torch
 from peft import PeftModel
 
+from tests.service.engineless import RecordingEngines
 from tests.service.live import assert_parity
 from tests.service.rayless import with_ranks
 from tests.tiny import TOLERANCE, byte_tokenizer, random_prompt, reference_logprobs, reference_model
@@ -74,8 +75,6 @@ def test_a_mixture_equals_pefts_cat(client, model, adapters, mixture):
     reference = PeftModel.from_pretrained(reference_model(model), adapters[names[0]], names[0])
     for name in names[1:]:
         reference.load_adapter(adapters[name], name)
-    # PEFT gives the sum the first one's options, and this one would scale it a second time.
-    reference.peft_config[names[0]].use_rslora = False
     reference.add_weighted_adapter(names, list(weights.values()), "sum", combination_type="cat")
     reference.set_adapter("sum")
     with torch.no_grad():
@@ -133,6 +132,13 @@ def test_generate_streams_all_of_the_text_so_far(client):
 )  # fmt: skip
 def test_generate_refuses_what_it_cannot_honour(client, body):
     assert client.post("/generate", json=body).status_code == 400
+
+
+def test_on_generate_a_higher_priority_goes_first(application, model):
+    application(model, engines := RecordingEngines()).post(
+        "/generate", json={"text": "a", "priority": 3}
+    )
+    assert engines.requests[0].priority == -3
 
 
 def test_sglangs_routes_load_and_unload(client, model, adapters):

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import math
 from pathlib import Path
 
 from cluster.config import Routing
@@ -23,7 +24,8 @@ def simulate(scenario: scale.Scenario) -> None:
     print(f"{'policy':<36}{'requests/s':>12}{f'loads in 100 requests at {rate:.1f}/s':>36}")
     for policy, outcome in best.values():
         common = scale.simulate(scenario, policy, rate)
-        print(f"{' '.join(policy[:2]):<36}{outcome.rate:>12.1f}{100 * common.loads:>36.1f}")
+        loads = "overloaded" if math.isnan(common.loads) else f"{100 * common.loads:.1f}"
+        print(f"{' '.join(policy[:2]):<36}{outcome.rate:>12.1f}{loads:>36}")
     ideal = scale.highest_rate(scale.without_adapters(scenario), best["Least loaded"][0], rate)
     limit = f"{ideal.rate if ideal else rate:>12.1f}{100 * common.first_uses:>36.1f}"
     print(f"{'The limit of any policy':<36}{limit}")
