@@ -13,7 +13,7 @@ spec:
             matchLabels: {app.kubernetes.io/part-of: polyrank}
     - from:
         - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: kuberay}
+            matchLabels: {kubernetes.io/metadata.name: ray-system}
       ports: [{port: 8265}, {port: 8000}]
     # Clients, a gateway and Prometheus: this namespace, and those with the label.
     - from:
