@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from deploy import peers
+from deploy.bench.flags import add_bench_command
 from deploy.settings import Settings
 
 logger = logging.getLogger("polyrank")
@@ -65,12 +66,6 @@ def _check(sources: Sequence[str] = (), json: bool = False, **flags: Any) -> int
     from deploy.check import check
 
     return check(settings, list(sources), json)
-
-
-def _bench(**flags: Any) -> None:
-    from deploy.bench.report import bench
-
-    bench(**flags)
 
 
 def _remote(action: str, url: str, key: str | None = None, **flags: Any) -> int | None:
@@ -133,19 +128,7 @@ def _parser() -> argparse.ArgumentParser:
 
     _add_remote_commands(commands)
 
-    bench = commands.add_parser("bench", help="measure workload W over HTTP", allow_abbrev=False)
-    bench.set_defaults(run=_bench)
-    bench.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the base model"
-    )
-    bench.add_argument("--rounds", type=int, default=2, help="how often to run each case (2)")
-    bench.add_argument("--stream", action="store_true", help="ask for each answer as a stream")
-    bench.add_argument(
-        "--no-peft", dest="peft", action="store_false", help="leave out the slow peer"
-    )
-    bench.add_argument(
-        "--json", dest="output", type=Path, metavar="FILE", help="also write the figures here"
-    )
+    add_bench_command(commands)
     return parser
 
 

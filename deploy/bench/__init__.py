@@ -1,1 +1,1 @@
-"""Workload W: our server over HTTP, beside PEFT."""
+"""`polyrank bench`: a load generator for any server, and our own beside its peers."""

@@ -1,88 +1,76 @@
-"""`polyrank bench`: interleaved rounds of each case, and their ratios."""
+"""A benchmark's figures as a table, and as a plot."""
 
-import asyncio
-import json
-import logging
-import random
-import tempfile
-from collections import defaultdict
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from deploy.bench.server import Server, running_server
-from deploy.bench.workload import ADAPTERS, Call, calls, write_adapters
-from worker.checkpoint import locate
-from worker.families import read_spec
+from deploy.bench.comparison import CASES, CEILING, OURS, WORKLOADS
+from deploy.bench.load import Run
 
-logger = logging.getLogger("polyrank")
-
-CASES = {
-    "adapters": "Polyrank, 32 adapters",
-    "base": "Polyrank, base only",
-    "peft": "PEFT's mixed batch",
-}
+LATENCIES = {"time_to_first_token": "Time to first token", "inter_token_latency": "Between tokens"}
 
 
-def bench(model: str, rounds: int, stream: bool, peft: bool, output: Path | None) -> None:
-    if rounds < 1:
-        raise ValueError("--rounds must be at least 1")
-    if peft and not find_spec("peft"):
-        raise ValueError("the comparison needs PEFT: `pip install peft`, or pass --no-peft")
-    figures = _measure(model, rounds, stream, peft)
-    rates = figures["tokens_per_second"]
-    print(f"\n{'Workload W':<24}{'tokens/s':>10}   rounds")
-    for case, values in rates.items():
-        print(f"{CASES[case]:<24}{median(values):>10.1f}   {' '.join(f'{v:.1f}' for v in values)}")
-    for case, ratio in figures["adapters_over"].items():
-        print(f"{ratio:.2f} times {CASES[case]}")
-    print(f"{figures['peak_resident_bytes'] / 2**30:.2f} GiB peak memory for the whole server")
-    if output:
-        output.write_text(json.dumps(figures, indent=2) + "\n")
+def print_run(run: Run) -> None:
+    figures = run.figures()
+    print(f"{len(run.timings)} requests in {run.seconds:.1f} s")
+    print(f"{'Requests a second':<24}{figures['requests_per_second']:>10.2f}")
+    print(f"{'Output tokens a second':<24}{run.tokens_per_second:>10.1f}")
+    print(f"{'':<24}{'P50 ms':>10}{'P99 ms':>10}")
+    for key, title in LATENCIES.items():
+        print(f"{title:<24}" + "".join(f"{1e3 * s:>10.1f}" for s in figures.get(key, {}).values()))
+    for error, count in run.errors.most_common(5):
+        print(f"{count} failed: {error}")
 
 
-def _measure(model: str, rounds: int, stream: bool, peft: bool) -> dict[str, Any]:
-    spec, draw = read_spec(locate(model)), random.Random(0)
-    rates: dict[str, list[float]] = defaultdict(list)
-    memory: list[int] = []
-    with tempfile.TemporaryDirectory(prefix="polyrank-bench-") as folder:
-        write_adapters(spec, Path(folder))
-        peer = None
-        if peft:
-            from deploy.bench.peer import MixedBatch
+def print_comparison(figures: dict[str, Any]) -> None:
+    print(f"\n{'':<28}{'tokens/s':>9}{'Polyrank over it':>18}   rounds")
+    for workload in WORKLOADS:
+        print(workload)
+        for system, (key, rates) in _rates(figures, workload).items():
+            ratio = f"{figures['polyrank_over'][key]:.2f}" if key in figures["polyrank_over"] else ""
+            each = " ".join(f"{rate:.1f}" for rate in rates if key)
+            print(f"  {system:<26}{median(rates):>9.1f}{ratio:>18}   {each}")
+    print(f"With adapters, Polyrank keeps {figures['adapters_over']['base']:.2f} of its speed")
+    print(f"Its whole server peaked at {figures['peak_resident_bytes'] / 2**30:.2f} GiB")
+    if own := figures.get("machine"):
+        print(f"The ceiling: {own['flops'] / 1e9:.0f} GFLOP/s and {own['bandwidth'] / 1e9:.1f} GB/s")
 
-            peer = MixedBatch(model, Path(folder))
-        with running_server(model, "--lora-dir", folder) as server:
-            # The peer's adapters are loaded before its clock starts, and so are ours.
-            asyncio.run(server.throughput([Call(name, [0]) for name in ADAPTERS], stream, tokens=1))
-            for number in range(1, rounds + 1):
-                logger.info("Round %d of %d", number, rounds)
-                mixed = calls(ADAPTERS, spec.vocabulary.width, draw)
-                for case, load in (
-                    ("adapters", mixed),
-                    ("base", calls([model], spec.vocabulary.width, draw)),
-                ):
-                    rates[case].append(asyncio.run(_watched(server, load, stream, memory)))
-                if peer:
-                    rates["peft"].append(peer.throughput(mixed))
-    ratios = {
-        case: median(ours / theirs for ours, theirs in zip(rates["adapters"], values, strict=True))
-        for case, values in rates.items()
-        if case != "adapters"
+
+def plot_run(run: Run, path: Path) -> None:
+    figure = _figure(f"{run.tokens_per_second:.1f} output tokens a second")
+    for axes, (key, title) in zip(figure.subplots(1, 2), LATENCIES.items(), strict=True):
+        if seconds := run.latencies[key]:
+            axes.ecdf([1e3 * own for own in seconds])
+        axes.set(title=title, xlabel="milliseconds", ylabel="share at or below")
+    figure.savefig(path)
+
+
+def plot_comparison(figures: dict[str, Any], path: Path) -> None:
+    figure = _figure(f"Output tokens a second on {figures['model']}")
+    for axes, workload in zip(figure.subplots(1, 3, sharey=True), WORKLOADS, strict=True):
+        medians = {system: median(own) for system, (_, own) in _rates(figures, workload).items()}
+        colours = [{OURS: "tab:blue", CEILING: "0.85"}.get(system, "0.55") for system in medians]
+        axes.bar_label(axes.barh([*medians], [*medians.values()], color=colours), fmt=" %.0f")
+        axes.set(title=workload, xticks=[], frame_on=False, xmargin=0.2)
+        axes.tick_params(left=False)
+    axes.invert_yaxis()
+    figure.savefig(path)
+
+
+def _rates(figures: dict[str, Any], workload: str) -> dict[str, tuple[str, list[float]]]:
+    """Each system's case, and its rate in each round."""
+    rates = {
+        CASES[key].system: (key, own)
+        for key, own in figures["tokens_per_second"].items()
+        if CASES[key].workload == workload
     }
-    setting = {"version": 1, "model": model, "stream": stream}
-    return setting | {
-        "tokens_per_second": rates,
-        "adapters_over": ratios,
-        "peak_resident_bytes": max(memory),
-    }
+    ceiling = {CEILING: ("", [figures["ceiling"][workload]])} if "ceiling" in figures else {}
+    return {OURS: rates[OURS]} | rates | ceiling
 
 
-async def _watched(server: Server, load: list[Call], stream: bool, memory: list[int]) -> float:
-    """A load's throughput, with the server's memory sampled each second meanwhile."""
-    task = asyncio.create_task(server.throughput(load, stream))
-    while not task.done():
-        await asyncio.wait([task], timeout=1)
-        memory.append(server.resident_bytes())
-    return task.result()
+def _figure(title: str) -> Any:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    figure.suptitle(title)
+    return figure

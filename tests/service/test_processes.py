@@ -11,8 +11,7 @@ from pathlib import Path
 
 import openai
 
-from deploy.bench.server import Server
-from deploy.bench.workload import Call
+import polyrank
 from tests.service.live import (
     COMMAND,
     ROOT,
@@ -51,9 +50,9 @@ def test_the_examples_stream_in_one_batch_and_ctrl_c_leaves_nothing():
         assert answers["json"].startswith('{"answer": "')
         assert answers["emoji"].startswith("🎉")
         assert answers[SMOLLM].startswith("A lighthouse")
-        for stream in (False, True):  # the benchmark's client checks each answer's length itself
-            calls = [Call("json", [5]), Call(SMOLLM, [6])]
-            assert asyncio.run(Server(live.process, live.port).throughput(calls, stream, 2)) > 0
+        before = live.metric("polyrank_generated_tokens_total")
+        assert polyrank.main(["bench", "--url", live.url, "--requests=3", "--output-tokens=2"]) == 0
+        assert live.metric("polyrank_generated_tokens_total") == before + 6
 
         processes, scratch = live.descendants(), Path(os.readlink(f"/proc/{live.process.pid}/cwd"))
         peers = {c.raddr.ip for process in processes for c in process.net_connections() if c.raddr}

@@ -9,8 +9,8 @@ from pathlib import Path
 from cluster.config import Routing
 from deploy.bench.placement import reality, scale
 from deploy.bench.placement.costs import Costs, fit
+from deploy.bench.workload import MODEL
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FITTED = Path(__file__).with_name("costs.json")
 
 

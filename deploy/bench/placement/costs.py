@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deploy.bench.workload import ADAPTERS, OUTPUT_TOKENS, PROMPT_TOKENS, RANKS, write_adapters
-from lora.files import read_plan
-from lora.placement import Placement
+from deploy.bench.traffic import Traffic
+from deploy.bench.workload import RANKS, write_adapters
 from worker.blueprint import Blueprint
 from worker.checkpoint import Checkpoint
 from worker.config import EngineConfig
@@ -54,13 +53,7 @@ def fit(model: str) -> Costs:
     blueprint = Blueprint(EngineConfig(model, host_cache_memory=0))
     bench = _Bench(Engine(blueprint, Checkpoint(model, blueprint.spec.surface)))
     with tempfile.TemporaryDirectory(prefix="polyrank-bench-") as root:
-        write_adapters(blueprint.spec, Path(root))
-        adapters = []
-        for name in ADAPTERS:
-            plan = read_plan(Path(root, name), blueprint.spec.surface)
-            adapters.append(
-                Adapter(name, f"{root}/{name}", Placement(plan, blueprint.layout).pages)
-            )
+        adapters = write_adapters(blueprint, Path(root))
         loads = [((1, adapter.pages), bench.load(adapter)) for adapter in adapters]
         for _, rows, distinct in product(range(REPEATS), (2, 8, 16, 32), (0, 2, 8, 32)):
             bench.batch(rows, bench.draw.sample(adapters, min(rows, distinct)))
@@ -93,7 +86,7 @@ class _Bench:
         scheduler = self._engine.scheduler
         for index in range(rows):
             adapter = adapters[index % len(adapters)] if adapters else None
-            self._ask(adapter, PROMPT_TOKENS, OUTPUT_TOKENS)
+            self._ask(adapter, Traffic.prompt_tokens, Traffic.output_tokens)
         sequences = list(scheduler.sequences.values())
         while sequences[-1].generated < DECODE_STEPS:
             before, start = [sequence.computed for sequence in sequences], time.perf_counter()

@@ -1,9 +1,9 @@
 """Two real replicas with a small arena, beside what the simulator predicts of them."""
 
-import asyncio
 import random
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +11,9 @@ from cluster.config import Routing
 from cluster.control.routing import ByPlacement, LeastLoaded
 from deploy.bench.placement.costs import Costs
 from deploy.bench.placement.simulator import SEATS, Cluster
-from deploy.bench.server import running_server
-from deploy.bench.workload import ADAPTERS, OUTPUT_TOKENS, PROMPT_TOKENS, Call, write_adapters
+from deploy.bench.server import polyrank_server
+from deploy.bench.traffic import Call, Traffic
+from deploy.bench.workload import ADAPTERS, write_adapters
 from worker.blueprint import Blueprint
 from worker.config import EngineConfig
 from worker.messages import Adapter, Request, Sampling
@@ -30,22 +31,22 @@ class Outcome(NamedTuple):
 def measure(model: str, costs: Costs, routing: Routing) -> Outcome:
     blueprint = Blueprint(EngineConfig(model))
     with tempfile.TemporaryDirectory(prefix="polyrank-bench-") as folder:
-        write_adapters(blueprint.spec, Path(folder))
-        with running_server(
+        write_adapters(blueprint, Path(folder))
+        with polyrank_server(
             model, "--lora-dir", folder, "--replicas", str(REPLICAS), "--routing", routing,
             "--cache-memory", str(_pages(costs) * blueprint.page_bytes), "--host-cache-memory", "0",
         ) as server:  # fmt: skip
 
-            def loads() -> int:
-                return sum(replica["adapter_loads"] for replica in server.replicas())
+            def loads() -> list[int]:
+                return [r["adapter_loads"] for r in server.endpoint.get("/v1/cluster")["replicas"]]
 
-            while len(server.replicas()) < REPLICAS:
+            while len(loads()) < REPLICAS:
                 time.sleep(1)
             warm_up, calls = _calls()
-            asyncio.run(server.throughput(warm_up, stream=False, clients=CLIENTS))
-            before = loads()
-            rate = asyncio.run(server.throughput(calls, stream=False, clients=CLIENTS))
-            return Outcome(rate, loads() - before)
+            server.endpoint.run(warm_up, CLIENTS, stream=False).checked()
+            before = sum(loads())
+            run = server.endpoint.run(calls, CLIENTS, stream=False).checked()
+            return Outcome(run.tokens_per_second, sum(loads()) - before)
 
 
 def predict(costs: Costs, routing: Routing) -> Outcome:
@@ -59,14 +60,15 @@ def predict(costs: Costs, routing: Routing) -> Outcome:
 
         def ask() -> None:
             if left:
-                name, prompt = left.pop()
-                request = Request(str(len(left)), prompt, adapters[name], Sampling(OUTPUT_TOKENS))
+                name, prompt, tokens, _ = left.pop()
+                request = Request(str(len(left)), prompt, adapters[name], Sampling(tokens))
                 cluster.ask(request, ask)
 
         for _ in range(CLIENTS):
             ask()
         cluster.run(until=lambda: not (left or cluster.dispatcher.flights))
-        return Outcome(len(calls) * OUTPUT_TOKENS / (cluster.now - start), cluster.loads - loads)
+        rate = sum(call.tokens for call in calls) / (cluster.now - start)
+        return Outcome(rate, cluster.loads - loads)
 
     return [run(calls) for calls in _calls()][-1]
 
@@ -76,8 +78,5 @@ def _pages(costs: Costs) -> int:
 
 
 def _calls() -> list[list[Call]]:
-    draw = random.Random(0)
-    return [
-        [Call(draw.choice(ADAPTERS), draw.choices(range(256), k=PROMPT_TOKENS)) for _ in range(n)]
-        for n in (WARM_UP, REQUESTS)
-    ]
+    draw, traffic = random.Random(0), Traffic(popularity="uniform", vocabulary=256)
+    return [replace(traffic, requests=n).calls(ADAPTERS, draw) for n in (WARM_UP, REQUESTS)]

@@ -1,4 +1,4 @@
-"""The peer: transformers + PEFT, with each row of a batch on its own adapter."""
+"""A peer: transformers + PEFT, with each row of a batch on its own adapter."""
 
 import time
 from pathlib import Path
@@ -8,7 +8,9 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from deploy.bench.workload import ADAPTERS, CONCURRENCY, OUTPUT_TOKENS, Call
+from deploy.bench.load import Run, Timing
+from deploy.bench.traffic import Call
+from deploy.bench.workload import ADAPTERS
 
 
 class MixedBatch:
@@ -22,19 +24,19 @@ class MixedBatch:
             self._model.load_adapter(str(adapters / name), name)
         self._model.to(self._device).eval()
 
-    def throughput(self, calls: list[Call]) -> float:
-        """Output tokens a second, prefill included, in batches of `CONCURRENCY`."""
-        start, tokens = time.perf_counter(), 0
-        for first in range(0, len(calls), CONCURRENCY):
-            names, prompts = zip(*calls[first : first + CONCURRENCY], strict=True)
-            ids = torch.tensor(prompts, device=self._device)
+    def run(self, calls: list[Call], clients: int) -> Run:
+        """In batches of `clients` calls, which must be equally long."""
+        start, timings = time.perf_counter(), list[Timing]()
+        for first in range(0, len(calls), clients):
+            batch = calls[first : first + clients]
+            ids = torch.tensor([call.prompt for call in batch], device=self._device)
             output = self._model.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
-                adapter_names=list(names),
-                min_new_tokens=OUTPUT_TOKENS,
-                max_new_tokens=OUTPUT_TOKENS,
+                adapter_names=[call.model for call in batch],
+                min_new_tokens=batch[0].tokens,
+                max_new_tokens=batch[0].tokens,
                 do_sample=False,
             )
-            tokens += output.cpu().numel() - ids.numel()
-        return tokens / (time.perf_counter() - start)
+            timings += [Timing(start, tokens=len(row) - ids.shape[1]) for row in output.cpu()]
+        return Run(time.perf_counter() - start, timings)

@@ -1,0 +1,77 @@
+"""`polyrank bench`: with a URL, one load for that server, and otherwise the comparison."""
+
+import json
+import os
+import random
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from deploy.bench import report
+from deploy.bench.comparison import compare
+from deploy.bench.endpoint import Endpoint
+from deploy.bench.traffic import Traffic
+from deploy.bench.workload import MODEL
+
+
+def bench_peers(
+    model: str = MODEL,
+    rounds: int = 2,
+    stream: bool = False,
+    peft: bool = True,
+    llama_server: Path | None = None,
+    output: Path | None = None,
+    plot: Path | None = None,
+) -> None:
+    if rounds < 1:
+        raise ValueError("--rounds must be at least 1")
+    _check_ahead(output, plot, peft=peft, gguf=bool(llama_server))
+    figures = compare(model, rounds, stream, peft, llama_server)
+    report.print_comparison(figures)
+    _save(figures, output)
+    if plot:
+        report.plot_comparison(figures, plot)
+
+
+def bench_url(
+    url: str,
+    key: str | None = None,
+    models: list[str] | None = None,
+    seed: int | None = None,
+    output: Path | None = None,
+    plot: Path | None = None,
+    **shape: Any,
+) -> int:
+    """Exits with 1 if a request failed."""
+    _check_ahead(output, plot)
+    root = url.rstrip("/").removesuffix("/v1")
+    endpoint, traffic = Endpoint(root, key or os.environ.get("POLYRANK_API_KEY")), Traffic(**shape)
+    calls = traffic.calls(models or _listed(endpoint), random.Random(seed))
+    run = endpoint.run(calls, traffic.clients, stream=True)
+    report.print_run(run)
+    _save({"version": 1, "url": url, "traffic": vars(traffic)} | run.figures(), output)
+    if plot:
+        report.plot_run(run, plot)
+    return int(bool(run.errors))
+
+
+def _listed(endpoint: Endpoint) -> list[str]:
+    """A server's adapters, or if it has none, its models."""
+    cards = endpoint.get("/v1/models")["data"]
+    return [card["id"] for card in cards if card.get("parent")] or [card["id"] for card in cards]
+
+
+def _check_ahead(output: Path | None, plot: Path | None, **packages: bool) -> None:
+    """What would otherwise fail only after a long run."""
+    for package, is_needed in (packages | {"matplotlib": bool(plot)}).items():
+        if is_needed and not find_spec(package):
+            way_out = ", or pass --no-peft" * (package == "peft")
+            raise ValueError(f"this needs {package}: `pip install {package}`{way_out}")
+    for path in filter(None, (output, plot)):
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"there is no folder for {path}")
+
+
+def _save(figures: dict[str, Any], output: Path | None) -> None:
+    if output:
+        output.write_text(json.dumps(figures, indent=2) + "\n")
