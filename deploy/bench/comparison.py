@@ -57,7 +57,9 @@ CASES = {
 }
 
 
-def compare(model: str, rounds: int, stream: bool, peft: bool, llama: Path | None) -> dict[str, Any]:
+def compare(
+    model: str, rounds: int, stream: bool, peft: bool, llama: Path | None
+) -> dict[str, Any]:
     fetch_weights(model)
     config = EngineConfig(str(locate(model)), "cuda" if torch.cuda.is_available() else "cpu")
     blueprint, draw = Blueprint(config), random.Random(0)
@@ -85,7 +87,9 @@ def compare(model: str, rounds: int, stream: bool, peft: bool, llama: Path | Non
             machines += [] if config.on_gpu else [Machine.measure()]
             for key, (system, workload) in CASES.items():
                 if system in systems:
-                    traffic = replace(WORKLOADS[workload], vocabulary=blueprint.spec.vocabulary.width)
+                    traffic = replace(
+                        WORKLOADS[workload], vocabulary=blueprint.spec.vocabulary.width
+                    )
                     calls = traffic.calls([model] if workload == BASE else ADAPTERS, draw)
                     runs[key].append(systems[system](calls, traffic.clients).checked())
                     rate = runs[key][-1].tokens_per_second
@@ -122,7 +126,9 @@ def _ceilings(machines: list[Machine], blueprint: Blueprint) -> dict[str, Any]:
     return {"machine": best._asdict(), "ceiling": ceilings}
 
 
-def _watched(server: Server, stream: bool, memory: list[int], calls: list[Call], clients: int) -> Run:
+def _watched(
+    server: Server, stream: bool, memory: list[int], calls: list[Call], clients: int
+) -> Run:
     """A run, with the server's memory sampled every few seconds meanwhile."""
     with ThreadPoolExecutor(1) as thread:
         run = thread.submit(server.endpoint.run, calls, clients, stream)

@@ -27,7 +27,9 @@ def add_bench_command(commands: Any) -> None:
     )
     bench.add_argument("--json", dest="output", type=Path, metavar="FILE", help="save the figures")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw them, as PNG, SVG or PDF")
-    add = bench.add_argument_group("workload W beside the peers, on servers of its own").add_argument
+    add = bench.add_argument_group(
+        "workload W beside the peers, on servers of its own"
+    ).add_argument
     for_peers = [
         add("--model", help="the base model (SmolLM2-135M-Instruct)"),
         add("--rounds", type=int, help="how often to run each case (2)"),
@@ -58,7 +60,8 @@ def _run(for_peers: list[Any], for_url: list[Any], **flags: Any) -> int | None:
         raise ValueError(f"{stray[0]} {word} --url")
     from deploy.bench import command
 
-    return command.bench_url(**flags) if "url" in flags else command.bench_peers(**flags)
+    run: Callable[..., int | None] = command.bench_url if "url" in flags else command.bench_peers
+    return run(**flags)
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:

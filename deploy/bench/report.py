@@ -27,13 +27,17 @@ def print_comparison(figures: dict[str, Any]) -> None:
     for workload in WORKLOADS:
         print(workload)
         for system, (key, rates) in _rates(figures, workload).items():
-            ratio = f"{figures['polyrank_over'][key]:.2f}" if key in figures["polyrank_over"] else ""
+            ratio = (
+                f"{figures['polyrank_over'][key]:.2f}" if key in figures["polyrank_over"] else ""
+            )
             each = " ".join(f"{rate:.1f}" for rate in rates if key)
             print(f"  {system:<26}{median(rates):>9.1f}{ratio:>18}   {each}")
     print(f"With adapters, Polyrank keeps {figures['adapters_over']['base']:.2f} of its speed")
     print(f"Its whole server peaked at {figures['peak_resident_bytes'] / 2**30:.2f} GiB")
     if own := figures.get("machine"):
-        print(f"The ceiling: {own['flops'] / 1e9:.0f} GFLOP/s and {own['bandwidth'] / 1e9:.1f} GB/s")
+        print(
+            f"The ceiling: {own['flops'] / 1e9:.0f} GFLOP/s and {own['bandwidth'] / 1e9:.1f} GB/s"
+        )
 
 
 def plot_run(run: Run, path: Path) -> None:

@@ -92,8 +92,12 @@ def test_gaps_have_their_rate_and_spread(cv):
 
 def test_popularity():
     def quarters(popularity):
-        calls = Traffic(40_000, popularity=popularity, prompt_tokens=1).calls(NAMES, random.Random(0))
-        return [Counter(c.model for c in calls[at : at + 10_000]) for at in range(0, 40_000, 10_000)]
+        calls = Traffic(40_000, popularity=popularity, prompt_tokens=1).calls(
+            NAMES, random.Random(0)
+        )
+        return [
+            Counter(c.model for c in calls[at : at + 10_000]) for at in range(0, 40_000, 10_000)
+        ]
 
     zipf = pytest.approx([10_000 / 2.718 / rank for rank in range(1, 9)], rel=0.15)
     assert [quarters("uniform")[0][name] for name in NAMES] == pytest.approx([1250] * 8, rel=0.15)
