@@ -1,6 +1,7 @@
 """Writing one rank's share of an adapter into an image of its pages."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,11 +9,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
-from lora.directory import ADDRESS_UNIT, AFFINE, RANK, SCALE, DirectoryLayout, Site, Target
+from lora.directory import (
+    ADDRESS_UNIT,
+    AFFINE,
+    RANK,
+    ROW_ALIGN,
+    SCALE,
+    Site,
+    Target,
+)
 from lora.lowering import Lowering
 from lora.placement import Part, Placement, Table
-from lora.plan import LoadPlan, Terms
+from lora.plan import LowRank, Terms
+
+STACKED_VALUES = 1 << 19  # at a time, so that they stay in the cache
 
 
 class Needs(NamedTuple):
@@ -55,35 +67,31 @@ class Image:
         return row
 
 
-def pack(
-    plan: LoadPlan,
-    values: Lowering,
-    layout: DirectoryLayout,
-    dtype: torch.dtype,
-    pinned: bool = False,
-) -> Image:
-    packer = _Packer(plan, values, layout, dtype, pinned)
-    for index, site in enumerate(layout.sites):
+def pack(placement: Placement, values: Lowering, dtype: torch.dtype, pinned: bool = False) -> Image:
+    packer, alike = _Packer(placement, values, dtype, pinned), defaultdict(list)
+    for index, site in enumerate(placement.layout.sites):
         for target in site.targets:
-            if terms := plan.terms.get(target.module.name):
-                packer.add_pair(1 << index, site, target, terms)
+            if terms := placement.plan.terms.get(target.module.name):
                 packer.add_affine(1 << index, site, target, terms)
-    for (name, part), table in packer.placement.tables.items():
+                if pair := terms.low_rank:
+                    sizes = pair.rank, site.projection.input.width, target.module.width
+                    alike[sizes, site.cols, target.b.rows].append((1 << index, target, pair))
+    # Pairs of one shape go together, since each torch call takes the GIL from the step loop.
+    for ((rank, inputs, outputs), cols, rows), pairs in alike.items():
+        count = max(1, STACKED_VALUES // (rank * (inputs + outputs)))
+        for first in range(0, len(pairs), count):
+            packer.add_pairs(pairs[first : first + count], cols, rows)
+    for (name, part), table in placement.tables.items():
         packer.add_table(name, part, table)
     return packer.image
 
 
 class _Packer:
     def __init__(
-        self,
-        plan: LoadPlan,
-        values: Lowering,
-        layout: DirectoryLayout,
-        dtype: torch.dtype,
-        pinned: bool,
+        self, placement: Placement, values: Lowering, dtype: torch.dtype, pinned: bool
     ) -> None:
-        self.plan, self.values, self.layout = plan, values, layout
-        self.placement = Placement(plan, layout)
+        self.placement, self.values = placement, values
+        self.plan, self.layout = plan, layout = placement.plan, placement.layout
         strips = [(s.entry, s.start) for strips in self.placement.strips.values() for s in strips]
         self.image = Image(
             pages=torch.zeros(
@@ -94,16 +102,18 @@ class _Packer:
             vocabulary=plan.vocabulary,
         )
 
-    def add_pair(self, bit: int, site: Site, target: Target, terms: Terms) -> None:
-        if (pair := terms.low_rank) is None:
-            return
-        a, a_gain = normalised(self.values.tensors.factor(pair.a))
-        b, b_gain = normalised(self.values.tensors.factor(pair.b))
-        self._write(target, "a", a[:, site.cols.start : site.cols.stop])
-        self._write(target, "b", torch.cat([b[rows.start : rows.stop] for rows in target.b.rows]).T)
-        self.image.row[target.entry + RANK] = pair.rank
-        self.image.row.view(np.float32)[target.entry + SCALE] = pair.scale * a_gain * b_gain
-        self.image.needs |= Needs(pair.rank, low_rank=bit)
+    def add_pairs(
+        self, pairs: list[tuple[int, Target, LowRank]], cols: range, rows: tuple[range, ...]
+    ) -> None:
+        targets, stack = [target for _, target, _ in pairs], self.values.tensors.stack
+        a, a_gains = _normalised_each(stack([pair.a for _, _, pair in pairs]))
+        b, b_gains = _normalised_each(stack([pair.b for _, _, pair in pairs]))
+        self._write(targets, "a", a[:, :, cols.start : cols.stop])
+        self._write(targets, "b", torch.cat([b[:, run.start : run.stop] for run in rows], 1).mT)
+        for (bit, target, pair), a_gain, b_gain in zip(pairs, a_gains, b_gains, strict=True):
+            self.image.row[target.entry + RANK] = pair.rank
+            self.image.row.view(np.float32)[target.entry + SCALE] = pair.scale * a_gain * b_gain
+            self.image.needs |= Needs(pair.rank, low_rank=bit)
 
     def add_affine(self, bit: int, site: Site, target: Target, terms: Terms) -> None:
         if not terms.affine:
@@ -117,7 +127,7 @@ class _Packer:
             affine = self.values.norm_affine(module, terms, runs[0])
         if site.projection.partial and self.layout.shard.rank:
             affine[1] = 0  # a sum takes its shift once
-        self._write(target, "affine", affine)
+        self._write([target], "affine", affine[None])
         self.image.row[target.entry + AFFINE] = 1
         self.image.needs |= Needs(affine=bit)
 
@@ -136,18 +146,28 @@ class _Packer:
             rows = (whole.T if (name, part) == (surface.embedding, "a") else whole)[held]
             gain *= terms.low_rank.scale if part == "b" else 1
         for page, some in zip(table.pages, rows.split(table.page_rows), strict=False):
-            self._place(some, table.stride, page * self.layout.page_size)
+            start = page * self.layout.page_size
+            self.image.pages.as_strided(some.shape, (table.stride, 1), start).copy_(some)
         self.image.tables[name, part] = table, gain
 
-    def _write(self, target: Target, part: Part, matrix: Tensor) -> None:
-        for strip in self.placement.strips[target.module.name, part]:
-            self._place(matrix[strip.rows, strip.cols], strip.stride, strip.start)
-
-    def _place(self, values: Tensor, stride: int, start: int) -> None:
-        self.image.pages.as_strided(values.shape, (stride, 1), start).copy_(values)
+    def _write(self, targets: list[Target], part: Part, matrices: Tensor) -> None:
+        """One matrix for each target. Rows are padded first, which makes a strip one plain copy."""
+        pages = self.image.pages
+        padded = pad(matrices.to(pages.dtype), (0, -matrices.shape[2] % ROW_ALIGN)).contiguous()
+        carrier = torch.int32 if pages.dtype == torch.float32 else torch.int16  # for bfloat16
+        flat = pages.view(carrier).numpy().ravel()
+        for target, matrix in zip(targets, padded.view(carrier).numpy(), strict=True):
+            for strip in self.placement.strips[target.module.name, part]:
+                values = matrix[strip.rows, strip.cols].ravel()
+                flat[strip.start : strip.start + len(values)] = values
 
 
 def normalised(factor: Tensor) -> tuple[Tensor, float]:
     """Split off a power of two, exactly, so that no factor is too large or small for float16."""
-    gain = 2.0 ** (math.frexp(factor.abs().max().item())[1] - 1)
-    return factor / gain, gain
+    (scaled,), (gain,) = _normalised_each(factor[None])
+    return scaled, gain
+
+
+def _normalised_each(factors: Tensor) -> tuple[Tensor, list[float]]:
+    gains = [2.0 ** (math.frexp(peak)[1] - 1) for peak in factors.abs().amax((1, 2)).tolist()]
+    return factors / factors.new_tensor(gains)[:, None, None], gains

@@ -48,7 +48,7 @@ class Placement:
     """Shards are equally large, so every rank finds the same page count."""
 
     def __init__(self, plan: LoadPlan, layout: DirectoryLayout) -> None:
-        self._layout = layout
+        self.plan, self.layout = plan, layout
         self.strips = dict(self._cut_sites(plan))
         self.pages = self._fit([strip for strips in self.strips.values() for strip in strips])
         self.tables: dict[tuple[str, Part], Table] = {}
@@ -73,7 +73,7 @@ class Placement:
         self.pages = max(self.pages, 1)
 
     def _cut_sites(self, plan: LoadPlan) -> Iterator[tuple[tuple[str, Part], list[Strip]]]:
-        for site in self._layout.sites:
+        for site in self.layout.sites:
             for module, entry, b, affine in site.targets:
                 if (terms := plan.terms.get(module.name)) is None:
                     continue
@@ -90,7 +90,7 @@ class Placement:
     def _cut(
         self, height: int, width: int, first_entry: int, entries_per_piece: int
     ) -> list[Strip]:
-        step, strips = self._layout.strip_width, []
+        step, strips = self.layout.strip_width, []
         for col in range(0, width, step):
             stride = _round_up(min(step, width - col), ROW_ALIGN)
             for row in range(0, height, STRIP_ROWS):
@@ -103,7 +103,7 @@ class Placement:
 
     def _fit(self, strips: list[Strip]) -> int:
         """Give each strip its start by first fit, largest first, and return the page count."""
-        page_size, used = self._layout.page_size, list[int]()
+        page_size, used = self.layout.page_size, list[int]()
         for size, alike in groupby(sorted(strips, key=lambda s: -s.size), key=lambda s: s.size):
             page = 0
             for strip in alike:
@@ -117,10 +117,10 @@ class Placement:
 
     def _add_table(self, name: str, part: Part, height: int, width: int) -> None:
         held, stride = (
-            Axis("rows", height, rule=Rule.PAD).take(self._layout.shard),
+            Axis("rows", height, rule=Rule.PAD).take(self.layout.shard),
             _round_up(width, ROW_ALIGN),
         )
-        if not (page_rows := self._layout.page_size // stride):
+        if not (page_rows := self.layout.page_size // stride):
             raise RefusedError(f"{name} has rows of {width}, longer than this small model's pages")
         pages = range(self.pages, self.pages + -(-len(held) // page_rows))
         self.tables[name, part] = Table(height, width, held, stride, page_rows, pages)

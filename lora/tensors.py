@@ -41,6 +41,11 @@ class Tensors:
     def factor(self, factor: Factor) -> Tensor:
         return self.read(factor.key)[factor.rows, factor.cols].float()
 
+    def stack(self, factors: list[Factor]) -> Tensor:
+        """Factors of one shape, as float32."""
+        parts = [self.read(f.key) if f == Factor(f.key) else self.factor(f) for f in factors]
+        return torch.stack(parts).float()
+
 
 def _safe(path: Path) -> tuple[dict[str, TensorInfo], Callable[[str], Tensor]]:
     file = safe_open(path, "pt")

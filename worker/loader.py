@@ -4,19 +4,20 @@ import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import lru_cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 
-from lora.bind import bind
+from lora.bind import TensorInfo, bind
 from lora.config import AdapterConfig
 from lora.files import open_tensors
 from lora.folder import CONFIG
 from lora.lowering import Lowering, Weights
 from lora.mixture import Ingredient, mixed_plan, mixed_tensors
 from lora.packing import Image, pack
-from lora.plan import LoadPlan
+from lora.placement import Placement
 from lora.pool import AdapterPool
 from lora.tensors import Tensors
 from worker.backend import Backend
@@ -25,6 +26,7 @@ from worker.messages import Adapter
 from worker.step import Load, Loaded
 
 THREADS = 4  # so that a slow read does not hold up a quick one
+REMEMBERED_SHAPES = 16  # many adapters come from one recipe, and differ only in their values
 
 
 class HostTier:
@@ -68,6 +70,7 @@ class Loader:
         self._stream = torch.cuda.Stream(backend.device) if backend.on_gpu else None
         self._threads = ThreadPoolExecutor(THREADS, "loader")
         self._sending = threading.Lock()
+        self._placement = lru_cache(REMEMBERED_SHAPES)(self._place)
 
     def start(self, load: Load) -> None:
         # Steps that are already queued on the device may still use these pages or this slot.
@@ -97,14 +100,24 @@ class Loader:
         layout, backend = self._pool.layout, self._backend
         with ExitStack() as files:
             if adapter.parts:
-                parts = [Ingredient(*self._open(a, files), weight) for a, weight in adapter.parts]
-                plan, tensors = mixed_plan([part.plan for part in parts]), mixed_tensors(parts)
+                opened = [(*self._open(part, files), weight) for part, weight in adapter.parts]
+                parts = [Ingredient(own.plan, tensors, weight) for own, tensors, weight in opened]
+                placement = Placement(mixed_plan([part.plan for part in parts]), layout)
+                tensors = mixed_tensors(parts)
             else:
-                plan, tensors = self._open(adapter, files)
+                placement, tensors = self._open(adapter, files)
             values = Lowering(tensors, self._weights, backend.device)
-            return pack(plan, values, layout, backend.stored, pinned=backend.on_gpu)
+            return pack(placement, values, backend.stored, pinned=backend.on_gpu)
 
-    def _open(self, adapter: Adapter, files: ExitStack) -> tuple[LoadPlan, Tensors]:
+    def _open(self, adapter: Adapter, files: ExitStack) -> tuple[Placement, Tensors]:
         folder = Path(files.enter_context(self._fetch(adapter.folder)))
-        tensors, config = open_tensors(folder), AdapterConfig.read((folder / CONFIG).read_bytes())
-        return bind(self._pool.layout.surface, config, tensors.header, adapter.copies), tensors
+        tensors, config = open_tensors(folder), (folder / CONFIG).read_bytes()
+        return self._placement(config, tuple(tensors.header.items()), adapter.copies), tensors
+
+    def _place(
+        self, config: bytes, header: tuple[tuple[str, TensorInfo], ...], copies: frozenset[str]
+    ) -> Placement:
+        layout = self._pool.layout
+        return Placement(
+            bind(layout.surface, AdapterConfig.read(config), dict(header), copies), layout
+        )

@@ -55,7 +55,7 @@ def test_fully_sharded_images_hold_every_value_exactly_once(zoo):
 
     def values(shard):
         layout, tensors = DirectoryLayout(surface, shard, True, 1024), open_tensors(folder)
-        pages = pack(plan, Lowering(tensors, None, "cpu"), layout, torch.float32).pages
+        pages = pack(Placement(plan, layout), Lowering(tensors, None, "cpu"), torch.float32).pages
         return pages[pages != 0]
 
     shares, whole = [values(Shard(rank, 4)) for rank in range(4)], values(Shard())

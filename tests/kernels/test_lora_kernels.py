@@ -18,6 +18,7 @@ from lora.kernels import reference
 from lora.layout import Axis, Module, Projection, Shard, Surface
 from lora.lowering import Lowering
 from lora.packing import pack
+from lora.placement import Placement
 from lora.plan import LoadPlan, Terms
 from lora.pool import AdapterPool
 from lora.tiling import tile_rows, tile_sorted
@@ -62,7 +63,11 @@ def check(
     updates = [write_adapter(tmp_path / str(i), projection, own) for i, own in enumerate(ranks)]
     folders = [tmp_path / str(slot) for slot in range(len(ranks))]
     images = [
-        pack(read_plan(f, surface), Lowering(open_tensors(f), None, "cpu"), layout, backend.stored)
+        pack(
+            Placement(read_plan(f, surface), layout),
+            Lowering(open_tensors(f), None, "cpu"),
+            backend.stored,
+        )
         for f in folders
     ]
     free = torch.randperm(sum(len(image.pages) for image in images) + 3).tolist()
@@ -140,7 +145,7 @@ def test_affine(backend, randn, assert_close):
     layout = DirectoryLayout(Surface((), (modules,), Axis("", 1), Axis("", 1)), Shard(), False, 512)
     terms = randn(2, 150, dtype=backend.stored)
     values = SimpleNamespace(norm_affine=lambda *_: terms.float().cpu())
-    image = pack(LoadPlan({"b": Terms(vector="key")}, 1), values, layout, backend.stored)
+    image = pack(Placement(LoadPlan({"b": Terms(vector="key")}, 1), layout), values, backend.stored)
     pool = AdapterPool(
         randn(3, 512, dtype=backend.stored), layout, 2, backend.lora_kernels, Group()
     )
