@@ -10,6 +10,8 @@ RUN apt-get update \
 COPY . /opt/polyrank
 RUN pip install --no-cache-dir --constraint /opt/polyrank/constraints.txt '/opt/polyrank[s3]'
 
+# Where GKE mounts the driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 1000
 WORKDIR /home/polyrank
 EXPOSE 8000

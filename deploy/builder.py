@@ -18,7 +18,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
         raise ValueError(
             f"YAML reads replicas: {count // 60}:{count % 60} as {count}; put either in quotes"
         )
-    config = Preflight(settings, settings.device_among(available_gpus())).store()
+    config = Preflight(settings, settings.device_among(available_gpus)).store()
     # Serve decides where to listen here, and by default that is every interface.
     on_loopback = config.access.on_loopback and "host" in settings.model_fields_set
     return application(replace(config, access=replace(config.access, on_loopback=on_loopback)))

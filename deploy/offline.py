@@ -42,7 +42,7 @@ class Offline:
             if settings.address or settings.replicas.most > 1:
                 raise ValueError("an LLM is one replica on this machine; for more, use a batch")
             settings.state_dir = settings.state_dir or state_dir
-            preflight = Preflight(settings, settings.device_among(torch.cuda.device_count()))
+            preflight = Preflight(settings, settings.device_among(torch.cuda.device_count))
             fetch_weights(preflight.engine.model)
             config = preflight.store()
             engine = replace(config.engine, max_queued_requests=sys.maxsize)

@@ -28,7 +28,7 @@ def prepared(settings: Settings, listens: bool) -> Iterator[ServiceConfig]:
     config = None if settings.cluster else _prepare_locally(settings, listens)
     with ray_session(settings.cluster):
         with chdir(working_dir):
-            config = config or Preflight(settings, settings.device_among(available_gpus())).store()
+            config = config or Preflight(settings, settings.device_among(available_gpus)).store()
         _stop_on_signals()  # after Ray has set its own handlers
         yield config
 
@@ -36,7 +36,7 @@ def prepared(settings: Settings, listens: bool) -> Iterator[ServiceConfig]:
 def _prepare_locally(settings: Settings, listens: bool) -> ServiceConfig:
     """Do before Ray starts all that may fail, or that should show its progress here."""
     gpus = torch.cuda.device_count()
-    preflight = Preflight(settings, settings.device_among(gpus))
+    preflight = Preflight(settings, settings.device_among(torch.cuda.device_count))
     engine = preflight.engine
     ranks = settings.replicas.least * engine.tensor_parallel_size
     if engine.on_gpu and ranks > gpus:

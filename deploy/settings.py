@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
@@ -122,8 +122,8 @@ class Settings(BaseSettings):
         address = self.address or os.environ.get("RAY_ADDRESS")
         return None if address in ("", "local") else address
 
-    def device_among(self, gpus: int) -> Device:
-        return self.device if self.device != "auto" else "cuda" if gpus else "cpu"
+    def device_among(self, count_gpus: Callable[[], int]) -> Device:
+        return self.device if self.device != "auto" else "cuda" if count_gpus() else "cpu"
 
     @model_validator(mode="before")
     @classmethod

@@ -90,6 +90,7 @@ def start(config: ServiceConfig, host: str, port: int) -> None:
 @contextmanager
 def without_ingress(config: ServiceConfig, name: str, http: Http | None) -> Iterator[Any]:
     """Replicas for a caller that is its own ingress. Yields a handle to their controller."""
+    was_serving = bool(serve.status().proxies)
     _start_serve(config, http)
     try:
         _run(_controller_and_replicas(config)[1], name, None)
@@ -97,6 +98,8 @@ def without_ingress(config: ServiceConfig, name: str, http: Http | None) -> Iter
     finally:
         if http:  # otherwise everything goes with the private Ray
             serve.delete(name)
+            if not (was_serving or serve.status().applications):
+                serve.shutdown()  # or a later service would have to listen where this one chose
 
 
 def _start_serve(config: ServiceConfig, http: Http | None) -> None:

@@ -10,6 +10,8 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
+logger = logging.getLogger("polyrank")
+
 OBJECT_STORE_BYTES = 256 << 20  # only requests pass through it
 
 
@@ -72,6 +74,8 @@ def available_gpus() -> int:
     import ray
     import torch
 
-    if ray.is_initialized():
-        return int(ray.cluster_resources().get("GPU", 0))
-    return torch.cuda.device_count()
+    if not ray.is_initialized():
+        return torch.cuda.device_count()
+    if not (count := int(ray.cluster_resources().get("GPU", 0))):
+        logger.warning("The cluster has no GPU now. If some are yet to join, give --device cuda")
+    return count

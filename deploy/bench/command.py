@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,14 @@ def bench_peers(
     rounds: int = 2,
     stream: bool = False,
     peft: bool = True,
-    llama_server: Path | None = None,
+    llama_server: str | None = None,
     output: Path | None = None,
     plot: Path | None = None,
 ) -> None:
     if rounds < 1:
         raise ValueError("--rounds must be at least 1")
+    if llama_server and not shutil.which(llama_server):
+        raise FileNotFoundError(f"there is no program at {llama_server}")
     _check_ahead(output, plot, peft=peft, gguf=bool(llama_server))
     figures = compare(model, rounds, stream, peft, llama_server)
     report.print_comparison(figures)

@@ -57,11 +57,11 @@ CASES = {
 }
 
 
-def compare(
-    model: str, rounds: int, stream: bool, peft: bool, llama: Path | None
-) -> dict[str, Any]:
+def compare(model: str, rounds: int, stream: bool, peft: bool, llama: str | None) -> dict[str, Any]:
     fetch_weights(model)
-    config = EngineConfig(str(locate(model)), "cuda" if torch.cuda.is_available() else "cpu")
+    config = EngineConfig(
+        str(locate(model).absolute()), "cuda" if torch.cuda.is_available() else "cpu"
+    )
     blueprint, draw = Blueprint(config), random.Random(0)
     runs: dict[str, list[Run]] = defaultdict(list)
     machines, memory = list[Machine](), list[int]()
@@ -71,7 +71,7 @@ def compare(
         if llama:
             from deploy.bench.llama_server import llama_server
 
-            endpoint = held.enter_context(llama_server(llama, locate(model), folder))
+            endpoint = held.enter_context(llama_server(llama, model, folder))
             systems[LLAMA] = partial(endpoint.run, stream=stream)
         if peft:
             from deploy.bench.peft_batch import MixedBatch

@@ -35,7 +35,7 @@ def add_bench_command(commands: Any) -> None:
         add("--rounds", type=int, help="how often to run each case (2)"),
         add("--stream", action="store_true", help="ask for each answer as a stream"),
         add("--no-peft", dest="peft", action="store_false", help="leave out the slow peer"),
-        add("--llama-server", type=Path, metavar="PROGRAM", help="add llama.cpp's server"),
+        add("--llama-server", metavar="PROGRAM", help="add llama.cpp's server"),
     ]
     add = bench.add_argument_group("a load for any OpenAI-compatible server").add_argument
     count, number = _positive(int), _positive(float)

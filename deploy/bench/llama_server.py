@@ -12,18 +12,20 @@ import gguf
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig
+from transformers.utils.hub import cached_file
 
 from deploy.bench.endpoint import Endpoint
 from deploy.bench.server import running
 from deploy.bench.traffic import Traffic
 from deploy.bench.workload import ADAPTERS
 from lora.folder import WEIGHTS
+from worker.checkpoint import locate
 
 SLOT_TOKENS = 256
 
 
 @contextmanager
-def llama_server(program: Path, model: Path, adapters: Path) -> Iterator[Endpoint]:
+def llama_server(program: str, model: str, adapters: Path) -> Iterator[Endpoint]:
     config = AutoConfig.from_pretrained(model)
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise ValueError("only a model of SmolLM2's layout can be converted for llama-server")
@@ -33,7 +35,7 @@ def llama_server(program: Path, model: Path, adapters: Path) -> Iterator[Endpoin
     _write_model(model, config, base := adapters / "base.gguf")
     slots, cores = Traffic.concurrency, len(os.sched_getaffinity(0))
     flags = f"--parallel {slots} --ctx-size {slots * SLOT_TOKENS} --threads {cores} --cache-ram 0"
-    command = [str(program), "--model", str(base), "--lora", ",".join(map(str, files))]
+    command = [program, "--model", str(base), "--lora", ",".join(map(str, files))]
     with running([*command, *flags.split(), "--offline", "--verbosity", "1"]) as server:
         yield replace(server.endpoint, choose=_choose)
 
@@ -44,7 +46,7 @@ def _choose(name: str) -> dict[str, Any]:
     return {"lora": [{"id": index, "scale": scale}]}
 
 
-def _write_model(folder: Path, config: Any, path: Path) -> None:
+def _write_model(model: str, config: Any, path: Path) -> None:
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -55,13 +57,14 @@ def _write_model(folder: Path, config: Any, path: Path) -> None:
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     # Prompts are sent as tokens, so the tokenizer only has to spell them.
-    words = json.loads((folder / "tokenizer.json").read_bytes())["model"]
+    words = json.loads(Path(str(cached_file(model, "tokenizer.json"))).read_bytes())["model"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(words["vocab"], key=words["vocab"].get))
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in words["merges"]])
     writer.add_eos_token_id(config.eos_token_id)
-    tensors = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+    files = locate(model).glob("*.safetensors")
+    tensors = {key: tensor for file in files for key, tensor in load_file(file).items()}
     _write(writer, config, tensors)
 
 

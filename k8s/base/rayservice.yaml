@@ -15,6 +15,7 @@ spec:
         metadata: &metadata
           labels: {app.kubernetes.io/part-of: polyrank}
         spec:
+          terminationGracePeriodSeconds: &grace 660  # a replica drains for up to ten minutes
           securityContext: &pod-security
             runAsNonRoot: true
             runAsUser: 1000
@@ -32,6 +33,7 @@ spec:
               env: &env
                 - {name: POLYRANK_STATE_DIR, value: /data/state}
                 - {name: HF_HOME, value: /data/models}
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "630"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
               envFrom: &secrets
                 - secretRef: {name: polyrank}
@@ -55,7 +57,7 @@ spec:
           metadata: *metadata
           spec:
             securityContext: *pod-security
-            terminationGracePeriodSeconds: 660  # a replica drains for up to ten minutes
+            terminationGracePeriodSeconds: *grace
             containers:
               - name: worker
                 image: polyrank

@@ -7,6 +7,12 @@ spec:
   groups:
     - name: polyrank
       rules:
+        - alert: PolyrankUnreachable
+          expr: absent(polyrank_replicas_ready)
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: No cluster answers a scrape. The head or the ingress is down, or the key is wrong.
         - alert: PolyrankNoReplica
           expr: max by (model_name) (polyrank_replicas_ready) == 0
           for: 1m

@@ -120,7 +120,7 @@ def test_the_pods_suit_the_settings(overlay, monkeypatch):
     """A server accepts any text as a Serve config, and any counts of pods."""
     objects, found = render(overlay), []
     if "RayJob" in objects:
-        assert "RayService" not in objects
+        assert list(objects) == ["RayJob"]
         monkeypatch.setattr("deploy.batch.job.batch", lambda settings, *_: found.append(settings))
         assert polyrank.main(shlex.split(objects["RayJob"]["spec"]["entrypoint"])[1:]) == 0
     else:
@@ -137,5 +137,5 @@ def test_the_pods_suit_the_settings(overlay, monkeypatch):
     assert cluster_of(objects)["rayVersion"] == version("ray")
     (image,) = {pod["spec"]["containers"][0]["image"] for pod in pods_of(objects)}
     assert image.endswith(f"polyrank:{version('polyrank')}")
-    selected = objects["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"]
+    selected = render("../base")["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"]
     assert all(selected.items() <= pod["metadata"]["labels"].items() for pod in pods_of(objects))

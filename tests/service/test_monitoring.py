@@ -84,7 +84,7 @@ def test_every_alert_and_panel_finds_data_in_prometheus(live, tmp_path):
     (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [group]}))
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
     # Without its threshold an alert has a value, unless a name or a label in it is wrong.
-    queries = [re.sub(r" (>|==) [\d.]+$", "", rule["expr"]) for rule in group["rules"]]
+    queries = [re.sub(r"^absent| (>|==) [\d.]+$", "", rule["expr"]) for rule in group["rules"]]
     queries += [
         target["expr"].replace("$model", "base").replace("$__rate_interval", "1m")
         for panel in panels

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from openai.types import Completion
 
@@ -66,6 +67,29 @@ def head(zoo, tmp_path_factory):
             process.wait()
 
 
+def check_batch(zoo, head, name, output, *flags):
+    body = {"model": name, "prompt": PROMPT, "temperature": 0, "logprobs": 0}
+    body |= {"ignore_eos": True, "return_token_ids": True}
+    line = {"custom_id": "one", "method": "POST", "url": "/v1/completions", "body": body}
+    (head.project / "in.jsonl").write_text(json.dumps(line))
+    head.run(
+        "ray", "job submit", "--working-dir", ".", "--",
+        "polyrank", "batch", "--config", "polyrank.yaml", "-i", "in.jsonl", "-o", output, *flags,
+    )  # fmt: skip
+    response = Completion.model_validate(json.loads(output.read_text())["response"]["body"])
+    assert_parity(response, zoo.model("llama"), zoo.adapter("llama", "o"), PROMPT)
+
+
+def test_a_batch_on_an_empty_cluster_does_not_fix_the_port(zoo, head, tmp_path):
+    check_batch(zoo, head, "a", tmp_path / "out", "--port", port := free_port())
+    eventually(
+        lambda: (
+            port
+            not in [own.laddr.port for own in psutil.net_connections() if own.status == "LISTEN"]
+        )
+    )
+
+
 def test_a_job_deploys_a_service_that_outlives_it(zoo, head):
     output = head.run(
         "ray", "job submit", "--working-dir", ".", "--",
@@ -78,18 +102,7 @@ def test_a_job_deploys_a_service_that_outlives_it(zoo, head):
 
 
 def test_a_job_runs_a_batch_beside_it_and_leaves_nothing(zoo, head, tmp_path):
-    body = {"model": "kept", "prompt": PROMPT, "temperature": 0, "logprobs": 0}
-    body |= {"ignore_eos": True, "return_token_ids": True}
-    line = {"custom_id": "one", "method": "POST", "url": "/v1/completions", "body": body}
-    (head.project / "in.jsonl").write_text(json.dumps(line))
-    head.run(
-        "ray", "job submit", "--working-dir", ".", "--",
-        "polyrank", "batch", "--config", "polyrank.yaml", "-i", "in.jsonl", "-o", tmp_path / "out",
-    )  # fmt: skip
-    response = Completion.model_validate(
-        json.loads((tmp_path / "out").read_text())["response"]["body"]
-    )
-    assert_parity(response, zoo.model("llama"), zoo.adapter("llama", "o"), PROMPT)
+    check_batch(zoo, head, "kept", tmp_path / "out")
     eventually(lambda: len(head.live.ranks()) == 1)
     assert head.live.healthy()
 

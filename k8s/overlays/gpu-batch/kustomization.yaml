@@ -1,4 +1,4 @@
-# A batch job on a cluster of its own, which is shaped like the production one and has its adapters.
+# A batch job on a cluster of its own, shaped like production's and on its storage. Apply that first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: polyrank
@@ -14,10 +14,11 @@ replacements:
       - select: {kind: RayJob}
         fieldPaths: [spec.submitterPodTemplate.spec.containers.0.image]
 patches:
-  # The service is only copied from, and is left out of the result.
-  - patch: |
-      apiVersion: ray.io/v1
-      kind: RayService
+  # Production's own objects are left out of the result, so that deleting this job keeps them.
+  - target: {name: polyrank|polyrank-data}
+    patch: |
+      apiVersion: v1
+      kind: Any
       metadata:
-        name: polyrank
+        name: any
         annotations: {config.kubernetes.io/local-config: "true"}
