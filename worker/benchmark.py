@@ -54,8 +54,8 @@ class Row(NamedTuple):
 def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterator[Row]:
     blueprint = Blueprint(config, spec=spec)
     engine, draw = Engine(blueprint, RandomWeights(config.device)), random.Random(0)
-    matrices = sum(p.input.width * m.width for p in spec.surface.projections for m in p.modules)
-    weight_bytes = (matrices + spec.vocabulary.width * spec.hidden.width) * blueprint.dtype.itemsize
+    weights = _weights_in_layers(spec) + spec.vocabulary.width * spec.hidden.width
+    weight_bytes = weights * blueprint.dtype.itemsize
     kv_pages = workload.batch * (workload.context + workload.steps // 2) // PAGE_TOKENS
 
     def run(adapters: list[Adapter], prompts: int, tokens: int) -> list[float]:
@@ -111,13 +111,24 @@ def _bandwidth() -> float:
     return 2 * int(source.nbytes) / _seconds(lambda: target.copy_(source))
 
 
+def _matrix_rate(side: int = 8192) -> float:
+    """Floating-point operations a second, in a large bfloat16 product."""
+    square = torch.randn(side, side, dtype=torch.bfloat16, device="cuda")
+    return 2 * side**3 / _seconds(lambda: square @ square)
+
+
+def _weights_in_layers(spec: ModelSpec) -> int:
+    return sum(p.input.width * m.width for p in spec.surface.projections for m in p.modules)
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("Workload G needs a CUDA device")
-    bandwidth = _bandwidth()
-    print(f"{torch.cuda.get_device_name()}, copying {bandwidth / 1e12:.2f} TB/s")
+    bandwidth, matrix_rate, card = _bandwidth(), _matrix_rate(), torch.cuda.get_device_name()
+    print(f"{card}, copying {bandwidth / 1e12:.2f} TB/s, {matrix_rate / 1e12:.0f} TFLOP/s")
+    spec = spec_of(AutoConfig.for_model("llama", **LLAMA_8B))
     config = EngineConfig("random", device="cuda", max_num_seqs=32, max_model_len=1024)
-    rows = list(measure(config, spec_of(AutoConfig.for_model("llama", **LLAMA_8B)), Workload()))
+    rows = list(measure(config, spec, Workload()))
     print("adapters  decode ms  floor ms  of base   prefill tokens/s  of base")
     for adapters, decode, least_bytes, prefill in rows:
         decode_ratio, prefill_ratio = (
@@ -128,6 +139,8 @@ def main() -> None:
             f"{adapters:8}  {decode * 1e3:9.2f}  {least_bytes / bandwidth * 1e3:8.2f}"
             f"  {decode_ratio:7.2f}   {prefill:16.0f}  {prefill_ratio:7.2f}"
         )
+    share = 2 * _weights_in_layers(spec) * rows[0].prefill_rate / matrix_rate
+    print(f"The base model's prefill reaches {share:.0%} of the card's matrix rate")
 
 
 if __name__ == "__main__":

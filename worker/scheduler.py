@@ -102,8 +102,8 @@ class Scheduler:
         if self._batch:
             self._batch.sort(key=lambda entry: entry[0].slot)  # rows of one adapter lie together
             self._step.chunks = [chunk for _, chunk in self._batch]
-            self._batch_adapters = len({sequence.slot for sequence, _ in self._batch})
             self._in_flight.append(self._batch)
+            self._batch_adapters = len({sequence.slot for sequence, _ in self._batch})
         return self._step
 
     def complete(self, outcome: Outcome) -> list[Update]:
@@ -208,19 +208,25 @@ class Scheduler:
 
     def _run(self, sequence: Sequence) -> None:
         assert sequence.seat is not None
-        start = sequence.computed
-        if start in sequence.checkpoints:
-            self._step.copies += take_snapshot(self.pages, sequence)
-        end = min((at for at in sequence.checkpoints if at > start), default=sequence.length)
+        start, end = sequence.computed, sequence.length
+        if sequence.checkpoints:
+            if start in sequence.checkpoints:
+                self._step.copies += take_snapshot(self.pages, sequence)
+            end = min((at for at in sequence.checkpoints if at > start), default=end)
         rows = min(end - start, self._budget)
         samples = start + rows == sequence.length
-        scored = rows - samples if sequence.scores_prompt else 0
+        scored = rows - samples if rows > samples and sequence.scores_prompt else 0
         self._batch.append((sequence, Chunk(sequence.seat, start, rows, samples, scored)))
         if samples and sequence.mask:
             self._step.masks[sequence.seat], sequence.mask = sequence.mask, b""
         self._budget -= rows
         sequence.computed += rows
-        sequence.pending += samples
+        sequence.length += samples
+        if sequence.computed // PAGE_TOKENS > sequence.published:
+            self._publish(sequence)
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Offer the prefix cache each page that is full, once its tokens are known."""
         while sequence.published < min(sequence.computed, len(sequence.tokens)) // PAGE_TOKENS:
             index = sequence.published
             self.pages.publish(sequence.pages[index], sequence.page_key(index))

@@ -28,7 +28,8 @@ class Sequence:
         self.order = order
         self.accepted = request.accepted
         self.tokens = [*request.prompt, *request.output]
-        self.pending = 0  # tokens that were sampled on the device and are not read back yet
+        self.length = len(self.tokens)  # with those that are pending
+        self.full_length = len(request.prompt) + request.sampling.max_tokens
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0
         self.done = False
@@ -54,8 +55,9 @@ class Sequence:
         return self.adapter.slot if self.adapter else NO_ADAPTER
 
     @property
-    def length(self) -> int:
-        return len(self.tokens) + self.pending
+    def pending(self) -> int:
+        """Tokens that were sampled on the device and are not read back yet."""
+        return self.length - len(self.tokens)
 
     @property
     def generated(self) -> int:
@@ -65,7 +67,7 @@ class Sequence:
     def runnable(self) -> bool:
         loaded = self.adapter is None or self.adapter.ready
         guided = self.guide is None or bool(self.mask)
-        return loaded and guided and self.generated < self.request.sampling.max_tokens
+        return loaded and guided and self.length < self.full_length
 
     @property
     def scores_prompt(self) -> bool:
@@ -101,7 +103,6 @@ class Sequence:
         """Take a token that was read back."""
         sampling = self.request.sampling
         self.tokens.append(token)
-        self.pending -= 1
         count = len(self.tokens) - len(self.request.prompt)
         finish: Finish | None = "length" if count == sampling.max_tokens else None
         if token in sampling.stop_tokens:

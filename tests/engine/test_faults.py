@@ -261,13 +261,13 @@ def test_an_evicted_adapter_returns_from_the_host_tier(zoo, tmp_path):
 
 
 def test_a_slow_load_stalls_nobody_else(zoo, monkeypatch):
-    slow, gate, read = zoo.adapter("llama", "o"), threading.Event(), loader.read_plan
+    slow, gate, read = zoo.adapter("llama", "o"), threading.Event(), loader.open_tensors
 
     def gated(folder, *arguments, **options):
         assert folder != slow or gate.wait(60)
         return read(folder, *arguments, **options)
 
-    monkeypatch.setattr(loader, "read_plan", gated)
+    monkeypatch.setattr(loader, "open_tensors", gated)
     driver = Local(zoo.model("llama"))
     waiting = driver.ask(slow, random_prompt(5))
     driver.verify(driver.ask(zoo.adapter("llama", "q"), random_prompt(5)), driver.ask(None, [3]))

@@ -6,7 +6,10 @@ own because the tests' process has Triton's interpreter switched on.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from multiprocessing import Pipe
 from unittest.mock import patch
@@ -115,6 +118,15 @@ def compile_launch(kernel, arguments, options, target):
     return source.hash(), lambda: triton.compile(source, target=target, options=parsed.__dict__)
 
 
+def spilled_bytes(cubin):
+    """A Triton kernel has no use for a stack but to spill registers."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 def main(family, dtype, *architectures):
     steps, kernels = rehearse(family, dtype), {}
     for architecture in architectures:
@@ -127,6 +139,7 @@ def main(family, dtype, *architectures):
                     "name": kernel.__name__,
                     "architecture": architecture,
                     "shared": compiled.metadata.shared,
+                    "spilled": spilled_bytes(compiled.asm["cubin"]),
                     "tensor_cores": "mma" in ptx,
                     "wide_loads": "cp.async.cg" in ptx or "ld.global.v4" in ptx,
                     "two_byte_loads": "ld.global.b16" in ptx,

@@ -58,6 +58,12 @@ def test_products_use_tensor_cores_and_wide_loads(arguments):
 
 
 @pytest.mark.parametrize("arguments", BFLOAT16, ids="-".join)
+def test_no_kernel_spills_registers_on_sm_90(arguments):
+    kernels = rehearsal(*arguments)["kernels"]
+    assert [k for k in kernels if k["architecture"] == "90" and k["spilled"]] == []
+
+
+@pytest.mark.parametrize("arguments", BFLOAT16, ids="-".join)
 def test_decode_launches_depend_on_the_bucket_alone(arguments):
     grids = rehearsal(*arguments)["grids"]
     assert grids["decode 1 adapter"] == grids["decode 32 adapters"]

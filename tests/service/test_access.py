@@ -56,7 +56,7 @@ def test_every_route_but_generation_that_is_not_a_get_needs_the_admin_key(applic
         (method, path.replace("{name}", "a"))
         for path, methods in client.app.openapi()["paths"].items()
         for method in methods
-        if method != "get" and not path.endswith("completions")
+        if method != "get" and not path.endswith(("completions", "/generate", "tokenize"))
     ]
     assert len(changes) >= 5
     for change in changes:
