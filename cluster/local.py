@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
-from cluster.channel import Channel
+from cluster.channel import adopt
 from cluster.engines import Overview, Progress, UnavailableError
 from worker.config import EngineConfig
 from worker.link import connect
@@ -60,10 +60,14 @@ def _rank_process() -> Iterator[Connection]:
 
 
 class LocalEngines:
-    def __init__(self, channel: Channel, capacity: Capacity) -> None:
-        self._channel, self._capacity = channel, capacity
+    def __init__(self, link: Connection, capacity: Capacity) -> None:
+        self._link, self._capacity = link, capacity
         self._inboxes: dict[str, asyncio.Queue[Update | None]] = {}
-        self.ready = True
+        self.ready = False
+
+    async def start(self) -> None:
+        """On the loop that will use it."""
+        self._channel, self.ready = await adopt(self._link), True
         self._reader = asyncio.create_task(self._read())
 
     async def capacity(self) -> Capacity:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,14 +18,11 @@ from cluster.api.errors import describe
 from cluster.api.responder import Responder
 from cluster.api.schema import ChatBody, CompletionBody, validated
 from cluster.catalogue import Catalogue
-from cluster.channel import adopt
-from cluster.config import ServiceConfig
 from cluster.local import LocalEngines, local_group
 from cluster.sources import locate_adapter
 from deploy.preflight import Preflight
 from deploy.settings import Settings
 from worker.checkpoint import fetch_weights
-from worker.messages import Capacity
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
@@ -46,9 +42,10 @@ class Offline:
             fetch_weights(preflight.engine.model)
             config = preflight.store()
             engine = replace(config.engine, max_queued_requests=sys.maxsize)
-            group = held.enter_context(local_group(engine))
+            engines = LocalEngines(*held.enter_context(local_group(engine)))
             self._portal = held.enter_context(start_blocking_portal("asyncio"))
-            self._responder = self._portal.call(_responder, config, *group)
+            self._portal.call(engines.start)
+            self._responder = Responder(config, engines, Catalogue(config))
             self.close = held.pop_all().close
 
     def answer(self, bodies: list[Json]) -> list[Json]:
@@ -90,10 +87,6 @@ class Offline:
             ) from cause
         finally:
             future.cancel()  # after an interrupt, so that the engine is free for the next call
-
-
-async def _responder(config: ServiceConfig, link: Connection, capacity: Capacity) -> Responder:
-    return Responder(config, LocalEngines(await adopt(link), capacity), Catalogue(config))
 
 
 def _parse(fields: Json, base: str) -> CompletionBody | ChatBody:

@@ -11,15 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lora.directory import (
-    ADDRESS_UNIT,
-    AFFINE,
-    RANK,
-    ROW_ALIGN,
-    SCALE,
-    Site,
-    Target,
-)
+from lora.directory import ADDRESS_UNIT, AFFINE, RANK, ROW_ALIGN, SCALE, Site, Target
 from lora.lowering import Lowering
 from lora.placement import Part, Placement, Table
 from lora.plan import LowRank, Terms

@@ -77,10 +77,9 @@ class Rows:
                 await asyncio.sleep(RETRY_AFTER_S)
             except Exception as error:
                 # An outage is not this row's fault. Stopping leaves the row to the next run.
-                is_down = not self._responder.engines.ready
-                if (is_down and isinstance(error, UnavailableError)) or isinstance(
-                    error, StateError
-                ):
+                engines = self._responder.engines
+                is_outage = isinstance(error, UnavailableError) and not engines.ready
+                if is_outage or isinstance(error, StateError):
                     raise OSError(f"{error}; run the command again to resume") from error
                 return describe(error)
 

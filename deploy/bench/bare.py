@@ -3,16 +3,14 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from multiprocessing.connection import Connection
 
 from anyio.from_thread import start_blocking_portal
 
-from cluster.channel import adopt
 from cluster.local import LocalEngines, local_group
 from deploy.bench.load import Run, Timing, drive
 from deploy.bench.traffic import Call
 from worker.config import EngineConfig
-from worker.messages import Adapter, Capacity, Request, Sampling
+from worker.messages import Adapter, Request, Sampling
 
 
 @contextmanager
@@ -21,14 +19,12 @@ def bare_engine(
 ) -> Iterator[Callable[[list[Call], int], Run]]:
     by_name = {adapter.digest: adapter for adapter in adapters}
 
-    async def connect(link: Connection, capacity: Capacity) -> LocalEngines:
-        return LocalEngines(await adopt(link), capacity)
-
     async def ask(call: Call, timing: Timing) -> None:
         request = Request(uuid.uuid4().hex, call.prompt, by_name[call.model], Sampling(call.tokens))
         async for _, update in engines.generate(request):
             timing.tokens, timing.error = timing.tokens + 1, update.error
 
     with local_group(config) as group, start_blocking_portal("asyncio") as portal:
-        engines = portal.call(connect, *group)
+        engines = LocalEngines(*group)
+        portal.call(engines.start)
         yield lambda calls, clients: portal.call(drive, ask, calls, clients)

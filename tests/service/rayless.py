@@ -8,7 +8,6 @@ from starlette.testclient import TestClient
 
 from cluster.api.app import create_app
 from cluster.catalogue import Catalogue
-from cluster.channel import adopt
 from cluster.local import LocalEngines, local_group
 from deploy.preflight import Preflight
 from deploy.settings import Settings
@@ -34,14 +33,12 @@ def ingress(config, engines, peer="127.0.0.1"):
 @contextmanager
 def with_ranks(model, **settings):
     """The same, in front of a real group of ranks."""
-
-    async def connect(link, capacity):
-        engines.__init__(await adopt(link), capacity)
-
-    engines = object.__new__(LocalEngines)  # it is made on the client's loop, which needs the app
     with tempfile.TemporaryDirectory() as state:
         settings = {"dtype": "float32", "cache_memory": "8MiB", "state_dir": state} | settings
         config = service_config(model, **settings)
-        with local_group(config.engine) as group, ingress(config, engines) as client:
-            client.portal.call(connect, *group)
+        with (
+            local_group(config.engine) as group,
+            ingress(config, engines := LocalEngines(*group)) as client,
+        ):
+            client.portal.call(engines.start)
             yield client
