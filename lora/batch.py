@@ -52,10 +52,11 @@ class LoraBatch:
         """Turn a base projection's output `y` into each row's adapter's."""
         pool, tables = self.pool, self.pool.tables[site]
         if self.needs.low_rank >> site & 1:
-            low = pool.kernels.shrink(x, tables, self.tiles)
             if pool.layout.fully_sharded:
-                low = pool.group.all_reduce(low.sum(0, keepdim=True))
-            pool.kernels.expand(y, low, tables, self.tiles)
+                low = pool.kernels.shrink(x, tables, self.tiles).sum(0, keepdim=True)
+                pool.kernels.expand(y, pool.group.all_reduce(low), tables, self.tiles)
+            else:
+                pool.kernels.add_low_rank(y, x, tables, self.tiles)
         if self.needs.affine >> site & 1:
             pool.kernels.affine(y, tables, self.tiles)
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lora.directory import ADDRESS_UNIT, AFFINE, RANK, ROW_ALIGN, SCALE, Site, Target
 from lora.lowering import Lowering
@@ -98,10 +97,10 @@ class _Packer:
         self, pairs: list[tuple[int, Target, LowRank]], cols: range, rows: tuple[range, ...]
     ) -> None:
         targets, stack = [target for _, target, _ in pairs], self.values.tensors.stack
-        a, a_gains = _normalised_each(stack([pair.a for _, _, pair in pairs]))
-        b, b_gains = _normalised_each(stack([pair.b for _, _, pair in pairs]))
+        a, a_gains = _normalise_each(stack([pair.a for _, _, pair in pairs]))
+        b, b_gains = _normalise_each(stack([pair.b for _, _, pair in pairs]))
         self._write(targets, "a", a[:, :, cols.start : cols.stop])
-        self._write(targets, "b", torch.cat([b[:, run.start : run.stop] for run in rows], 1).mT)
+        self._write(targets, "b", *(b[:, run.start : run.stop].mT for run in rows))
         for (bit, target, pair), a_gain, b_gain in zip(pairs, a_gains, b_gains, strict=True):
             self.image.row[target.entry + RANK] = pair.rank
             self.image.row.view(np.float32)[target.entry + SCALE] = pair.scale * a_gain * b_gain
@@ -142,10 +141,13 @@ class _Packer:
             self.image.pages.as_strided(some.shape, (table.stride, 1), start).copy_(some)
         self.image.tables[name, part] = table, gain
 
-    def _write(self, targets: list[Target], part: Part, matrices: Tensor) -> None:
-        """One matrix for each target. Rows are padded first, which makes a strip one plain copy."""
-        pages = self.image.pages
-        padded = pad(matrices.to(pages.dtype), (0, -matrices.shape[2] % ROW_ALIGN)).contiguous()
+    def _write(self, targets: list[Target], part: Part, *pieces: Tensor) -> None:
+        """One matrix for each target, from pieces that lie side by side."""
+        pages, widths = self.image.pages, [piece.shape[2] for piece in pieces]
+        widths.append(-sum(widths) % ROW_ALIGN)  # padded rows make a strip one plain copy
+        padded = torch.zeros(*pieces[0].shape[:2], sum(widths), dtype=pages.dtype)
+        for place, piece in zip(padded.split(widths, 2), pieces, strict=False):
+            place.copy_(piece)
         carrier = torch.int32 if pages.dtype == torch.float32 else torch.int16  # for bfloat16
         flat = pages.view(carrier).numpy().ravel()
         for target, matrix in zip(targets, padded.view(carrier).numpy(), strict=True):
@@ -156,10 +158,11 @@ class _Packer:
 
 def normalised(factor: Tensor) -> tuple[Tensor, float]:
     """Split off a power of two, exactly, so that no factor is too large or small for float16."""
-    (scaled,), (gain,) = _normalised_each(factor[None])
+    (scaled,), (gain,) = _normalise_each(factor[None].clone())
     return scaled, gain
 
 
-def _normalised_each(factors: Tensor) -> tuple[Tensor, list[float]]:
-    gains = [2.0 ** (math.frexp(peak)[1] - 1) for peak in factors.abs().amax((1, 2)).tolist()]
-    return factors / factors.new_tensor(gains)[:, None, None], gains
+def _normalise_each(factors: Tensor) -> tuple[Tensor, list[float]]:
+    peaks = torch.maximum(factors.amax((1, 2)), -factors.amin((1, 2)))
+    gains = [2.0 ** (math.frexp(peak)[1] - 1) for peak in peaks.tolist()]
+    return factors.div_(factors.new_tensor(gains)[:, None, None]), gains

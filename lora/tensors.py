@@ -1,12 +1,15 @@
 """An adapter's tensors, in either of the formats that PEFT writes."""
 
+import json
 import pickle
 import zipfile
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -15,13 +18,17 @@ from lora.plan import Factor
 from lora.refusal import RefusedError
 
 TYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
+
+Header = dict[str, TensorInfo]
+Read = Callable[[str], Tensor]
+Raw = dict[str, NDArray[np.uint8]]  # each tensor's bytes in the file
 
 
 class Tensors:
-    def __init__(self, header: dict[str, TensorInfo], read: Callable[[str], Tensor]) -> None:
-        self.header = header
-        # Stacked factors are asked for once for each expert.
-        self.read: Callable[[str], Tensor] = lru_cache(4)(read)
+    def __init__(self, header: Header, read: Read, raw: Raw | None = None) -> None:
+        self.header, self._raw = header, raw
+        self.read: Read = lru_cache(4)(read)  # stacked factors are asked for once for each expert
 
     @classmethod
     def open(cls, path: Path) -> "Tensors":
@@ -42,19 +49,28 @@ class Tensors:
         return self.read(factor.key)[factor.rows, factor.cols].float()
 
     def stack(self, factors: list[Factor]) -> Tensor:
-        """Factors of one shape, as float32."""
-        parts = [self.read(f.key) if f == Factor(f.key) else self.factor(f) for f in factors]
-        return torch.stack(parts).float()
+        """A fresh copy of factors of one shape, as float32."""
+        keys = [factor.key for factor in factors if factor == Factor(factor.key)]
+        if self._raw and len(keys) == len(factors) and len({self.header[k] for k in keys}) == 1:
+            # Making a tensor of each would take as long as all the rest of a small adapter's load.
+            shape, name = self.header[keys[0]]
+            joined = torch.from_numpy(np.concatenate([self._raw[key] for key in keys]))
+            return joined.view(TYPES[name]).view(-1, *shape).float()
+        return torch.stack([self.factor(factor) for factor in factors])
 
 
-def _safe(path: Path) -> tuple[dict[str, TensorInfo], Callable[[str], Tensor]]:
-    file = safe_open(path, "pt")
-    slices = {key: file.get_slice(key) for key in file.offset_keys()}
-    header = {key: TensorInfo(tuple(s.get_shape()), s.get_dtype()) for key, s in slices.items()}
-    return header, file.get_tensor
+def _safe(path: Path) -> tuple[Header, Read, Raw]:
+    checked, data = safe_open(path, "pt"), np.asarray(np.memmap(path, mode="r"))
+    end = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    entries, body = json.loads(data[8:end].tobytes()), data[end:]
+    header, raw = {}, {}
+    for key in checked.offset_keys():
+        header[key] = TensorInfo(tuple(entries[key]["shape"]), entries[key]["dtype"])
+        raw[key] = body[slice(*entries[key]["data_offsets"])]
+    return header, checked.get_tensor, raw
 
 
-def _pickled(path: Path) -> tuple[dict[str, TensorInfo], Callable[[str], Tensor]]:
+def _pickled(path: Path) -> tuple[Header, Read]:
     tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     if not isinstance(tensors, dict) or not all(
         isinstance(key, str) and isinstance(value, Tensor) for key, value in tensors.items()

@@ -122,6 +122,11 @@ class ModelSpec:
         )
 
     @property
+    def layer_weights(self) -> int:
+        """How many the projections have."""
+        return sum(p.input.width * m.width for p in self.surface.projections for m in p.modules)
+
+    @property
     def attentions(self) -> list[AttentionSpec]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
 

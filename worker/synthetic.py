@@ -30,11 +30,13 @@ class RandomWeights:
         return torch.randn(size, device=self._device) * SPREAD
 
 
-def write_random_adapter(folder: Path, spec: ModelSpec, rank: int, seed: int) -> None:
-    """A PEFT adapter on every projection, with B as random as A."""
+def write_random_adapter(
+    folder: Path, spec: ModelSpec, rank: int, seed: int, within: str = ""
+) -> None:
+    """A PEFT adapter on every projection whose name has `within`, with B as random as A."""
     generator, tensors, targets = torch.Generator().manual_seed(seed), {}, set()
     for projection in spec.surface.projections:
-        for module in projection.modules:
+        for module in (m for m in projection.modules if within in m.name):
             targets.add(module.name.rpartition(".")[2])
             for factor, shape in ("A", (rank, projection.input.width)), ("B", (module.width, rank)):
                 values = torch.randn(shape, generator=generator) * SPREAD

@@ -45,6 +45,9 @@ class Tiles:
 
 
 class LoraKernels(Protocol):
+    def add_low_rank(self, y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
+        """`shrink` and then `expand`, for when no collective comes between them."""
+
     def shrink(self, x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
         """`A @ x` as float32 partial sums, `[parts, rows, modules, max_rank]`.
 

@@ -25,6 +25,10 @@ BLOCK_RANK = tl.constexpr(16)
 DECODE_PARTS = 8  # a short batch has too few tiles to fill the card, so its width is split
 
 
+def add_low_rank(y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
+    expand(y, shrink(x, site, tiles), site, tiles)
+
+
 def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
     parts = DECODE_PARTS if len(x) <= SHORT_BATCH else 1
     # A power of two no wider than a strip, so that each program stays within one column of strips.

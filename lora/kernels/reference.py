@@ -18,6 +18,10 @@ from lora.directory import (
 from lora.kernels import SiteTables, Tiles
 
 
+def add_low_rank(y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
+    expand(y, shrink(x, site, tiles), site, tiles)
+
+
 def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
     low = x.new_zeros((1, len(x), len(site.b.table), tiles.max_rank), dtype=torch.float32)
     x = x[:, site.in_start : site.in_start + site.in_width].float()

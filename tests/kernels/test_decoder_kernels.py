@@ -11,7 +11,7 @@ from worker.step import Chunk
 from worker.tables import SeatTables
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 55])
+@pytest.mark.parametrize("rows", [*range(1, 9), 75])
 def test_linear(backend, randn, assert_close, rows):
     x, weight = randn(rows, 43), randn(150, 43, dtype=backend.stored)
     assert_close(

@@ -5,54 +5,51 @@ attention's products are the tiled one. A row of values may be read a little pas
 stays inside the page because the keys follow.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
-from lora.kernels.microkernel import multiply
-from lora.kernels.simd import (
+from lora.kernels.jit import (
+    THREADS,
     Array,
     as_array,
+    as_tensor,
     inline,
     next_task,
     serial,
-    store_one,
-    team,
+    task_counter,
     threaded,
-    view,
 )
+from lora.kernels.microkernel import multiply
+from lora.kernels.simd import store_one, view
 from worker.kernels import KEYS, VALUES, Rotation, Sequences
 from worker.kernels.cpu.rowwise import exp, rms_norm
 
+RUN_ROWS = 8
 NO_NORMS = np.empty((0, 0), np.float32)
 
 
 def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: Sequences, layer: int) -> Tensor:
-    kv_heads, _, width = batch.cache.shape[3:]
-    heads = qkv.numpy().reshape(qkv.shape[0], -1, width)
-    q = torch.empty(len(heads), heads.shape[1] - 2 * kv_heads, width)
-    norms = NO_NORMS if rotation.norms is None else rotation.norms.numpy()
-    cos_sin = rotation.cos_sin.numpy()
-    _rotate_and_store(q.numpy(), heads, cos_sin, norms, rotation.eps, layer, *_tables(batch))
-    return q
+    kv_heads, _, width = as_array(batch.cache).shape[3:]
+    heads = as_array(qkv).reshape(len(as_array(qkv)), -1, width)
+    q = np.empty((len(heads), heads.shape[1] - 2 * kv_heads, width), np.float32)
+    norms = NO_NORMS if rotation.norms is None else as_array(rotation.norms)
+    cos_sin = as_array(rotation.cos_sin)
+    _rotate_and_store(q, heads, cos_sin, norms, rotation.eps, layer, *_tables(batch))
+    return as_tensor(q)
 
 
 def attend(q: Tensor, batch: Sequences, layer: int, window: int, scale: float) -> Tensor:
-    out = np.zeros(q.shape, np.float32)
-    _attend(*team(), out, q.numpy(), window, np.float32(scale), layer, *_tables(batch))
-    return torch.from_numpy(out.reshape(len(out), -1))
+    out = np.zeros(as_array(q).shape, np.float32)
+    _attend(THREADS, out, as_array(q), window, scale, layer, *_tables(batch))
+    return as_tensor(out.reshape(len(out), -1))
 
 
-def _tables(batch: Sequences) -> tuple[Array, Array, Array, Array]:
-    return (
-        as_array(batch.cache),
-        batch.page_table.numpy(),
-        batch.seats.numpy(),
-        batch.positions.numpy(),
-    )
+def _tables(batch: Sequences) -> Iterator[Array]:
+    return map(as_array, (batch.cache, batch.page_table, batch.seats, batch.positions))
 
 
 @inline
@@ -101,57 +98,99 @@ def _rotate_and_store(
 
 
 @inline
-def _softmax(scores: Array, scale: np.float32) -> None:
+def _weigh(scores: Array, scale: np.float32) -> np.float32:
+    """Softmax, but for the division by the sum, which is returned."""
     peak, mass = scores[0], np.float32(0)
     for i in range(len(scores)):
         peak = max(peak, scores[i])
     for i in range(len(scores)):
         scores[i] = exp((scores[i] - peak) * scale)
         mass += scores[i]
-    for i in range(len(scores)):
-        scores[i] /= mass
+    return mass
+
+
+@inline
+def _joins(row: int, seats: Array, positions: Array) -> bool:
+    """Whether a row is in the same run as the one before it."""
+    if not 0 < row < len(positions) or positions[row] % RUN_ROWS == 0:
+        return False
+    return bool(seats[row] == seats[row - 1] and positions[row] == positions[row - 1] + 1)
 
 
 @threaded
-def _attend(threads: int, counter: Array, *arguments: Any) -> None:
+def _attend(threads: int, *arguments: Any) -> None:
+    counter = task_counter()
     for _ in prange(threads):
         _attend_tasks(counter, *arguments)
 
 
 @serial
 def _attend_tasks(
-    counter: Array, out: Array, q: Array, window: int, scale: np.float32, layer: int,
+    counter: Array, out: Array, q: Array, window: int, scale: float, layer: int,
     cache: Array, page_table: Array, seats: Array, positions: Array,
 ) -> None:  # fmt: skip
+    """A task is one KV head for a run of a sequence's rows, which share each key and value read."""
     rows, heads, width = q.shape
     kv_heads, page_tokens = cache.shape[3], cache.shape[4]
     group = heads // kv_heads
-    scores = np.empty((group, positions.max() + page_tokens), np.float32)
-    stride = scores.shape[1]
+    queries = np.empty((RUN_ROWS * group, width), np.float32)
+    mixed = np.empty_like(queries)
+    scores = np.empty((len(queries), positions.max() + page_tokens), np.float32)
+    masses = np.empty(len(queries), np.float32)
     while True:
-        task = next_task(view(counter, 0, 0))
+        task = next_task(counter)
         if task >= rows * kv_heads:
             return
-        head, row = task // rows, task % rows
-        end = positions[row] + 1
-        if end == 0:
+        head, row, run = task // rows, task % rows, 1
+        position, pages = positions[row], page_table[seats[row]]
+        if position < 0 or _joins(row, seats, positions):
             continue
-        start, pages = max(0, end - window), page_table[seats[row]]
-        first, last = start // page_tokens, (end - 1) // page_tokens
-        queries = view(q, (row * heads + head * group) * width, width)
-        for index in range(first, last + 1):
-            at = _block(cache, pages[index], layer, KEYS, head)
-            ahead = _block(cache, pages[min(index + 1, last)], layer, KEYS, head) - at
-            some, keys = view(scores, index * page_tokens, stride), view(cache, at, page_tokens)
-            multiply(some, queries, keys, group, width, page_tokens, False, ahead)
-        for member in range(group):
-            _softmax(scores[member, start:end], scale)
-        result = view(out, (row * heads + head * group) * width, width)
-        for index in range(first, last + 1):
-            low, high = max(start, index * page_tokens), min(end, (index + 1) * page_tokens)
-            at = _block(cache, pages[index], layer, VALUES, head)
-            ahead = _block(cache, pages[min(index + 1, last)], layer, VALUES, head) - at
-            values = view(cache, at + low % page_tokens * width, width)
-            multiply(
-                result, view(scores, low, stride), values, group, high - low, width, True, ahead
-            )
+        while _joins(row + run, seats, positions):
+            run += 1
+        count, start, end = run * group, max(0, position + 1 - window), position + run
+        for i in range(count):
+            for k in range(width):
+                queries[i, k], mixed[i, k] = q[row + i // group, head * group + i % group, k], 0
+        _score(scores, queries, count, start, end, cache, pages, layer, head)
+        for i in range(count):
+            own_end = position + i // group + 1
+            own_start = max(0, own_end - window)
+            masses[i] = _weigh(scores[i, own_start:own_end], np.float32(scale))
+            scores[i, start:own_start] = scores[i, own_end:end] = 0
+        _mix(mixed, scores, count, start, end, cache, pages, layer, head)
+        for i in range(count):
+            for k in range(width):
+                out[row + i // group, head * group + i % group, k] = mixed[i, k] / masses[i]
+
+
+@inline
+def _score(
+    scores: Array, queries: Array, count: int, start: int, end: int, cache: Array, pages: Array,
+    layer: int, head: int,
+) -> None:  # fmt: skip
+    page_tokens, width = cache.shape[4:]
+    last = (end - 1) // page_tokens
+    for index in range(start // page_tokens, last + 1):
+        at = _block(cache, pages[index], layer, KEYS, head)
+        ahead = _block(cache, pages[min(index + 1, last)], layer, KEYS, head) - at
+        some, keys = (
+            view(scores, index * page_tokens, scores.shape[1]),
+            view(cache, at, page_tokens),
+        )
+        multiply(some, view(queries, 0, width), keys, count, width, page_tokens, False, ahead)
+
+
+@inline
+def _mix(
+    mixed: Array, scores: Array, count: int, start: int, end: int, cache: Array, pages: Array,
+    layer: int, head: int,
+) -> None:  # fmt: skip
+    page_tokens, width = cache.shape[4:]
+    last = (end - 1) // page_tokens
+    for index in range(start // page_tokens, last + 1):
+        low, high = max(start, index * page_tokens), min(end, (index + 1) * page_tokens)
+        at = _block(cache, pages[index], layer, VALUES, head)
+        ahead = _block(cache, pages[min(index + 1, last)], layer, VALUES, head) - at
+        some = view(scores, low, scores.shape[1])
+        values = view(cache, at + low % page_tokens * width, width)
+        multiply(view(mixed, 0, width), some, values, count, high - low, width, True, ahead)

@@ -1,11 +1,10 @@
 """GatedDeltaNet. A head's state fits in the cache, so prefill runs the recurrence too."""
 
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
-from lora.kernels.simd import Array, inline, serial, threaded
+from lora.kernels.jit import Array, as_array, as_tensor, inline, serial, threaded
 from worker.kernels import L2_EPS, Recurrence, Sequences
 from worker.kernels.cpu.rowwise import sigmoid
 
@@ -16,26 +15,26 @@ def convolve(projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
     out = np.zeros((projected.shape[0], layer.taps.shape[1]), f32)
     _convolve(
         out,
-        projected.numpy(),
-        layer.taps.numpy(),
+        as_array(projected),
+        as_array(layer.taps),
         layer.recent_row,
         layer.value_width,
         *_tables(batch),
     )
-    return torch.from_numpy(out)
+    return as_tensor(out)
 
 
 def delta_rule(qkv: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
     out = np.zeros((qkv.shape[0], layer.heads, layer.value_width), f32)
-    decay = layer.decay_rate.numpy(), layer.decay_bias.numpy()
+    decay = as_array(layer.decay_rate), as_array(layer.decay_bias)
     shape = layer.key_heads, layer.key_width, layer.first_row
-    _delta_rule(out, qkv.numpy(), projected.numpy(), *decay, *shape, *_tables(batch))
-    return torch.from_numpy(out).flatten(1)
+    _delta_rule(out, as_array(qkv), as_array(projected), *decay, *shape, *_tables(batch))
+    return as_tensor(out).flatten(1)
 
 
 def _tables(batch: Sequences) -> list[Array]:
     return [
-        t.numpy()
+        as_array(t)
         for t in (batch.chunks, batch.seats, batch.positions, batch.state, batch.state_table)
     ]
 

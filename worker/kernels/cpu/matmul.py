@@ -5,36 +5,46 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
+from torch.nn.functional import pad
 
-from lora.kernels.microkernel import TILE_ROWS, multiply
-from lora.kernels.simd import LANES, Array, as_array, next_task, serial, team, threaded, view
+from lora.kernels.jit import (
+    THREADS,
+    Array,
+    as_array,
+    as_tensor,
+    next_task,
+    serial,
+    task_counter,
+    threaded,
+)
+from lora.kernels.microkernel import TILE_COLS, TILE_ROWS, multiply
+from lora.kernels.simd import view
 
 BLOCK_ROWS = 8 * TILE_ROWS  # so many input rows stay in the level 2 cache while weights stream by
-TASK_PANELS = 4
+TASK_PANELS = 96 // TILE_COLS
 PREFETCH = 2048  # elements ahead
 
 
 @dataclass(frozen=True)
 class PackedWeight:
-    panels: Array  # [experts, outputs / LANES, inputs, LANES], to be read front to back
+    panels: Array  # [experts, outputs / TILE_COLS, inputs, TILE_COLS], to be read front to back
     outputs: int
 
 
 def pack(weight: Tensor) -> PackedWeight:
     outputs, inputs = weight.shape[-2:]
-    padded = torch.nn.functional.pad(weight.view(-1, outputs, inputs), (0, 0, 0, -outputs % LANES))
-    return PackedWeight(as_array(padded.unflatten(1, (-1, LANES)).mT.contiguous()), outputs)
+    padded = pad(weight.view(-1, outputs, inputs), (0, 0, 0, -outputs % TILE_COLS))
+    return PackedWeight(as_array(padded.unflatten(1, (-1, TILE_COLS)).mT).copy(), outputs)
 
 
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:
-    return _product(x, weight, _blocks(x.shape[0]))
+    return _product(x, weight, _blocks(len(as_array(x))))
 
 
 def grouped_linear(x: Tensor, weight: PackedWeight, tiles: Tensor, height: int) -> Tensor:
-    return _product(x, weight, tiles.numpy())
+    return _product(x, weight, as_array(tiles))
 
 
 @lru_cache(16)
@@ -45,13 +55,14 @@ def _blocks(rows: int) -> Array:
 
 
 def _product(x: Tensor, weight: PackedWeight, tiles: Array) -> Tensor:
-    y = torch.empty(x.shape[0], weight.outputs)
-    _linear(*team(), y.numpy(), x.numpy(), weight.panels, tiles)
-    return y
+    y = np.empty((len(as_array(x)), weight.outputs), np.float32)
+    _linear(THREADS, y, as_array(x), weight.panels, tiles)
+    return as_tensor(y)
 
 
 @threaded
-def _linear(threads: int, counter: Array, *arguments: Any) -> None:
+def _linear(threads: int, *arguments: Any) -> None:
+    counter = task_counter()
     for _ in prange(threads):
         _linear_tasks(counter, *arguments)
 
@@ -61,14 +72,13 @@ def _linear_tasks(counter: Array, y: Array, x: Array, panels: Array, tiles: Arra
     (_, per_expert, depth, _), outputs = panels.shape, y.shape[1]
     across = (per_expert + TASK_PANELS - 1) // TASK_PANELS
     while True:
-        task = next_task(view(counter, 0, 0))
+        task = next_task(counter)
         if task >= across * len(tiles):
             return
         (expert, row, count), first = tiles[task // across], task % across * TASK_PANELS
         inputs = view(x, row * depth, depth)
         for panel in range(first, min(first + TASK_PANELS, per_expert)):
-            out = view(y, row * outputs + panel * LANES, outputs)
-            w = view(panels, (expert * per_expert + panel) * depth * LANES, LANES)
-            multiply(
-                out, inputs, w, count, depth, min(LANES, outputs - panel * LANES), False, PREFETCH
-            )
+            out = view(y, row * outputs + panel * TILE_COLS, outputs)
+            w = view(panels, (expert * per_expert + panel) * depth * TILE_COLS, TILE_COLS)
+            cols = min(TILE_COLS, outputs - panel * TILE_COLS)
+            multiply(out, inputs, w, count, depth, cols, False, PREFETCH)

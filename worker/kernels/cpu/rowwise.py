@@ -1,11 +1,11 @@
 """Norm and activation."""
 
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
-from lora.kernels.simd import Array, from_bits, inline, serial, threaded
+from lora.kernels.jit import Array, as_array, as_tensor, inline, threaded
+from lora.kernels.simd import from_bits
 from worker.kernels import Activation
 
 f32 = np.float32
@@ -14,21 +14,17 @@ GELU, SIGMOID = int(Activation.GELU), int(Activation.SIGMOID)
 
 
 def norm(x: Tensor, residual: Tensor | None, weights: Tensor, eps: float) -> Tensor:
-    out = torch.empty_like(x)
-    _norm(
-        out.numpy(),
-        x.numpy(),
-        NO_RESIDUAL if residual is None else residual.numpy(),
-        weights.numpy(),
-        eps,
-    )
-    return out
+    rows = as_array(x)
+    out, sums = np.empty(rows.shape, f32), NO_RESIDUAL if residual is None else as_array(residual)
+    _norm(out, rows, sums, as_array(weights), eps)
+    return as_tensor(out)
 
 
 def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
-    out = torch.empty(gates_and_values.shape[0], gates_and_values.shape[1] // 2)
-    _gate(out.numpy(), gates_and_values.numpy(), int(activation))
-    return out
+    rows = as_array(gates_and_values)
+    out = np.empty((len(rows), rows.shape[1] // 2), f32)
+    _gate(out, rows, int(activation))
+    return as_tensor(out)
 
 
 @inline
@@ -58,15 +54,15 @@ def sigmoid(x: np.float32) -> np.float32:
     return f32((f32(1) if x >= 0 else decay) / (f32(1) + decay))
 
 
-@serial
+@threaded
 def _norm(out: Array, x: Array, residual: Array, weights: Array, eps: float) -> None:
-    for row in range(len(x)):
+    for row in prange(len(x)):
         values = x[row]
         if len(residual):
             for i in range(x.shape[1]):
                 residual[row, i] += values[i]
             values = residual[row]
-        rms_norm(out[row], values, weights[row * len(weights) // len(x)], eps)
+        rms_norm(out[row], values, weights[np.int64(row) * len(weights) // len(x)], eps)
 
 
 @threaded
