@@ -26,7 +26,7 @@ def read_plan(folder: Path, surface: Surface, copies: Collection[str] | None = N
 def checked_digest(folder: Path) -> str:
     """The adapter's identity, given once every value has been found finite."""
     tensors = open_tensors(folder)
-    if broken := [key for key in tensors.header if not tensors.read(key).isfinite().all()]:
+    if broken := [key for key in tensors.header if not tensors.is_finite(key)]:
         raise RefusedError(*(f"{key} holds NaN or infinite values" for key in broken))
     return digest_of(adapter_files(folder))
 

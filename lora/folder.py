@@ -12,6 +12,7 @@ TEXT_FILES = (
     "merges.txt", "special_tokens_map.json", "tokenizer.json", "tokenizer.model",
     "tokenizer_config.json", "vocab.json",
 )  # fmt: skip
+KNOWN_FILES = CONFIG, WEIGHTS, PICKLED_WEIGHTS, *TEXT_FILES
 
 
 def adapter_files(folder: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -58,12 +59,20 @@ class Image:
         return row
 
 
-def pack(placement: Placement, values: Lowering, dtype: torch.dtype, pinned: bool = False) -> Image:
+def pack(
+    placement: Placement,
+    values: Lowering,
+    dtype: torch.dtype,
+    pinned: bool = False,
+    pause: Callable[[], None] = lambda: None,
+) -> Image:
+    """`pause` is called between small pieces of the work."""
     packer, alike = _Packer(placement, values, dtype, pinned), defaultdict(list)
     for index, site in enumerate(placement.layout.sites):
         for target in site.targets:
             if terms := placement.plan.terms.get(target.module.name):
                 packer.add_affine(1 << index, site, target, terms)
+                pause()
                 if pair := terms.low_rank:
                     sizes = pair.rank, site.projection.input.width, target.module.width
                     alike[sizes, site.cols, target.b.rows].append((1 << index, target, pair))
@@ -72,6 +81,7 @@ def pack(placement: Placement, values: Lowering, dtype: torch.dtype, pinned: boo
         count = max(1, STACKED_VALUES // (rank * (inputs + outputs)))
         for first in range(0, len(pairs), count):
             packer.add_pairs(pairs[first : first + count], cols, rows)
+            pause()
     for (name, part), table in placement.tables.items():
         packer.add_table(name, part, table)
     return packer.image
@@ -85,9 +95,7 @@ class _Packer:
         self.plan, self.layout = plan, layout = placement.plan, placement.layout
         strips = [(s.entry, s.start) for strips in self.placement.strips.values() for s in strips]
         self.image = Image(
-            pages=torch.zeros(
-                self.placement.pages, layout.page_size, dtype=dtype, pin_memory=pinned
-            ),
+            pages=_zeros(placement.pages, layout.page_size, dtype, pinned),
             row=np.zeros(layout.row_size, np.int32),
             addresses=np.array(strips, np.int64).reshape(-1, 2),
             vocabulary=plan.vocabulary,
@@ -154,6 +162,13 @@ class _Packer:
             for strip in self.placement.strips[target.module.name, part]:
                 values = matrix[strip.rows, strip.cols].ravel()
                 flat[strip.start : strip.start + len(values)] = values
+
+
+def _zeros(rows: int, cols: int, dtype: torch.dtype, pinned: bool) -> Tensor:
+    if pinned:
+        return torch.zeros(rows, cols, dtype=dtype, pin_memory=True)
+    # NumPy leaves the zeroing to the system, which does it as each part is first written.
+    return torch.from_numpy(np.zeros((rows, cols * dtype.itemsize), np.uint8)).view(dtype)
 
 
 def normalised(factor: Tensor) -> tuple[Tensor, float]:

@@ -25,7 +25,6 @@ class Strip:
     rows: slice
     cols: slice
     entry: int  # where the directory row holds its address
-    stride: int
     size: int
     start: int = 0  # in the adapter's pages, taken end to end
 
@@ -97,7 +96,7 @@ class Placement:
                 entry = first_entry + col // step * entries_per_piece + row // STRIP_ROWS
                 size = _round_up(min(STRIP_ROWS, height - row) * stride, ADDRESS_UNIT)
                 strips.append(
-                    Strip(slice(row, row + STRIP_ROWS), slice(col, col + step), entry, stride, size)
+                    Strip(slice(row, row + STRIP_ROWS), slice(col, col + step), entry, size)
                 )
         return strips
 

@@ -1,6 +1,7 @@
 """The adapters that lie in one rank's arena."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -32,10 +33,13 @@ class AdapterPool:
         self._needs = [Needs()] * slots
         self._vocabularies: dict[int, VocabularyTerms] = {}
 
-    def install(self, slot: int, image: Image, pages: list[int]) -> None:
+    def install(
+        self, slot: int, image: Image, pages: list[int], pause: Callable[[], None] = lambda: None
+    ) -> None:
         """Copy an adapter in. No step may be using the slot or the pages."""
         for page, values in zip(pages, image.pages, strict=True):
             self.arena[page].copy_(values, non_blocking=True)
+            pause()
         self.directory[slot].copy_(torch.from_numpy(image.row_at(pages)))
         self._needs[slot] = image.needs
         self._vocabularies.pop(slot, None)

@@ -14,11 +14,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lora.bind import TensorInfo
+from lora.bind.claims import FLOAT_TYPES
 from lora.plan import Factor
 from lora.refusal import RefusedError
 
-TYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
+TYPES = dict(zip(FLOAT_TYPES, (torch.float32, torch.float16, torch.bfloat16), strict=True))
+TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
+EXPONENTS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 
 Header = dict[str, TensorInfo]
 Read = Callable[[str], Tensor]
@@ -42,8 +44,16 @@ class Tensors:
             raise RefusedError(
                 f"{path.name} holds more than tensors; save it as safetensors"
             ) from error
-        except (SafetensorError, RuntimeError, EOFError, OSError) as error:
+        except (SafetensorError, RuntimeError, EOFError, OSError, ValueError, KeyError) as error:
             raise RefusedError(f"{path.name} is cut off or damaged: {error!s:.200}") from error
+
+    def is_finite(self, key: str) -> bool:
+        if self._raw is None or self.header[key].dtype not in TYPES:
+            return bool(self.read(key).isfinite().all())
+        bits, exponent = EXPONENTS[
+            self.header[key].dtype
+        ]  # several times quicker than torch's test
+        return bool((self._raw[key].view(bits) & exponent).max(initial=0) < exponent)
 
     def factor(self, factor: Factor) -> Tensor:
         return self.read(factor.key)[factor.rows, factor.cols].float()

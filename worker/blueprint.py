@@ -73,7 +73,8 @@ class Blueprint:
     @property
     def weight_bytes(self) -> int:
         spec, shard = self.spec, self.shard
-        tables = (2 - spec.tied) * len(spec.vocabulary.take(shard)) * spec.hidden.width
+        shared = spec.tied and self.config.on_gpu  # a CPU packs a copy for the head
+        tables = (2 - shared) * len(spec.vocabulary.take(shard)) * spec.hidden.width
         matrices = sum(
             len(projection.input.take(shard)) * module.local_width(shard)
             for projection in spec.surface.projections

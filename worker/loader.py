@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import lru_cache
@@ -23,6 +24,7 @@ from lora.tensors import Tensors
 from worker.backend import Backend
 from worker.config import EngineConfig
 from worker.messages import Adapter
+from worker.pacing import Pacer
 from worker.step import Load, Loaded
 
 THREADS = 4  # so that a slow read does not hold up a quick one
@@ -64,7 +66,7 @@ class Loader:
         config: EngineConfig,
         reports: Connection,
     ) -> None:
-        self.host_tier = HostTier(config.host_tier_bytes)
+        self.host_tier, self.pacer = HostTier(config.host_tier_bytes), Pacer()
         self._pool, self._backend, self._reports = pool, backend, reports
         self._weights, self._fetch = weights, config.fetch
         self._stream = torch.cuda.Stream(backend.device) if backend.on_gpu else None
@@ -92,11 +94,12 @@ class Loader:
             self._reports.send(Loaded(load.adapter.digest, error))
 
     def _install(self, load: Load) -> None:
-        image = self.host_tier.take(load.adapter.digest) or self._read(load.adapter)
-        self._pool.install(load.slot, image, load.pages)
+        pause = self.pacer.pauses()
+        image = self.host_tier.take(load.adapter.digest) or self._read(load.adapter, pause)
+        self._pool.install(load.slot, image, load.pages, pause)
         self.host_tier.put(load.adapter.digest, image)
 
-    def _read(self, adapter: Adapter) -> Image:
+    def _read(self, adapter: Adapter, pause: Callable[[], None]) -> Image:
         layout, backend = self._pool.layout, self._backend
         with ExitStack() as files:
             if adapter.parts:
@@ -107,7 +110,7 @@ class Loader:
             else:
                 placement, tensors = self._open(adapter, files)
             values = Lowering(tensors, self._weights, backend.device)
-            return pack(placement, values, backend.stored, pinned=backend.on_gpu)
+            return pack(placement, values, backend.stored, backend.on_gpu, pause)
 
     def _open(self, adapter: Adapter, files: ExitStack) -> tuple[Placement, Tensors]:
         folder = Path(files.enter_context(self._fetch(adapter.folder)))

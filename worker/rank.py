@@ -90,11 +90,9 @@ def _settle() -> None:
 
 
 def use_threads(count: int) -> None:
-    """Give a CPU rank's cores to its kernels. A second pool, torch's, would only fight them."""
-    import numba  # a GPU rank never needs it
+    from lora.kernels import jit  # a GPU rank never needs Numba
 
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
-    torch.set_num_threads(1)
+    jit.use_threads(count)
 
 
 def use_gpu(index: int) -> None:

@@ -1,6 +1,7 @@
 """One rank's side of a step: apply the plan, run the model, choose tokens."""
 
 import logging
+from contextlib import nullcontext
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -73,10 +74,13 @@ class Runner:
         self.tables.apply(step)  # before the loads, which may be given pages that it copies
         for load in step.loads:
             self.loader.start(load)
-        readback = Readback()
         if not step.chunks:
-            return readback
-        rows = self.tables.rows(step.chunks)
+            return Readback()
+        with nullcontext() if self.backend.on_gpu else self.loader.pacer.step():
+            return self._compute(step)
+
+    def _compute(self, step: Step) -> Readback:
+        readback, rows = Readback(), self.tables.rows(step.chunks)
         hidden = self._forward(rows)
         for chunk, first in zip(step.chunks, rows.firsts.tolist(), strict=True):
             if chunk.scored:

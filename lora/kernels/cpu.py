@@ -19,6 +19,7 @@ from lora.directory import (
 )
 from lora.kernels import Outputs, SiteTables, Tiles
 from lora.kernels.jit import (
+    ABSENT,
     THREADS,
     Array,
     as_array,
@@ -31,8 +32,6 @@ from lora.kernels.jit import (
 )
 from lora.kernels.microkernel import add_dots, multiply
 from lora.kernels.simd import LANES, Matrix, View, corner, emits, from_bits, view
-
-ABSENT = np.empty((0, 0), np.float32)
 
 
 def add_low_rank(y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
@@ -91,7 +90,7 @@ def _low_rank_tasks(
     counter: Array, y: Array, low: Array, x: Array, tiles: Array, arena: Array, directory: Array,
     targets: Array, strip_width: int, in_start: int, in_width: int,
 ) -> None:  # fmt: skip
-    """Shrink `x` into `low`, and expand that into `y`. Either of the two may be absent."""
+    """Shrink `x` into `low`; scale that in place, and expand it into `y`. Either may be absent."""
     _, modules, max_rank = low.shape
     while True:
         task = next_task(counter)

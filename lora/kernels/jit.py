@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Array = NDArray[Any]
+ABSENT = np.empty((0, 0), np.float32)  # in place of a matrix, so that a kernel has one signature
 
 # OpenMP's workers wake fastest, and a step makes hundreds of short parallel calls.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
@@ -24,7 +27,7 @@ numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 def _cache_folder() -> str:
     """Numba would miss a change in a file that a kernel inlines, so all of them name the folder."""
     root = Path(__file__).parents[2]
-    patterns = "lora/directory.py", "lora/kernels/*.py", "worker/kernels/**/*.py"
+    patterns = "lora/config.py", "lora/directory.py", "lora/kernels/*.py", "worker/kernels/**/*.py"
     sources = sorted(
         path
         for p in patterns
@@ -33,7 +36,11 @@ def _cache_folder() -> str:
     )
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return str(Path(numba.config.CACHE_DIR or Path(caches, "polyrank"), digest[:16]))
+    folder = Path(numba.config.CACHE_DIR or Path(caches, "polyrank"), digest[:16])
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    # Numba's own second choice would be a folder that outlives a change.
+    return str(folder) if os.access(folder, os.W_OK) else tempfile.mkdtemp(prefix="polyrank-")
 
 
 numba.config.CACHE_DIR = _cache_folder()
@@ -64,6 +71,12 @@ def as_tensor(array: Array) -> Tensor:
     tensor = torch.from_numpy(array)
     vars(tensor)["array"] = array
     return tensor
+
+
+def use_threads(count: int) -> None:
+    """Give a rank's cores to its kernels. A second pool, torch's, would only fight them."""
+    numba.set_num_threads(min(count, THREADS))
+    torch.set_num_threads(1)
 
 
 @serial

@@ -122,6 +122,8 @@ def emits(emit: Callable[..., None]) -> Callable[..., None]:
 @intrinsic
 def view(_: Any, array: Any, start: Any, stride: Any) -> Any:
     """The rows that begin at a flat offset in a contiguous array."""
+    if array.layout != "C":
+        raise TypeError("a view needs a contiguous array")
     result = types.Tuple([types.CPointer(array.dtype), types.int64])
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:

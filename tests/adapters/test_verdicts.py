@@ -133,6 +133,8 @@ def test_an_adapter_for_another_model_is_refused(copy, tmp_path, geometry, cause
         ({f"{Q}.lora_A.weight": torch.ones(120)}, r"shape \[120\]"),
         ({f"{Q}.lora_A.weight": torch.ones(3, 40, dtype=torch.int8)}, "is I8"),
         ({f"{Q}.lora_A.weight": torch.full((3, 40), torch.nan)}, "q_proj.lora_A.weight holds NaN"),
+        ({f"{Q}.lora_A.weight": torch.full((3, 40), -torch.inf).half()}, "or infinite"),
+        ({f"{Q}.lora_A.weight": torch.full((3, 40), torch.inf).bfloat16()}, "or infinite"),
         ({f"{Q}.lora_A.weight": torch.full((3, 40), torch.inf).half()}, "infinite"),
         ({f"{Q}.lora_A.default.weight": torch.ones(3, 40)}, "the same tensor"),
         ({f"{Q}.lora_magnitude_vector": torch.ones(64)}, "lora_magnitude_vector"),

@@ -311,6 +311,15 @@ def test_an_adapter_that_overflows_fails_its_own_request_alone(zoo, tmp_path):
     driver.verify(other, driver.ask(None, random_prompt(21)))
 
 
+@pytest.mark.parametrize(("dtype", "gain"), [("float16", 1e4), ("float32", 1e25)])
+def test_keys_that_overflow_alone_fail_the_request_too(zoo, tmp_path, dtype, gain):
+    save_adapter(tmp_path / "k", zoo.model("llama"), 0, r=2, target_modules=["k_proj"])
+    adapter = scaled(tmp_path / "k", tmp_path / "a", lora_A=gain, lora_B=gain)
+    driver = Local(zoo.model("llama"), dtype=dtype)
+    (broken,) = driver.finish(driver.ask(adapter, random_prompt(20)))
+    assert "overflowed" in broken.updates[-1].error
+
+
 def test_a_request_that_can_never_fit_ends_at_once(zoo):
     driver = Local(zoo.model("llama"), max_model_len=32)
     (answer,) = driver.finish(driver.ask(None, random_prompt(30), 3))

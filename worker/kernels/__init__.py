@@ -93,7 +93,10 @@ class Kernels(Protocol):
     def rotate_and_store(
         self, qkv: Tensor, rotation: Rotation, batch: Sequences, layer: int
     ) -> Tensor:
-        """Cache each row's keys and values. Return its queries as `[rows, heads, head width]`."""
+        """Cache each row's keys and values. Return its queries as `[rows, heads, head width]`.
+
+        `qkv` may be overwritten.
+        """
 
     def attend(self, q: Tensor, batch: Sequences, layer: int, window: int, scale: float) -> Tensor:
         """Causal attention over the last `window` cached positions, as `[rows, heads * width]`."""

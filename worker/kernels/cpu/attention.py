@@ -12,7 +12,9 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
+from lora.kernels.halves import INFINITY
 from lora.kernels.jit import (
+    ABSENT,
     THREADS,
     Array,
     as_array,
@@ -24,19 +26,18 @@ from lora.kernels.jit import (
     threaded,
 )
 from lora.kernels.microkernel import multiply
-from lora.kernels.simd import store_one, view
+from lora.kernels.simd import from_bits, store_one, view
 from worker.kernels import KEYS, VALUES, Rotation, Sequences
 from worker.kernels.cpu.rowwise import exp, rms_norm
 
 RUN_ROWS = 8
-NO_NORMS = np.empty((0, 0), np.float32)
 
 
 def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: Sequences, layer: int) -> Tensor:
     kv_heads, _, width = as_array(batch.cache).shape[3:]
     heads = as_array(qkv).reshape(len(as_array(qkv)), -1, width)
     q = np.empty((len(heads), heads.shape[1] - 2 * kv_heads, width), np.float32)
-    norms = NO_NORMS if rotation.norms is None else as_array(rotation.norms)
+    norms = ABSENT if rotation.norms is None else as_array(rotation.norms)
     cos_sin = as_array(rotation.cos_sin)
     _rotate_and_store(q, heads, cos_sin, norms, rotation.eps, layer, *_tables(batch))
     return as_tensor(q)
@@ -98,14 +99,23 @@ def _rotate_and_store(
 
 
 @inline
+def _ordered(bits: np.int32) -> np.int32:
+    """From a float's bits to an integer that sorts as the float does, and back."""
+    return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
+
+
+@inline
 def _weigh(scores: Array, scale: np.float32) -> np.float32:
     """Softmax, but for the division by the sum, which is returned."""
-    peak, mass = scores[0], np.float32(0)
-    for i in range(len(scores)):
-        peak = max(peak, scores[i])
+    bits, top, largest = scores.view(np.int32), np.int32(-(2**31)), np.int32(0)
+    for i in range(len(scores)):  # as integers, since the maximum of floats is not vectorised
+        top, largest = max(top, _ordered(bits[i])), max(largest, np.int32(bits[i] & 0x7FFFFFFF))
+    peak, mass = from_bits(_ordered(top)), np.float32(0)
     for i in range(len(scores)):
         scores[i] = exp((scores[i] - peak) * scale)
         mass += scores[i]
+    # Fast maths would turn an overflowed key into some finite weight. All bits set make a NaN.
+    bits[0] |= -np.int32(largest >= INFINITY)
     return mass
 
 
@@ -132,6 +142,8 @@ def _attend_tasks(
     """A task is one KV head for a run of a sequence's rows, which share each key and value read."""
     rows, heads, width = q.shape
     kv_heads, page_tokens = cache.shape[3], cache.shape[4]
+    if counter[0] >= rows * kv_heads:  # before the scratch is made
+        return
     group = heads // kv_heads
     queries = np.empty((RUN_ROWS * group, width), np.float32)
     mixed = np.empty_like(queries)

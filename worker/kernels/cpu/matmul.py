@@ -36,7 +36,7 @@ class PackedWeight:
 def pack(weight: Tensor) -> PackedWeight:
     outputs, inputs = weight.shape[-2:]
     padded = pad(weight.view(-1, outputs, inputs), (0, 0, 0, -outputs % TILE_COLS))
-    return PackedWeight(as_array(padded.unflatten(1, (-1, TILE_COLS)).mT).copy(), outputs)
+    return PackedWeight(as_array(padded.unflatten(1, (-1, TILE_COLS)).mT.contiguous()), outputs)
 
 
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:

@@ -4,18 +4,17 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from lora.kernels.jit import Array, as_array, as_tensor, inline, threaded
+from lora.kernels.jit import ABSENT, Array, as_array, as_tensor, inline, threaded
 from lora.kernels.simd import from_bits
 from worker.kernels import Activation
 
 f32 = np.float32
-NO_RESIDUAL = np.empty((0, 0), f32)
 GELU, SIGMOID = int(Activation.GELU), int(Activation.SIGMOID)
 
 
 def norm(x: Tensor, residual: Tensor | None, weights: Tensor, eps: float) -> Tensor:
     rows = as_array(x)
-    out, sums = np.empty(rows.shape, f32), NO_RESIDUAL if residual is None else as_array(residual)
+    out, sums = np.empty(rows.shape, f32), ABSENT if residual is None else as_array(residual)
     _norm(out, rows, sums, as_array(weights), eps)
     return as_tensor(out)
 
