@@ -32,6 +32,7 @@ LLAMA_8B = {
     "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
     "max_position_embeddings": 8192, "rope_theta": 500000.0, "dtype": "bfloat16",
 }  # fmt: skip
+DECODE_TARGETS = {4: 0.93, 32: 0.8}  # by the number of distinct adapters
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,20 @@ class Row(NamedTuple):
     prefill_rate: float  # tokens a second
 
 
+class Figure(NamedTuple):
+    title: str
+    found: float
+    target: float
+
+    def __str__(self) -> str:
+        verdict = "meets" if self.found >= self.target else "misses"
+        return f"{self.title:<40}{self.found:7.2f}  {verdict} {self.target:g}"
+
+
 def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterator[Row]:
     blueprint = Blueprint(config, spec=spec)
     engine, draw = Engine(blueprint, RandomWeights(config.device)), random.Random(0)
-    weights = _weights_in_layers(spec) + spec.vocabulary.width * spec.hidden.width
+    weights = spec.layer_weights + spec.vocabulary.width * spec.hidden.width
     weight_bytes = weights * blueprint.dtype.itemsize
     kv_pages = workload.batch * (workload.context + workload.steps // 2) // PAGE_TOKENS
 
@@ -117,31 +128,35 @@ def _matrix_rate(side: int = 8192) -> float:
     return 2 * side**3 / _seconds(lambda: square @ square)
 
 
-def _weights_in_layers(spec: ModelSpec) -> int:
-    return sum(p.input.width * m.width for p in spec.surface.projections for m in p.modules)
+def figures(rows: list[Row], spec: ModelSpec, bandwidth: float, matrix_rate: float) -> list[Figure]:
+    base, *adapted = rows
+    floor, products = base.decode_bytes / bandwidth, 2 * spec.layer_weights * base.prefill_rate
+    found = [
+        Figure("Base decode, of the floor's speed", floor / base.decode_seconds, 0.75),
+        Figure("Base prefill, of the matrix rate", products / matrix_rate, 0.55),
+    ]
+    for count, decode_seconds, _, prefill_rate in adapted:
+        ending, decode = f"with {count} adapters, of base", base.decode_seconds / decode_seconds
+        found.append(Figure(f"Decode {ending}", decode, DECODE_TARGETS[count]))
+        found.append(Figure(f"Prefill {ending}", prefill_rate / base.prefill_rate, 0.85))
+    return found
 
 
-def main() -> None:
+def run_on_card() -> list[Row]:
     if not torch.cuda.is_available():
         sys.exit("Workload G needs a CUDA device")
     bandwidth, matrix_rate, card = _bandwidth(), _matrix_rate(), torch.cuda.get_device_name()
-    print(f"{card}, copying {bandwidth / 1e12:.2f} TB/s, {matrix_rate / 1e12:.0f} TFLOP/s")
     spec = spec_of(AutoConfig.for_model("llama", **LLAMA_8B))
     config = EngineConfig("random", device="cuda", max_num_seqs=32, max_model_len=1024)
     rows = list(measure(config, spec, Workload()))
-    print("adapters  decode ms  floor ms  of base   prefill tokens/s  of base")
+    print(f"{card}, copying {bandwidth / 1e12:.2f} TB/s, {matrix_rate / 1e12:.0f} TFLOP/s")
+    print("adapters  decode ms  floor ms  prefill tokens/s")
     for adapters, decode, least_bytes, prefill in rows:
-        decode_ratio, prefill_ratio = (
-            rows[0].decode_seconds / decode,
-            prefill / rows[0].prefill_rate,
-        )
-        print(
-            f"{adapters:8}  {decode * 1e3:9.2f}  {least_bytes / bandwidth * 1e3:8.2f}"
-            f"  {decode_ratio:7.2f}   {prefill:16.0f}  {prefill_ratio:7.2f}"
-        )
-    share = 2 * _weights_in_layers(spec) * rows[0].prefill_rate / matrix_rate
-    print(f"The base model's prefill reaches {share:.0%} of the card's matrix rate")
+        floor = least_bytes / bandwidth
+        print(f"{adapters:8}  {decode * 1e3:9.2f}  {floor * 1e3:8.2f}  {prefill:16.0f}")
+    print(*figures(rows, spec, bandwidth, matrix_rate), sep="\n", flush=True)
+    return rows
 
 
 if __name__ == "__main__":
-    main()
+    run_on_card()

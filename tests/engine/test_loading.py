@@ -7,12 +7,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from deploy.bench.gpu import peft_decode_seconds
 from lora.group import Group
 from lora.layout import Shard
 from tests.harness import Local, engine_config
 from tests.tiny import random_prompt, reference_model
 from worker.backend import Backend
-from worker.benchmark import Workload, measure
+from worker.benchmark import LLAMA_8B, Row, Workload, figures, measure
 from worker.blueprint import Blueprint
 from worker.checkpoint import INDEX, Checkpoint
 from worker.families import spec_of
@@ -109,3 +110,17 @@ def test_workload_g_runs_at_a_tiny_size(zoo):
     base, adapted = measure(engine_config("random", pipelined=True), spec, workload)
     assert (base.adapters, adapted.adapters) == (0, 4)
     assert adapted.decode_bytes > base.decode_bytes
+
+
+def test_workload_g_is_held_against_its_targets():
+    spec = spec_of(AutoConfig.for_model("llama", **LLAMA_8B))
+    rows = [Row(0, 0.008, 18e9, 30_000), Row(32, 0.0125, 20e9, 27_000)]
+    found = figures(rows, spec, bandwidth=3e12, matrix_rate=700e12)
+    # Llama-3.1-8B has 6.98e9 weights in its layers.
+    assert [own.found for own in found] == pytest.approx([0.75, 0.598, 0.64, 0.9], abs=1e-3)
+    assert str(found[2]).endswith("0.64  misses 0.8")
+
+
+def test_peft_runs_workload_g_at_a_tiny_size(zoo):
+    config, workload = AutoConfig.from_pretrained(zoo.model("llama")), Workload(batch=4, context=8)
+    assert peft_decode_seconds(config, workload, adapters=3, device="cpu") > 0

@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
@@ -51,9 +52,23 @@ EVERY_OPTION = Sampling(
 )  # fmt: skip
 
 
+class TorchLaunches(TorchDispatchMode):
+    """Records torch's own operations beside Triton's. Views and empty tensors launch nothing."""
+
+    def __init__(self, names):
+        super().__init__()
+        self.names = names
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        name = operation.overloadpacket.__name__
+        if not operation.is_view and "empty" not in name:
+            self.names.append(name)
+        return operation(*arguments, **options or {})
+
+
 def rehearse(family, dtype):
-    """The launches of some steps, by the step's name."""
-    launches, steps = [], {}
+    """Triton's launches in some steps, and torch's within their graphs, by the step's name."""
+    launches, steps, by_torch = [], {}, {}
 
     def record(kernel, *arguments, grid, warmup, **options):
         launches.append((kernel, grid, arguments, options))
@@ -88,6 +103,12 @@ def rehearse(family, dtype):
         )
         side = Side(backend.upload(range(4096)), rows)
         pool._vocabularies[32] = VocabularyTerms(300_000, side, side)
+
+        def forward(*arguments):
+            with TorchLaunches(by_torch.setdefault(name, [])):
+                return runner.model(*arguments)
+
+        runner.graphs._forward = forward
         for name, slots, rows in [
             ("prefill", range(16), 512),
             ("decode base", [-1] * 32, 1),
@@ -102,7 +123,7 @@ def rehearse(family, dtype):
             launches.clear()
             runner.launch(Step(seatings=seatings, page_edits=[(0, 0, 9)], chunks=chunks))
             steps[name] = list(launches)
-    return steps
+    return steps, by_torch
 
 
 def compile_launch(kernel, arguments, options, target):
@@ -128,7 +149,7 @@ def spilled_bytes(cubin):
 
 
 def main(family, dtype, *architectures):
-    steps, kernels = rehearse(family, dtype), {}
+    (steps, by_torch), kernels = rehearse(family, dtype), {}
     for architecture in architectures:
         target = GPUTarget("cuda", int(architecture), 32)
         for kernel, _, arguments, options in (launch for step in steps.values() for launch in step):
@@ -147,7 +168,7 @@ def main(family, dtype, *architectures):
     grids = {
         name: [(kernel.__name__, grid) for kernel, grid, *_ in step] for name, step in steps.items()
     }
-    print(json.dumps({"grids": grids, "kernels": list(kernels.values())}))
+    print(json.dumps({"grids": grids, "by_torch": by_torch, "kernels": list(kernels.values())}))
 
 
 if __name__ == "__main__":

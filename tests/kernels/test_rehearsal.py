@@ -75,3 +75,10 @@ def test_decode_launches_depend_on_the_bucket_alone(arguments):
         "_shrink": sites,
         "_expand": sites,
     }  # plain LoRA pays for no other term
+
+
+@pytest.mark.parametrize(("step", "each_layer"), [("decode base", 10), ("decode 32 adapters", 18)])
+def test_launches_in_the_graph_of_workload_g(step, each_layer):
+    seen = rehearsal(*BFLOAT16[0])
+    assert Counter(seen["by_torch"][step]) == {"mm": 4 * LAYERS, "zeros_like": 1}
+    assert len(seen["grids"][step] + seen["by_torch"][step]) == each_layer * LAYERS + 2
