@@ -1,7 +1,9 @@
 """The Serve application: ingresses, replicas and a controller."""
 
+import asyncio
 import logging
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -84,7 +86,14 @@ def start(config: ServiceConfig, host: str, port: int) -> None:
     """Return once requests are served, or raise `ValueError` with the cause."""
     _start_serve(config, (host, port))
     ingresses = _run(application(config), NAME, "/")
-    ingresses.broadcast("linked", config.replicas.least, SILENCE_S).results()
+
+    async def linked() -> None:
+        await ingresses.broadcast("linked", config.replicas.least, SILENCE_S).results_async()
+
+    # In Serve's throughput mode a handle needs its caller's loop, and complains if that ends.
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    asyncio.run_coroutine_threadsafe(linked(), loop).result()
 
 
 @contextmanager

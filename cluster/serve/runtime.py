@@ -13,6 +13,14 @@ from typing import Any
 logger = logging.getLogger("polyrank")
 
 OBJECT_STORE_BYTES = 256 << 20  # only requests pass through it
+# Whenever Ray takes a core, all threads of a CPU rank wait. So it does few chores.
+QUIET = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+}
 
 
 def private_environment(folder: Path) -> dict[str, str]:
@@ -26,7 +34,7 @@ def private_environment(folder: Path) -> dict[str, str]:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     for name in (".aws", ".azure", ".config"):  # for a state dir in a bucket
         (home / name).symlink_to(real_home / name)
-    users_own = {
+    users_own = QUIET | {
         "XDG_CACHE_HOME": str(real_home / ".cache"),  # models, the hub token and compiled kernels
         "TRITON_HOME": str(real_home),
         "PYTHONUSERBASE": site.getuserbase(),

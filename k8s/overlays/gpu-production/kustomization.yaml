@@ -12,3 +12,5 @@ patches:
   - path: service.yaml
   - path: pods.yaml
     target: {kind: RayService}
+  - path: haproxy.yaml
+    target: {kind: RayService}
