@@ -91,11 +91,19 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
+def root_of(url: str) -> str:
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+
+
+def authorization(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key.strip()}"} if key else {}
+
+
 def _call(method: str, server: Server, route: str, name: str | None = None, **options: Any) -> Json:
     """Raises `ValueError` with the server's own message."""
     url, key = server
-    options["headers"] = {"Authorization": f"Bearer {key.strip()}"} if key else {}
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    options["headers"] = authorization(key)
+    base = root_of(url)
     path = route if name is None else f"{route}/{quote(name, safe='')}"
     target = URL(f"{URL(base)}/v1/{path}", encoded=True)  # so that a name such as ".." stays one
 

@@ -13,6 +13,7 @@ from deploy.bench.comparison import compare
 from deploy.bench.endpoint import Endpoint
 from deploy.bench.traffic import Traffic
 from deploy.bench.workload import MODEL
+from deploy.remote import root_of
 
 
 def bench_peers(
@@ -47,8 +48,8 @@ def bench_url(
 ) -> int:
     """Exits with 1 if a request failed."""
     _check_ahead(output, plot)
-    root = url.rstrip("/").removesuffix("/v1")
-    endpoint, traffic = Endpoint(root, key or os.environ.get("POLYRANK_API_KEY")), Traffic(**shape)
+    endpoint = Endpoint(root_of(url), key or os.environ.get("POLYRANK_API_KEY"))
+    traffic = Traffic(**shape)
     calls = traffic.calls(models or _listed(endpoint), random.Random(seed))
     run = endpoint.run(calls, traffic.clients, stream=True)
     report.print_run(run)

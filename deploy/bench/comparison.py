@@ -3,10 +3,11 @@
 import logging
 import random
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,7 @@ System = Callable[[list[Call], int], Run]  # from calls and a number of clients
 
 OURS, BARE, LLAMA, PEFT = "Polyrank", "Polyrank, no Ray or HTTP", "llama-server", "PEFT"
 CEILING = "Ceiling"
+SETTLE_S = 3  # for the chores that fell due while our server was paused
 WORKLOADS = {
     "32 adapters": Traffic(),
     "Base only": Traffic(),
@@ -84,14 +86,16 @@ def compare(model: str, rounds: int, stream: bool, peft: bool, llama: str | None
         for run in systems.values():  # every adapter is loaded before any clock starts
             run([Call(name, [0], 1) for name in ADAPTERS], len(ADAPTERS)).checked()
         for number in range(1, rounds + 1):
-            machines += [] if config.on_gpu else [Machine.measure()]
+            with server.paused():
+                machines += [] if config.on_gpu else [Machine.measure()]
             for key, (system, workload) in CASES.items():
                 if system in systems:
                     traffic = replace(
                         WORKLOADS[workload], vocabulary=blueprint.spec.vocabulary.width
                     )
                     calls = traffic.calls([model] if workload == BASE else ADAPTERS, draw)
-                    runs[key].append(systems[system](calls, traffic.clients).checked())
+                    with nullcontext() if system == OURS else server.paused():
+                        runs[key].append(systems[system](calls, traffic.clients).checked())
                     rate = runs[key][-1].tokens_per_second
                     logger.info("Round %d, %s, %s: %.1f tokens/s", number, system, workload, rate)
     about = {"version": 1, "model": model, "stream": stream, "peak_resident_bytes": max(memory)}
@@ -130,6 +134,7 @@ def _watched(
     server: Server, stream: bool, memory: list[int], calls: list[Call], clients: int
 ) -> Run:
     """A run, with the server's memory sampled every few seconds meanwhile."""
+    time.sleep(SETTLE_S)
     with ThreadPoolExecutor(1) as thread:
         run = thread.submit(server.endpoint.run, calls, clients, stream)
         while not run.done():

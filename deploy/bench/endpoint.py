@@ -12,6 +12,7 @@ import aiohttp
 
 from deploy.bench.load import Run, Timing, drive
 from deploy.bench.traffic import Call
+from deploy.remote import authorization
 
 Json = dict[str, Any]
 
@@ -51,7 +52,7 @@ class Endpoint:
     def _session(self, silence_s: float) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
-            headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
+            headers=authorization(self.key),
             timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=silence_s),
         )
 

@@ -6,9 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -24,11 +24,23 @@ class Server(NamedTuple):
 
     def resident_bytes(self) -> int:
         """Of all its processes. Pages that several share count several times, so it errs high."""
-        root, total = psutil.Process(self.pid), 0
+        return sum(self._each(lambda process: process.memory_info().rss))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """An idle Ray takes enough of two cores to slow down whatever else is measured."""
+        try:
+            self._each(psutil.Process.suspend)
+            yield
+        finally:
+            self._each(psutil.Process.resume)
+
+    def _each(self, action: Callable[[psutil.Process], Any]) -> list[Any]:
+        root, results = psutil.Process(self.pid), []
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
-        return total
+                results.append(action(process))
+        return results
 
 
 @contextmanager
