@@ -86,10 +86,10 @@ class Catalogue:
             self._names = listing, self._visible(listing)
         return self._names[1]
 
-    async def resolve(self, model: str) -> Entry:
+    async def resolve(self, model: str | None) -> Entry:
         """The version that a request keeps to its end."""
         base_name = self._config.model_name
-        if model in (base_name, f"{base_name}:{base_name}"):
+        if model is None or model in (base_name, f"{base_name}:{base_name}"):
             return self._base
         return await self._entry(await self._record(model))
 
@@ -144,7 +144,7 @@ class Catalogue:
             with self._store.staged(locate()) as copy:
                 verdict = self._inspector.judge(copy, capacity)
                 if pins:
-                    _check_pins(verdict.fit.pages, other_pins, capacity)
+                    _check_pins(verdict.digest, verdict.fit.pages, other_pins, capacity)
                 folders = {record.digest: record.folder for record in names.records.values()}
                 if old := names.records.get(name):  # loading it again mends damaged files
                     del folders[old.digest]
@@ -177,7 +177,7 @@ class Catalogue:
         record = (await self.names()).record(name)
         if pinned:
             pages = (await self._facts(record.digest, record.folder)).adapter.pages
-            _check_pins(pages, await self.pinned_adapters(but_for=name), capacity)
+            _check_pins(record.digest, pages, await self.pinned_adapters(but_for=name), capacity)
         await self._mirror.commit(lambda _: Change(pins={name: pinned}))
 
     async def _record(self, model: str) -> Record:
@@ -220,8 +220,8 @@ class Catalogue:
         return await _in(self._readers, read)
 
 
-def _check_pins(pages: int, others: list[Adapter], capacity: Capacity) -> None:
-    pages += sum(adapter.pages for adapter in set(others))
+def _check_pins(digest: str, pages: int, others: list[Adapter], capacity: Capacity) -> None:
+    pages += sum(adapter.pages for adapter in set(others) if adapter.digest != digest)
     if pages > (limit := int(capacity.adapter_pages * PINNED_SHARE)):
         raise RefusedError(
             f"pinned adapters would take {pages * capacity.page_bytes:,} bytes on each rank, and "

@@ -58,5 +58,6 @@ class ServiceConfig:
     state_grace: float
     launch: str  # the key of its start-up adapters in the catalogue
     working_dir: Path  # where adapters' relative paths start
+    home: Path  # the user's, since a private Ray has another
     access: Access
     log_requests: bool

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers.utils.hub import cached_file
 
-from lora.folder import CONFIG, PICKLED_WEIGHTS, TEXT_FILES, WEIGHTS
+from lora.folder import CONFIG, KNOWN_FILES, PICKLED_WEIGHTS, TEXT_FILES, WEIGHTS
 
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+")
 
@@ -24,17 +24,18 @@ def locate_within(source: str, root: Path | None) -> Path:
         raise OutOfBoundsError("upload the adapter, or start the server with --adapter-root")
     folder = Path(os.path.realpath(root / source))
     # A folder inside may still hold links to files outside.
-    paths = [folder, *(folder / name for name in (CONFIG, WEIGHTS, PICKLED_WEIGHTS, *TEXT_FILES))]
+    paths = [folder, *(folder / name for name in KNOWN_FILES)]
     if not all(Path(os.path.realpath(path)).is_relative_to(root.resolve()) for path in paths):
         raise OutOfBoundsError(f"{source!r:.300} leads outside --adapter-root")
     return folder
 
 
-def locate_adapter(source: str, working_dir: Path) -> Path:
+def locate_adapter(source: str, working_dir: Path, home: Path | None = None) -> Path:
     """A local folder. `owner/name` is a hub id, unless there is a folder `owner`."""
     hub_id = HUB_ID.fullmatch(source)
     if not hub_id or (working_dir / hub_id["owner"]).exists():
-        return working_dir / (Path.home() / source[2:] if source.startswith("~/") else source)
+        is_at_home = source.startswith("~/")
+        return (home or Path.home()) / source[2:] if is_at_home else working_dir / source
     return _fetch(source)
 
 

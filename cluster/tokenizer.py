@@ -38,6 +38,10 @@ class Defaults(BaseModel):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
 
 
+def check_template(template: str) -> None:
+    Environment(extensions=["jinja2.ext.loopcontrols"]).parse(GENERATION_TAG.sub("", template))
+
+
 class Tokenizer:
     def __init__(self, model: str, chat_template: str | None = None) -> None:
         self._model = model
@@ -72,9 +76,7 @@ class Tokenizer:
             # A copy of the model's template is not its own, so --chat-template still wins.
             if template and template != self._own_template:
                 own._template, own._tool_template = template, None
-                Environment(extensions=["jinja2.ext.loopcontrols"]).parse(
-                    GENERATION_TAG.sub("", template)
-                )
+                check_template(template)
             eos = _read_config(str(folder), "tokenizer_config.json").get("eos_token")
             own._adopt(
                 {"eos_token_id": known.get(eos["content"] if isinstance(eos, dict) else eos)}

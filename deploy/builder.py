@@ -1,7 +1,6 @@
 """The application for `serve run`, `serve deploy` and a RayService."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from cluster.serve.application import application
@@ -18,7 +17,6 @@ def build(arguments: Mapping[str, Any]) -> Any:
         raise ValueError(
             f"YAML reads replicas: {count // 60}:{count % 60} as {count}; put either in quotes"
         )
-    config = Preflight(settings, settings.device_among(available_gpus)).store()
-    # Serve decides where to listen here, and by default that is every interface.
-    on_loopback = config.access.on_loopback and "host" in settings.model_fields_set
-    return application(replace(config, access=replace(config.access, on_loopback=on_loopback)))
+    if "host" not in settings.model_fields_set:
+        settings.host = "0.0.0.0"  # Serve decides where to listen here, and that is its default
+    return application(Preflight(settings, settings.device_among(available_gpus)).store())

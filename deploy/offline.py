@@ -20,6 +20,7 @@ from cluster.api.schema import ChatBody, CompletionBody, validated
 from cluster.catalogue import Catalogue
 from cluster.local import LocalEngines, local_group
 from cluster.sources import locate_adapter
+from cluster.state.sweeper import Sweeper
 from deploy.preflight import Preflight
 from deploy.settings import Settings
 from worker.checkpoint import fetch_weights
@@ -45,6 +46,7 @@ class Offline:
             engines = LocalEngines(*held.enter_context(local_group(engine)))
             self._portal = held.enter_context(start_blocking_portal("asyncio"))
             self._portal.call(engines.start)
+            held.callback(self._portal.start_task_soon(Sweeper.of(config).run, set).cancel)
             self._responder = Responder(config, engines, Catalogue(config))
             self.close = held.pop_all().close
 

@@ -5,6 +5,8 @@ import os
 from dataclasses import fields
 from pathlib import Path
 
+from jinja2 import TemplateSyntaxError
+
 from cluster.api.access import is_loopback
 from cluster.config import Access, Parsers, ServiceConfig, key_digest
 from cluster.inspection import Inspector, check_name
@@ -12,7 +14,7 @@ from cluster.launch import Source, record_launch, refusal
 from cluster.sources import locate_adapter
 from cluster.state.header import claim
 from cluster.state.storage import is_remote, local_copy, open_storage
-from cluster.tokenizer import Tokenizer
+from cluster.tokenizer import Tokenizer, check_template
 from deploy.settings import Settings
 from lora.folder import CONFIG
 from lora.refusal import RefusedError
@@ -42,6 +44,11 @@ class Preflight:
         self._model_name = settings.served_model_name or settings.model
         template = settings.chat_template
         self._template = template.expanduser().read_text("utf-8-sig") if template else None
+        if self._template:
+            try:
+                check_template(self._template)
+            except TemplateSyntaxError as error:
+                raise ValueError(f"{template}, line {error.lineno}: {error}") from error
         self._access = _access(settings)
         named = _named_adapters(settings)
         logger.info("Checking %s and %d adapters", settings.model, len(named))
@@ -74,6 +81,7 @@ class Preflight:
                 storage, self._sources, self._inspector, self._capacity, settings.state_grace
             ),
             working_dir=self._working_dir,
+            home=Path.home(),
             access=self._access,
             log_requests=settings.log_requests,
         )

@@ -27,7 +27,7 @@ def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue
     def locator(source: str, request: Request) -> Callable[[], Path]:
         root = config.access.adapter_root
         if root is None and is_local(request, config.access):
-            return partial(locate_adapter, source, config.working_dir)
+            return partial(locate_adapter, source, config.working_dir, config.home)
         return partial(locate_within, source, root)
 
     async def load(

@@ -11,12 +11,11 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from cluster.api.errors import ApiError
 from cluster.api.reply import THINK, THOUGHT, Dialect
-from cluster.api.schema import ChatBody, Function, GenerationBody, Structure
+from cluster.api.schema import MAX_GRAMMAR, ChatBody, Function, GenerationBody, Structure
 from cluster.api.tools import CallFormat
 from cluster.tokenizer import Tokenizer
 from cluster.trial import problem_with
 
-MAX_GRAMMAR = 256 << 10  # characters
 # Given free white space, a model can write it until its tokens run out.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 

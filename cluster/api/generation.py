@@ -40,7 +40,7 @@ def generation_routes(config: ServiceConfig, engines: Engines, catalogue: Catalo
 
     @router.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> JSONResponse:
-        entry = await catalogue.resolve(config.model_name if body.model is None else body.model)
+        entry = await catalogue.resolve(body.model)
         room, tokenizer = (await engines.capacity()).room(entry.adapter), entry.tokenizer
 
         def encode() -> JSONResponse:
@@ -58,7 +58,7 @@ def generation_routes(config: ServiceConfig, engines: Engines, catalogue: Catalo
 
     @router.post("/detokenize")
     async def detokenize(body: DetokenizeBody) -> JSONResponse:
-        entry = await catalogue.resolve(config.model_name if body.model is None else body.model)
+        entry = await catalogue.resolve(body.model)
         check_tokens(body.tokens, entry, "tokens")
         text = await asyncio.to_thread(entry.tokenizer.decode, body.tokens, False)
         return JSONResponse({"prompt": text})

@@ -10,7 +10,7 @@ from cluster.api import chat
 from cluster.api.constraints import grammar_for
 from cluster.api.errors import ApiError
 from cluster.api.reply import Dialect
-from cluster.api.schema import ChatBody, CompletionBody, GenerationBody
+from cluster.api.schema import ChatBody, CompletionBody
 from cluster.catalogue import Entry
 from cluster.config import Parsers
 from cluster.grammar import Grammar
@@ -92,9 +92,11 @@ class _JobMaker:
         self, text: str | None, tokens: list[int], dialect: Dialect, grammar: Grammar | None
     ) -> Job:
         body, adapter = self._body, self._entry.adapter
-        sampling = replace(self._sampling, max_tokens=self._max_tokens(body, len(tokens)))
-        request = Request("", tokens, adapter, sampling, body.priority, body.cache_salt)
-        return Job(replace(request, constraint=grammar), text, self._tokenizer, dialect)
+        sampling = replace(self._sampling, max_tokens=self._max_tokens(len(tokens)))
+        request = Request(
+            "", tokens, adapter, sampling, body.priority, body.cache_salt, constraint=grammar
+        )
+        return Job(request, text, self._tokenizer, dialect)
 
     def _encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         if len(text) > self._room * self._tokenizer.longest_token:  # not worth tokenizing
@@ -110,8 +112,8 @@ class _JobMaker:
         check_tokens(prompt, self._entry, param)
         return prompt
 
-    def _max_tokens(self, body: GenerationBody, prompt_length: int) -> int:
-        left = self._room - prompt_length
+    def _max_tokens(self, prompt_length: int) -> int:
+        body, left = self._body, self._room - prompt_length
         wanted = left if body.max_tokens is None else body.max_tokens
         if not {"max_tokens", "max_completion_tokens"} & body.model_fields_set:
             wanted = min(wanted, left)

@@ -60,14 +60,15 @@ class Responder:
         )
         choices = [Choice(index, job, body) for index, job in enumerate(jobs)]
         async with AsyncExitStack() as held:
-            held.callback(_log, form, choices)
+            if self.config.log_requests:
+                held.callback(_log, form, choices)
             news = await held.enter_async_context(aclosing(run(choices, self.engines, body)))
             # The status line waits for the first token, so that a failure up to then has its code.
             try:
                 first = await anext(news)
             except Exception as error:
-                level = logging.INFO if isinstance(error, OverloadedError) else logging.WARNING
-                logger.log(level, "Request %s failed: %r", form.id, error)
+                if self.config.log_requests or not isinstance(error, OverloadedError):
+                    logger.warning("Request %s failed: %r", form.id, error)
                 raise
             headers = {"x-polyrank-replica": choices[first[0].index].replica}
             if len(adapters) == 1 and (only := adapters.pop()):
@@ -90,10 +91,7 @@ class Responder:
         names = [body.lora_path] * prompts if isinstance(body.lora_path, str) else body.lora_path
         if len(names) != prompts:
             raise ApiError(f"lora_path has {len(names)} names for {prompts} prompts", "lora_path")
-        found = {
-            name: await self.catalogue.resolve(self.config.model_name if name is None else name)
-            for name in set(names)
-        }
+        found = {name: await self.catalogue.resolve(name) for name in set(names)}
         if named.adapter and any(entry.adapter != named.adapter for entry in found.values()):
             raise ApiError("model and lora_path name different adapters", "lora_path")
         return [found[name] for name in names]

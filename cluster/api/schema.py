@@ -19,6 +19,7 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from cluster.tokenizer import Defaults
 
+MAX_GRAMMAR = 256 << 10  # characters
 MAX_CHOICES = 1024  # prompts times n
 MAX_MIXED = 16
 MAX_TOOLS = 512
@@ -109,7 +110,7 @@ class Structure(Body):
     json_object: Literal[True] | None = None
     regex: str | None = None
     choice: Annotated[list[str], Field(min_length=1)] | None = None
-    grammar: Annotated[str, Field(max_length=256 << 10)] | None = None
+    grammar: Annotated[str, Field(max_length=MAX_GRAMMAR)] | None = None
 
     @model_validator(mode="after")
     def _is_one(self) -> Self:

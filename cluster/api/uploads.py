@@ -13,9 +13,8 @@ from starlette.datastructures import FormData, UploadFile
 
 from cluster.api.errors import ApiError
 from cluster.api.schema import SourceBody
-from lora.folder import CONFIG, PICKLED_WEIGHTS, TEXT_FILES, WEIGHTS
+from lora.folder import CONFIG, KNOWN_FILES, PICKLED_WEIGHTS, WEIGHTS
 
-KEPT = {CONFIG, WEIGHTS, PICKLED_WEIGHTS, *TEXT_FILES}
 UPLOADED = "upload"  # in place of a source
 
 
@@ -46,10 +45,10 @@ def _files(form: FormData) -> dict[str, UploadFile]:
     for field, part in form.multi_items():
         if not isinstance(part, UploadFile):
             raise ApiError(f"the part {field!r:.100} is not a file; options go in the URL's query")
-        name = field if field in KEPT else PureWindowsPath(part.filename or "").name
+        name = field if field in KNOWN_FILES else PureWindowsPath(part.filename or "").name
         if name in files:
             raise ApiError(f"the upload holds {name} twice")
-        if name in KEPT:
+        if name in KNOWN_FILES:
             files[name] = part
     for choices in (CONFIG,), (WEIGHTS, PICKLED_WEIGHTS):
         if not files.keys() & choices:

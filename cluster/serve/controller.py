@@ -1,9 +1,7 @@
 """The controller as a Serve deployment, so that Serve restarts it."""
 
 import asyncio
-import logging
 import os
-import time
 from typing import Any
 
 from ray.exceptions import RayError
@@ -13,23 +11,18 @@ from cluster.config import ServiceConfig
 from cluster.control import controller
 from cluster.control.messages import ROUND_S, Heartbeat, Orders, View
 from cluster.state.header import check_shared
-from cluster.state.journal import Journal
-from cluster.state.storage import StateError, open_storage
-from cluster.state.store import Store
+from cluster.state.storage import open_storage
 from cluster.state.sweeper import Sweeper
 from worker.messages import Adapter
-
-logger = logging.getLogger("polyrank")
 
 PATIENCE_S = 3
 
 
 class Controller:
     async def __init__(self, config: ServiceConfig) -> None:  # type: ignore[misc]
-        self._logic, storage = controller.Controller(), open_storage(config.state_dir)
-        check_shared(storage)
-        sweeper = Sweeper(Journal(storage), Store(storage), config.launch, config.state_grace)
-        self._chores = asyncio.gather(self._plan(), self._sweep(sweeper))
+        check_shared(open_storage(config.state_dir))
+        self._logic = controller.Controller()
+        self._chores = asyncio.gather(self._plan(), self._sweep(Sweeper.of(config)))
 
     async def heartbeat(self, beat: Heartbeat) -> Orders:
         return self._logic.heartbeat(beat)
@@ -48,12 +41,7 @@ class Controller:
 
     async def _sweep(self, sweeper: Sweeper) -> None:
         await asyncio.sleep(controller.LISTENING_ROUNDS * ROUND_S)  # to learn what is in use
-        while True:
-            try:
-                await asyncio.to_thread(sweeper.sweep, time.time(), self._logic.in_use)
-            except StateError as error:
-                logger.warning("Unused adapter files were not collected: %s", error)
-            await asyncio.sleep(sweeper.period)
+        await sweeper.run(lambda: self._logic.in_use)
 
 
 async def ask(method: Any, *arguments: object) -> Any:

@@ -24,7 +24,7 @@ class Ingress:
         """`_replicas` only makes them part of the application."""
         logger = logging.getLogger("polyrank")
         logger.handlers, logger.propagate = [logging.StreamHandler()], False
-        logger.setLevel(logging.INFO if config.log_requests else logging.WARNING)
+        logger.setLevel(logging.INFO)
         self._catalogue, self._fleet = Catalogue(config), Fleet(config)
         self._app = create_app(config, self._fleet, self._catalogue)
         self._follower = asyncio.create_task(follow(controller, self._fleet, self._catalogue))

@@ -1,19 +1,38 @@
 """Collecting what nothing names any more, once a grace period has passed."""
 
-from collections.abc import Set
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Set
 
+from cluster.config import ServiceConfig
 from cluster.state.journal import Journal
 from cluster.state.listing import Change, Listing
+from cluster.state.storage import StateError, open_storage
 from cluster.state.store import Store
+
+logger = logging.getLogger("polyrank")
 
 
 class Sweeper:
-    """Each controller runs one. It also shows the others that its launch is still served."""
+    """Each controller and `LLM` runs one. It also shows the others that its launch is served."""
 
     def __init__(self, journal: Journal, store: Store, launch: str, grace: float) -> None:
         self._journal, self._store, self._launch, self._grace = journal, store, launch, grace
         self._listing = Listing()
-        self.period = min(60, grace / 8)
+
+    @classmethod
+    def of(cls, config: ServiceConfig) -> "Sweeper":
+        storage = open_storage(config.state_dir)
+        return cls(Journal(storage), Store(storage), config.launch, config.state_grace)
+
+    async def run(self, in_use: Callable[[], Set[str]]) -> None:
+        while True:
+            try:
+                await asyncio.to_thread(self.sweep, time.time(), in_use())
+            except StateError as error:
+                logger.warning("Unused adapter files were not collected: %s", error)
+            await asyncio.sleep(min(60, self._grace / 8))
 
     def sweep(self, now: float, in_use: Set[str]) -> None:
         """`in_use` are the digests of open requests, which keep their version to the end."""

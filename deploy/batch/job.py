@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -23,6 +24,7 @@ SURPLUS = 1.25  # rows for each seat, so that a freed seat is taken in the next 
 
 
 def batch(settings: Settings, source: Path, target: Path) -> None:
+    settings.max_queued_requests = sys.maxsize  # no row may be turned away
     source, target = (path.expanduser().absolute() for path in (source, target))
     if not source.is_file():
         raise FileNotFoundError(f"there is no file at {source}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -9,12 +10,14 @@ from typing import IO, Any
 
 from fastapi.exceptions import RequestValidationError
 
-from cluster.api.errors import RETRY_AFTER_S, ApiError, describe
+from cluster.api.errors import ApiError, describe
 from cluster.api.responder import Responder
 from cluster.api.schema import ChatBody, CompletionBody, validated
-from cluster.engines import OverloadedError, UnavailableError
+from cluster.engines import UnavailableError
 from cluster.state.storage import StateError
 from deploy.batch.files import Line, dump_row
+
+logger = logging.getLogger("polyrank")
 
 BODIES: dict[str, type[CompletionBody | ChatBody]] = {
     "/v1/completions": CompletionBody,
@@ -46,7 +49,7 @@ class Rows:
 
     def _start(self, window: list[Line]) -> list[asyncio.Task[bytes]]:
         parsed = {line: _parse(line) for line in window}
-        by_adapter = sorted(window, key=lambda line: getattr(parsed[line][1], "model", ""))
+        by_adapter = sorted(window, key=lambda line: _adapter_of(parsed[line][1]))
         tasks = {line: asyncio.create_task(self._row(line, *parsed[line])) for line in by_adapter}
         return [tasks[line] for line in window]
 
@@ -69,19 +72,22 @@ class Rows:
         )
 
     async def _ask(self, body: CompletionBody | ChatBody) -> tuple[int, Json]:
-        while True:
-            try:
-                response = await self._responder.answer(body)
-                return 200, json.loads(bytes(response.body))
-            except OverloadedError:
-                await asyncio.sleep(RETRY_AFTER_S)
-            except Exception as error:
-                # An outage is not this row's fault. Stopping leaves the row to the next run.
-                engines = self._responder.engines
-                is_outage = isinstance(error, UnavailableError) and not engines.ready
-                if is_outage or isinstance(error, StateError):
-                    raise OSError(f"{error}; run the command again to resume") from error
-                return describe(error)
+        try:
+            response = await self._responder.answer(body)
+            return 200, json.loads(bytes(response.body))
+        except Exception as error:
+            # An outage is not this row's fault. Stopping leaves the row to the next run.
+            is_outage = isinstance(error, UnavailableError) and not self._responder.engines.ready
+            if is_outage or isinstance(error, StateError):
+                raise OSError(f"{error}; run the command again to resume") from error
+            status, reply = describe(error)
+            if status == 500 and not isinstance(error, ApiError):
+                logger.exception("A row failed")
+            return status, reply
+
+
+def _adapter_of(body: object) -> str:
+    return str([getattr(body, field, None) for field in ("model", "lora_path", "lora")])
 
 
 def _parse(line: Line) -> tuple[Any, CompletionBody | ChatBody | Exception]:

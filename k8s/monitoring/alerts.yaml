@@ -30,7 +30,7 @@ spec:
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: Queues overflow, and clients get 429s. Add replicas.
+            summary: Queues overflow, so clients may get 429s. Add replicas.
         - alert: PolyrankErrors
           expr: >-
             sum by (model_name) (rate(polyrank_sequences_total{ending="error"}[5m]))

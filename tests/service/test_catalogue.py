@@ -226,6 +226,15 @@ def test_format_version_1_still_opens(application, tmp_path):
         assert served(client, card["name"]) == checked_digest(folder)
 
 
+def test_a_tilde_is_the_home_of_whoever_started_the_server(
+    application, model, versions, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("HOME", str(versions[0].parent))
+    client = application(model)
+    monkeypatch.setenv("HOME", str(tmp_path))  # as in a private Ray
+    assert client.put("/v1/adapters/a", json={"source": f"~/{versions[0].name}"}).is_success
+
+
 def test_pins_last_through_replacement_and_are_bounded(application, model, versions):
     client = application(model, engines := RecordingEngines())
     assert upload(client, "a", versions[0], pinned=True).json()["pinned"]
@@ -238,6 +247,8 @@ def test_pins_last_through_replacement_and_are_bounded(application, model, versi
         upload(client, "c", versions[0], pinned=True),
     ):
         assert (response.status_code, "unpin one" in response.text) == (400, True)
+    assert upload(client, "twin", versions[1], pinned=True).json()["pinned"]  # it takes no more
+    client.delete("/v1/adapters/twin")
     client.delete("/v1/adapters/a")
     assert client.patch("/v1/adapters/b", json={"pinned": True}).json()["pinned"]
     assert upload(client, "a", versions[0]).json()["pinned"] is False

@@ -105,6 +105,7 @@ def test_the_options_fit_the_production_overlay(kubectl, tmp_path):
     shutil.copytree(ROOT / "k8s", tmp_path / "k8s")
     file = tmp_path / "k8s/overlays/gpu-production/kustomization.yaml"
     file.write_text(file.read_text().replace("# - ", "- "))
+    assert set(render(tmp_path / "k8s/overlays/gpu-batch")) == {"RayJob"}
     objects = render(file.parent)
     assert cluster_of(objects)["gcsFaultToleranceOptions"]["redisAddress"]
     (endpoint,) = objects.pop("PodMonitor")["spec"]["podMetricsEndpoints"]
@@ -133,6 +134,11 @@ def test_the_pods_suit_the_settings(overlay, monkeypatch):
     )
     assert (
         group["minReplicas"] <= group["replicas"] <= group["maxReplicas"] == settings.replicas.most
+    )
+    head, worker = (pod["spec"]["containers"][0]["env"] for pod in pods_of(objects))
+    assert head == worker
+    assert ({"name": "RAY_SERVE_ENABLE_HA_PROXY", "value": "1"} in head) == (
+        settings.device == "cuda"
     )
     assert cluster_of(objects)["rayVersion"] == version("ray")
     (image,) = {pod["spec"]["containers"][0]["image"] for pod in pods_of(objects)}

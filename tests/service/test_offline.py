@@ -8,14 +8,20 @@ import psutil
 import pytest
 
 import polyrank
-from tests.service.live import ROOT, alive, shadowing_folder
+from tests.service.live import ROOT, alive, eventually, shadowing_folder
 from tests.tiny import TOLERANCE, byte_tokenizer, random_prompt, reference_logprobs
 
 
 @pytest.fixture(scope="module")
-def llm(zoo, tmp_path_factory):
+def state_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("state")
+
+
+@pytest.fixture(scope="module")
+def llm(zoo, state_dir):
     modules = {"a": zoo.adapter("llama", "all-r3")}
     settings = {"dtype": "float32", "cache_memory": "8MiB", "max_num_seqs": 2, "device": "cpu"}
+    settings |= {"state_dir": str(state_dir), "state_grace": 2}
     with polyrank.LLM(zoo.model("llama"), lora_modules=modules, **settings) as llm:
         yield llm
 
@@ -36,6 +42,15 @@ def test_each_prompt_gets_its_own_adapter(llm, zoo):
         check(answer, zoo, kinds[name], prompt)
     (answer,) = llm.generate(prompts[0], temperature=0)  # a list of tokens is one prompt
     check(answer, zoo, None, prompts[0])
+
+
+def test_it_tends_its_state_dir_as_a_server_does(llm, zoo, state_dir):
+    before = set((state_dir / "files").iterdir())
+    llm.load("c", zoo.adapter("llama", "o"))
+    (first,) = set((state_dir / "files").iterdir()) - before
+    llm.load("c", zoo.adapter("llama", "q"))
+    eventually(lambda: not first.exists())
+    check(llm.generate([3, 4], "a", temperature=0)[0], zoo, "all-r3", [3, 4])
 
 
 def test_chat_inside_a_running_loop(llm, zoo):

@@ -69,6 +69,11 @@ def test_a_bad_flag(weightless, refusal, arguments, status, cause):
     assert cause in refusal(weightless, *arguments, status=status)
 
 
+def test_a_broken_chat_template(weightless, refusal, tmp_path):
+    (file := tmp_path / "chat.jinja").write_text("Hello\n{% for %}")
+    assert "chat.jinja, line 2" in refusal(weightless, "--chat-template", file)
+
+
 def test_a_bad_model(weightless, refusal, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -15,7 +15,7 @@ replacements:
         fieldPaths: [spec.submitterPodTemplate.spec.containers.0.image]
 patches:
   # Production's own objects are left out of the result, so that deleting this job keeps them.
-  - target: {name: polyrank|polyrank-data}
+  - target: {name: polyrank|polyrank-data|polyrank-dashboard}
     patch: |
       apiVersion: v1
       kind: Any
