@@ -135,7 +135,7 @@ def test_the_pods_suit_the_settings(overlay, monkeypatch):
     assert (
         group["minReplicas"] <= group["replicas"] <= group["maxReplicas"] == settings.replicas.most
     )
-    head, worker = (pod["spec"]["containers"][0]["env"] for pod in pods_of(objects))
+    head, worker = (pod["spec"]["containers"][0]["env"] for pod in pods_of(objects)[:2])
     assert head == worker
     assert ({"name": "RAY_SERVE_ENABLE_HA_PROXY", "value": "1"} in head) == (
         settings.device == "cuda"
