@@ -50,9 +50,8 @@ class Tensors:
     def is_finite(self, key: str) -> bool:
         if self._raw is None or self.header[key].dtype not in TYPES:
             return bool(self.read(key).isfinite().all())
-        bits, exponent = EXPONENTS[
-            self.header[key].dtype
-        ]  # several times quicker than torch's test
+        # Several times quicker than torch's test.
+        bits, exponent = EXPONENTS[self.header[key].dtype]
         return bool((self._raw[key].view(bits) & exponent).max(initial=0) < exponent)
 
     def factor(self, factor: Factor) -> Tensor:

@@ -19,6 +19,8 @@ from lora.kernels.simd import I64, LANES, VECTOR, Matrix, View, call, corner, em
 TILE_ROWS, TILE_VECTORS, DOT_ROWS = (8, 3, 4) if "+avx512f" in FEATURES else (6, 1, 1)
 TILE_COLS = TILE_VECTORS * LANES
 DOT_COLS = 4
+_WIDE = range(0, TILE_COLS, LANES)
+ROW_PANELS = 96 // TILE_COLS
 
 
 @inline
@@ -52,7 +54,7 @@ def add_dots(out: View, x: View, w: View, rows: int, depth: int, cols: int) -> N
 def _wide(
     builder: Any, out: Matrix, x: Matrix, w: Matrix, height: Any, depth: Any, add: Any, ahead: Any
 ) -> None:
-    _tile(builder, out, x, w, height, depth, add, ahead, range(0, TILE_COLS, LANES), None)
+    _tile(builder, out, x, w, height, depth, add, ahead, _WIDE, None)
 
 
 @emits
@@ -73,12 +75,31 @@ def _tile(
             for (row, col), place in sums.places.items():
                 builder.store(out.load(row, col, count), place)
         with for_range(builder, depth) as loop:
-            for col in cols[::2]:  # a cache line holds two 16-bit vectors
-                w.prefetch(loop.index, builder.add(ahead, I64(col)))
-            weights = [w.load(loop.index, col) for col in cols]
+            weights = _read(builder, w, loop.index, cols, ahead)
             sums.add([x.broadcast(row, loop.index) for row in rows], weights)
-        for (row, col), place in sums.places.items():
-            out.store(row, col, builder.load(place), count)
+        sums.store(out, count)
+
+
+@emits
+def multiply_row(builder: Any, out: Matrix, x: Matrix, w: Matrix, depth: Any, ahead: Any) -> None:
+    """One row times `ROW_PANELS` panels of `[depth, TILE_COLS]` that follow each other in `w`.
+
+    Memory sets a lone row's pace, and it serves several runs of reads faster than one.
+    """
+    sums = _Sums(builder, range(1), range(0, ROW_PANELS * TILE_COLS, LANES))
+    with for_range(builder, depth) as loop:
+        weights = []
+        for panel in range(ROW_PANELS):
+            row = builder.add(loop.index, builder.mul(depth, I64(panel)))
+            weights += _read(builder, w, row, _WIDE, ahead)
+        sums.add([x.broadcast(0, loop.index)], weights)
+    sums.store(out)
+
+
+def _read(builder: Any, w: Matrix, row: Any, cols: range, ahead: Any) -> list[Any]:
+    for col in cols[::2]:  # a cache line holds two 16-bit vectors
+        w.prefetch(row, builder.add(ahead, I64(col)))
+    return [w.load(row, col) for col in cols]
 
 
 @emits
@@ -125,3 +146,7 @@ class _Sums:
         for place, factors in zip(self.places.values(), product(by_row, by_col), strict=True):
             total = call(builder, "llvm.fmuladd.v16f32", VECTOR, *factors, builder.load(place))
             builder.store(total, place)
+
+    def store(self, out: Matrix, count: Any = None) -> None:
+        for (row, col), place in self.places.items():
+            out.store(row, col, self._builder.load(place), count)

@@ -23,7 +23,7 @@ def test_grouped_linear(backend, randn, assert_close):
     experts = backend.upload([0] * 19 + [2] + [3] * 5, torch.int64)
     x, weight, tiles = (
         randn(25, 43),
-        randn(4, 70, 43, dtype=backend.stored),
+        randn(4, 214, 43, dtype=backend.stored),
         tile_sorted(experts, 16, 4),
     )
     expected = torch.einsum("ri,roi->ro", x.float(), weight[experts].float())
@@ -34,11 +34,12 @@ def test_grouped_linear(backend, randn, assert_close):
 
 
 @pytest.mark.parametrize(
-    ("width", "weight_rows", "adds"), [(37, 1, True), (4096, 6, True), (8, 2, False)]
+    ("rows", "width", "weight_rows", "adds"),
+    [(6, 37, 1, True), (6, 4096, 6, True), (6, 8, 2, False), (1, 37, 1, True)],
 )
-def test_norm(backend, randn, assert_close, width, weight_rows, adds):
-    x, weights = randn(6, width), randn(weight_rows, width, dtype=torch.float32)
-    residual = randn(6, width) if adds else None
+def test_norm(backend, randn, assert_close, rows, width, weight_rows, adds):
+    x, weights = randn(rows, width), randn(weight_rows, width, dtype=torch.float32)
+    residual = randn(rows, width) if adds else None
     twin = residual.clone() if adds else None
     assert_close(
         backend.kernels.norm(x, residual, weights, 0.1), reference.norm(x, twin, weights, 0.1)
@@ -48,9 +49,9 @@ def test_norm(backend, randn, assert_close, width, weight_rows, adds):
 
 
 @pytest.mark.parametrize("activation", Activation)
-@pytest.mark.parametrize(("width", "spread"), [(25, 1), (1536, 40)])
-def test_gate(backend, randn, assert_close, activation, width, spread):
-    x = randn(5, 2 * width) * spread
+@pytest.mark.parametrize(("rows", "width", "spread"), [(1, 25, 1), (5, 25, 1), (5, 1536, 40)])
+def test_gate(backend, randn, assert_close, activation, rows, width, spread):
+    x = randn(rows, 2 * width) * spread
     assert_close(backend.kernels.gate(x, activation), reference.gate(x, activation))
 
 
@@ -64,6 +65,7 @@ def steps(backend, cache, state_pages=0):
         [(0, 0, 67), (2, 0, 1), (1, 0, 15)],
         [(1, 15, 1), (0, 67, 2), (2, 1, 40)],
         [(0, 69, 1), (1, 16, 1), (2, 41, 1), (0, -1, 1)],
+        [(1, 17, 1)],
     ]:
         batch = tables.sequences(tables.rows([Chunk(*span, True, 0) for span in spans]))
         yield batch, replace(batch, cache=twin, state=twin.flatten(1).view(torch.float32))

@@ -27,9 +27,8 @@ class Vocabulary:
 
     def embed(self, tokens: Tensor, adapted: Adapted) -> Tensor:
         local = tokens - self.first
-        held = local.clamp(
-            0, len(self.embedding) - 1
-        )  # an added token's row comes from its adapter
+        # An added token's row comes from its adapter.
+        held = local.clamp(0, len(self.embedding) - 1)
         x = self.embedding[held].to(self.backend.computed)
         if self.group.shard.size > 1:
             x = self.group.all_reduce(x * (held == local)[:, None])

@@ -39,7 +39,7 @@ def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: Sequences, layer: i
     q = np.empty((len(heads), heads.shape[1] - 2 * kv_heads, width), np.float32)
     norms = ABSENT if rotation.norms is None else as_array(rotation.norms)
     cos_sin = as_array(rotation.cos_sin)
-    _rotate_and_store(q, heads, cos_sin, norms, rotation.eps, layer, *_tables(batch))
+    _rotate_and_store(len(q), q, heads, cos_sin, norms, rotation.eps, layer, *_tables(batch))
     return as_tensor(q)
 
 
@@ -71,31 +71,39 @@ def _rotate(out: Array, x: Array, cos_sin: Array) -> None:
 
 
 @threaded
-def _rotate_and_store(
-    q: Array, qkv: Array, cos_sin: Array, norms: Array, eps: float, layer: int,
+def _rotate_and_store(rows: int, *arguments: Any) -> None:
+    if rows == 1:
+        _store_row(0, *arguments)
+    else:
+        for row in prange(rows):
+            _store_row(np.int64(row), *arguments)
+
+
+@serial
+def _store_row(
+    row: int, q: Array, qkv: Array, cos_sin: Array, norms: Array, eps: float, layer: int,
     cache: Array, page_table: Array, seats: Array, positions: Array,
 ) -> None:  # fmt: skip
     rows, heads, width = q.shape
     kv_heads, page_tokens = cache.shape[3], cache.shape[4]
-    for row in prange(rows):
-        position = positions[row]
-        if position < 0:
-            continue
-        if len(norms):
-            for head in range(heads + kv_heads):
-                weights = norms[np.int64(row) * len(norms) // rows][width * (head >= heads) :]
-                rms_norm(qkv[row, head], qkv[row, head], weights, eps)
-        for head in range(heads):
-            _rotate(q[row, head], qkv[row, head], cos_sin[position])
-        page, place = page_table[seats[row], position // page_tokens], position % page_tokens
-        for head in range(kv_heads):
-            k, v = qkv[row, heads + head], qkv[row, heads + kv_heads + head]
-            _rotate(k, k, cos_sin[position])
-            keys = view(cache, _block(cache, page, layer, KEYS, head), page_tokens)
-            values = view(cache, _block(cache, page, layer, VALUES, head), width)
-            for i in range(width):
-                store_one(keys, i, place, k[i])
-                store_one(values, place, i, v[i])
+    position = positions[row]
+    if position < 0:
+        return
+    if len(norms):
+        for head in range(heads + kv_heads):
+            weights = norms[row * len(norms) // rows][width * (head >= heads) :]
+            rms_norm(qkv[row, head], qkv[row, head], weights, eps)
+    for head in range(heads):
+        _rotate(q[row, head], qkv[row, head], cos_sin[position])
+    page, place = page_table[seats[row], position // page_tokens], position % page_tokens
+    for head in range(kv_heads):
+        k, v = qkv[row, heads + head], qkv[row, heads + kv_heads + head]
+        _rotate(k, k, cos_sin[position])
+        keys = view(cache, _block(cache, page, layer, KEYS, head), page_tokens)
+        values = view(cache, _block(cache, page, layer, VALUES, head), width)
+        for i in range(width):
+            store_one(keys, i, place, k[i])
+            store_one(values, place, i, v[i])
 
 
 @inline

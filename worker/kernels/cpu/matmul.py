@@ -19,12 +19,11 @@ from lora.kernels.jit import (
     task_counter,
     threaded,
 )
-from lora.kernels.microkernel import TILE_COLS, TILE_ROWS, multiply
-from lora.kernels.simd import view
+from lora.kernels.microkernel import ROW_PANELS, TILE_COLS, TILE_ROWS, multiply, multiply_row
+from lora.kernels.simd import corner, view
 
 BLOCK_ROWS = 8 * TILE_ROWS  # so many input rows stay in the level 2 cache while weights stream by
-TASK_PANELS = 96 // TILE_COLS
-PREFETCH = 2048  # elements ahead
+PREFETCH, ROW_PREFETCH = 2048, 1024  # elements ahead
 
 
 @dataclass(frozen=True)
@@ -69,16 +68,21 @@ def _linear(threads: int, *arguments: Any) -> None:
 
 @serial
 def _linear_tasks(counter: Array, y: Array, x: Array, panels: Array, tiles: Array) -> None:
+    """A task is one tile's product with `ROW_PANELS` panels."""
     (_, per_expert, depth, _), outputs = panels.shape, y.shape[1]
-    across = (per_expert + TASK_PANELS - 1) // TASK_PANELS
+    across = (per_expert + ROW_PANELS - 1) // ROW_PANELS
     while True:
         task = next_task(counter)
         if task >= across * len(tiles):
             return
-        (expert, row, count), first = tiles[task // across], task % across * TASK_PANELS
+        (expert, row, count), first = tiles[task // across], task % across * ROW_PANELS
         inputs = view(x, row * depth, depth)
-        for panel in range(first, min(first + TASK_PANELS, per_expert)):
-            out = view(y, row * outputs + panel * TILE_COLS, outputs)
-            w = view(panels, (expert * per_expert + panel) * depth * TILE_COLS, TILE_COLS)
-            cols = min(TILE_COLS, outputs - panel * TILE_COLS)
-            multiply(out, inputs, w, count, depth, cols, False, PREFETCH)
+        out = view(y, row * outputs + first * TILE_COLS, outputs)
+        w = view(panels, (expert * per_expert + first) * depth * TILE_COLS, TILE_COLS)
+        cols = min(ROW_PANELS * TILE_COLS, outputs - first * TILE_COLS)
+        if count == 1 and cols == ROW_PANELS * TILE_COLS:
+            multiply_row(out, inputs, w, depth, ROW_PREFETCH)
+            continue
+        for col in range(0, cols, TILE_COLS):
+            panel, width = corner(w, col // TILE_COLS * depth, 0), min(TILE_COLS, cols - col)
+            multiply(corner(out, 0, col), inputs, panel, count, depth, width, False, PREFETCH)

@@ -1,10 +1,12 @@
-"""Norm and activation."""
+"""Norm and activation. A lone row takes less time than starting the threads would."""
+
+from typing import Any
 
 import numpy as np
 from numba import prange
 from torch import Tensor
 
-from lora.kernels.jit import ABSENT, Array, as_array, as_tensor, inline, threaded
+from lora.kernels.jit import ABSENT, Array, as_array, as_tensor, inline, serial, threaded
 from lora.kernels.simd import from_bits
 from worker.kernels import Activation
 
@@ -15,14 +17,14 @@ GELU, SIGMOID = int(Activation.GELU), int(Activation.SIGMOID)
 def norm(x: Tensor, residual: Tensor | None, weights: Tensor, eps: float) -> Tensor:
     rows = as_array(x)
     out, sums = np.empty(rows.shape, f32), ABSENT if residual is None else as_array(residual)
-    _norm(out, rows, sums, as_array(weights), eps)
+    _norm(len(rows), out, rows, sums, as_array(weights), eps)
     return as_tensor(out)
 
 
 def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
     rows = as_array(gates_and_values)
     out = np.empty((len(rows), rows.shape[1] // 2), f32)
-    _gate(out, rows, int(activation))
+    _gate(len(rows), out, rows, int(activation))
     return as_tensor(out)
 
 
@@ -54,23 +56,39 @@ def sigmoid(x: np.float32) -> np.float32:
 
 
 @threaded
-def _norm(out: Array, x: Array, residual: Array, weights: Array, eps: float) -> None:
-    for row in prange(len(x)):
-        values = x[row]
-        if len(residual):
-            for i in range(x.shape[1]):
-                residual[row, i] += values[i]
-            values = residual[row]
-        rms_norm(out[row], values, weights[np.int64(row) * len(weights) // len(x)], eps)
+def _norm(rows: int, *arguments: Any) -> None:
+    if rows == 1:
+        _norm_row(0, *arguments)
+    else:
+        for row in prange(rows):
+            _norm_row(np.int64(row), *arguments)
+
+
+@serial
+def _norm_row(row: int, out: Array, x: Array, residual: Array, weights: Array, eps: float) -> None:
+    values = x[row]
+    if len(residual):
+        for i in range(x.shape[1]):
+            residual[row, i] += values[i]
+        values = residual[row]
+    rms_norm(out[row], values, weights[row * len(weights) // len(x)], eps)
 
 
 @threaded
-def _gate(out: Array, x: Array, activation: int) -> None:
-    rows, width = out.shape
-    for row in prange(rows):
-        gates, values, result = x[row, :width], x[row, width:], out[row]
-        for i in range(width):
-            g = gates[i]
-            gelu_input = f32(1.5957691216057308) * (g + f32(0.044715) * g * g * g)
-            opening = sigmoid(gelu_input if activation == GELU else g)
-            result[i] = (opening if activation == SIGMOID else opening * g) * values[i]
+def _gate(rows: int, *arguments: Any) -> None:
+    if rows == 1:
+        _gate_row(0, *arguments)
+    else:
+        for row in prange(rows):
+            _gate_row(np.int64(row), *arguments)
+
+
+@serial
+def _gate_row(row: int, out: Array, x: Array, activation: int) -> None:
+    width = out.shape[1]
+    gates, values, result = x[row, :width], x[row, width:], out[row]
+    for i in range(width):
+        g = gates[i]
+        gelu_input = f32(1.5957691216057308) * (g + f32(0.044715) * g * g * g)
+        opening = sigmoid(gelu_input if activation == GELU else g)
+        result[i] = (opening if activation == SIGMOID else opening * g) * values[i]
