@@ -21,7 +21,7 @@ from worker.families import read_spec
 from worker.spec import ModelSpec
 from worker.synthetic import write_random_adapter
 
-RANK, FEW, ROUNDS = 8, 32, 3
+RANK, FEW, ROUNDS = 8, 32, 7
 UNIFORM = Traffic(requests=64, popularity="uniform")
 STREAMS = Traffic(requests=16, prompt_tokens=1, output_tokens=128)
 VISITS = Traffic(requests=20, rate=2, cv=0.1, prompt_tokens=1, output_tokens=1)
@@ -107,7 +107,7 @@ def _prompt_products(spec: ModelSpec, tokens: int) -> int:
 
 def _compared(title: str, first: Callable[[], float], second: Callable[[], float]) -> str:
     pairs = [(first(), second()) for _ in range(ROUNDS)]
-    rounds = ", ".join(f"{a:.1f} / {b:.1f}" for a, b in pairs)
+    rounds = ", ".join(f"{a:.4g} / {b:.4g}" for a, b in pairs)
     return f"{title}: {median(a / b for a, b in pairs):.2f} ({rounds})"
 
 

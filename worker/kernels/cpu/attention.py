@@ -155,7 +155,8 @@ def _attend_tasks(
     group = heads // kv_heads
     queries = np.empty((RUN_ROWS * group, width), np.float32)
     mixed = np.empty_like(queries)
-    scores = np.empty((len(queries), positions.max() + page_tokens), np.float32)
+    pages_across = (positions.max() // page_tokens + 1) | 1  # odd, so rows fall in other cache sets
+    scores = np.empty((len(queries), pages_across * page_tokens), np.float32)
     masses = np.empty(len(queries), np.float32)
     while True:
         task = next_task(counter)
