@@ -92,7 +92,9 @@ class Tokenizer:
                 source, trust_remote_code=False, **options
             )
         except Exception as error:  # the tokenizers library raises the bare class
-            raise NoTokenizerError(f"the tokenizer cannot be read: {error!s:.300}") from error
+            has_files = any(_find(source, name) for name in VOCABULARY_FILES)
+            kind = ValueError if has_files else NoTokenizerError
+            raise kind(f"the tokenizer cannot be read: {error!s:.300}") from error
         added = self._hf.added_tokens_decoder.items()
         self._special = frozenset(token for token, own in added if own.special)
         self._whole_words: dict[str, int] = {own.content: token for token, own in added}
@@ -198,6 +200,10 @@ def _default_template(templates: Any) -> str | None:
     return template
 
 
+def _find(model: str, name: str) -> str | None:
+    return cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+
+
 def _read_config(model: str, name: str) -> dict[str, Any]:
-    path = cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+    path = _find(model, name)
     return json.loads(Path(path).read_bytes()) if path else {}

@@ -1,8 +1,10 @@
 """`polyrank check`, on configs with the dimensions of real models and no weights."""
 
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -136,6 +138,13 @@ def test_verdicts_in_words(zoo, check, tmp_path):
         "8 attention heads"
         in check(model, "--tensor-parallel-size", 3, "--json", status=1)["error"]
     )
+
+
+def test_a_damaged_tokenizer_is_refused_and_an_absent_one_is_not(zoo, check, tmp_path):
+    shutil.copy(Path(zoo.model("llama"), "config.json"), tmp_path)
+    assert check(tmp_path, "--json")["ok"]
+    (tmp_path / "tokenizer.json").write_text('{"version": "1.0", "added_tok')
+    assert "the tokenizer cannot be read" in check(tmp_path, status=1)
 
 
 def test_a_hub_id_and_no_ray(zoo, tmp_path):
