@@ -3,13 +3,13 @@
 import logging
 import random
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from statistics import mean, median
 from typing import Any, NamedTuple
@@ -32,7 +32,6 @@ System = Callable[[list[Call], int], Run]  # from calls and a number of clients
 
 OURS, BARE, LLAMA, PEFT = "Polyrank", "Polyrank, no Ray or HTTP", "llama-server", "PEFT"
 CEILING = "Ceiling"
-SETTLE_S = 3  # for the chores that fell due while our server was paused
 WORKLOADS = {
     "32 adapters": Traffic(),
     "Base only": Traffic(),
@@ -48,14 +47,14 @@ class Case(NamedTuple):
 
 # In the order in which they run, so that the two sides of a ratio lie close in time.
 CASES = {
+    "peft": Case(PEFT, MIXED),
+    "llama": Case(LLAMA, MIXED),
     "engine": Case(BARE, MIXED),
     "adapters": Case(OURS, MIXED),
     "base": Case(OURS, BASE),
-    "llama_base": Case(LLAMA, BASE),
     "single": Case(OURS, SINGLE),
     "llama_single": Case(LLAMA, SINGLE),
-    "llama": Case(LLAMA, MIXED),
-    "peft": Case(PEFT, MIXED),
+    "llama_base": Case(LLAMA, BASE),
 }
 
 
@@ -65,6 +64,7 @@ def compare(model: str, rounds: int, stream: bool, peft: bool, llama: str | None
         str(locate(model).absolute()), "cuda" if torch.cuda.is_available() else "cpu"
     )
     blueprint, draw = Blueprint(config), random.Random(0)
+    vocabulary = blueprint.spec.vocabulary.width
     runs: dict[str, list[Run]] = defaultdict(list)
     machines, memory = list[Machine](), list[int]()
     with ExitStack() as held:
@@ -81,23 +81,21 @@ def compare(model: str, rounds: int, stream: bool, peft: bool, llama: str | None
             systems[PEFT] = MixedBatch(model, folder).run
         if not config.on_gpu:  # there, the server's arena leaves no room for a second engine
             systems[BARE] = held.enter_context(bare_engine(config, adapters))
-        server = held.enter_context(polyrank_server(model, "--lora-dir", str(folder)))
-        systems[OURS] = partial(_watched, server, stream, memory)
-        for run in systems.values():  # every adapter is loaded before any clock starts
-            run([Call(name, [0], 1) for name in ADAPTERS], len(ADAPTERS)).checked()
+        for system in systems.values():
+            _load_adapters(system)
+        ours = partial(_our_server, model, folder, stream, memory)
+        cases = [key for key, case in CASES.items() if case.system in {OURS, *systems}]
         for number in range(1, rounds + 1):
-            with server.paused():
-                machines += [] if config.on_gpu else [Machine.measure()]
-            for key, (system, workload) in CASES.items():
-                if system in systems:
-                    traffic = replace(
-                        WORKLOADS[workload], vocabulary=blueprint.spec.vocabulary.width
-                    )
-                    calls = traffic.calls([model] if workload == BASE else ADAPTERS, draw)
-                    with nullcontext() if system == OURS else server.paused():
-                        runs[key].append(systems[system](calls, traffic.clients).checked())
-                    rate = runs[key][-1].tokens_per_second
-                    logger.info("Round %d, %s, %s: %.1f tokens/s", number, system, workload, rate)
+            machines += [] if config.on_gpu else [Machine.measure()]
+            for name, keys in groupby(cases, key=lambda key: CASES[key].system):
+                with ours() if name == OURS else nullcontext(systems[name]) as system:
+                    for key in keys:
+                        workload = CASES[key].workload
+                        traffic = replace(WORKLOADS[workload], vocabulary=vocabulary)
+                        calls = traffic.calls([model] if workload == BASE else ADAPTERS, draw)
+                        runs[key].append(system(calls, traffic.clients).checked())
+                        rate = runs[key][-1].tokens_per_second
+                        logger.info("Round %d, %s, %s: %.1f tokens/s", number, name, workload, rate)
     about = {"version": 1, "model": model, "stream": stream, "peak_resident_bytes": max(memory)}
     return about | _figures(runs) | (_ceilings(machines, blueprint) if machines else {})
 
@@ -130,11 +128,23 @@ def _ceilings(machines: list[Machine], blueprint: Blueprint) -> dict[str, Any]:
     return {"machine": best._asdict(), "ceiling": ceilings}
 
 
+def _load_adapters(system: System) -> None:
+    """Before any clock starts."""
+    system([Call(name, [0], 1) for name in ADAPTERS], len(ADAPTERS)).checked()
+
+
+@contextmanager
+def _our_server(model: str, adapters: Path, stream: bool, memory: list[int]) -> Iterator[System]:
+    """For its own turn only: an idle Ray would slow the peers, and a paused one loses replicas."""
+    with polyrank_server(model, "--lora-dir", str(adapters)) as server:
+        _load_adapters(system := partial(_watched, server, stream, memory))
+        yield system
+
+
 def _watched(
     server: Server, stream: bool, memory: list[int], calls: list[Call], clients: int
 ) -> Run:
     """A run, with the server's memory sampled every few seconds meanwhile."""
-    time.sleep(SETTLE_S)
     with ThreadPoolExecutor(1) as thread:
         run = thread.submit(server.endpoint.run, calls, clients, stream)
         while not run.done():

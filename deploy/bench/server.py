@@ -6,9 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
@@ -24,23 +24,11 @@ class Server(NamedTuple):
 
     def resident_bytes(self) -> int:
         """Of all its processes. Pages that several share count several times, so it errs high."""
-        return sum(self._each(lambda process: process.memory_info().rss))
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """An idle Ray takes enough of two cores to slow down whatever else is measured."""
-        try:
-            self._each(psutil.Process.suspend)
-            yield
-        finally:
-            self._each(psutil.Process.resume)
-
-    def _each(self, action: Callable[[psutil.Process], Any]) -> list[Any]:
-        root, results = psutil.Process(self.pid), []
+        root, total = psutil.Process(self.pid), 0
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
-                results.append(action(process))
-        return results
+                total += process.memory_info().rss
+        return total
 
 
 @contextmanager
