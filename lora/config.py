@@ -1,7 +1,7 @@
 """What `adapter_config.json` means: which modules it selects, at what rank and scale.
 
-Fields are allow-listed. One that is set and not understood is a reason to refuse, because ignoring
-it could give an answer that PEFT would not.
+Every field that PEFT obeys is obeyed or refused. PEFT ignores the others, which are exporters'
+notes, and so do we, unless a PEFT newer than any that we know may have written them.
 """
 
 import json
@@ -16,6 +16,7 @@ from lora.refusal import RefusedError
 
 MAX_RANK = 512
 REGEX_SECONDS = 2
+NEWEST_KNOWN_PEFT = (0, 22, 0)
 
 NO_EFFECT = frozenset({
     "astra_config", "auto_mapping", "base_model_name_or_path", "corda_config",
@@ -32,6 +33,9 @@ NOT_SERVED = {
     "use_bdlora": "block-diagonal LoRA",
 }
 
+UNSLOTH_RECORD, UNSLOTH_MARKER = "unsloth_fused_expert_lora", "lora_B_layout"
+# A trainer may mislabel a decoder as SEQ_2_SEQ_LM, and PEFT then adds no head or other weight.
+GENERATING_TASKS = "CAUSAL_LM", "SEQ_2_SEQ_LM"
 BASE_KEEPING_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
@@ -72,7 +76,7 @@ def _is_pattern(is_value: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 # For each field that is read: the test of its value, and what the test expects.
 EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "task_type": (lambda value: value == "CAUSAL_LM", "CAUSAL_LM"),
+    "task_type": (lambda value: value in GENERATING_TASKS, "CAUSAL_LM"),
     "bias": (lambda value: value in ("none", "all", "lora_only"), "none, all or lora_only"),
     "peft_version": (lambda value: isinstance(value, str), "text"),
     "modules_to_save": (lambda value: _is_list_of(str, value), "a list of names"),
@@ -131,6 +135,7 @@ class AdapterConfig:
     trainable_token_indices: list[int] | Mapping[str, list[int]] = field(default_factory=list)
     alora_invocation_tokens: list[int] = field(default_factory=list)
     peft_version: str = ""
+    notes: Mapping[str, Any] = field(default_factory=dict)  # all other fields that are set
 
     @classmethod
     def read(cls, data: bytes) -> "AdapterConfig":
@@ -147,12 +152,30 @@ class AdapterConfig:
             raise RefusedError(*reasons)
         if given.get("target_parameters"):
             given.setdefault("target_modules", [])
-        return cls(**{name: given[name] for name in cls.__dataclass_fields__ if name in given})
+        notes = {k: v for k, v in given.items() if k not in EXPECTED and _is_set(v)}
+        given["notes"] = notes
+        config = cls(**{name: given[name] for name in cls.__dataclass_fields__ if name in given})
+        if config.written_by > NEWEST_KNOWN_PEFT:
+            config._refuse_new_fields()
+        return config
 
     @property
     def written_by(self) -> tuple[int, ...]:
         """PEFT's version, or an empty one for those that did not record it."""
-        return tuple(map(int, regex.findall(r"\d{1,9}", self.peft_version)[:2]))
+        return tuple(map(int, regex.findall(r"\d{1,9}", self.peft_version)[:3]))
+
+    @property
+    def unknown_fields(self) -> list[str]:
+        known = {"peft_type", UNSLOTH_RECORD, UNSLOTH_MARKER, *NO_EFFECT}
+        return [name for name in self.notes if name not in known]
+
+    def _refuse_new_fields(self) -> None:
+        if names := [name for name in self.unknown_fields if not name.startswith("unsloth_")]:
+            raise RefusedError(
+                f"the unknown field {names[0]!r:.80} is set, and may be an option of PEFT "
+                f"{self.peft_version:.20}, which is newer than this release; remove it if it only "
+                "affects training"
+            )
 
     def saves(self, module: str) -> bool:
         return _matches(self.modules_to_save, module)
@@ -201,12 +224,12 @@ def _objections(given: Mapping[str, Any]) -> Iterator[str]:
             accepts, expected = EXPECTED[name]
             if not accepts(value):
                 yield f"{name} is {value!r:.80}, expected {expected}"
-        elif name == "peft_type" or name in NO_EFFECT or value is False or value in ("", [], {}):
-            continue
-        elif name in NOT_SERVED:
+        elif name in NOT_SERVED and _is_set(value):
             yield f"{name} is set, and {NOT_SERVED[name]} is not supported"
-        else:
-            yield f"the unknown field {name!r:.80} is set; remove it if it only affects training"
+
+
+def _is_set(value: Any) -> bool:
+    return value is not False and value not in ("", [], {})
 
 
 def _match(pattern: str, module: str) -> regex.Match[str] | None:

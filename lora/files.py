@@ -1,20 +1,24 @@
 """Reading a PEFT adapter folder."""
 
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from lora.bind import bind
 from lora.config import AdapterConfig
-from lora.folder import CONFIG, adapter_files
+from lora.folder import CONFIG, INDEX, adapter_files, weight_files
 from lora.layout import Surface
 from lora.plan import LoadPlan
 from lora.refusal import RefusedError
 from lora.tensors import Tensors
 
+HASHED_BYTES = 1 << 20  # at a time
+
 
 def open_tensors(folder: Path) -> Tensors:
-    return Tensors.open(adapter_files(folder)[1])
+    adapter_files(folder)  # it explains a folder that holds no adapter
+    paths = [path for path in weight_files(folder) if not path.name.endswith(INDEX)]
+    return Tensors.joined([Tensors.open(path) for path in paths])
 
 
 def read_plan(folder: Path, surface: Surface, copies: Collection[str] | None = None) -> LoadPlan:
@@ -31,9 +35,29 @@ def checked_digest(folder: Path) -> str:
     return digest_of(adapter_files(folder))
 
 
-def digest_of(files: Iterable[Path]) -> str:
+def digest_of(files: Iterable[Path], pause: Callable[[], None] = lambda: None) -> str:
+    """`pause` is called between small pieces of the work."""
     digest = hashlib.sha256()
     for path in files:
+        content = hashlib.sha256()
         with path.open("rb") as file:
-            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+            while block := file.read(HASHED_BYTES):
+                content.update(block)
+                pause()
+        digest.update(path.name.encode() + content.digest())
     return digest.hexdigest()
+
+
+def is_intact(folder: Path, digest: str, pause: Callable[[], None] = lambda: None) -> bool:
+    """Whether a folder still holds the very files that have this digest."""
+    try:
+        return digest_of(adapter_files(folder), pause) == digest
+    except (RefusedError, FileNotFoundError):
+        return False
+
+
+def stamp_of(files: Iterable[Path]) -> str:
+    """A quick stand-in for a digest. Any write changes it, since no program can set a ctime."""
+    stats = [(file.name, file.stat()) for file in files]
+    facts = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -9,6 +9,9 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
+# The names of what no text passes through, in a model that also takes images or drafts tokens.
+NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+
 
 class Rule(Enum):
     """How an axis is divided among tensor-parallel ranks."""

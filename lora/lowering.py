@@ -1,5 +1,6 @@
 """The values of an adapter's terms. Some depend on base weights, read here from the checkpoint."""
 
+import hashlib
 from typing import Protocol
 
 import torch
@@ -40,6 +41,16 @@ def find_copies(
                 for r in _blocks(range(min(len(table), shape[0])))
             )
     return frozenset(key for key, same in verdicts.items() if same)
+
+
+def tables_digest(surface: Surface, base: Weights) -> str:
+    """A hash of all that `find_copies` reads of a base model."""
+    digest, shape = hashlib.sha256(), (surface.vocabulary.width, surface.hidden.width)
+    names = (f"{name}.weight" for name in (surface.embedding, surface.head))
+    for name in {base.stored_name(name): name for name in names}.values():
+        for rows in _blocks(range(shape[0])):
+            digest.update(base.read(name, shape, rows).float().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def _check_tie(plan: LoadPlan, surface: Surface, base: Weights) -> None:

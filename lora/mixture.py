@@ -9,7 +9,6 @@ from torch import Tensor
 
 from lora.config import MAX_RANK
 from lora.layout import Surface
-from lora.packing import normalised
 from lora.plan import Factor, LoadPlan, LowRank, Terms
 from lora.refusal import RefusedError
 from lora.tensors import Tensors
@@ -57,10 +56,8 @@ def mixed_tensors(ingredients: Sequence[Ingredient]) -> Tensors:
         pieces = []
         for plan, tensors, weight in ingredients:
             if pair := plan.terms.get(module, Terms()).low_rank:
-                # With every A of one size, a B is small only if its part of the sum is.
-                a, gain = normalised(tensors.factor(pair.a))
-                scale = weight * pair.scale * gain
-                pieces.append(a if side == "a" else tensors.factor(pair.b) * scale)
+                factor = tensors.factor(pair.a if side == "a" else pair.b)
+                pieces.append(factor if side == "a" else factor * (weight * pair.scale))
         return torch.cat(pieces, dim=0 if side == "a" else 1)
 
     return Tensors({}, read)

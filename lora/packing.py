@@ -1,6 +1,5 @@
 """Writing one rank's share of an adapter into an image of its pages."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -105,13 +104,13 @@ class _Packer:
         self, pairs: list[tuple[int, Target, LowRank]], cols: range, rows: tuple[range, ...]
     ) -> None:
         targets, stack = [target for _, target, _ in pairs], self.values.tensors.stack
-        a, a_gains = _normalise_each(stack([pair.a for _, _, pair in pairs]))
-        b, b_gains = _normalise_each(stack([pair.b for _, _, pair in pairs]))
+        a, b = stack([pair.a for _, _, pair in pairs]), stack([pair.b for _, _, pair in pairs])
+        gains = _balance(a, b)
         self._write(targets, "a", a[:, :, cols.start : cols.stop])
         self._write(targets, "b", *(b[:, run.start : run.stop].mT for run in rows))
-        for (bit, target, pair), a_gain, b_gain in zip(pairs, a_gains, b_gains, strict=True):
+        for (bit, target, pair), gain in zip(pairs, gains, strict=True):
             self.image.row[target.entry + RANK] = pair.rank
-            self.image.row.view(np.float32)[target.entry + SCALE] = pair.scale * a_gain * b_gain
+            self.image.row.view(np.float32)[target.entry + SCALE] = pair.scale * gain
             self.image.needs |= Needs(pair.rank, low_rank=bit)
 
     def add_affine(self, bit: int, site: Site, target: Target, terms: Terms) -> None:
@@ -141,9 +140,11 @@ class _Packer:
             rows = self.values.vocabulary_affine(surface, name, terms, self.plan.vocabulary).T[held]
         else:
             assert terms.low_rank is not None
-            whole, gain = normalised(self.values.tensors.factor(getattr(terms.low_rank, part)))
+            pair, stack = terms.low_rank, self.values.tensors.stack
+            a, b = stack([pair.a]), stack([pair.b])
+            (b_gain,) = _balance(a, b)
+            whole, gain = (a[0], 1.0) if part == "a" else (b[0], b_gain * pair.scale)
             rows = (whole.T if (name, part) == (surface.embedding, "a") else whole)[held]
-            gain *= terms.low_rank.scale if part == "b" else 1
         for page, some in zip(table.pages, rows.split(table.page_rows), strict=False):
             start = page * self.layout.page_size
             self.image.pages.as_strided(some.shape, (table.stride, 1), start).copy_(some)
@@ -171,13 +172,21 @@ def _zeros(rows: int, cols: int, dtype: torch.dtype, pinned: bool) -> Tensor:
     return torch.from_numpy(np.zeros((rows, cols * dtype.itemsize), np.uint8)).view(dtype)
 
 
-def normalised(factor: Tensor) -> tuple[Tensor, float]:
-    """Split off a power of two, exactly, so that no factor is too large or small for float16."""
-    (scaled,), (gain,) = _normalise_each(factor[None].clone())
-    return scaled, gain
+def _balance(a: Tensor, b: Tensor) -> list[float]:
+    """Rescale stacks of factors in place, so that float16 loses none of a pair's rank components.
+
+    Each row of A gets a peak in [1, 2), and its column of B takes the difference. B as a whole then
+    gets such a peak too, and its gain is returned. Powers of two keep all this exact.
+    """
+    peaks = a.abs().amax(2)
+    row_gains = _power_of_two(peaks)
+    a.div_(row_gains[:, :, None])
+    b.mul_((row_gains * (peaks > 0))[:, None, :])  # a column whose row is zero has no effect
+    gains = _power_of_two(b.abs().amax((1, 2)))
+    b.div_(gains[:, None, None])
+    return gains.tolist()
 
 
-def _normalise_each(factors: Tensor) -> tuple[Tensor, list[float]]:
-    peaks = torch.maximum(factors.amax((1, 2)), -factors.amin((1, 2)))
-    gains = [2.0 ** (math.frexp(peak)[1] - 1) for peak in peaks.tolist()]
-    return factors.div_(factors.new_tensor(gains)[:, None, None]), gains
+def _power_of_two(peaks: Tensor) -> Tensor:
+    """The largest that is at most each peak, and within float32's normal range."""
+    return torch.exp2((torch.frexp(peaks).exponent - 1).clamp(min=-126).float())

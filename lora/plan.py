@@ -11,6 +11,7 @@ class Factor(NamedTuple):
     key: str
     rows: slice = slice(None)
     cols: slice = slice(None)
+    transposed: bool = False  # before `rows` and `cols` are taken
 
 
 class LowRank(NamedTuple):
@@ -48,9 +49,10 @@ class Terms:
 
 @dataclass(frozen=True)
 class LoadPlan:
-    """Only `bind` makes one."""
+    """Only `bind` makes one from an adapter's files, and `mixed_plan` from other plans."""
 
     terms: Mapping[str, Terms]  # by module
     vocabulary: int
     invocation: tuple[int, ...] = ()  # activated LoRA starts at the last occurrence of these tokens
     inert: list[str] = field(default_factory=list)  # keys that cannot affect text
+    notices: tuple[str, ...] = ()  # what the adapter's owner should know, though it is served

@@ -47,6 +47,18 @@ class Tensors:
         except (SafetensorError, RuntimeError, EOFError, OSError, ValueError, KeyError) as error:
             raise RefusedError(f"{path.name} is cut off or damaged: {error!s:.200}") from error
 
+    @classmethod
+    def joined(cls, shards: list["Tensors"]) -> "Tensors":
+        if len(shards) == 1:
+            return shards[0]
+        owners: dict[str, Tensors] = {}
+        for shard in shards:
+            if repeated := owners.keys() & shard.header.keys():
+                raise RefusedError(f"{min(repeated)} is in two shards")
+            owners |= dict.fromkeys(shard.header, shard)
+        header = {key: shard.header[key] for key, shard in owners.items()}
+        return cls(header, lambda key: owners[key].read(key))
+
     def is_finite(self, key: str) -> bool:
         if self._raw is None or self.header[key].dtype not in TYPES:
             return bool(self.read(key).isfinite().all())
@@ -55,7 +67,8 @@ class Tensors:
         return bool((self._raw[key].view(bits) & exponent).max(initial=0) < exponent)
 
     def factor(self, factor: Factor) -> Tensor:
-        return self.read(factor.key)[factor.rows, factor.cols].float()
+        matrix = self.read(factor.key).flatten(1)  # Unsloth may give B one axis for the experts
+        return (matrix.T if factor.transposed else matrix)[factor.rows, factor.cols].float()
 
     def stack(self, factors: list[Factor]) -> Tensor:
         """A fresh copy of factors of one shape, as float32."""

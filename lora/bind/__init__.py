@@ -32,7 +32,7 @@ def bind(
 
     invocation = tuple(config.alora_invocation_tokens)
     if invocation:
-        if config.task_type is None:
+        if config.task_type != "CAUSAL_LM":
             claims.refuse("alora_invocation_tokens needs task_type CAUSAL_LM, or PEFT ignores it")
         if max(invocation) >= vocabulary:
             claims.refuse(f"alora_invocation_tokens lie outside the vocabulary of {vocabulary}")
@@ -54,4 +54,10 @@ def bind(
         reasons = [f"the weights file holds {found}, so it would answer as the base model"]
     if reasons:
         raise RefusedError(*reasons)
-    return LoadPlan(terms, vocabulary, invocation, claims.inert)
+    if inert := claims.inert:
+        claims.notice(f"{len(inert)} tensors, such as {inert[0]}, have no effect on text")
+    if unknown := config.unknown_fields:
+        claims.notice(
+            f"these fields of its config are ignored, as PEFT ignores them: {unknown!r:.300}"
+        )
+    return LoadPlan(terms, vocabulary, invocation, inert, tuple(claims.notices))

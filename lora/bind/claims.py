@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from lora.config import AdapterConfig
-from lora.layout import text_name
+from lora.layout import NOT_TEXT, text_name
 from lora.plan import Factor, LowRank, Terms
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -16,7 +16,6 @@ KEY = re.compile(
     r"|lora_magnitude_vector|trainable_tokens_delta"
     r"|(base_layer\.|modules_to_save\.|original_module\.)?(weight|bias))((?<=vector)\.weight)?"
 )
-NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
 
 
 class TensorInfo(NamedTuple):
@@ -30,6 +29,7 @@ class Claims:
     ) -> None:
         self.config, self.header = config, header
         self.inert: list[str] = []
+        self.notices: dict[str, None] = {}  # in order, and each once
         self._reasons: list[str] = []
         self._unclaimed: dict[tuple[str, str], str] = {}
         self._stack = "model."  # what the trainer's model class called the text model
@@ -52,6 +52,9 @@ class Claims:
     def refuse(self, reason: str) -> None:
         self._reasons.append(reason)
 
+    def notice(self, text: str) -> None:
+        self.notices[text] = None
+
     def path(self, module: str) -> str:
         """A module's name as the adapter's config knows it."""
         if module.startswith("model."):
@@ -62,11 +65,14 @@ class Claims:
         key = self._unclaimed.get((module, role))
         return self.header[key] if key else None
 
-    def take(self, module: str, role: str, *shape: int, why: str = "") -> str | None:
-        """The key of a tensor, if there is one. It must have exactly this shape."""
+    def take(
+        self, module: str, role: str, *shape: int, why: str = "",
+        also: tuple[int, ...] | None = None,
+    ) -> str | None:  # fmt: skip
+        """The key of a tensor, if there is one. It must have exactly this shape, or else `also`."""
         if key := self._unclaimed.pop((module, role), None):
             found = self.header[key]
-            if found.shape != shape:
+            if found.shape != shape and found.shape != also:
                 self.refuse(
                     f"{key} has shape {list(found.shape)}, "
                     f"expected {list(shape)}{why} on this model"
@@ -85,16 +91,20 @@ class Claims:
 
     def pair(
         self, holder: str, path: str, selected: bool, outputs: int, inputs: int, copies: int = 1,
-        roles: tuple[str, str] = ("lora_A.weight", "lora_B.weight"),
+        roles: tuple[str, str] = ("lora_A.weight", "lora_B.weight"), b_by_copy: bool = False,
     ) -> LowRank | None:  # fmt: skip
-        """The factors under `holder`, at the rank and scale that the config gives `path`."""
+        """The factors under `holder`, at the rank and scale that the config gives `path`.
+
+        With `b_by_copy`, B may also be stored as `[outputs, copies, rank]`.
+        """
         if not any(self.peek(holder, role) for role in roles):
             if selected and self.config.init_lora_weights is False:
                 self.refuse(f"{path} is selected but has no tensors, so PEFT would use random ones")
             return None
         rank = self.config.rank(path)
         a = self.take(holder, roles[0], copies * rank, inputs, why=f" for rank {rank}")
-        b = self.take(holder, roles[1], outputs, copies * rank, why=f" for rank {rank}")
+        also = (outputs, copies, rank) if b_by_copy else None
+        b = self.take(holder, roles[1], outputs, copies * rank, why=f" for rank {rank}", also=also)
         if not selected:
             self.refuse(f"{path} has tensors, but the config's targets and layers do not select it")
         if a and b:

@@ -1,13 +1,11 @@
 """Binding the layers' projections, with every layout of experts turned into per-expert factors."""
 
 from collections.abc import Sequence
-from itertools import groupby
 
 from lora.bind.claims import Claims
+from lora.bind.experts import bind_stacked
 from lora.layout import Projection
-from lora.plan import LowRank, Terms
-
-FIRST_SETTLED_PEFT = (0, 19)  # before it, stacked factors had their inputs and outputs swapped
+from lora.plan import Terms
 
 
 def bind_projections(claims: Claims, projections: Sequence[Projection]) -> dict[str, Terms]:
@@ -29,39 +27,8 @@ def bind_projections(claims: Claims, projections: Sequence[Projection]) -> dict[
             if module.bias:
                 terms[name].vector = claims.take(name, "bias", module.width)
 
-    chosen = [
-        p for p in projections if p.stacked and config.selects_parameter(claims.path(p.stacked))
-    ]
-    for block, group in groupby(chosen, key=lambda p: p.stacked.rpartition(".")[0]):
-        # PEFT wraps the block once for each parameter, so the first lies deepest.
-        for depth, projection in enumerate(reversed(list(group))):
-            for name, low_rank in _unstack(
-                claims, block + ".base_layer" * depth, projection
-            ).items():
-                if name in terms:
-                    claims.refuse(f"{name} has both stacked factors and its own")
-                terms[name] = Terms(low_rank)
+    for name, low_rank in bind_stacked(claims, projections).items():
+        if name in terms:
+            claims.refuse(f"{name} has both stacked factors and its own")
+        terms[name] = Terms(low_rank)
     return terms
-
-
-def _unstack(claims: Claims, holder: str, projection: Projection) -> dict[str, LowRank]:
-    """A holds the experts in blocks, and B holds them interleaved."""
-    experts, inputs = projection.experts, projection.input.width
-    outputs = sum(module.width for module in projection.groups[0])
-    stacked = claims.pair(holder, claims.path(projection.stacked), True, outputs, inputs, experts)
-    if stacked is None:
-        return {}
-    if inputs == outputs and claims.config.written_by < FIRST_SETTLED_PEFT:
-        claims.refuse(
-            f"{holder} is square, and PEFT before 0.19 stored it another way; save it again"
-        )
-    pairs, rank = {}, stacked.rank
-    for expert, modules in enumerate(projection.groups):
-        a, row = stacked.a._replace(rows=slice(expert * rank, (expert + 1) * rank)), 0
-        for module in modules:
-            b = stacked.b._replace(
-                rows=slice(row, row + module.width), cols=slice(expert, None, experts)
-            )
-            pairs[module.name] = stacked._replace(a=a, b=b)
-            row += module.width
-    return pairs

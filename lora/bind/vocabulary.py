@@ -52,6 +52,7 @@ def bind_vocabulary(
         _bind_tokens(claims, name, side, tokens, size, hidden)
 
     # On a tied model the same tokens share their rows, and the file may hold them only once.
+    # PEFT 0.15 could train the two sides apart, so a side that has rows of its own keeps them.
     if surface.tied and sides[head].tokens and sides[head].tokens == sides[embedding].tokens:
         if untied or sides[head].low_rank:
             claims.refuse(
@@ -59,7 +60,8 @@ def bind_vocabulary(
                 "to the head"
             )
         shared = sides[head].token_rows or sides[embedding].token_rows
-        sides[head].token_rows = sides[embedding].token_rows = shared
+        for side in sides.values():
+            side.token_rows = side.token_rows or shared
     for name in names:
         if sides[name].tokens and not sides[name].token_rows:
             claims.refuse(f"trainable_token_indices names {name}, but the file has no rows for it")

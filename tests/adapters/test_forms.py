@@ -28,11 +28,11 @@ def rewritten(source, folder, change=dict, **config):
     return folder
 
 
-def assert_answers_as(model, adapter, reference):
-    (answer,) = (driver := Local(model)).finish(driver.ask(adapter, PROMPT))
+def assert_answers_as(model, adapter, reference, prompt=PROMPT):
+    (answer,) = (driver := Local(model)).finish(driver.ask(adapter, prompt))
     with torch.no_grad():
         expected = (
-            reference(torch.tensor([PROMPT + answer.tokens])).logits[0, -7:-1].log_softmax(-1)
+            reference(torch.tensor([prompt + answer.tokens])).logits[0, -7:-1].log_softmax(-1)
         )
     for update, row in zip(answer.updates, expected.tolist(), strict=True):
         assert max(abs(value - row[token]) for token, value in update.logprobs.top) < TOLERANCE

@@ -71,7 +71,7 @@ def test_every_field_that_peft_has_is_ruled_on():
         ("init_lora_weights", "olora"), ("init_lora_weights", "loftq"),
         ("init_lora_weights", "lora_ga"),
         ("alora_invocation_tokens", [-1]), ("layer_replication", [[0, 2]]), ("use_dora", True),
-        ("target_parameters", "gate"), ("novel_option", True), ("novel_option", 0),
+        ("target_parameters", "gate"),
         ("kasa_config", {"beta": 1}), ("arrow_config", {"top_k": 2}),
         ("use_bdlora", {"nblocks": 2}),
         ("init_lora_weights", "corda"), ("trainable_token_indices", {"a": 1}), ("lora_bias", 1),
@@ -98,6 +98,12 @@ def test_fields_that_are_unset_or_harmless_change_nothing(copy):
         a=None, b=False, c=[], d={}, e="", lora_dropout=0.5, fan_in_fan_out=True, task_type=None
     )
     assert copy.terms() == expected
+
+
+@pytest.mark.parametrize("value", [True, 0])
+def test_an_unknown_field_is_refused_if_a_newer_peft_may_obey_it(copy, value):
+    copy.configure(novel_option=value, peft_version="0.99.0")
+    copy.refused("novel_option")
 
 
 def test_a_whole_trained_projection_is_refused(zoo, copy):
