@@ -3,7 +3,7 @@
 import os
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
@@ -55,25 +55,27 @@ class LLM:
 
     def generate(
         self,
-        prompts: str | Sequence[int] | Sequence[str | Sequence[int]],
-        adapter: str | Sequence[str | None] | None = None,
+        prompts: str | Mapping[str, Any] | Iterable[Any],
+        adapter: str | Iterable[str | None] | None = None,
         **fields: Any,
     ) -> list[Answer]:
         """Go on from each text or list of tokens, all at once. Each gets `n` answers, in order."""
-        is_one = isinstance(prompts, str) or any(isinstance(token, int) for token in prompts)
-        each = [[prompts]] if is_one else [[prompt] for prompt in prompts]
-        choices = self._ask("prompt", each, adapter, fields)
+        from deploy.arguments import completion_bodies
+
+        choices = self._offline.answer(completion_bodies(prompts, adapter, fields))
         return [_answer(c, c["text"], (c["logprobs"] or {}).get("token_logprobs")) for c in choices]
 
     def chat(
         self,
-        conversations: Sequence[Sequence[Mapping[str, Any]]],
-        adapter: str | Sequence[str | None] | None = None,
+        conversations: Iterable[Any],
+        adapter: str | Iterable[str | None] | None = None,
         **fields: Any,
     ) -> list[Answer]:
-        """Answer each list of messages, all at once."""
+        """Answer a list of messages, or each of several such lists, all at once."""
+        from deploy.arguments import chat_bodies
+
         answers = []
-        for choice in self._ask("messages", conversations, adapter, fields):
+        for choice in self._offline.answer(chat_bodies(conversations, adapter, fields)):
             scores = [entry["logprob"] for entry in (choice["logprobs"] or {}).get("content", ())]
             answers.append(_answer(choice, choice["message"]["content"], scores))
         return answers
@@ -92,24 +94,11 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(
-        self,
-        key: str,
-        values: Sequence[object],
-        adapter: str | Sequence[str | None] | None,
-        fields: dict[str, Any],
-    ) -> list[dict[str, Any]]:
-        names = [adapter] * len(values) if isinstance(adapter, str | None) else adapter
-        if len(names) != len(values):
-            raise ValueError(f"there are {len(names)} adapters for {len(values)} prompts")
-        if "model" in fields:
-            raise ValueError("name an adapter with `adapter`, and not with `model`")
-        pairs = zip(values, names, strict=True)
-        return self._offline.answer([fields | {key: value, "model": name} for value, name in pairs])
-
 
 def _answer(choice: dict[str, Any], text: str | None, logprobs: list[float] | None) -> Answer:
-    return Answer(text or "", choice["token_ids"], logprobs or [], choice["finish_reason"], choice)
+    tokens, scores = choice["token_ids"], logprobs or []
+    own_scores = scores[max(len(scores) - len(tokens), 0) :]  # with `echo`, the prompt's come first
+    return Answer(text or "", tokens, own_scores, choice["finish_reason"], choice)
 
 
 def _claim_packages() -> None:

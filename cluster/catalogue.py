@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-import time
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -13,16 +13,20 @@ from async_lru import alru_cache
 
 from cluster.config import ServiceConfig
 from cluster.grammar import TokenSource
-from cluster.inspection import Inspector, check_name
+from cluster.inspection import Fit, Inspector, Verdict, check_name
+from cluster.intake import Intake
 from cluster.state.header import check_shared
+from cluster.state.journal import Journal
 from cluster.state.listing import Change, Listing, Record
 from cluster.state.mirror import Mirror
-from cluster.state.storage import open_storage
-from cluster.state.store import Store
+from cluster.state.storage import FullError, open_storage
+from cluster.state.store import Manifest, Store
 from cluster.tokenizer import Tokenizer
 from lora.refusal import RefusedError
 from worker.blueprint import Blueprint
 from worker.messages import Adapter, Capacity
+
+logger = logging.getLogger("polyrank")
 
 REMEMBERED_ADAPTERS = 65_536
 REMEMBERED_MIXTURES = 1024
@@ -70,11 +74,12 @@ class Catalogue:
         blueprint, storage = Blueprint(config.engine), open_storage(config.state_dir)
         check_shared(storage)
         tokenizer = Tokenizer(config.engine.model, config.chat_template)
-        self._config, self._inspector = config, Inspector(blueprint, tokenizer)
+        self._config, self._inspector = config, Inspector(blueprint, tokenizer, config.model_names)
+        self._intake = Intake(storage, self._inspector, config.state_grace)
         self._base = Entry(
             None, tokenizer, blueprint.spec.vocabulary.width, TokenSource(config.engine.model)
         )
-        self._store, self._mirror = Store(storage), Mirror(storage)
+        self._store, self._journal, self._mirror = Store(storage), Journal(storage), Mirror(storage)
         self._names = Listing(), Names({}, frozenset())
         self._facts = alru_cache(REMEMBERED_ADAPTERS)(self._read_facts)
         self._mixed_pages = alru_cache(REMEMBERED_MIXTURES)(self._fit_mixture)
@@ -88,10 +93,17 @@ class Catalogue:
 
     async def resolve(self, model: str | None) -> Entry:
         """The version that a request keeps to its end."""
-        base_name = self._config.model_name
-        if model is None or model in (base_name, f"{base_name}:{base_name}"):
+        if model is None or (record := await self.find(model)) is None:
             return self._base
-        return await self._entry(await self._record(model))
+        return await self._entry(record)
+
+    async def find(self, model: str) -> Record | None:
+        """The record that a name means now, or `None` for the base model."""
+        base, records = self._config.model_name, (await self.names()).records
+        name = model if model in records else model.removeprefix(f"{base}:")
+        if name not in records and name != base:
+            raise UnknownModelError(model)
+        return records.get(name)
 
     async def mix(self, weighted: list[tuple[str, float]]) -> Entry:
         """A weighted sum of adapters, which has one digest in whatever order they are named."""
@@ -140,23 +152,19 @@ class Catalogue:
                     f"{name!r} is already loaded; to replace it, set load_inplace or replace"
                 )
 
+        def check_pins(verdict: Verdict) -> None:
+            if pins:
+                _check_pins(verdict.digest, verdict.fit.pages, other_pins, capacity)
+
         def take_in() -> Record:
-            with self._store.staged(locate()) as copy:
-                verdict = self._inspector.judge(copy, capacity)
-                if pins:
-                    _check_pins(verdict.digest, verdict.fit.pages, other_pins, capacity)
-                folders = {record.digest: record.folder for record in names.records.values()}
-                if old := names.records.get(name):  # loading it again mends damaged files
-                    del folders[old.digest]
-                folder = folders.get(verdict.digest) or self._store.publish(
-                    copy, verdict.digest, verdict.manifest
-                )
-            return Record(verdict.digest, folder, source, int(time.time()))
+            folder, listing, present = locate(), self._names[0], self._store.folders()
+            return self._intake.store(source, folder, capacity, listing, present, check_pins)
 
         def decide(listing: Listing) -> Change:
             check_free(now := self._visible(listing))
             ousted = {name: now.records[name].digest} if name in now.records else {}
-            return Change(names={name: record}, ousted=ousted, pins={name: pins})
+            mended = listing.moves_to([record])
+            return Change(names={name: record}, ousted=ousted, pins={name: pins}, mended=mended)
 
         check_name(name, self._config.model_name)
         check_free(names := await self.names())
@@ -164,6 +172,8 @@ class Catalogue:
         other_pins = await self.pinned_adapters(but_for=name) if pins else []
         record = await _in(self._loaders, take_in)
         await self._mirror.commit(decide)
+        for notice in record.notices:
+            logger.warning("%s: %s", name, notice)
         return record
 
     async def unload(self, name: str) -> None:
@@ -171,7 +181,20 @@ class Catalogue:
             ousted = {name: self._visible(listing).record(name).digest}
             return Change(names={name: None}, ousted=ousted, pins={name: False})
 
-        await self._mirror.commit(decide)
+        def make_room() -> None:
+            """Delete now what the change would leave for the sweeper."""
+            before = self._journal.read()
+            after = before.after(decide(before))
+            self._store.remove(
+                {r.folder for r in before.records()} - {r.folder for r in after.records()}
+            )
+            self._journal.drop_spare()
+
+        try:
+            await self._mirror.commit(decide)
+        except FullError:
+            await _in(self._loaders, make_room)
+            await self._mirror.commit(decide)
 
     async def pin(self, name: str, pinned: bool, capacity: Capacity) -> None:
         record = (await self.names()).record(name)
@@ -181,11 +204,9 @@ class Catalogue:
         await self._mirror.commit(lambda _: Change(pins={name: pinned}))
 
     async def _record(self, model: str) -> Record:
-        records = (await self.names()).records
-        name = model if model in records else model.removeprefix(f"{self._config.model_name}:")
-        if name not in records:
+        if (record := await self.find(model)) is None:
             raise UnknownModelError(model)
-        return records[name]
+        return record
 
     async def _entry(self, record: Record) -> Entry:
         adapter, vocabulary_size, digest, files = await self._facts(record.digest, record.folder)
@@ -199,8 +220,7 @@ class Catalogue:
 
     async def _fit_mixture(self, folders: tuple[tuple[str, str], ...]) -> int:
         def fit() -> int:
-            recall, describe = self._inspector.recall, self._store.describe
-            plans = [(name, recall(*describe(folder)).plan) for name, folder in folders]
+            plans = [(name, self._recall(folder)[0].plan) for name, folder in folders]
             return self._inspector.mixed_pages(plans)
 
         return await _in(self._readers, fit)
@@ -212,12 +232,15 @@ class Catalogue:
 
     async def _read_facts(self, digest: str, folder: str) -> Facts:
         def read() -> Facts:
-            config, manifest = self._store.describe(folder)
-            fit, location = self._inspector.recall(config, manifest), self._store.location(folder)
-            adapter = Adapter(digest, location, fit.pages, fit.plan.invocation, manifest.copies)
+            (fit, manifest), location = self._recall(folder), self._store.location(folder)
+            adapter = Adapter(digest, location, fit.pages, fit.plan.invocation, fit.copies)
             return Facts(adapter, fit.plan.vocabulary, manifest.text_digest, manifest.text_files)
 
         return await _in(self._readers, read)
+
+    def _recall(self, folder: str) -> tuple[Fit, Manifest]:
+        config, manifest = self._store.describe(folder)
+        return self._inspector.recall(config, manifest, self._store.location(folder)), manifest
 
 
 def _check_pins(digest: str, pages: int, others: list[Adapter], capacity: Capacity) -> None:

@@ -25,7 +25,8 @@ class Fleet:
             ByPlacement(engine.max_num_seqs) if config.routing == "placement" else LeastLoaded()
         )
         limits = Limits(engine.max_queued_requests, self._wait_s, config.replicas.least)
-        self.dispatcher = Dispatcher(self, router, limits)
+        self.dispatcher = Dispatcher(self, router, limits, config.signature)
+        self.signature = config.signature
         self.controller_pid: int | None = None
         self._view = View()
         self._readings: dict[str, Readings] = {}

@@ -1,20 +1,23 @@
 """The verdict on an adapter: the same for `check`, at start-up and while serving."""
 
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from threading import Lock
 
 from cachetools import LRUCache
 
 from cluster.state.storage import local_copy
-from cluster.state.store import Manifest
+from cluster.state.store import DamagedError, Manifest, digest_in
 from cluster.tokenizer import Tokenizer
 from lora.bind import TensorInfo, bind
 from lora.config import AdapterConfig
-from lora.files import checked_digest, digest_of, open_tensors
-from lora.folder import CONFIG, adapter_files
-from lora.lowering import find_copies
+from lora.files import checked_digest, digest_of, is_intact, open_tensors
+from lora.folder import CONFIG, text_files
+from lora.lowering import find_copies, tables_digest
 from lora.mixture import check_plain, mixed_plan
 from lora.placement import Placement
 from lora.plan import LoadPlan
@@ -34,6 +37,12 @@ Header = tuple[tuple[str, TensorInfo], ...]
 class Fit:
     plan: LoadPlan
     pages: int  # on each rank
+    copies: frozenset[str]  # keys of tables that only repeat the base's rows
+    notices: tuple[str, ...]
+
+    @property
+    def changes_tables(self) -> bool:
+        return any(terms.table or terms.token_rows for terms in self.plan.terms.values())
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,7 @@ class Verdict:
     digest: str
     fit: Fit
     manifest: Manifest
+    notices: tuple[str, ...]
 
 
 def check_name(name: str, model_name: str) -> None:
@@ -48,6 +58,9 @@ def check_name(name: str, model_name: str) -> None:
         raise RefusedError(f"an adapter's name must be 1 to {LONGEST_NAME} printable characters")
     if name == model_name:
         raise RefusedError(f"{name!r} is the base model's name")
+    if name.startswith(f"{model_name}:"):
+        meant = name.removeprefix(f"{model_name}:")
+        raise RefusedError(f"in a request {name!r} means {meant!r}, so it cannot be a name")
 
 
 def check_room(pages: int, capacity: Capacity | None) -> None:
@@ -62,9 +75,13 @@ def check_room(pages: int, capacity: Capacity | None) -> None:
 class Inspector:
     """Most adapters of a catalogue share a few shapes and tokenizers, so both are remembered."""
 
-    def __init__(self, blueprint: Blueprint, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, blueprint: Blueprint, tokenizer: Tokenizer | None, model_names: Iterable[str] = ()
+    ) -> None:
+        """`model_names` are the base model's, beside its folder or hub id."""
         self._blueprint, self._tokenizer = blueprint, tokenizer
-        self._fit = lru_cache(REMEMBERED_SHAPES)(self._bind)
+        self._model_names = [*model_names, blueprint.config.model]
+        self._fit, self._base = lru_cache(REMEMBERED_SHAPES)(self._bind), cache(self._open_base)
         self._tokenizers: LRUCache[str, Tokenizer] = LRUCache(REMEMBERED_TOKENIZERS)
         self._lock = Lock()
 
@@ -82,65 +99,112 @@ class Inspector:
         return fit
 
     def judge(self, folder: Path, capacity: Capacity | None) -> Verdict:
-        tensors, config = open_tensors(folder), (folder / CONFIG).read_bytes()
-        header, copies = tuple(tensors.header.items()), frozenset[str]()
-        fit = self._fit(config, header, None)
-        if any(terms.table or terms.token_rows for terms in fit.plan.terms.values()):
-            copies = find_copies(fit.plan, tensors, self._blueprint.spec.surface, self._base)
-            fit = self._fit(config, header, copies)
+        header, config = open_tensors(folder).header, (folder / CONFIG).read_bytes()
+        fit = self._fit(config, tuple(header.items()), None)
+        if fit.changes_tables:
+            fit = self._fit(config, tuple(header.items()), self._copies(folder, fit.plan))
         check_room(fit.pages, capacity)
-        digest, text = checked_digest(folder), adapter_files(folder)[2:]
+        digest, files = checked_digest(folder), text_files(folder)
         manifest = Manifest(
             tensors=dict(header),
-            copies=copies,
-            text_files=[file.name for file in text],
-            text_digest=self.check_text(folder, fit.plan),
+            copies=fit.copies,
+            text_files=[str(file.relative_to(folder)) for file in files],
+            text_digest=digest_of(files) if files else "",
+            tables_digest=self._base()[1] if fit.changes_tables else "",
+            config_digest=hashlib.sha256(config).hexdigest(),
         )
-        return Verdict(digest, fit, manifest)
+        return Verdict(digest, fit, manifest, self.notices(folder, fit))
 
-    def recall(self, config: bytes, manifest: Manifest) -> Fit:
+    def recall(self, config: bytes, manifest: Manifest, location: str) -> Fit:
         """A stored adapter's fit. It is not stored, since it depends on the flags and release."""
         header = tuple((key, TensorInfo(*info)) for key, info in manifest.tensors.items())
-        return self._fit(config, header, manifest.copies)
+        fit = self._fit(config, header, None)
+        if not fit.changes_tables:
+            return fit
+        if manifest.tables_digest == self._base()[1]:
+            return self._fit(config, header, manifest.copies)
+        # Models that share a state dir agree only in a sample of their weights.
+        with local_copy(location) as folder:
+            if not is_intact(Path(folder), digest_in(location.rpartition("/")[2])):
+                raise DamagedError(location)
+            return self._fit(config, header, self._copies(Path(folder), fit.plan))
 
     def mixed_pages(self, named: list[tuple[str, LoadPlan]]) -> int:
         for name, plan in named:
             check_plain(name, plan, self._blueprint.spec.surface)
         return Placement(mixed_plan([plan for _, plan in named]), self._blueprint.layout).pages
 
-    def check_text(self, folder: Path, plan: LoadPlan) -> str:
-        """The digest of an adapter's tokenizer files, if it has any, once they are found sound."""
-        if not (files := adapter_files(folder)[2:]) or self._tokenizer is None:
-            return ""
-        digest = digest_of(files)
-        added = self.tokenizer(digest, str(folder), [file.name for file in files]).added
-        if beyond := [text for text, token in added.items() if token >= plan.vocabulary]:
-            raise RefusedError(
-                f"its tokenizer adds {beyond[0]!r}, but its weights have no row for that token; "
-                "save the adapter with save_embedding_layers=True"
-            )
-        return digest
+    def notices(self, folder: Path, fit: Fit) -> tuple[str, ...]:
+        """All that its owner should know. Tokenizer files that cannot be used are refused here."""
+        if self._tokenizer is None:
+            return fit.notices
+        digest = digest_of(files) if (files := text_files(folder)) else ""
+        own = self.known_tokenizer(digest) or self._remember(digest, folder)
+        return *fit.notices, *own.notices, *self._token_notices(own, fit.plan)
 
     def known_tokenizer(self, text_digest: str) -> Tokenizer | None:
         with self._lock:
             return self._tokenizers.get(text_digest) if text_digest else self._tokenizer
 
     def tokenizer(self, text_digest: str, location: str, names: list[str]) -> Tokenizer:
+        """A stored adapter's."""
         if own := self.known_tokenizer(text_digest):
             return own
-        assert self._tokenizer is not None
         with local_copy(location, names) as folder:
-            own = self._tokenizer.for_adapter(Path(folder))
+            if digest_of(text_files(Path(folder))) != text_digest:
+                raise DamagedError(location)
+            return self._remember(text_digest, Path(folder))
+
+    def _remember(self, text_digest: str, folder: Path) -> Tokenizer:
+        assert self._tokenizer is not None
+        own = self._tokenizer.for_adapter(folder)
         with self._lock:
             self._tokenizers[text_digest] = own
         return own
 
-    def _bind(self, config: bytes, header: Header, copies: frozenset[str] | None) -> Fit:
-        surface = self._blueprint.spec.surface
-        plan = bind(surface, AdapterConfig.read(config), dict(header), copies)
-        return Fit(plan, Placement(plan, self._blueprint.layout).pages)
+    def _token_notices(self, tokenizer: Tokenizer, plan: LoadPlan) -> Iterator[str]:
+        if rowless := [text for text, token in tokenizer.added.items() if token >= plan.vocabulary]:
+            yield (
+                f"its tokenizer adds {rowless[0]!r:.80}, but its weights have no row for that "
+                "token, so a prompt that holds it is refused; if it was trained, save the adapter "
+                "with save_embedding_layers=True"
+            )
+        is_resized = plan.vocabulary != self._blueprint.spec.vocabulary.width
+        trained = (token for terms in plan.terms.values() for token in terms.tokens)
+        highest = max([*trained, plan.vocabulary - 1 if is_resized else 0])
+        if highest >= tokenizer.size and not tokenizer.added:
+            yield (
+                f"its weights have rows for tokens up to {highest}, but its tokenizer files are "
+                "missing or add none, so those tokens decode to nothing; load the whole folder"
+            )
 
-    @cached_property
-    def _base(self) -> Checkpoint:
+    def _bind(self, config: bytes, header: Header, copies: frozenset[str] | None) -> Fit:
+        fields = AdapterConfig.read(config)
+        plan, notices = bind(self._blueprint.spec.surface, fields, dict(header), copies), []
+        named = str(fields.notes.get("base_model_name_or_path", ""))
+        if named and _short_name(named) not in map(_short_name, self._model_names):
+            notices.append(
+                f"it names {named!r:.200} as its base, and this model is "
+                f"{self._model_names[0]!r}; on other weights it will answer differently"
+            )
+        pages = Placement(plan, self._blueprint.layout).pages
+        return Fit(plan, pages, copies or frozenset(), (*notices, *plan.notices))
+
+    def _copies(self, folder: Path, plan: LoadPlan) -> frozenset[str]:
         surface = self._blueprint.spec.surface
-        return Checkpoint(self._blueprint.config.model, surface, (surface.embedding, surface.head))
+        try:
+            return find_copies(plan, open_tensors(folder), surface, self._base()[0])
+        except ValueError as error:  # such as a base file that was overwritten
+            raise RefusedError(str(error)) from error
+
+    def _open_base(self) -> tuple[Checkpoint, str]:
+        """The base model's embedding and head, and their digest."""
+        surface = self._blueprint.spec.surface
+        base = Checkpoint(self._blueprint.config.model, surface, (surface.embedding, surface.head))
+        return base, tables_digest(surface, base)
+
+
+def _short_name(model: str) -> str:
+    """A model's name without its owner or folder, which differ between mirrors and machines."""
+    path = re.sub(r"[/\\]snapshots[/\\]\w+|@\w+$", "", model.rstrip("/\\"))
+    return re.split(r"[/\\]|--", path)[-1].casefold()

@@ -1,20 +1,23 @@
 """Bringing the adapters that are named at start-up into the state dir."""
 
-import hashlib
 import logging
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from cluster.inspection import Inspector
+from cluster.intake import Intake
 from cluster.state.journal import Journal
 from cluster.state.listing import Change, Launch, Listing, Record
-from cluster.state.storage import StateError, Storage
-from cluster.state.store import Store
+from cluster.state.storage import FullError, StateError, Storage, is_remote
+from cluster.state.store import MANIFEST, Store
+from lora.files import stamp_of
 from lora.folder import adapter_files
 from lora.refusal import RefusedError
 from worker.messages import Capacity
@@ -24,6 +27,8 @@ logger = logging.getLogger("polyrank")
 THREADS = 4  # copying, hashing and waiting for the disk all run beside each other
 REPORT_SECONDS = 10
 START_SECONDS = 600  # for a controller to start, and to take over the renewing of its launch
+SHOWN_NAMES = 3
+UNSEEN = "remote"  # in place of the stamp of a copy in a bucket
 
 
 class Source(NamedTuple):
@@ -37,31 +42,38 @@ def record_launch(
     inspector: Inspector,
     capacity: Capacity | None,
     grace: float,
+    is_server: bool,
 ) -> str:
-    """Store the start-up adapters and name them all at once. Returns the key of that launch."""
-    journal, store = Journal(storage), Store(storage)
+    """Store the start-up adapters and name them all at once. Returns the key of that launch.
+
+    A server restarts with the same flags, so it leaves out those that were replaced or removed
+    over HTTP. A batch or a script gets all that it names.
+    """
+    journal, store, intake = Journal(storage), Store(storage), Intake(storage, inspector, grace)
     listing, present = journal.read(), store.folders()
-    stored = [record for record in listing.records() if record.folder in present]
-    by_stamp = {record.stamp: record for record in stored}
-    by_digest = {record.digest: record.folder for record in stored}
+    by_source = {record.stamp.partition("/")[0]: record for record in listing.records()}
 
     def take_in(name: str) -> Record | str:
-        source = sources[name]
+        given, folder = sources[name]
         try:
-            if known := by_stamp.get(stamp := _stamp(source.folder)):
-                return replace(known, source=source.given)
-            with store.staged(source.folder) as copy:
-                verdict = inspector.judge(copy, capacity)
-                if (digest := verdict.digest) not in by_digest:
-                    by_digest[digest] = store.publish(copy, digest, verdict.manifest)
-            return Record(digest, by_digest[digest], source.given, int(time.time()), stamp)
+            source_stamp = stamp_of(adapter_files(folder))
+            known = by_source.get(source_stamp)
+            if (
+                known
+                and known.folder in present
+                and known.stamp == _stamp(source_stamp, store, known)
+            ):
+                return replace(known, source=given)
+            record = intake.store(given, folder, capacity, listing, present.copy())
+            present.add(record.folder)
+            return replace(record, stamp=_stamp(source_stamp, store, record))
         except StateError:
             raise
         except (RefusedError, OSError) as error:
             return refusal(name, error)
 
-    names, problems, reported = dict[str, Record](), [], time.monotonic()
-    threads = ThreadPoolExecutor(THREADS)
+    names, problems = dict[str, Record](), []
+    threads, reported = ThreadPoolExecutor(THREADS), time.monotonic()
     try:
         for name, outcome in zip(sources, threads.map(take_in, sources), strict=True):
             if isinstance(outcome, str):
@@ -75,7 +87,21 @@ def record_launch(
         threads.shutdown(cancel_futures=True)
     if problems:
         raise ValueError("\n".join(problems))
-    return _name(journal, listing, Launch(names, time.time() + max(grace, START_SECONDS)))
+
+    listing = journal.read(listing)
+    overruled = listing.overruled if is_server else frozenset()
+    in_force = {name: r for name, r in names.items() if (name, r.digest) not in overruled}
+    _report(names, in_force, listing)
+    launch = Launch(in_force, time.time() + max(grace, START_SECONDS))
+    try:
+        return _name(journal, listing, launch)
+    except FullError:  # a server must start, so that its adapters can be removed
+        journal.drop_spare()
+        return _name(journal, listing, launch)
+
+
+def refusal(name: str, error: Exception) -> str:
+    return f"the adapter {name!r} is refused: {error}"
 
 
 def _name(journal: Journal, listing: Listing, launch: Launch) -> str:
@@ -83,22 +109,38 @@ def _name(journal: Journal, listing: Listing, launch: Launch) -> str:
     keys, own = [], _digests(launch)
 
     def decide(listing: Listing) -> Change:
-        shareable = {} if own.keys() & listing.names.keys() else listing.launches
-        equal = (key for key, other in shareable.items() if _digests(other) == own)
+        equal = (key for key, other in listing.launches.items() if _digests(other) == own)
         keys.append(key := next(equal, secrets.token_hex(8)))
         expires = max(launch.expires, listing.launches.get(key, launch).expires)
-        return Change(launches={key: replace(launch, expires=expires)})
+        mended = listing.moves_to(r for r in launch.names.values() if not r.stamp.endswith(UNSEEN))
+        return Change(launches={key: replace(launch, expires=expires)}, mended=mended)
 
     journal.commit(listing, decide)
     return keys[-1]
 
 
+def _report(named: dict[str, Record], in_force: dict[str, Record], listing: Listing) -> None:
+    """Log which version of each name is in force where there are two, and each notice once."""
+    by_notice = defaultdict(list)
+    for name, record in named.items():
+        stored = listing.names.get(name)
+        if name in in_force:
+            hides = stored and stored.digest != record.digest
+            notices = ["the start-up adapter is in force, and hides a stored one"] * bool(hides)
+            notices += record.notices
+        elif stored:
+            notices = ["it was replaced over HTTP, so the stored adapter is in force"]
+        else:
+            notices = ["it was removed over HTTP, so it is not served until it is added again"]
+        for notice in notices:
+            by_notice[notice].append(name)
+    for notice, names in by_notice.items():
+        more = f" and {len(names) - SHOWN_NAMES} more" * (len(names) > SHOWN_NAMES)
+        logger.warning("%s%s: %s", ", ".join(names[:SHOWN_NAMES]), more, notice)
+
+
 def _digests(launch: Launch) -> dict[str, str]:
     return {name: record.digest for name, record in launch.names.items()}
-
-
-def refusal(name: str, error: Exception) -> str:
-    return f"the adapter {name!r} is refused: {error}"
 
 
 def _keep(records: Iterable[Record]) -> Callable[[Listing], Change]:
@@ -107,8 +149,11 @@ def _keep(records: Iterable[Record]) -> Callable[[Listing], Change]:
     return lambda listing: Change(unnamed=dict.fromkeys(listing.unnamed.keys() & folders))
 
 
-def _stamp(folder: Path) -> str:
-    """It changes with any write to the files, since no program can set a file's ctime."""
-    stats = [(file.name, file.stat()) for file in adapter_files(folder)]
-    facts = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+def _stamp(source_stamp: str, store: Store, record: Record) -> str:
+    """It changes with any write to the source, or to a stored copy that is not in a bucket."""
+    copy, copy_stamp = store.location(record.folder), UNSEEN
+    if not is_remote(copy):
+        copy_stamp = "damaged"
+        with suppress(RefusedError, FileNotFoundError):
+            copy_stamp = stamp_of([*adapter_files(Path(copy)), Path(copy, MANIFEST)])
+    return f"{source_stamp}/{copy_stamp}"

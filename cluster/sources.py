@@ -4,11 +4,15 @@ import os
 import re
 from pathlib import Path
 
-from transformers.utils.hub import cached_file
+from lora.folder import CONFIG, KNOWN_FILES, SHARD, TEXT_FILES, WEIGHT_FILES, shard_names
+from worker.hub import Snapshot
 
-from lora.folder import CONFIG, KNOWN_FILES, PICKLED_WEIGHTS, TEXT_FILES, WEIGHTS
-
-HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+")
+FOLDERS = r"(?:/\w[\w.=-]*)*"
+# `owner/name`, with a folder in it before or after a revision. `refs/pr/1` is one revision.
+HUB_ID = re.compile(
+    rf"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?P<before>{FOLDERS})"
+    rf"(?:@(?P<revision>(?:refs/\w+/)?\w[\w.-]*)(?P<after>{FOLDERS}))?/?"
+)
 
 
 class OutOfBoundsError(ValueError):
@@ -19,12 +23,13 @@ def locate_within(source: str, root: Path | None) -> Path:
     """A folder under `root` or a hub id. The answer is the same whatever lies outside the root."""
     hub_id = HUB_ID.fullmatch(source)
     if hub_id and not (root and (root / hub_id["owner"]).exists()):
-        return _fetch(source)
+        return _fetch(hub_id)
     if root is None:
         raise OutOfBoundsError("upload the adapter, or start the server with --adapter-root")
     folder = Path(os.path.realpath(root / source))
     # A folder inside may still hold links to files outside.
-    paths = [folder, *(folder / name for name in KNOWN_FILES)]
+    shards = [path for path in folder.glob("*-of-*") if SHARD.fullmatch(path.name)]
+    paths = [folder, *(folder / name for name in KNOWN_FILES), *shards]
     if not all(Path(os.path.realpath(path)).is_relative_to(root.resolve()) for path in paths):
         raise OutOfBoundsError(f"{source!r:.300} leads outside --adapter-root")
     return folder
@@ -36,25 +41,17 @@ def locate_adapter(source: str, working_dir: Path, home: Path | None = None) -> 
     if not hub_id or (working_dir / hub_id["owner"]).exists():
         is_at_home = source.startswith("~/")
         return (home or Path.home()) / source[2:] if is_at_home else working_dir / source
-    return _fetch(source)
+    return _fetch(hub_id)
 
 
-def _fetch(source: str) -> Path:
-    if Path(source).exists():  # in this process's own folder, where transformers would look first
-        raise FileNotFoundError(f"{source} is not an adapter folder, nor a hub id")
-
-    def fetch(name: str) -> str | None:
-        return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-
+def _fetch(hub_id: re.Match[str]) -> Path:
+    subfolder = (hub_id["before"] + (hub_id["after"] or "")).lstrip("/")
     try:
-        config = cached_file(source, CONFIG)
-        if not fetch(WEIGHTS):
-            fetch(PICKLED_WEIGHTS)
-        for name in TEXT_FILES:
-            fetch(name)
+        snapshot = Snapshot(hub_id["repository"], hub_id["revision"] or "main", CONFIG, subfolder)
     except OSError as error:
-        cause = str(error).splitlines()[0]
-        raise FileNotFoundError(
-            f"{source} is not a folder here, nor an adapter on the hub: {cause}"
-        ) from error
-    return Path(str(config)).parent
+        message = f"{hub_id[0]} is not a folder here, nor an adapter on the hub: {error}"
+        raise type(error)(message) from error
+    weights = next(filter(None, map(snapshot.fetch, WEIGHT_FILES)), None)
+    for name in [*(shard_names(weights) if weights else ()), *TEXT_FILES]:
+        snapshot.fetch(name)
+    return snapshot.folder

@@ -6,13 +6,13 @@ from typing import Any
 from cluster.serve.application import application
 from cluster.serve.runtime import available_gpus
 from deploy.preflight import Preflight
-from deploy.settings import Settings
+from deploy.settings import Settings, without_nulls
 
 LEAST_SEXAGESIMAL = 61  # what YAML makes of 1:1
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
-    settings = Settings(**arguments)
+    settings = Settings(**without_nulls(arguments))
     if isinstance(count := arguments.get("replicas"), int) and count >= LEAST_SEXAGESIMAL:
         raise ValueError(
             f"YAML reads replicas: {count // 60}:{count % 60} as {count}; put either in quotes"

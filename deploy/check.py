@@ -14,12 +14,14 @@ from pydantic import ByteSize
 from cluster.inspection import Fit, Inspector
 from cluster.sources import locate_adapter
 from cluster.tokenizer import NoTokenizerError, Tokenizer
-from deploy.preflight import engine_config
+from deploy.preflight import check_generation_config, engine_config
 from deploy.settings import Settings
 from lora.files import checked_digest
 from lora.plan import Terms
 from worker.blueprint import Blueprint
+from worker.checkpoint import Checkpoint
 from worker.messages import PAGE_TOKENS
+from worker.model_files import has_weights
 
 Json = dict[str, Any]
 
@@ -46,15 +48,17 @@ def _report(settings: Settings, sources: list[str]) -> Json:
         capacity = blueprint.known_capacity()
         tokenizer = None
         with suppress(NoTokenizerError):  # `config.json` alone is enough for all but added tokens
-            tokenizer = Tokenizer(engine.model)
+            check_generation_config(settings, tokenizer := Tokenizer(engine.model))
+        if has_weights(engine.model):
+            Checkpoint.checked(engine.model, blueprint.spec)  # which reads only their headers
     except (ValueError, OSError) as error:
         return report | {"ok": False, "error": str(error)}
-    inspector = Inspector(blueprint, tokenizer)
+    inspector = Inspector(blueprint, tokenizer, [settings.model])
     for source in sources:
         try:
             fit = inspector.glance(folder := locate_adapter(source, Path.cwd()), capacity)
             found = {"digest": checked_digest(folder)} | _summary(fit, blueprint)
-            inspector.check_text(folder, fit.plan)
+            found["notices"] = inspector.notices(folder, fit)
         except (ValueError, OSError) as error:
             found = {"error": str(error)}
         report["adapters"].append({"source": source, "error": None} | found)
@@ -141,5 +145,4 @@ def _lines(report: Json) -> Iterator[str]:
         for name, found in adapter["modules"].items():
             yield f"  {name:<26}{found['count']:>6} at rank {', '.join(map(str, found['ranks']))}"
         yield from (f"  with {term}" for term in adapter["special_terms"])
-        if adapter["inert_tensors"]:
-            yield f"  {adapter['inert_tensors']} tensors are for images, and do not affect text"
+        yield from (f"  notice: {notice}" for notice in adapter["notices"])

@@ -8,25 +8,31 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+from setproctitle import setproctitle
 
 from deploy import peers
 from deploy.bench.flags import add_bench_command
-from deploy.settings import Settings
+from deploy.settings import NO_KEYS, Settings
 
 logger = logging.getLogger("polyrank")
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 CHECK_SETTINGS = (
     "device", "dtype", "tensor_parallel_size", "fully_sharded_loras", "max_model_len",
-    "max_num_seqs", "max_num_batched_tokens", "cache_memory",
+    "max_num_seqs", "max_num_batched_tokens", "cache_memory", "generation_config",
 )  # fmt: skip
+KEY_FLAGS = "--api-key", "--admin-key", "--admin-api-key"
+KEY_VARIABLES = "POLYRANK_ADMIN_KEY", "POLYRANK_API_KEY", "VLLM_API_KEY"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        _hide_keys()
     arguments = vars(_parser().parse_args(map(_hyphenated, sys.argv[1:] if argv is None else argv)))
     logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO)
@@ -43,26 +49,44 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         logger.error("error: %s", error)
         return 1
+    except Exception as error:
+        if os.environ.get("POLYRANK_TRACEBACK"):
+            raise
+        cause = f"{type(error).__name__}: {' '.join(str(error).split()):.1000}"
+        logger.error("error: %s (POLYRANK_TRACEBACK=1 shows where)", cause)
+        return 1
+
+
+def _hide_keys() -> None:
+    """Take keys out of the command line, which every user of the machine can read."""
+    words, shown = list(map(_hyphenated, sys.orig_argv)), []
+    for before, word in pairwise(["", *words]):
+        flag = word.partition("=")[0]
+        is_joined = flag in KEY_FLAGS and flag != word
+        shown.append("*" if before in KEY_FLAGS else f"{flag}=*" if is_joined else word)
+    if shown != words:
+        os.environ["SPT_NOENV"] = "1"  # or the library would overwrite the variables too
+        setproctitle(" ".join(shown))
 
 
 # Commands import what they need when they run, so that --help and a bad flag answer at once.
-def _serve(detach: bool = False, **flags: Any) -> None:
+def _serve(**flags: Any) -> None:
     settings = Settings(**flags)
     from deploy.server import serve
 
     with suppress(KeyboardInterrupt):  # the usual way for a server to end
-        serve(settings, detach)
+        serve(settings)
 
 
-def _batch(source: Path, target: Path, **flags: Any) -> None:
+def _batch(source: Path, target: Path, **flags: Any) -> int:
     settings = Settings(**flags)
     from deploy.batch.job import batch
 
-    batch(settings, source, target)
+    return batch(settings, source, target)
 
 
 def _check(sources: Sequence[str] = (), json: bool = False, **flags: Any) -> int:
-    settings = Settings(**flags)
+    settings = Settings(**NO_KEYS | flags)
     from deploy.check import check
 
     return check(settings, list(sources), json)
@@ -71,7 +95,7 @@ def _check(sources: Sequence[str] = (), json: bool = False, **flags: Any) -> int
 def _remote(action: str, url: str, key: str | None = None, **flags: Any) -> int | None:
     from deploy import remote
 
-    key = key or os.environ.get("POLYRANK_ADMIN_KEY") or os.environ.get("POLYRANK_API_KEY")
+    key = key or next(filter(None, map(os.environ.get, KEY_VARIABLES)), None)
     status: int | None = getattr(remote, action)(remote.Server(url, key), **flags)
     return status
 
@@ -92,9 +116,6 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     serve.set_defaults(run=_serve)
-    serve.add_argument(
-        "--detach", action="store_true", help="on a cluster, exit once ready and leave it serving"
-    )
     batch = commands.add_parser(
         "batch",
         help="answer a file of requests in OpenAI's Batch format",
@@ -169,7 +190,11 @@ def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
         elif field.default == []:
-            options |= {"action": "extend", "nargs": "+", "metavar": "NAME=PATH"}
+            options |= {
+                "action": "extend",
+                "nargs": "+",
+                "metavar": "NAME=PATH" if name == "lora_modules" else "NAME",
+            }
         elif field.default is not None:
             options["help"] += f" Default: {field.default}."
         parser.add_argument(_flag(name), **options)

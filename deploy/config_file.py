@@ -15,7 +15,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} cannot be read: {error}") from error
     if not isinstance(root, yaml.MappingNode | None):
         raise ValueError(f"{path} must hold lines of the form `setting: value`")
-    return {key: value for key, value in (_plain(root) or {}).items() if value is not None}
+    return _plain(root) or {}
 
 
 def _plain(node: yaml.Node | None) -> Any:

@@ -22,11 +22,12 @@ from cluster.local import LocalEngines, local_group
 from cluster.sources import locate_adapter
 from cluster.state.sweeper import Sweeper
 from deploy.preflight import Preflight
-from deploy.settings import Settings
-from worker.checkpoint import fetch_weights
+from deploy.settings import NO_KEYS, Settings
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
+
+ABOUT_PROMPT = "prompt_logprobs", "prompt_token_ids"
 
 
 class Offline:
@@ -35,13 +36,13 @@ class Offline:
     def __init__(self, given: Json) -> None:
         with ExitStack() as held:
             state_dir = held.enter_context(tempfile.TemporaryDirectory(prefix="polyrank-"))
-            settings = Settings(**given)
+            settings = Settings(**NO_KEYS | given)
             if settings.address or settings.replicas.most > 1:
                 raise ValueError("an LLM is one replica on this machine; for more, use a batch")
             settings.state_dir = settings.state_dir or state_dir
             preflight = Preflight(settings, settings.device_among(torch.cuda.device_count))
-            fetch_weights(preflight.engine.model)
-            config = preflight.store()
+            preflight.download()
+            config = preflight.store(is_server=False)
             engine = replace(config.engine, max_queued_requests=sys.maxsize)
             engines = LocalEngines(*held.enter_context(local_group(engine)))
             self._portal = held.enter_context(start_blocking_portal("asyncio"))
@@ -57,7 +58,10 @@ class Offline:
 
         async def one(body: CompletionBody | ChatBody) -> Any:
             async with turns:
-                return json.loads(bytes((await self._responder.answer(body)).body))["choices"]
+                reply = json.loads(bytes((await self._responder.answer(body)).body))
+            # A chat has these once, where a completion has them in each choice.
+            about_prompt = {key: reply[key] for key in reply.keys() & ABOUT_PROMPT}
+            return [choice | about_prompt for choice in reply["choices"]]
 
         async def every() -> list[Json]:
             parsed = [_parse(fields, config.model_name) for fields in bodies]

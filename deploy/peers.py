@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 logger = logging.getLogger("polyrank")
 
@@ -39,7 +39,7 @@ class Unsupported:
 
 ANY_ADAPTERS = "adapters of any rank and number share the arena, which --cache-memory sizes"
 KERNELS = "the device decides the kernels"
-LOWER_FIRST = "priority always counts, and on /v1 routes lower goes first, as in vLLM"
+LOWER_FIRST = "give --allow-priority; on /v1 routes lower then goes first, as in vLLM"
 TEXT_ONLY = "only text is served"
 OWN_CONFIG = "the model's own config.json is used; edit a copy of it"
 
@@ -56,6 +56,7 @@ _TABLE: dict[str, Same | Needless | Unsupported] = {
     "kv-cache-memory-bytes": Same("cache_memory"),
     "watchdog-timeout": Same("step_timeout"),
     "admin-api-key": Same("admin_key"),
+    "scheduling-policy": Same("allow_priority"),
     "fully-sharded-lora": Same("fully_sharded_loras", SWITCH),
     "enable-log-requests": Same("log_requests", SWITCH),
     "disable-log-requests": Same("log_requests", SWITCH, opposite=True),
@@ -75,7 +76,7 @@ _TABLE: dict[str, Same | Needless | Unsupported] = {
     "enforce-eager disable-cuda-graph disable-custom-all-reduce": Needless(KERNELS, SWITCH),
     "cuda-graph-max-bs compilation-config": Needless(KERNELS),
     "async-scheduling disable-overlap-schedule": Needless("a GPU's steps always overlap", SWITCH),
-    "scheduling-policy schedule-policy": Needless("adapters take turns, by priority"),
+    "schedule-policy": Needless("adapters take turns, by priority"),
     "swap-space": Needless("a preempted sequence is computed again"),
     "distributed-executor-backend": Needless("Ray starts the ranks"),
     "enable-auto-tool-choice": Needless("tool calls are always read", SWITCH),
@@ -97,7 +98,6 @@ _TABLE: dict[str, Same | Needless | Unsupported] = {
     "tokenizer-mode": Unsupported("transformers' tokenizer is used", harmless=("auto", "hf")),
     "revision": Unsupported("download that revision, and give its folder", harmless=("main",)),
     "download-dir": Unsupported("set HF_HUB_CACHE"),
-    "generation-config": Unsupported("the model's own gives the defaults", harmless=("auto",)),
     "override-generation-config": Unsupported("edit generation_config.json"),
     "speculative-config speculative-algorithm": Unsupported("there is no speculative decoding"),
     "enable-priority-scheduling": Unsupported(LOWER_FIRST, SWITCH, harmless=("false",)),
@@ -108,6 +108,7 @@ FLAGS = {name.replace("-", "_"): rule for names, rule in _TABLE.items() for name
 # Their names for values of our own settings.
 _VALUES = {
     "dtype": {"float16": "half", "float32": "float"},
+    "allow_priority": {"true": "priority", "false": "fcfs"},
     "tool_call_parser": {
         "hermes": "qwen qwen25",
         "llama3_json": "llama3 llama4_json",
@@ -128,13 +129,20 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
             case Unsupported(reason, _, harmless) if str(value).lower() not in harmless:
                 raise ValueError(f"{flag} is not supported: {reason}")
             case Same(setting, _, opposite):
-                value = not TypeAdapter(bool).validate_python(value) if opposite else value
+                value = not truth(flag, value) if opposite else value
                 if name == "lora_paths" and isinstance(value, list):  # a lone path is its own name
                     value = [f"{v}={v}" if re.fullmatch("[^={]+", str(v)) else v for v in value]
                 value = _value(setting, value)
                 if ours.setdefault(setting, value) != value:
                     raise ValueError(f"{setting.replace('_', '-')} is given twice, by two names")
     return ours
+
+
+def truth(flag: str, value: Any) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError as error:
+        raise ValueError(f"{flag} takes true or false") from error
 
 
 def _value(setting: str, value: Any) -> Any:

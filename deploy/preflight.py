@@ -2,37 +2,56 @@
 
 import logging
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
 
-from cluster.api.access import is_loopback
-from cluster.config import Access, Parsers, ServiceConfig, key_digest
+from cluster.chat_template import check_template
+from cluster.config import Access, Parsers, ServiceConfig, is_loopback, key_digest
 from cluster.inspection import Inspector, check_name
 from cluster.launch import Source, record_launch, refusal
 from cluster.sources import locate_adapter
 from cluster.state.header import claim
 from cluster.state.storage import is_remote, local_copy, open_storage
-from cluster.tokenizer import Tokenizer, check_template
+from cluster.tokenizer import Tokenizer
 from deploy.settings import Settings
-from lora.folder import CONFIG
+from lora.folder import CONFIG, checkpoint_hint
 from lora.refusal import RefusedError
 from worker.blueprint import Blueprint
-from worker.checkpoint import fingerprint
+from worker.checkpoint import Checkpoint, fingerprint
 from worker.config import Device, EngineConfig
+from worker.model_files import fetch_weights, has_weights, locate, pinned, sampled_digest
 
 logger = logging.getLogger("polyrank")
+
+JOB_FOLDERS = "working_dir_files"  # where Ray unpacks a job's working folder, for that job alone
 
 
 def engine_config(settings: Settings, device: Device) -> EngineConfig:
     model = Path(settings.model).expanduser()
     shared = settings.model_dump(include={field.name for field in fields(EngineConfig)})
     shared |= {
-        "model": str(model.absolute()) if model.exists() else settings.model,
+        "model": str(model.absolute()) if model.exists() else pinned(settings.model),
         "device": device,
     }
     return EngineConfig(**shared, fetch=local_copy)
+
+
+def check_generation_config(settings: Settings, tokenizer: Tokenizer) -> None:
+    if settings.generation_config == "auto" and (fields := tokenizer.generation.unsupported):
+        raise ValueError(
+            f"the model's generation_config.json sets {', '.join(fields)}, which is not supported; "
+            "remove that, or give --generation-config vllm to take only its stop tokens"
+        )
+
+
+def check_lasting(path: Path, flag: str) -> None:
+    if JOB_FOLDERS in path.parts:
+        raise ValueError(
+            f"{flag} lies in the job's working folder, which Ray deletes after the job; give an "
+            "absolute path"
+        )
 
 
 class Preflight:
@@ -54,19 +73,31 @@ class Preflight:
         logger.info("Checking %s and %d adapters", settings.model, len(named))
         self._blueprint = Blueprint(self.engine)
         self._capacity = self._blueprint.known_capacity()
-        self._inspector = Inspector(self._blueprint, Tokenizer(self.engine.model))
+        check_generation_config(settings, tokenizer := Tokenizer(self.engine.model))
+        self._inspector = Inspector(self._blueprint, tokenizer, (settings.model, self._model_name))
         self._sources = self._checked(named)
 
-    def store(self) -> ServiceConfig:
+    def download(self) -> None:
+        """Fetch a hub model's weights, so that no other process of this machine asks the hub."""
+        fetch_weights(self.engine.model)
+        self.engine = replace(self.engine, model=str(locate(self.engine.model)))
+
+    def store(self, is_server: bool = True) -> ServiceConfig:
         """Claim the state dir, and put the start-up adapters in it."""
-        settings = self._settings
-        identity = fingerprint(self.engine.model, self._blueprint.spec.surface)
-        storage = open_storage(_state_dir(settings.state_dir, identity))
+        settings, model, spec = self._settings, self.engine.model, self._blueprint.spec
+        if has_weights(model):  # or else each rank checks them, once it has downloaded them
+            Checkpoint.checked(model, spec)
+        identity = fingerprint(model, spec.surface)
+        given = settings.state_dir
+        storage = open_storage(_state_dir(given) if given else _default_state_dir(identity))
         claim(storage, self._model_name, identity)
         logger.info("Adapters are kept in %s", storage.location)
         return ServiceConfig(
             engine=self.engine,
+            weights_digest=sampled_digest(model),
             model_name=self._model_name,
+            model_source=settings.model,
+            generation_defaults=settings.generation_config == "auto",
             chat_template=self._template,
             parsers=Parsers(settings.tool_call_parser, settings.reasoning_parser),
             replicas=settings.replicas,
@@ -77,8 +108,14 @@ class Preflight:
             scale_down_delay=settings.scale_down_delay,
             state_dir=storage.location,
             state_grace=settings.state_grace,
+            locks_state_dir=is_server and not given,
             launch=record_launch(
-                storage, self._sources, self._inspector, self._capacity, settings.state_grace
+                storage,
+                self._sources,
+                self._inspector,
+                self._capacity,
+                settings.state_grace,
+                is_server,
             ),
             working_dir=self._working_dir,
             home=Path.home(),
@@ -92,14 +129,9 @@ class Preflight:
             try:
                 check_name(name, self._model_name)
                 sources[name] = Source(given, locate_adapter(given, self._working_dir))
-                inert = self._inspector.glance(sources[name].folder, self._capacity).plan.inert
+                self._inspector.glance(sources[name].folder, self._capacity)
             except (RefusedError, OSError) as error:
                 problems.append(refusal(name, error))
-                continue
-            if inert:
-                logger.info(
-                    "%s: %d tensors, such as %s, have no effect on text", name, len(inert), inert[0]
-                )
         if problems:
             raise ValueError("\n".join(problems))
         return sources
@@ -114,28 +146,41 @@ def _access(settings: Settings) -> Access:
     on_loopback = is_loopback(settings.host)
     if not (on_loopback or api_key):
         logger.warning("Without --api-key, anyone who reaches %s can ask", settings.host)
+    # vLLM's switch for changes at run time. Left unset, they are allowed here.
+    updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
+    is_off = updating.strip().lower() in ("0", "false")
     return Access(
-        on_loopback, api_key, admin_key, root, settings.max_body_size, settings.max_upload_size
+        on_loopback=on_loopback,
+        api_key=api_key,
+        admin_key=admin_key,
+        adapter_root=root,
+        max_body_bytes=settings.max_body_size,
+        max_upload_bytes=settings.max_upload_size,
+        max_response_bytes=settings.max_response_size,
+        allowed_hosts=frozenset(host.lower() for host in settings.allowed_hosts),
+        keyless_changes=not (api_key or admin_key or is_off),
+        allow_priority=settings.allow_priority,
     )
 
 
-def _state_dir(given: str | None, identity: str) -> str:
-    if given is None:
-        home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-        given = f"{home}/polyrank/{identity[:16]}"
-    given = given.removeprefix("file://")
-    return given.rstrip("/") if is_remote(given) else str(Path(given).expanduser().absolute())
+def _state_dir(given: str) -> str:
+    if is_remote(given := given.removeprefix("file://")):
+        return given.rstrip("/")
+    check_lasting(folder := Path(given).expanduser().absolute(), "--state-dir")
+    return str(folder)
+
+
+def _default_state_dir(identity: str) -> str:
+    """It is private, since it holds copies of adapters that may be."""
+    home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    folder = Path(home, "polyrank", identity[:16]).expanduser().absolute()
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)  # it may have been made with the user's umask
+    return str(folder)
 
 
 def _named_adapters(settings: Settings) -> dict[str, str]:
-    pairs = []
-    if settings.lora_dir:
-        folders = sorted(settings.lora_dir.expanduser().iterdir())
-        pairs = [
-            (folder.name, str(folder.absolute())) for folder in folders if _holds_adapter(folder)
-        ]
-        if not pairs:
-            logger.warning("No folder in %s holds an %s", settings.lora_dir, CONFIG)
+    pairs = _adapters_in(settings.lora_dir.expanduser()) if settings.lora_dir else []
     for entry in settings.lora_modules:
         name, _, path = entry.partition("=")
         if not path:
@@ -147,6 +192,22 @@ def _named_adapters(settings: Settings) -> dict[str, str]:
             raise ValueError(f"two adapters are named {name!r}")
         adapters[name] = source
     return adapters
+
+
+def _adapters_in(parent: Path) -> list[tuple[str, str]]:
+    folders = sorted(parent.iterdir())
+    pairs = [(own.name, str(own.absolute())) for own in folders if _holds_adapter(own)]
+    runs = [
+        f"{own} is a training run{hint}"
+        for own in folders
+        if not _holds_adapter(own) and (hint := checkpoint_hint(own))
+    ]
+    if not pairs:
+        found = ["it is itself an adapter, for --lora-modules"] * _holds_adapter(parent) + runs[:1]
+        raise ValueError("; ".join([f"no folder in --lora-dir {parent} holds an {CONFIG}", *found]))
+    for run in runs:
+        logger.warning("Left out: %s", run)
+    return pairs
 
 
 def _holds_adapter(folder: Path) -> bool:

@@ -35,6 +35,8 @@ def add(server: Server, name: str, source: str, replace: bool, pin: bool) -> Non
             }
         card = _call("PUT", server, "adapters", name, params=query, **body)
     print(f"{name} is served, with digest {card['digest']}")
+    for notice in card["notices"]:
+        print(f"notice: {notice}")
 
 
 def remove(server: Server, name: str) -> None:

@@ -4,17 +4,16 @@ import logging
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
-from dataclasses import replace
+from contextlib import chdir, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
 
 from cluster.config import ServiceConfig
-from cluster.serve.runtime import available_gpus, ray_session
+from cluster.serve.runtime import available_gpus, hold_state_dir, ray_session
+from cluster.state.lock import lock_state_dir
 from deploy.preflight import Preflight
 from deploy.settings import Settings
-from worker.checkpoint import fetch_weights, locate
 
 logger = logging.getLogger("polyrank")
 
@@ -22,18 +21,28 @@ STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 @contextmanager
-def prepared(settings: Settings, listens: bool) -> Iterator[ServiceConfig]:
+def prepared(settings: Settings, is_server: bool) -> Iterator[ServiceConfig]:
     """Within it, a signal to stop raises `KeyboardInterrupt`."""
     working_dir = Path.cwd()
-    config = None if settings.cluster else _prepare_locally(settings, listens)
+    config = None if settings.cluster else _prepare_locally(settings, is_server)
     with ray_session(settings.cluster):
         with chdir(working_dir):
-            config = config or Preflight(settings, settings.device_among(available_gpus)).store()
-        _stop_on_signals()  # after Ray has set its own handlers
-        yield config
+            config = config or _prepare_on_cluster(settings, is_server)
+        with hold_state_dir(config) or nullcontext():
+            _stop_on_signals()  # after Ray has set its own handlers
+            yield config
 
 
-def _prepare_locally(settings: Settings, listens: bool) -> ServiceConfig:
+@contextmanager
+def cut_short_by_signal() -> Iterator[None]:
+    """For a wait during the clean-up, which otherwise ignores signals."""
+    with suppress(KeyboardInterrupt):
+        _stop_on_signals()
+        yield
+    _ignore_signals()
+
+
+def _prepare_locally(settings: Settings, is_server: bool) -> ServiceConfig:
     """Do before Ray starts all that may fail, or that should show its progress here."""
     gpus = torch.cuda.device_count()
     preflight = Preflight(settings, settings.device_among(torch.cuda.device_count))
@@ -41,13 +50,22 @@ def _prepare_locally(settings: Settings, listens: bool) -> ServiceConfig:
     ranks = settings.replicas.least * engine.tensor_parallel_size
     if engine.on_gpu and ranks > gpus:
         raise ValueError(f"the replicas need {ranks} GPUs in all, and this machine has {gpus}")
-    if listens:
+    if is_server:
         _check_port(settings.host, settings.port)
-    fetch_weights(engine.model)
-    config = preflight.store()
+    preflight.download()
+    config = preflight.store(is_server)
+    if config.locks_state_dir:
+        lock_state_dir(config.state_dir, "a Ray that is yet to start").close()
     logger.info("Starting Ray and %d %s ranks", ranks, "GPU" if engine.on_gpu else "CPU")
-    # All its files are here by now, so no other process need ask the hub again.
-    return replace(config, engine=replace(engine, model=str(locate(engine.model))))
+    return config
+
+
+def _prepare_on_cluster(settings: Settings, is_server: bool) -> ServiceConfig:
+    from cluster.serve.application import check_none_runs  # it imports Ray
+
+    if is_server and not settings.replace:
+        check_none_runs()
+    return Preflight(settings, settings.device_among(available_gpus)).store(is_server)
 
 
 def _check_port(host: str, port: int) -> None:
@@ -60,9 +78,13 @@ def _check_port(host: str, port: int) -> None:
 
 def _stop_on_signals() -> None:
     def interrupt(*_: object) -> None:
-        for number in STOP_SIGNALS:  # a second one must not cut the clean-up short
-            signal.signal(number, signal.SIG_IGN)
+        _ignore_signals()  # a second one must not cut the clean-up short
         raise KeyboardInterrupt
 
     for number in STOP_SIGNALS:
         signal.signal(number, interrupt)
+
+
+def _ignore_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

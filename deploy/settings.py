@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
@@ -25,6 +25,9 @@ from cluster.config import ReasoningParser, Routing, Span, ToolCallParser
 from deploy import peers
 from deploy.config_file import read_config
 from worker.config import Device, Dtype, EngineConfig
+
+KEYS = "api_key", "admin_key"
+NO_KEYS: dict[str, Any] = dict.fromkeys(KEYS)  # for what serves no HTTP, whatever the variables say
 
 
 class Settings(BaseSettings):
@@ -54,14 +57,24 @@ class Settings(BaseSettings):
     """The bearer key for asking, and for all that shows adapters' names."""
     admin_key: SecretStr | None = None
     """The bearer key for changing adapters. It also does all that --api-key does."""
+    allowed_hosts: Annotated[list[str], NoDecode] = []
+    """Names of this machine, beside localhost, by which adapters may be changed with no key."""
+    allow_priority: bool = False
+    """Let any caller go ahead of others by a priority. Otherwise that needs --admin-key."""
     adapter_root: Path | None = None
     """The folder in which paths that are sent over HTTP must lie."""
     max_body_size: Annotated[ByteSize, Field(gt=0)] = cast(ByteSize, "64MiB")
     """The largest request body."""
     max_upload_size: Annotated[ByteSize, Field(gt=0)] = cast(ByteSize, "8GiB")
     """The largest upload of an adapter."""
+    max_response_size: Annotated[ByteSize, Field(gt=0)] = cast(ByteSize, "64MiB")
+    """The largest answer to one request, by an estimate of its JSON."""
     address: str | None = None
     """A Ray cluster to join. By default RAY_ADDRESS, or else a private Ray is started."""
+    detach: bool = False
+    """On a cluster, exit once ready and leave it serving."""
+    replace: bool = False
+    """On a cluster, take the place of the service that runs there."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto, cpu or cuda. auto takes GPUs if there are any."""
     dtype: Dtype = "auto"
@@ -102,6 +115,8 @@ class Settings(BaseSettings):
     """Log each request's id, model and token counts. Its text is never logged."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
+    generation_config: Literal["auto", "vllm"] = "auto"
+    """auto obeys generation_config.json. vllm takes only its stop tokens."""
     tool_call_parser: ToolCallParser = "auto"
     """hermes, llama3_json, mistral or qwen3_xml. auto goes by the chat template."""
     reasoning_parser: ReasoningParser = "auto"
@@ -112,9 +127,11 @@ class Settings(BaseSettings):
     """Seconds after which a step counts as hung, and its replica is replaced."""
     failover_timeout: PositiveFloat = 300
     """Seconds for which a request waits when no replica is there to take it."""
+    shutdown_timeout: NonNegativeFloat = 30
+    """Seconds for which Ctrl-C or SIGTERM lets open answers go on."""
 
     def __init__(self, **given: Any) -> None:
-        super().__init__(**_by_field(given, type(self).model_fields))
+        super().__init__(**_keys_in_environment() | _by_field(given, type(self).model_fields))
 
     @property
     def cluster(self) -> str | None:
@@ -128,9 +145,12 @@ class Settings(BaseSettings):
     @model_validator(mode="before")
     @classmethod
     def _add_file(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if (path := given.pop("config", None)) is None:
-            return given
-        return _by_field(read_config(Path(path)), cls.model_fields.keys() - {"config"}) | given
+        if (path := given.pop("config", None)) is not None:
+            in_file = without_nulls(read_config(Path(path)))
+            given = _by_field(in_file, cls.model_fields.keys() - {"config"}) | given
+        if "VLLM_API_KEY" in os.environ:
+            given.setdefault("api_key", os.environ["VLLM_API_KEY"])
+        return given
 
     @field_validator("replicas", mode="before")
     @classmethod
@@ -147,26 +167,58 @@ class Settings(BaseSettings):
         """A key from a file often ends in a newline, which no header can carry."""
         if key is None:
             return None
-        if not re.fullmatch(r"[!-~]+", trimmed := key.get_secret_value().strip()):
+        if not (trimmed := key.get_secret_value().strip()):
+            raise ValueError(
+                "a key must be set to something, but it is empty; is its variable unset?"
+            )
+        if not re.fullmatch(r"[!-~]+", trimmed):
             raise ValueError("a key must be visible ASCII characters, with no spaces")
         return SecretStr(trimmed)
 
-    @field_validator("lora_modules", mode="before")
+    @field_validator("lora_modules", "allowed_hosts", mode="before")
     @classmethod
-    def _list_modules(cls, value: Any) -> Any:
+    def _listed(cls, value: Any) -> Any:
         if isinstance(value, dict):
             return [f"{name}={path or ''}" for name, path in value.items()]
         return shlex.split(value) if isinstance(value, str) else value
 
 
+def without_nulls(given: Mapping[str, Any]) -> dict[str, Any]:
+    """In YAML a setting with no value is unset, but a key with none is an empty key."""
+    filled = {name: "" for name in given if name.replace("-", "_").endswith("_key")}
+    return filled | {name: value for name, value in given.items() if value is not None}
+
+
+def _keys_in_environment() -> dict[str, Any]:
+    """Other empty or unknown variables are ignored, but for a key that would open the server."""
+    keys = {}
+    for variable, value in os.environ.items():
+        if match := re.fullmatch(r"polyrank_(\w*key)s?", variable.lower()):
+            if variable.lower().removeprefix("polyrank_") not in KEYS:
+                raise ValueError(
+                    f"{variable} is not a setting; POLYRANK_API_KEY and POLYRANK_ADMIN_KEY are"
+                )
+            keys[match[1]] = value
+    return keys
+
+
 def _by_field(given: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
-    """Keys may be spelt with hyphens or with underscores, or as a peer spells them."""
+    """Keys may be spelt as flags are, with hyphens or underscores, or as a peer spells them."""
     named: dict[str, Any] = {}
     for key, value in given.items():
-        if (field := key.replace("-", "_")) not in fields and field not in peers.FLAGS:
+        field = key.lstrip("-").replace("-", "_")
+        if _is_switch(positive := field.removeprefix("no_")) and positive != field:
+            field, value = positive, not peers.truth(key, value)
+        if field not in fields and field not in peers.FLAGS:
             near = [name.replace("_", "-") for name in get_close_matches(field, fields, n=1)]
             raise ValueError(f"{key} is not a setting" + "".join(f"; {name} is" for name in near))
         if field in named:
             raise ValueError(f"{key} is given twice")
         named[field] = value
     return peers.translate(named)
+
+
+def _is_switch(field: str) -> bool:
+    if own := Settings.model_fields.get(field):
+        return own.annotation is bool
+    return field in peers.FLAGS and peers.FLAGS[field].takes == peers.SWITCH

@@ -1,3 +1,4 @@
+import logging
 import os
 from importlib.util import find_spec
 
@@ -32,6 +33,14 @@ def state_home(monkeypatch, tmp_path_factory):
     """So that no test shares the user's adapters, or another test's."""
     monkeypatch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state-home")))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _plain_logger(monkeypatch):
+    """`polyrank.main` gives the logger a handler of its own, which would hide it from `caplog`."""
+    logger = logging.getLogger("polyrank")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)
 
 
 @pytest.fixture(scope="session")

@@ -105,9 +105,8 @@ class Driver:
 class Local(Driver):
     def __init__(self, model, group=None, **fields):
         super().__init__(engine_config(model, **fields))
-        self.engine = Engine(
-            self.blueprint, Checkpoint(str(model), self.blueprint.spec.surface), group
-        )
+        weights = Checkpoint.checked(str(model), self.blueprint.spec)
+        self.engine = Engine(self.blueprint, weights, group)
         self.scheduler = self.engine.scheduler
         self.engine.runner.arena.fill_(torch.nan)  # as a recycled page may be
 
@@ -140,10 +139,12 @@ class Remote(Driver):
 
 
 @contextmanager
-def parallel(model, size, **fields):
-    """A real group of `size` processes."""
-    config = engine_config(model, tensor_parallel_size=size, **fields)
-    context = multiprocessing.get_context("forkserver")
+def rank_processes(config):
+    """A real group, forked from one server so that no rank imports torch anew.
+
+    Yields the link to rank 0, and the processes.
+    """
+    context, size = multiprocessing.get_context("forkserver"), config.tensor_parallel_size
     context.set_forkserver_preload([__name__, "worker.kernels.cpu", "lora.kernels.cpu"])
     pipes = [context.Pipe() for _ in range(size)]
     ranks = [
@@ -156,10 +157,18 @@ def parallel(model, size, **fields):
         for pipe, _ in pipes[1:]:
             pipe.send(address)
         with connect(address, "client") as link:
-            yield Remote(config, link)
-        for process in ranks:
-            process.join(60)
-            assert process.exitcode == 0, "a rank did not end with its client"
+            yield link, ranks
     finally:
         for process in ranks:
             process.kill()
+
+
+@contextmanager
+def parallel(model, size, **fields):
+    config = engine_config(model, tensor_parallel_size=size, **fields)
+    with rank_processes(config) as (link, ranks):
+        yield Remote(config, link)
+        link.close()
+        for process in ranks:
+            process.join(60)
+            assert process.exitcode == 0, "a rank did not end with its client"

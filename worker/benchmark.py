@@ -17,7 +17,8 @@ from typing import NamedTuple
 import torch
 from transformers import AutoConfig
 
-from lora.files import read_plan
+from lora.files import digest_of, read_plan
+from lora.folder import adapter_files
 from lora.placement import Placement
 from worker.blueprint import Blueprint
 from worker.config import EngineConfig
@@ -25,7 +26,7 @@ from worker.engine import Engine
 from worker.families import spec_of
 from worker.messages import PAGE_TOKENS, Adapter, Request, Sampling
 from worker.spec import ModelSpec
-from worker.synthetic import RandomWeights, write_random_adapter
+from worker.synthetic import RandomWeights, write_random_adapter, write_twin
 
 LLAMA_8B = {
     "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
@@ -87,12 +88,14 @@ def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterat
         return times
 
     with tempfile.TemporaryDirectory() as name:
-        # Timing does not depend on the values, so one file under many digests fills as many slots.
         folder = Path(name, "adapter")
         write_random_adapter(folder, spec, workload.rank, seed=0)
         pages = Placement(read_plan(folder, spec.surface), blueprint.layout).pages
+        # Timing does not depend on the values, so one weights file fills every slot.
+        twins = [write_twin(folder, index) for index in range(max(workload.distinct_adapters))]
+        everyone = [Adapter(digest_of(adapter_files(twin)), str(twin), pages) for twin in twins]
         for count in workload.distinct_adapters:
-            adapters = [Adapter(f"copy-{index}", str(folder), pages) for index in range(count)]
+            adapters = everyone[:count]
             run(adapters, workload.batch, 2)  # loads them
             ends = run(adapters, workload.batch, workload.steps)[1:]
             prefills = [run(adapters, workload.prefill_prompts, 1) for _ in range(4)]

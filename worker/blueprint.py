@@ -7,10 +7,10 @@ import torch
 from lora.config import MAX_RANK
 from lora.directory import ADDRESS_UNIT, DirectoryLayout
 from lora.layout import Shard
-from worker.checkpoint import locate
 from worker.config import GIB, EngineConfig
 from worker.families import read_spec
 from worker.messages import PAGE_TOKENS, Capacity
+from worker.model_files import locate
 from worker.spec import ModelSpec
 
 CPU_ARENA_BYTES = 2 * GIB
@@ -101,6 +101,7 @@ class Blueprint:
         if self.config.dtype != "auto":
             return self.config.dtype
         if not self.config.on_gpu:
-            # A CPU only stores this type and computes in float32, so precision matters, not range.
+            # A CPU only stores this type and computes in float32. Values beyond its range are rare,
+            # and `Builder` finds them as it loads.
             return "float16"
         return "float16" if self.spec.dtype == "float16" else "bfloat16"

@@ -13,9 +13,9 @@ import torch
 
 from lora.bind import TensorInfo, bind
 from lora.config import AdapterConfig
-from lora.files import open_tensors
+from lora.files import is_intact, open_tensors
 from lora.folder import CONFIG
-from lora.lowering import Lowering, Weights
+from lora.lowering import Lowering, Weights, find_copies
 from lora.mixture import Ingredient, mixed_plan, mixed_tensors
 from lora.packing import Image, pack
 from lora.placement import Placement
@@ -103,19 +103,30 @@ class Loader:
         layout, backend = self._pool.layout, self._backend
         with ExitStack() as files:
             if adapter.parts:
-                opened = [(*self._open(part, files), weight) for part, weight in adapter.parts]
+                opened = [(*self._open(part, files, pause), w) for part, w in adapter.parts]
                 parts = [Ingredient(own.plan, tensors, weight) for own, tensors, weight in opened]
                 placement = Placement(mixed_plan([part.plan for part in parts]), layout)
                 tensors = mixed_tensors(parts)
             else:
-                placement, tensors = self._open(adapter, files)
+                placement, tensors = self._open(adapter, files, pause)
             values = Lowering(tensors, self._weights, backend.device)
             return pack(placement, values, backend.stored, backend.on_gpu, pause)
 
-    def _open(self, adapter: Adapter, files: ExitStack) -> tuple[Placement, Tensors]:
+    def _open(
+        self, adapter: Adapter, files: ExitStack, pause: Callable[[], None]
+    ) -> tuple[Placement, Tensors]:
         folder = Path(files.enter_context(self._fetch(adapter.folder)))
+        if not is_intact(folder, adapter.digest, pause):
+            raise ValueError("its stored files are damaged; load the adapter again")
         tensors, config = open_tensors(folder), (folder / CONFIG).read_bytes()
-        return self._placement(config, tuple(tensors.header.items()), adapter.copies), tensors
+        placement = self._placement(config, tuple(tensors.header.items()), adapter.copies)
+        # The ingress found `copies` in the base's files, which may have changed since we started.
+        surface = self._pool.layout.surface
+        if adapter.copies and adapter.copies - find_copies(
+            placement.plan, tensors, surface, self._weights
+        ):
+            raise ValueError("the base model's files have changed; restart the server")
+        return placement, tensors
 
     def _place(
         self, config: bytes, header: tuple[tuple[str, TensorInfo], ...], copies: frozenset[str]

@@ -36,6 +36,8 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    suppressed: frozenset[int] = frozenset()  # tokens that are never sampled
+    suppressed_first: frozenset[int] = frozenset()  # tokens that may not begin the output
     logprobs: int | None = None  # how many alternatives to report beside each token
     prompt_logprobs: int | None = None
 

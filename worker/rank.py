@@ -27,7 +27,7 @@ def lead(config: EngineConfig, door: Door) -> None:
     client, followers = door.admit(config.tensor_parallel_size - 1)
     group = _host_group(config, door.address.host, followers) if followers else Group()
     blueprint = Blueprint(config)
-    engine = Engine(blueprint, Checkpoint(config.model, blueprint.spec.surface), group, followers)
+    engine = Engine(blueprint, Checkpoint.checked(config.model, blueprint.spec), group, followers)
     _settle()
     client.send(engine.runner.capacity)
     with suppress(EOFError, ConnectionError):
@@ -47,7 +47,7 @@ def follow(config: EngineConfig, rank: int, address: Address) -> None:
         store = dist.TCPStore(address.host, leader.recv(), config.tensor_parallel_size)
         group = join_group(config, rank, store)
         blueprint = Blueprint(config, rank)
-        runner = Runner(blueprint, Checkpoint(config.model, blueprint.spec.surface), group, leader)
+        runner = Runner(blueprint, Checkpoint.checked(config.model, blueprint.spec), group, leader)
         _settle()
         with suppress(EOFError, ConnectionError):
             while True:

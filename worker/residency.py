@@ -14,6 +14,7 @@ UNPLANNED, PLANNED, PINNED = range(3)  # the order in which idle adapters are ev
 class Resident:
     slot: int
     pages: list[int]
+    adapter: Adapter  # as it was asked for, with the folder that is read
     users: int = 0
     ready: bool = False
 
@@ -56,14 +57,16 @@ class Residency:
             return
         digest, adapter = next(iter(self._cold.items()))
         self._cold.move_to_end(digest)  # if it does not fit, the next one may
-        standing = self._standing[digest]
+        if self.displaces_only_below(adapter, self._standing[digest]):
+            self._warming = digest
+            self.load(adapter, loads)
+
+    def displaces_only_below(self, adapter: Adapter, standing: int) -> bool:
+        """Whether an absent adapter fits once idle ones of lower standing are evicted."""
         lesser = [own for other, own in self._idle.items() if self._standing_of(other) < standing]
         room = min(self._pages.available, self._limit - self.held_pages)
         room += sum(len(own.pages) for own in lesser)
-        if (lesser or self._free_slots) and adapter.pages <= room:
-            self._warming = digest
-            self.acquire(adapter, loads)
-            self.release(digest)
+        return bool(lesser or self._free_slots) and adapter.pages <= room
 
     def within_share(self, adapter: Adapter) -> bool:
         """Whether the adapter may become busy beside those that are."""
@@ -82,23 +85,24 @@ class Residency:
             return spare
         return spare - adapter.pages
 
-    def acquire(self, adapter: Adapter, loads: list[Load]) -> Resident:
-        """Count one more user. If the adapter is absent, add its load to `loads`."""
-        resident = self.residents.get(adapter.digest)
-        if resident is None:
-            while self._idle and (
-                not self._free_slots or self.held_pages + adapter.pages > self._limit
-            ):
-                self._evict_one()
-            resident = Resident(pages=self.allocate(adapter.pages), slot=self._free_slots.pop())
-            self.residents[adapter.digest] = resident
-            self.held_pages += adapter.pages
-            self.loads += 1
-            self._cold.pop(adapter.digest, None)
-            loads.append(Load(adapter, resident.slot, resident.pages))
-        self._unlist(adapter.digest)
-        resident.users += 1
-        return resident
+    def load(self, adapter: Adapter, loads: list[Load]) -> None:
+        """Make room for an absent adapter, and add its load to `loads`."""
+        while self._idle and (
+            not self._free_slots or self.held_pages + adapter.pages > self._limit
+        ):
+            self._evict_one()
+        pages = self.allocate(adapter.pages)
+        resident = self.residents[adapter.digest] = Resident(self._free_slots.pop(), pages, adapter)
+        self.held_pages += adapter.pages
+        self.loads += 1
+        self._cold.pop(adapter.digest, None)
+        loads.append(Load(adapter, resident.slot, pages))
+
+    def acquire(self, digest: str) -> Resident:
+        """Count one more user of a resident adapter."""
+        self._unlist(digest)
+        self.residents[digest].users += 1
+        return self.residents[digest]
 
     def release(self, digest: str) -> None:
         self.residents[digest].users -= 1

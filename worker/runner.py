@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -34,8 +35,12 @@ class Runner:
     ) -> None:
         config, spec = blueprint.config, blueprint.spec
         self.group, self.leads = group, group.shard.rank == 0
+        build = Builder(blueprint, weights, Backend.choose(config, blueprint.dtype), group)
+        self.model = Decoder(build)
+        if build.may_widen and group.all_reduce(torch.tensor([int(build.needs_wide_arena)])):
+            logger.warning("Some weights are too large for float16, so the arena holds float32")
+            blueprint = Blueprint(replace(config, dtype="float32"), group.shard.rank, spec)
         self.backend = backend = Backend.choose(config, blueprint.dtype)
-        self.model = Decoder(Builder(blueprint, weights, backend, group))
 
         self.capacity = blueprint.capacity(blueprint.arena_bytes or self._spare_bytes(blueprint))
         pages, context = self.capacity.pages, self.capacity.max_model_len

@@ -87,8 +87,12 @@ class Sampler:
         for row, draw in enumerate(draws):
             sampling = draw.sampling
             biases |= {(row, token): bias for token, bias in sampling.logit_bias.items()}
-            if draw.position - draw.seating.prompt_length < sampling.min_tokens:
-                biases |= {(row, token): -np.inf for token in sampling.stop_tokens}
+            generated, banned = draw.position - draw.seating.prompt_length, sampling.suppressed
+            if generated == 0:
+                banned |= sampling.suppressed_first
+            if generated < sampling.min_tokens:
+                banned |= sampling.stop_tokens
+            biases |= {(row, token): -np.inf for token in banned}
         if biases:
             rows, tokens = self._upload(list(biases)).T
             logits[rows, tokens] += self._upload(list(biases.values()), torch.float32)

@@ -7,15 +7,17 @@ writes it, and may be given away while the last step that used it is still in fl
 from bisect import insort
 from collections import deque
 
-from worker.messages import PAGE_TOKENS, Capacity, Request, Stats, Update
+from worker.messages import PAGE_TOKENS, Adapter, Capacity, Request, Stats, Update
 from worker.pages import Pages
 from worker.prefixes import Hit, find_prefix, take_snapshot
 from worker.queue import Queue
-from worker.residency import Residency
+from worker.residency import PLANNED, Residency
 from worker.sequence import Sequence
 from worker.step import NOT_FINITE, Chunk, Outcome, Step
 
 PATIENCE = 64  # steps for which a request that waits for adapter room may be overtaken
+EXTRA_LOADS = 3  # beyond one for each free seat, so that a slow load holds up no other
+SHORT_SHARE = 0.25  # of a step's budget, that short prompts may take ahead of longer ones
 
 
 class Scheduler:
@@ -31,6 +33,7 @@ class Scheduler:
         self._in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
         self._now = 0
         self._preemptions = self._batch_adapters = 0
+        self._unready = 0  # waiting sequences that lack only their adapter or their first mask
         # The step being planned:
         self._step, self._budget = Step(), 0
         self._batch: list[tuple[Sequence, Chunk]] = []
@@ -49,7 +52,7 @@ class Scheduler:
 
     def shed(self, limit: int) -> list[Update]:
         """Turn away what is left past the queue's limit, once a step has admitted all it could."""
-        overflow = self.waiting.overflow(limit)
+        overflow = self.waiting.overflow(limit + min(self._unready, len(self._free_seats)))
         for sequence in overflow:
             self._end(sequence)
         return [Update(sequence.request.id, finish="full") for sequence in overflow]
@@ -63,7 +66,9 @@ class Scheduler:
         if not error:
             self.adapters.loaded(digest)
             return []
-        users = [s for s in self.running if s.adapter is self.adapters.residents[digest]]
+        # A request that names another folder has a mended copy, which is yet to be tried.
+        failed = self.adapters.residents[digest].adapter
+        users = [s for s in self.waiting.sequences if s.request.adapter == failed]
         cause = f"the adapter could not be loaded: {error}"
         updates = [self._fail(user, cause)._replace(unloadable=True) for user in users]
         self.adapters.evict(digest)
@@ -93,10 +98,14 @@ class Scheduler:
             if decoding and sequence.runnable and self._budget and self._grow(sequence):
                 self._run(sequence)
         decoded = {sequence for sequence, _ in self._batch}
-        for sequence in self.running:
-            if sequence not in decoded and sequence.runnable and self._budget:
+        prefilling = [s for s in self.running if s not in decoded and s.runnable]
+        may_admit = self._preemptions == preemptions
+        if prefilling and may_admit:  # or one long prompt would hold up every short one
+            self._admit(short_rows=int(SHORT_SHARE * self._budget))
+        for sequence in prefilling:
+            if self._budget:
                 self._run(sequence)
-        if self._preemptions == preemptions:
+        if may_admit:
             self._admit()
             self.adapters.warm(self._step.loads)
         if self._batch:
@@ -144,36 +153,72 @@ class Scheduler:
             queued=self.waiting.digests,
         )
 
-    def _admit(self) -> None:
-        index = 0
+    def _admit(self, short_rows: int | None = None) -> None:
+        """Seat waiting sequences in order, passing over those that cannot run yet.
+
+        With `short_rows`, stop at the first whose tokens would take the total past that.
+        """
+        index, loading, adapters_wait = 0, set[str](), False
+        self._unready = 0
         while index < len(self.waiting) and self._free_seats and self._budget:
             sequence = self.waiting.sequences[index]
             adapter = sequence.request.adapter
-            if adapter and not self.adapters.within_share(adapter):
-                if self._now - sequence.arrival > PATIENCE:
-                    return
-                index += 1
-            elif sequence.pending or not self._seat(sequence):
+            resident = self.adapters.residents.get(adapter.digest) if adapter else None
+            if sequence.pending:
                 return
+            if adapter and (adapters_wait or not self.adapters.within_share(adapter)):
+                # Once it has waited long enough, the busy adapters get no more sequences.
+                adapters_wait |= self._now - sequence.arrival > PATIENCE
+            elif adapter and not (resident and resident.ready):
+                if resident is None and self._may_load(adapter, len(loading)):
+                    if self._room_for(sequence) is None:
+                        return
+                    self.adapters.load(adapter, self._step.loads)
+                    sequence.loads += 1
+                loading.add(adapter.digest)
+                self._unready += 1
+                if sequence.loads > 1:  # those that passed it got its adapter evicted before
+                    return
+            elif not sequence.runnable:
+                self._unready += 1
             else:
-                self.waiting.admit(sequence)
-                insort(self.running, sequence)
-                if sequence.runnable:
-                    self._run(sequence)
+                if short_rows is not None and (short_rows := short_rows - sequence.length) < 0:
+                    return
+                if (hit := self._room_for(sequence)) is None:
+                    return
+                self._seat(sequence, hit)
+                self._run(sequence)
+                continue
+            index += 1
 
-    def _seat(self, sequence: Sequence) -> bool:
-        """Give a sequence its seat, its adapter and pages for all its tokens, or nothing."""
-        request, state_pages = sequence.request, self.capacity.state_pages
+    def _may_load(self, adapter: Adapter, ahead: int) -> bool:
+        """`ahead` loads are under way. A load beyond the free seats evicts no planned adapter."""
+        extra = ahead - len(self._free_seats)
+        return extra < 0 or (
+            extra < EXTRA_LOADS and self.adapters.displaces_only_below(adapter, PLANNED)
+        )
+
+    def _room_for(self, sequence: Sequence) -> Hit | None:
+        """The cached prefix to go on from, if a sequence's adapter and all its tokens fit."""
+        state_pages = self.capacity.state_pages
         hit = find_prefix(self.pages, sequence, state_pages)
-        fresh = -(-sequence.length // PAGE_TOKENS) - len(hit.pages)
-        spare = self.adapters.spare_pages(request.adapter) - state_pages
-        if fresh + sum(self.pages.users[page] == 0 for page in hit.pages + hit.snapshot) > spare:
-            if not hit.snapshot or fresh + len(hit.pages) > spare:
-                return False
-            hit, fresh = Hit(), fresh + len(hit.pages)  # there is room for all but the snapshot
+        fresh = sequence.pages_needed - len(hit.pages)
+        spare = self.adapters.spare_pages(sequence.request.adapter) - state_pages
+        if fresh + sum(self.pages.users[page] == 0 for page in hit.pages + hit.snapshot) <= spare:
+            return hit
+        # There may be room for all but the snapshot.
+        return Hit() if hit.snapshot and sequence.pages_needed <= spare else None
+
+    def _seat(self, sequence: Sequence, hit: Hit) -> None:
+        """Give a waiting sequence its seat, its adapter and pages for all its tokens."""
+        request, state_pages = sequence.request, self.capacity.state_pages
+        fresh = sequence.pages_needed - len(hit.pages)
+        self.waiting.admit(sequence)
+        insort(self.running, sequence)
         self.pages.retain(hit.pages + hit.snapshot)
         if request.adapter:
-            sequence.adapter = self.adapters.acquire(request.adapter, self._step.loads)
+            sequence.adapter = self.adapters.acquire(request.adapter.digest)
+        sequence.loads = 0
         sequence.seat = seat = self._free_seats.pop()
         sequence.published, sequence.computed = len(hit.pages), len(hit.pages) * PAGE_TOKENS
         sequence.state, sequence.checkpoints = self.adapters.allocate(state_pages), hit.checkpoints
@@ -184,7 +229,6 @@ class Scheduler:
             self._step.copies.append((hit.snapshot, sequence.state))
             self.pages.release(hit.snapshot)
         self._step.seatings.append(sequence.seating(seat))
-        return True
 
     def _grow(self, sequence: Sequence) -> bool:
         """Make room for one more position, by preempting the least urgent if need be."""

@@ -33,6 +33,7 @@ class Sequence:
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0
         self.done = False
+        self.loads = 0  # of its adapter, that it has caused since it last ran
         self.first_adapted = _first_adapted(request)
         stop_tokens = request.sampling.stop_tokens
         self.guide = request.constraint.guide(stop_tokens) if request.constraint else None
@@ -60,14 +61,17 @@ class Sequence:
         return self.length - len(self.tokens)
 
     @property
+    def pages_needed(self) -> int:
+        return -(-self.length // PAGE_TOKENS)
+
+    @property
     def generated(self) -> int:
         return self.length - len(self.request.prompt)
 
     @property
     def runnable(self) -> bool:
-        loaded = self.adapter is None or self.adapter.ready
         guided = self.guide is None or bool(self.mask)
-        return loaded and guided and self.length < self.full_length
+        return guided and self.length < self.full_length
 
     @property
     def scores_prompt(self) -> bool:

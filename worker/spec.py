@@ -122,6 +122,25 @@ class ModelSpec:
         )
 
     @property
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor that the decoder reads, by name."""
+        surface, table = self.surface, (self.vocabulary.width, self.hidden.width)
+        shapes: dict[str, tuple[int, ...]] = {
+            f"{name}.weight": table for name in (surface.embedding, surface.head)
+        }
+        shapes |= {f"{m.name}.weight": (m.width,) for norm in surface.norms for m in norm}
+        for projection in surface.projections:
+            for module in projection.modules:
+                shapes[f"{module.name}.weight"] = module.width, projection.input.width
+                if module.bias:
+                    shapes[f"{module.name}.bias"] = (module.width,)
+        for delta in self.deltas:
+            shapes[f"{delta.name}.conv1d.weight"] = delta.inputs.modules[0].width, 1, delta.taps
+            for name in "A_log", "dt_bias":
+                shapes[f"{delta.name}.{name}"] = (delta.value_heads.units,)
+        return shapes
+
+    @property
     def layer_weights(self) -> int:
         """How many the projections have."""
         return sum(p.input.width * m.width for p in self.surface.projections for m in p.modules)

@@ -45,3 +45,11 @@ def write_random_adapter(
     folder.mkdir(parents=True)
     (folder / CONFIG).write_text(json.dumps(config | {"target_modules": sorted(targets)}))
     save_file(tensors, folder / WEIGHTS)
+
+
+def write_twin(folder: Path, index: int) -> Path:
+    """A folder beside an adapter's, with the same weights and a digest of its own."""
+    (twin := folder.with_name(f"{folder.name}-{index}")).mkdir()
+    (twin / CONFIG).write_text((folder / CONFIG).read_text() + " " * (index + 1))
+    (twin / WEIGHTS).hardlink_to(folder / WEIGHTS)
+    return twin

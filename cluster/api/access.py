@@ -1,7 +1,9 @@
 """Who may ask, who may change adapters, and how much they may send. No body is read before this."""
 
 import hmac
-from ipaddress import ip_address
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from fastapi import HTTPException, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,26 +11,43 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from cluster.api.errors import error_response
 from cluster.api.status import PAGE
 from cluster.api.uploads import is_upload
-from cluster.config import Access, key_digest
+from cluster.config import Access, is_loopback, key_digest
 
-OPEN = {"/health", "/docs", "/openapi.json", *PAGE}  # the pages hold no data
+OPEN = {"/health", "/openapi.json", *PAGE}  # the pages hold no data
 # Prefixes, since a route also matches with a slash or a newline after it.
 CHANGES = (
     "/v1/adapters", "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/load_lora_adapter",
     "/unload_lora_adapter",
 )  # fmt: skip
+PROXY_HEADERS = "forwarded", "via", "x-real-ip", "x-forwarded-"  # prefixes
+# Parsing holds the event loop, for a time that grows with a body's values more than with its bytes.
+# These marks are counted inside strings too, which takes no parsing.
+MOST_MARKS = {b",": 5_000_000, b"[{": 500_000}
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+class Caller(NamedTuple):
+    tenant: str  # callers share cached prefixes only within one. Each key is a tenant
+    is_admin: bool = False
+
+
+ANYONE, USER, OPERATOR = Caller("anyone"), Caller("user"), Caller("admin", is_admin=True)
 
 
 def is_local(request: Request, access: Access) -> bool:
-    # The peer is checked too, since on a shared cluster Serve may listen where we did not ask.
-    return bool(access.on_loopback and request.client and is_loopback(request.client.host))
+    """Whether a program on this machine sent it, and not a proxy or another site's page.
+
+    A page can point its own name at loopback, but cannot hide that name in `Host` and `Origin`.
+    """
+    headers = request.headers
+    if not (access.on_loopback and request.client and is_loopback(request.client.host)):
+        return False
+    if any(name.startswith(PROXY_HEADERS) for name in headers):
+        return False
+    urls = [f"//{headers.get('host', 'localhost')}", *headers.getlist("origin")]
+    with suppress(ValueError):
+        hosts = [urlsplit(url).hostname or "" for url in urls]
+        return all(is_loopback(host) or host in access.allowed_hosts for host in hosts)
+    return False
 
 
 class Guard:
@@ -38,23 +57,26 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request, received = Request(scope), 0
+        request, received, marks = Request(scope), 0, dict.fromkeys(MOST_MARKS, 0)
 
         async def counted() -> Message:
             nonlocal received
             message = await receive()
-            received += len(message.get("body", b""))
+            received += len(data := message.get("body", b""))
             self._check_size(request, received)
+            if not _carries_files(request):
+                _count_marks(data, marks)
             return message
 
         try:
-            self._check_key(request)
+            request.state.caller = self._identify(request)
             self._check_size(request, int(request.headers.get("content-length", 0)))
         except HTTPException as error:
             return await error_response(error)(scope, receive, send)
         return await self._app(scope, counted, send)
 
-    def _check_key(self, request: Request) -> None:
+    def _identify(self, request: Request) -> Caller:
+        """Raises `HTTPException` if the caller may not make this request."""
         access = self._access
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -64,19 +86,36 @@ class Guard:
             for own in (access.admin_key, access.api_key)
         )
         if is_admin or path in OPEN:
-            return
+            return OPERATOR if is_admin else ANYONE
         is_change = request.method not in ("GET", "HEAD") and path.startswith(CHANGES)
         if not is_user and (access.api_key or (is_change and access.admin_key)):
             message = "the key is missing or wrong; send it as Authorization: Bearer KEY"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-        if is_change and access.admin_key:
-            raise HTTPException(403, "changing adapters needs the admin key")
+        if is_change and not access.keyless_changes:
+            raise HTTPException(403, "changing adapters needs the server's --admin-key")
         if is_change and not is_local(request, access):
-            raise HTTPException(403, "except on loopback, changing adapters needs --admin-key")
+            raise HTTPException(
+                403,
+                "changing adapters needs --admin-key, except from this machine, through no proxy, "
+                "and by the name localhost or one in --allowed-hosts",
+            )
+        return USER if is_user else ANYONE
 
     def _check_size(self, request: Request, size: int) -> None:
         flag, limit = "--max-body-size", self._access.max_body_bytes
-        if request.method == "PUT" and is_upload(request):
+        if _carries_files(request):
             flag, limit = "--max-upload-size", self._access.max_upload_bytes
         if size > limit:
             raise HTTPException(413, f"the body is larger than {flag}, {limit:,} bytes")
+
+
+def _carries_files(request: Request) -> bool:
+    return request.method == "PUT" and is_upload(request)
+
+
+def _count_marks(data: bytes, counts: dict[bytes, int]) -> None:
+    for marks, limit in MOST_MARKS.items():
+        counts[marks] += sum(map(data.count, marks))
+        if counts[marks] > limit:
+            shown = " and ".join(map(repr, marks.decode()))
+            raise HTTPException(413, f"the body holds more than {limit:,} of {shown}")

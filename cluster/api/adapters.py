@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from cluster.api.access import is_local
 from cluster.api.errors import ApiError, describe
 from cluster.api.schema import LoadBody, PinBody, UnloadBody
-from cluster.api.uploads import sent_adapter
+from cluster.api.uploads import Uploads
 from cluster.catalogue import Catalogue, UnknownModelError
 from cluster.config import ServiceConfig
 from cluster.engines import Engines, Overview
@@ -22,7 +22,7 @@ from lora.refusal import RefusedError
 
 
 def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:
-    router = APIRouter()
+    router, uploads = APIRouter(), Uploads()
 
     def locator(source: str, request: Request) -> Callable[[], Path]:
         root = config.access.adapter_root
@@ -43,20 +43,21 @@ def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue
             status = 404 if isinstance(error, FileNotFoundError) else 400
             raise ApiError(str(error), param, status) from error
 
-    async def load_by_path(body: LoadBody, request: Request) -> None:
+    async def load_by_path(body: LoadBody, request: Request) -> Record:
         name, source = body.lora_name, body.lora_path
         options = {"replace": body.load_inplace, "pinned": body.pinned}
-        await load(name, source, locator(source, request), "lora_path", **options)
+        return await load(name, source, locator(source, request), "lora_path", **options)
 
-    async def as_sglang(change: Awaitable[None]) -> JSONResponse:
-        status, message = 200, ""
+    async def as_sglang(change: Awaitable[Record | None]) -> JSONResponse:
+        status, message, changed = 200, "", None
         try:
-            await change
+            changed = await change
         except (ApiError, RefusedError, UnknownModelError) as error:
             status, message = 400, describe(error)[1]["error"]["message"]
         loaded = {name: record.source for name, record in (await catalogue.names()).records.items()}
         answer = {"success": status == 200, "error_message": message, "loaded_adapters": loaded}
-        return JSONResponse(answer, status)
+        notices = {"notices": changed.notices} if changed and changed.notices else {}
+        return JSONResponse(answer | notices, status)
 
     async def one_card(name: str, record: Record, status: int = 200) -> JSONResponse:
         pinned = name in (await catalogue.names()).pinned
@@ -77,7 +78,7 @@ def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue
         name: str, request: Request, pinned: bool | None = None, replace: bool = True
     ) -> JSONResponse:
         status = 200 if name in (await catalogue.names()).records else 201
-        async with sent_adapter(request) as (source, uploaded):
+        async with uploads.sent_adapter(request) as (source, uploaded):
             locate = partial(Path, uploaded) if uploaded else locator(source, request)
             record = await load(name, source, locate, "source", replace=replace, pinned=pinned)
         return await one_card(name, record, status)
@@ -94,8 +95,8 @@ def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue
 
     @router.post("/v1/load_lora_adapter")
     async def load_as_vllm(body: LoadBody, request: Request) -> PlainTextResponse:
-        await load_by_path(body, request)
-        return PlainTextResponse(f"Success: loaded {body.lora_name}")
+        notices = (f". Notice: {own}" for own in (await load_by_path(body, request)).notices)
+        return PlainTextResponse(f"Success: loaded {body.lora_name}{''.join(notices)}")
 
     @router.post("/v1/unload_lora_adapter")
     async def unload_as_vllm(body: UnloadBody) -> PlainTextResponse:
@@ -122,5 +123,6 @@ def _card(name: str, record: Record, pinned: bool, overview: Overview) -> dict[s
         "source": record.source,
         "created": record.created,
         "pinned": pinned,
+        "notices": record.notices,
         "replicas": [m.id for m, status in replicas if record.digest in status.stats.resident],
     }

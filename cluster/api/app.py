@@ -6,6 +6,7 @@ from fastapi import FastAPI
 
 from cluster.api.access import Guard
 from cluster.api.adapters import adapter_routes
+from cluster.api.drain import Drain
 from cluster.api.errors import ErrorBody, report_errors
 from cluster.api.generation import generation_routes
 from cluster.api.models import model_routes
@@ -15,15 +16,19 @@ from cluster.config import ServiceConfig
 from cluster.engines import Engines
 
 
-def create_app(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> FastAPI:
+def create_app(
+    config: ServiceConfig, engines: Engines, catalogue: Catalogue, drain: Drain | None = None
+) -> FastAPI:
     app = FastAPI(
         title="Polyrank",
         version=version("polyrank"),
+        docs_url=None,  # FastAPI's page does not pin its scripts
         redoc_url=None,
         responses={"default": {"model": ErrorBody, "description": "An error"}},
     )
     report_errors(app)
     app.add_middleware(Guard, access=config.access)
+    app.add_middleware((drain or Drain()).middleware)
     for routes in generation_routes, model_routes, adapter_routes, status_routes:
         app.include_router(routes(config, engines, catalogue))
     return app

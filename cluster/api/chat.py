@@ -17,35 +17,37 @@ RENDERER_ARGUMENTS = {
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
     "conversations",
     "messages",
-}
+} - {"documents"}
 
 
 def render(body: Conversation, tokenizer: Tokenizer) -> str:
     if taken := RENDERER_ARGUMENTS & body.chat_template_kwargs.keys():
         raise ApiError(f"chat_template_kwargs may not set {min(taken)}", "chat_template_kwargs")
-    variables: dict[str, Any] = {}
+    variables: dict[str, Any] = {
+        "tools": [tool.as_sent() for tool in body.tools] or None,
+        "documents": body.documents or None,
+        "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
+        "continue_final_message": body.continue_final_message,
+    }
     if effort := body.reasoning_effort:
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    template = tokenizer.template(with_tools=bool(body.tools))
+    messages = [_for_template(message, template) for message in body.messages]
     try:
-        return tokenizer.render_chat(
-            [_for_template(message) for message in body.messages],
-            [tool.model_dump(exclude_none=True) for tool in body.tools],
-            add_generation_prompt=body.add_generation_prompt and not body.continue_final_message,
-            continue_final_message=body.continue_final_message,
-            **variables | body.chat_template_kwargs,
-        )
+        return tokenizer.render_chat(messages, variables | body.chat_template_kwargs)
     except ValueError as error:
         raise ApiError(str(error), "messages") from error
 
 
 def dialect(body: ChatBody, prompt: str, tokenizer: Tokenizer, parsers: Parsers) -> Dialect:
     template = tokenizer.template(with_tools=bool(body.tools))
-    return Dialect(_thinking(body, prompt, template, parsers), _calls(body, template, parsers))
+    thinking, calls = _thinking(body, prompt, template, parsers), _calls(body, template, parsers)
+    return Dialect(thinking, calls, is_structured=body.structured_outputs is not None)
 
 
-def _for_template(message: Message) -> dict[str, Any]:
-    fields = message.model_dump(exclude_none=True)
-    if message.role == "developer":  # OpenAI's newer name, which templates do not know
+def _for_template(message: Message, template: str) -> dict[str, Any]:
+    fields = message.as_sent()
+    if message.role == "developer" and "developer" not in template:  # OpenAI's name for it
         fields["role"] = "system"
     if not message.tool_calls:  # templates ask only whether the key is there
         fields.pop("tool_calls", None)
@@ -58,7 +60,7 @@ def _thinking(body: ChatBody, prompt: str, template: str, parsers: Parsers) -> T
     thinks = THOUGHT in template if parsers.reasoning == "auto" else parsers.reasoning == "think"
     if not (thinks and body.separate_reasoning) or prompt.rstrip().endswith(THOUGHT):
         return "never"
-    begun = body.messages[-1].content if body.continue_final_message else ""
+    begun = body.messages[-1].text if body.continue_final_message else ""
     is_open = prompt.rstrip().endswith(THINK) or begun.rfind(THINK) > begun.rfind(THOUGHT)
     return "begun" if is_open else "maybe"
 

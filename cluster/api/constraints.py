@@ -6,15 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
-
 from cluster.api.errors import ApiError
 from cluster.api.reply import THINK, THOUGHT, Dialect
 from cluster.api.schema import MAX_GRAMMAR, ChatBody, Function, GenerationBody, Structure
 from cluster.api.tools import CallFormat
 from cluster.tokenizer import Tokenizer
-from cluster.trial import problem_with
+from cluster.trial import check_grammar, lark_of_grammar, lark_of_regex
 
 # Given free white space, a model can write it until its tokens run out.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -47,21 +44,23 @@ def grammar_for(body: GenerationBody, dialect: Dialect, tokenizer: Tokenizer) ->
 def _check(lark: str, param: str) -> None:
     if len(lark) > MAX_GRAMMAR:
         raise ApiError(f"the constraint is longer than {MAX_GRAMMAR:,} characters", param)
-    if problem := problem_with(lark):
-        raise ApiError(f"the constraint cannot be used: {problem}", param)
+    try:
+        check_grammar(lark)
+    except ValueError as error:
+        raise ApiError(f"the constraint cannot be used: {error}", param) from error
 
 
 def _structure(structure: Structure) -> str:
-    if structure.regex is not None:
-        return f"/{regex_to_lark(structure.regex, 'dw')}/"
     if structure.choice is not None:
         return " | ".join(map(_quoted, structure.choice))
-    if structure.grammar is None:
-        return _json({"type": "object"} if structure.json_ is None else structure.json_)
     try:
-        return f"%lark {{\n{any_to_lark(structure.grammar)}\n}}"
-    except Exception as error:  # the converter raises the bare class
-        raise ApiError(f"the grammar cannot be read: {error!s:.500}", "grammar") from error
+        if structure.regex is not None:
+            return lark_of_regex(structure.regex)
+        if structure.grammar is not None:
+            return lark_of_grammar(structure.grammar)
+    except ValueError as error:
+        raise ApiError(f"the grammar cannot be read: {error}", "structured_outputs") from error
+    return _json({"type": "object"} if structure.json_ is None else structure.json_)
 
 
 def _json(schema: dict[str, Any], lenient: bool = False) -> str:

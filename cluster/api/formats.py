@@ -10,7 +10,6 @@ from typing import Any
 from cluster.api.choices import Choice, Delta
 from cluster.api.reply import Reply
 from cluster.api.schema import ChatBody, CompletionBody
-from cluster.api.text import Detokenizer
 from worker.messages import Logprobs
 
 Json = dict[str, Any]
@@ -105,20 +104,18 @@ class CompletionFormat(OpenAiFormat):
 
     def __init__(self, body: CompletionBody) -> None:
         super().__init__(body, "cmpl", "text_completion")
-        self._echoed: dict[int, int] = {}  # characters, by choice
 
     def _content(self, delta: Delta) -> Json:
         echo, tokens, offsets, scores = "", list[int](), list[int](), list[Logprobs | None]()
-        if self.body.echo and delta.first:
-            echo, offsets = self._echo(delta)
+        if delta.job.echo and delta.first:
+            echo, offsets, _ = delta.job.echo
             tokens, scores = delta.job.request.prompt, [None, *(delta.prompt_logprobs or [])]
-            self._echoed[delta.index] = len(echo)
         logprobs = None
         if self.body.logprobs is not None:
             tokens, scores = tokens + delta.tokens, [*scores, *delta.logprobs]
-            shift = self._echoed.get(delta.index, 0)
+            shift = len(delta.job.echo.text) if delta.job.echo else 0
             logprobs = {
-                "tokens": [self._spell(delta, token) for token in tokens],
+                "tokens": [self._key(delta, token) for token in tokens],
                 "token_logprobs": [score and score.logprob for score in scores],
                 "top_logprobs": [
                     s and self._top(delta, t, s) for t, s in zip(tokens, scores, strict=True)
@@ -127,23 +124,23 @@ class CompletionFormat(OpenAiFormat):
             }
         return {"text": echo + delta.text, "logprobs": logprobs} | self._about_prompt(delta)
 
-    def _echo(self, delta: Delta) -> tuple[str, list[int]]:
-        """The prompt's text, and where each of its tokens begins."""
-        given, prompt = delta.job.prompt_text, delta.job.request.prompt
-        tokenizer = delta.job.tokenizer
-        # A text prompt is echoed as it came, without the special tokens that were put before it.
-        skip = given is not None and not given.startswith(tokenizer.piece(prompt[0]))
-        detokenizer, pieces, offsets = Detokenizer(tokenizer, [], skip), [], []
-        for token in prompt:
-            offsets.append(detokenizer.length)
-            pieces.append(detokenizer.push(token))
-        return "".join(pieces) + detokenizer.flush() if given is None else given, offsets
-
     def _top(self, delta: Delta, token: int, scores: Logprobs) -> dict[str, float]:
-        top: dict[str, float] = {}
+        """Where two tokens are spelled alike, the one in `tokens` or the likelier has the text."""
+        owners, top = {self._key(delta, token): token}, {}
         for other, value in [*scores.top[: self.body.logprobs], (token, scores.logprob)]:
-            top.setdefault(self._spell(delta, other), value)  # the likelier of two spelled alike
+            key = self._key(delta, other)
+            top[key if owners.setdefault(key, other) == other else f"token_id:{other}"] = value
         return top
+
+    def _key(self, delta: Delta, token: int) -> str:
+        """A token that is part of a character is spelled by its bytes, as OpenAI spells it."""
+        data = delta.job.tokenizer.piece_bytes(token)
+        if self.body.return_tokens_as_token_ids or not data:
+            return f"token_id:{token}"
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 class ChatFormat(OpenAiFormat):
@@ -174,7 +171,7 @@ class ChatFormat(OpenAiFormat):
         message: Json = {}
         if delta.first:
             message["role"], self._replies[delta.index] = "assistant", Reply(dialect)
-        parts = self._replies[delta.index].push(delta.text, last=delta.finish is not None)
+        parts = self._replies[delta.index].push(delta.text, delta.finish)
         message["content"] = parts.content or (None if parts.calls else "")
         if parts.reasoning and self.body.include_reasoning:  # vLLM's name, and SGLang's
             message["reasoning"] = message["reasoning_content"] = parts.reasoning

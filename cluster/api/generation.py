@@ -1,11 +1,8 @@
 """The routes that generate, and those that only tokenize."""
 
-import asyncio
-
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from cluster.api import chat
 from cluster.api.errors import ApiError
 from cluster.api.jobs import check_tokens
 from cluster.api.responder import Responder
@@ -26,27 +23,28 @@ def generation_routes(config: ServiceConfig, engines: Engines, catalogue: Catalo
     router, responder = APIRouter(), Responder(config, engines, catalogue)
 
     @router.post("/v1/completions")
-    async def completions(body: CompletionBody) -> Response:
-        return await responder.answer(body)
+    async def completions(body: CompletionBody, request: Request) -> Response:
+        return await responder.answer(body, caller=request.state.caller)
 
     @router.post("/v1/chat/completions")
-    async def chat_completions(body: ChatBody) -> Response:
-        return await responder.answer(body)
+    async def chat_completions(body: ChatBody, request: Request) -> Response:
+        return await responder.answer(body, caller=request.state.caller)
 
     @router.post("/generate")
-    async def generate_as_sglang(body: GenerateBody) -> Response:
+    async def generate_as_sglang(body: GenerateBody, request: Request) -> Response:
         completion = body.as_completion(config.model_name)
-        return await responder.answer(completion, GenerateFormat(completion, body))
+        form = GenerateFormat(completion, body)
+        return await responder.answer(completion, form, request.state.caller)
 
     @router.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> JSONResponse:
         entry = await catalogue.resolve(body.model)
         room, tokenizer = (await engines.capacity()).room(entry.adapter), entry.tokenizer
+        text = await responder.render(body, tokenizer) if body.prompt is None else body.prompt
+        if len(text) > MAX_TOKENIZED:
+            raise ApiError(f"the text is longer than {MAX_TOKENIZED:,} characters", "prompt")
 
         def encode() -> JSONResponse:
-            text = chat.render(body, tokenizer) if body.prompt is None else body.prompt
-            if len(text) > MAX_TOKENIZED:
-                raise ApiError(f"the text is longer than {MAX_TOKENIZED:,} characters", "prompt")
             special = body.add_special_tokens
             tokens = tokenizer.encode(text, not body.messages if special is None else special)
             spelt = tokenizer.spellings(tokens) if body.return_token_strs else None
@@ -54,13 +52,16 @@ def generation_routes(config: ServiceConfig, engines: Engines, catalogue: Catalo
                 {"count": len(tokens), "max_model_len": room, "tokens": tokens, "token_strs": spelt}
             )
 
-        return await asyncio.to_thread(encode)
+        return await responder.lanes.by_size(len(text), encode)
 
     @router.post("/detokenize")
     async def detokenize(body: DetokenizeBody) -> JSONResponse:
         entry = await catalogue.resolve(body.model)
-        check_tokens(body.tokens, entry, "tokens")
-        text = await asyncio.to_thread(entry.tokenizer.decode, body.tokens, False)
-        return JSONResponse({"prompt": text})
+
+        def decode() -> JSONResponse:
+            check_tokens(body.tokens, entry, "tokens")
+            return JSONResponse({"prompt": entry.tokenizer.decode(body.tokens)})
+
+        return await responder.lanes.by_size(len(body.tokens), decode)
 
     return router

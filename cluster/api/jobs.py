@@ -1,21 +1,30 @@
 """From a request body to the sequences that an engine is asked for."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from cluster.api import chat
 from cluster.api.constraints import grammar_for
 from cluster.api.errors import ApiError
 from cluster.api.reply import Dialect
 from cluster.api.schema import ChatBody, CompletionBody
+from cluster.api.text import Detokenizer, StopString
 from cluster.catalogue import Entry
-from cluster.config import Parsers
+from cluster.config import ServiceConfig
+from cluster.generation_config import Defaults, GenerationConfig
 from cluster.grammar import Grammar
-from cluster.tokenizer import Defaults, Tokenizer
+from cluster.tokenizer import Tokenizer
 from worker.messages import Capacity, Request, Sampling
+
+
+class Echo(NamedTuple):
+    """A prompt's text, and where each of its tokens begins."""
+
+    text: str
+    offsets: list[int]
+    is_decoded: bool = False  # from tokens, and so without a character that the last one cuts
 
 
 @dataclass(frozen=True)
@@ -23,87 +32,95 @@ class Job:
     """One choice of a response."""
 
     request: Request
-    prompt_text: str | None  # unless it came as tokens
     tokenizer: Tokenizer
     dialect: Dialect
+    stops: list[StopString]
+    goes_on: bool  # its text continues the prompt's, where a new chat message starts afresh
+    echo: Echo | None = None
 
 
 def make_jobs(
     response_id: str,
     body: CompletionBody | ChatBody,
+    prompts: Sequence[str | list[int]],
     entries: list[Entry],
     capacity: Capacity,
-    parsers: Parsers,
+    config: ServiceConfig,
+    tenant: str,
 ) -> list[Job]:
     """In the order of the response's choices: `n` for each prompt, which has its own entry."""
-    makers = {entry: _JobMaker(body, entry, capacity) for entry in set(entries)}
-    if isinstance(body, ChatBody):
-        firsts = [makers[entries[0]].chat(body, parsers)]
-    else:
-        prompts: Sequence[str | list[int]] = body.prompt
-        firsts = [makers[e].completion(body, p) for e, p in zip(entries, prompts, strict=True)]
+    stops = list(map(StopString, body.stop))
+    makers = {entry: _JobMaker(body, entry, capacity, config, stops) for entry in set(entries)}
+    firsts = [makers[entry].job(prompt) for entry, prompt in zip(entries, prompts, strict=True)]
     seed = secrets.randbits(63) if body.seed is None else body.seed
-    jobs: list[Job] = []
+    # Without the tenant, `cached_tokens` would tell one caller what another has asked.
+    salt, jobs = f"{tenant}:{body.cache_salt}", list[Job]()
     for first in firsts:
         for copy in range(body.n):
             # With a seed each prompt acts as if alone; without, equal prompts still differ.
             stream = len(jobs) if body.seed is None else copy
-            sampling = replace(first.request.sampling, seed=seed + (stream << 65))
-            request = replace(first.request, id=f"{response_id}-{len(jobs)}", sampling=sampling)
+            request = replace(
+                first.request,
+                id=f"{response_id}-{len(jobs)}",
+                sampling=replace(first.request.sampling, seed=seed + (stream << 65)),
+                cache_salt=salt,
+            )
             jobs.append(replace(first, request=request))
     return jobs
 
 
 def check_tokens(tokens: list[int], entry: Entry, param: str) -> None:
     if (highest := max(tokens, default=0)) >= entry.vocabulary_size:
-        message = f"{param}: token {highest} is outside the vocabulary of {entry.vocabulary_size}"
-        raise ApiError(message, param)
+        is_known = highest < entry.tokenizer.size
+        spelt = f", {entry.tokenizer.piece(highest)!r:.80}," if is_known else ""
+        message = f"token {highest}{spelt} is outside the vocabulary of {entry.vocabulary_size}"
+        raise ApiError(f"{param}: {message}" + "; the weights have no row for it" * is_known, param)
 
 
 class _JobMaker:
-    def __init__(self, body: CompletionBody | ChatBody, entry: Entry, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        body: CompletionBody | ChatBody,
+        entry: Entry,
+        capacity: Capacity,
+        config: ServiceConfig,
+        stops: list[StopString],
+    ) -> None:
         self._body, self._entry, self._tokenizer = body, entry, entry.tokenizer
         self._room = capacity.room(entry.adapter)  # for the prompt and the output together
-        self._sampling = _sampling(body, entry)
+        takes_presets = config.generation_defaults and body.takes_model_defaults
+        self._presets = entry.tokenizer.generation if takes_presets else GenerationConfig()
+        self._sampling, self._parsers = _sampling(body, entry, self._presets), config.parsers
+        self._stops = stops + list(map(StopString, () if body.ignore_eos else self._presets.stops))
+        self._lark: str | None = None  # the same for all of a request's prompts
 
-    def chat(self, body: ChatBody, parsers: Parsers) -> Job:
-        text = chat.render(body, self._tokenizer)
-        dialect = chat.dialect(body, text, self._tokenizer, parsers)
-        return self._job(
-            text, self._encode(text, False, "messages"), dialect, self._grammar(dialect)
-        )
-
-    def completion(self, body: CompletionBody, prompt: str | list[int]) -> Job:
-        if isinstance(prompt, str):
-            text, tokens = prompt, self._encode(prompt, body.add_special_tokens, "prompt")
+    def job(self, prompt: str | list[int]) -> Job:
+        """A chat's prompt is its rendered text."""
+        body, tokenizer, echo = self._body, self._tokenizer, None
+        if isinstance(body, ChatBody):
+            tokens = self._tokens(prompt, False, "messages")
+            dialect = chat.dialect(body, str(prompt), tokenizer, self._parsers)
+            goes_on = body.continue_final_message or not body.add_generation_prompt
         else:
-            text, tokens = None, self._checked(prompt, "prompt")
-        return self._job(text, tokens, Dialect(), self._plain_grammar)
-
-    @cached_property
-    def _plain_grammar(self) -> Grammar | None:
-        return self._grammar(Dialect())
-
-    def _grammar(self, dialect: Dialect) -> Grammar | None:
-        lark = grammar_for(self._body, dialect, self._tokenizer)
-        return Grammar(lark, self._entry.tokens) if lark else None
-
-    def _job(
-        self, text: str | None, tokens: list[int], dialect: Dialect, grammar: Grammar | None
-    ) -> Job:
-        body, adapter = self._body, self._entry.adapter
-        sampling = replace(self._sampling, max_tokens=self._max_tokens(len(tokens)))
-        request = Request(
-            "", tokens, adapter, sampling, body.priority, body.cache_salt, constraint=grammar
+            tokens = self._tokens(prompt, body.add_special_tokens, "prompt")
+            dialect, goes_on = Dialect(), True
+            echo = self._echo(prompt, body.add_special_tokens) if body.echo else None
+        self._lark = self._lark or grammar_for(body, dialect, tokenizer)
+        grammar = Grammar(self._lark, self._entry.tokens) if self._lark else None
+        most = self._max_tokens(len(tokens))
+        sampling = replace(
+            self._sampling, max_tokens=most, min_tokens=self._min_tokens(len(tokens))
         )
-        return Job(request, text, self._tokenizer, dialect)
+        request = Request(
+            "", tokens, self._entry.adapter, sampling, body.priority, constraint=grammar
+        )
+        return Job(request, tokenizer, dialect, self._stops, goes_on, echo)
 
-    def _encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
-        if len(text) > self._room * self._tokenizer.longest_token:  # not worth tokenizing
-            raise ApiError(f"the prompt is longer than the limit of {self._room} tokens", param)
-        return self._checked(self._tokenizer.encode(text, add_special_tokens), param)
-
-    def _checked(self, prompt: list[int], param: str) -> list[int]:
+    def _tokens(self, prompt: str | list[int], add_special_tokens: bool, param: str) -> list[int]:
+        if isinstance(prompt, str):
+            if len(prompt) > self._room * self._tokenizer.longest_token:  # not worth tokenizing
+                raise ApiError(f"the prompt is longer than the limit of {self._room} tokens", param)
+            prompt = self._tokenizer.encode(prompt, add_special_tokens)
         if not prompt:
             raise ApiError("the prompt is empty", param)
         if len(prompt) >= self._room:
@@ -112,11 +129,21 @@ class _JobMaker:
         check_tokens(prompt, self._entry, param)
         return prompt
 
+    def _echo(self, prompt: str | list[int], add_special_tokens: bool) -> Echo:
+        if isinstance(prompt, str):  # as it came, with none of the tokens that were put before it
+            return Echo(prompt, self._tokenizer.offsets(prompt, add_special_tokens))
+        detokenizer, pieces, offsets = Detokenizer(self._tokenizer, [], False), [], []
+        for token in prompt:
+            pieces.append(detokenizer.push(token))
+            offsets.append(detokenizer.offset)
+        return Echo("".join(pieces), offsets, is_decoded=True)
+
     def _max_tokens(self, prompt_length: int) -> int:
         body, left = self._body, self._room - prompt_length
         wanted = left if body.max_tokens is None else body.max_tokens
         if not {"max_tokens", "max_completion_tokens"} & body.model_fields_set:
-            wanted = min(wanted, left)
+            preset = self._presets.most_tokens(prompt_length) or left
+            wanted = min(wanted, left, max(preset, body.min_tokens))
         if wanted > left:
             message = (
                 f"{prompt_length} prompt tokens and {wanted} more pass the limit of {self._room}"
@@ -126,25 +153,34 @@ class _JobMaker:
             raise ApiError(f"min_tokens is above the {wanted} tokens allowed", "min_tokens")
         return max(wanted, 1)  # to score a prompt alone, one token is made and dropped
 
+    def _min_tokens(self, prompt_length: int) -> int:
+        body = self._body
+        if "min_tokens" in body.model_fields_set or body.is_constrained:  # which decides the end
+            return body.min_tokens
+        return self._presets.least_tokens(prompt_length)
 
-def _sampling(body: CompletionBody | ChatBody, entry: Entry) -> Sampling:
+
+def _sampling(body: CompletionBody | ChatBody, entry: Entry, presets: GenerationConfig) -> Sampling:
+    def sampled(tokens: Iterable[int]) -> frozenset[int]:
+        return frozenset(token for token in tokens if token < entry.vocabulary_size)
+
     check_tokens(list(body.logit_bias), entry, "logit_bias")
     check_tokens(body.stop_token_ids, entry, "stop_token_ids")
     given = body.model_dump(include=set(Defaults.model_fields), exclude_none=True)
-    chosen: dict[str, Any] = {"temperature": 1.0} | entry.tokenizer.defaults | given
+    chosen: dict[str, Any] = {"temperature": 1.0} | presets.sampling | given
     chosen["top_k"] = max(chosen.get("top_k", 0), 0)
-    stops = {*body.stop_token_ids, *(() if body.ignore_eos else entry.tokenizer.stop_tokens)}
-    prompt_logprobs = body.prompt_logprobs
+    own_stops, prompt_logprobs = entry.tokenizer.stop_tokens, body.prompt_logprobs
     if isinstance(body, ChatBody):
         logprobs = body.top_logprobs if body.logprobs else None
     elif (logprobs := body.logprobs) is not None and body.echo:
         prompt_logprobs = max(logprobs, prompt_logprobs or 0)
     return Sampling(
-        min_tokens=body.min_tokens,
-        stop_tokens=frozenset(token for token in stops if token < entry.vocabulary_size),
+        stop_tokens=sampled([*body.stop_token_ids, *(() if body.ignore_eos else own_stops)]),
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,
         logit_bias=body.logit_bias,
+        suppressed=sampled(presets.suppressed(own_stops)),
+        suppressed_first=sampled(presets.begin_suppress_tokens),
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
         **chosen,

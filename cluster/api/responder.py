@@ -1,9 +1,7 @@
 """Answering one request body, whole or as a stream, for HTTP, a batch or a script."""
 
-import asyncio
 import logging
-from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,17 +11,27 @@ from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
+from cluster.api import chat
+from cluster.api.access import OPERATOR, Caller
 from cluster.api.choices import Choice, Delta, run
 from cluster.api.errors import ApiError, describe
 from cluster.api.formats import ChatFormat, CompletionFormat, Format, Json
-from cluster.api.jobs import make_jobs
-from cluster.api.schema import ChatBody, CompletionBody
+from cluster.api.jobs import Job, make_jobs
+from cluster.api.lanes import HEAVY_BYTES, Lanes
+from cluster.api.limits import ResponseSize, Share, prompt_bytes, token_bytes
+from cluster.api.schema import ChatBody, CompletionBody, Conversation
 from cluster.catalogue import Catalogue, Entry
 from cluster.config import ServiceConfig
 from cluster.engines import Engines, OverloadedError
 from cluster.inspection import check_room
+from cluster.tokenizer import Tokenizer
+from worker.messages import Capacity
 
 logger = logging.getLogger("polyrank")
+
+RENDERS = 2  # at once, for each chat template
+TRIALS = 32  # of grammars, at once
+MANY_MESSAGES = 256
 
 
 class EventStream(StreamingResponse):
@@ -45,24 +53,30 @@ class Responder:
     config: ServiceConfig
     engines: Engines
     catalogue: Catalogue
-    # Apart from asyncio's own threads, so that slow grammars hold up no plain request.
-    _compilers: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 16))
+    lanes: Lanes = field(default_factory=Lanes)
 
-    async def answer(self, body: CompletionBody | ChatBody, form: Format | None = None) -> Response:
+    async def answer(
+        self, body: CompletionBody | ChatBody, form: Format | None = None, caller: Caller = OPERATOR
+    ) -> Response:
+        if body.priority < 0 and not (caller.is_admin or self.config.access.allow_priority):
+            message = (
+                "to go ahead of others, send the admin key; or the server needs --allow-priority"
+            )
+            raise ApiError(message, "priority", 403)
         form = form or (ChatFormat(body) if isinstance(body, ChatBody) else CompletionFormat(body))
         entries, capacity = await self._entries(body), await self.engines.capacity()
         adapters = {entry.adapter for entry in entries}
         for adapter in filter(None, adapters):
             check_room(adapter.pages, capacity)  # it was stored by any server
-        jobs = await asyncio.get_running_loop().run_in_executor(
-            self._compilers if body.is_constrained else None,
-            partial(make_jobs, form.id, body, entries, capacity, self.config.parsers),
-        )
+        jobs = await self._jobs(form.id, body, entries, capacity, caller)
+        size = ResponseSize(jobs, body, self.config.access.max_response_bytes)
         choices = [Choice(index, job, body) for index, job in enumerate(jobs)]
+        share = Share(self.config, capacity, body.n)
         async with AsyncExitStack() as held:
             if self.config.log_requests:
                 held.callback(_log, form, choices)
-            news = await held.enter_async_context(aclosing(run(choices, self.engines, body)))
+            news = run(choices, self.engines, body.stream, share, size)
+            await held.enter_async_context(aclosing(news))
             # The status line waits for the first token, so that a failure up to then has its code.
             try:
                 first = await anext(news)
@@ -74,9 +88,67 @@ class Responder:
             if len(adapters) == 1 and (only := adapters.pop()):
                 headers["x-polyrank-adapter"] = only.digest
             if body.stream:
-                return EventStream(_events(form, choices, first, news), headers, held.pop_all())
-            whole = await asyncio.to_thread(form.whole, first, choices)
-            return Response(_dump(whole), headers=headers, media_type="application/json")
+                events = self._events(form, choices, first, news, size)
+                return EventStream(events, headers, held.pop_all())
+            whole = await self.lanes.by_size(
+                _size(first), lambda: _dump(form.whole(first, choices))
+            )
+            return Response(whole, headers=headers, media_type="application/json")
+
+    async def render(self, body: Conversation, tokenizer: Tokenizer) -> str:
+        """A template that loops holds up only the requests that use it."""
+        lane = tokenizer.template(bool(body.tools)), len(body.messages) > MANY_MESSAGES
+        return await self.lanes.run(lane, RENDERS, partial(chat.render, body, tokenizer))
+
+    async def _jobs(
+        self,
+        response_id: str,
+        body: CompletionBody | ChatBody,
+        entries: list[Entry],
+        capacity: Capacity,
+        caller: Caller,
+    ) -> list[Job]:
+        prompts: Sequence[str | list[int]]
+        if isinstance(body, ChatBody):
+            prompts = [await self.render(body, entries[0].tokenizer)]
+        else:
+            prompts = body.prompt
+        work = partial(
+            make_jobs, response_id, body, prompts, entries, capacity, self.config, caller.tenant
+        )
+        size = sum(map(len, prompts))
+        if body.is_constrained and size <= HEAVY_BYTES:
+            return await self.lanes.run("grammar", TRIALS, work)
+        return await self.lanes.by_size(size, work)
+
+    async def _events(
+        self,
+        form: Format,
+        choices: list[Choice],
+        first: list[Delta],
+        news: AsyncGenerator[list[Delta]],
+        size: ResponseSize,
+    ) -> AsyncGenerator[bytes]:
+        async def chunks(deltas: list[Delta]) -> bytes:
+            def encode() -> bytes:
+                return b"".join(_event(form.chunk(delta, choices)) for delta in deltas)
+
+            is_light = (estimate := _size(deltas)) <= HEAVY_BYTES
+            data = encode() if is_light else await self.lanes.by_size(estimate, encode)
+            size.sent += len(data)
+            return data
+
+        try:
+            yield await chunks(first)
+            async for deltas in news:
+                yield await chunks(deltas)
+        except Exception as error:  # too late for a status code, so it goes in the stream
+            logger.warning("Request %s failed: %r", form.id, error)
+            yield _event(describe(error)[1])
+        else:
+            if form.body.stream_options.include_usage:
+                yield _event(form.whole([], choices))
+        yield b"data: [DONE]\n\n"
 
     async def _entries(self, body: CompletionBody | ChatBody) -> list[Entry]:
         """One for each prompt."""
@@ -109,23 +181,11 @@ def _log(form: Format, choices: list[Choice]) -> None:
     )
 
 
-async def _events(
-    form: Format, choices: list[Choice], first: list[Delta], news: AsyncGenerator[list[Delta]]
-) -> AsyncGenerator[bytes]:
-    def chunks(deltas: list[Delta]) -> bytes:
-        return b"".join(_event(form.chunk(delta, choices)) for delta in deltas)
-
-    try:
-        yield chunks(first)
-        async for deltas in news:
-            yield chunks(deltas)
-    except Exception as error:  # too late for a status code, so it goes in the stream
-        logger.warning("Request %s failed: %r", form.id, error)
-        yield _event(describe(error)[1])
-    else:
-        if form.body.stream_options.include_usage:
-            yield _event(form.whole([], choices))
-    yield b"data: [DONE]\n\n"
+def _size(deltas: list[Delta]) -> int:
+    """Roughly the bytes of their JSON."""
+    scored = (delta for delta in deltas if delta.prompt_logprobs)
+    about_prompts = sum(prompt_bytes(delta.job) for delta in scored)
+    return about_prompts + sum(len(delta.tokens) * token_bytes(delta.job) for delta in deltas)
 
 
 def _event(data: Json) -> bytes:

@@ -1,7 +1,11 @@
-"""The bodies that the routes accept. A field that is not listed here is refused, never ignored."""
+"""The bodies that the routes accept. A field that is not listed here is refused, never ignored.
+
+Bodies are validated on the event loop. So each list and map stops at its first error, and those
+whose items run Python code have a length limit.
+"""
 
 import json
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import (
@@ -10,6 +14,8 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
     StrictInt,
     ValidationError,
     field_validator,
@@ -17,12 +23,14 @@ from pydantic import (
 )
 from pydantic_core import PydanticSerializationError, to_json
 
-from cluster.tokenizer import Defaults
+from cluster.generation_config import Defaults
 
 MAX_GRAMMAR = 256 << 10  # characters
 MAX_CHOICES = 1024  # prompts times n
 MAX_MIXED = 16
 MAX_TOOLS = 512
+MAX_MESSAGES = 16_384  # and as many tool calls and content parts in them
+MAX_FIELDS = 256  # of one object
 MAX_TOKENIZED = 4_000_000  # characters to tokenize, or tokens to detokenize
 # vLLM's older names and SGLang's, for the fields of `structured_outputs`.
 CONSTRAINTS = {
@@ -31,6 +39,8 @@ CONSTRAINTS = {
 }  # fmt: skip
 
 Model = TypeVar("Model", bound=BaseModel)
+Item = TypeVar("Item")
+List = Annotated[list[Item], Field(fail_fast=True)]
 Token = Annotated[StrictInt, Field(ge=0)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -66,19 +76,54 @@ def validated(kind: type[Model], fields: Any) -> Model:
         raise RequestValidationError(problems) from error
 
 
+def _null_is_absent(fields: Any) -> Any:
+    if not isinstance(fields, dict):
+        return fields
+    if len(fields) > MAX_FIELDS:
+        raise ValueError(f"an object may have at most {MAX_FIELDS} fields")
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
+    def _is_json(cls, fields: Any) -> Any:
         try:
-            to_json(fields)
+            to_json(fields if isinstance(fields, dict) else None)
         except PydanticSerializationError as error:
-            raise ValueError("the body holds text that is not valid Unicode") from error
-        return {name: value for name, value in fields.items() if value is not None}
+            is_text = "UnicodeEncodeError" in str(error)
+            cause = (
+                "text that is not valid Unicode" if is_text else f"what is not JSON: {error!s:.200}"
+            )
+            raise ValueError(f"the body holds {cause}") from error
+        return _null_is_absent(fields)
+
+
+class Shown(BaseModel):
+    """An object that a chat template is given. It may print one whole, so its order matters."""
+
+    _sent: list[str] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_order(cls, fields: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        own = validate(fields := _null_is_absent(fields))
+        if isinstance(fields, dict):
+            own._sent = list(fields)
+        return own
+
+    def as_sent(self) -> dict[str, Any]:
+        """Its fields that are not null, with any that a default supplies at the end."""
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(plain, value))
+            return value.as_sent() if isinstance(value, Shown) else value
+
+        fields = {name: value for name, value in self if value is not None}
+        return {name: plain(fields[name]) for name in [*self._sent, *fields] if name in fields}
 
 
 class StreamOptions(Body):
@@ -108,8 +153,8 @@ class ResponseFormat(Body):
 class Structure(Body):
     json_: JsonObject | None = Field(default=None, alias="json")
     json_object: Literal[True] | None = None
-    regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    regex: Annotated[str, Field(max_length=MAX_GRAMMAR)] | None = None
+    choice: Annotated[List[str], Field(min_length=1, max_length=MAX_GRAMMAR)] | None = None
     grammar: Annotated[str, Field(max_length=MAX_GRAMMAR)] | None = None
 
     @model_validator(mode="after")
@@ -125,24 +170,28 @@ class Weighted(Body):
 
 
 class GenerationBody(Body, Defaults):
+    takes_model_defaults: ClassVar[bool] = True  # from generation_config.json
+
     model: str
-    lora_path: str | list[str | None] | None = None
-    lora: Annotated[list[Weighted], Field(max_length=MAX_MIXED)] = []
+    lora_path: str | List[str | None] | None = None
+    lora: Annotated[List[Weighted], Field(max_length=MAX_MIXED)] = []
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     min_tokens: Annotated[int, Field(ge=0)] = 0
     n: Annotated[int, Field(ge=1, le=128)] = 1
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default={}, max_length=1024
-    )
+    logit_bias: Annotated[
+        dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]],
+        Field(fail_fast=True),
+        Field(max_length=1024),
+    ] = {}
     stop: Annotated[
-        list[Stop],
+        List[Stop],
         Field(max_length=64),
         BeforeValidator(_listed, json_schema_input_type=str | list[str]),
     ] = []
-    stop_token_ids: Annotated[list[Token], Field(max_length=1024)] = []
+    stop_token_ids: Annotated[List[Token], Field(max_length=1024)] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = Field(
         default=False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
@@ -193,7 +242,7 @@ class GenerationBody(Body, Defaults):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[list[str] | list[list[Token]], Field(min_length=1)]
+    prompt: Annotated[List[str] | List[List[Token]], Field(min_length=1)]
     max_tokens: Annotated[int, Field(ge=0)] | None = 16
     logprobs: Alternatives | None = None
     echo: bool = False
@@ -208,6 +257,8 @@ class CompletionBody(GenerationBody):
     @classmethod
     def _as_batch(cls, prompt: Any) -> Any:
         is_tokens = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
+        if isinstance(prompt, list) and not is_tokens and len(prompt) > MAX_CHOICES:
+            raise ValueError(f"prompts times n may be at most {MAX_CHOICES}")
         return [prompt] if is_tokens else _listed(prompt)
 
     @model_validator(mode="after")
@@ -217,7 +268,9 @@ class CompletionBody(GenerationBody):
         return self
 
 
-class Function(Body):
+class Function(Shown):
+    model_config = ConfigDict(extra="forbid")
+
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -229,17 +282,19 @@ class Function(Body):
         return {"type": "object"} | (self.parameters or {"additionalProperties": False})
 
 
-class Tool(Body):
+class Tool(Shown):
+    model_config = ConfigDict(extra="forbid")
+
     type: Literal["function"] = "function"
     function: Function
 
 
-class Called(BaseModel):
+class Called(Shown):
     name: str
     arguments: JsonObject = {}  # templates take the object, where the API has its text
 
 
-class ToolCall(BaseModel):
+class ToolCall(Shown):
     """As an earlier answer had it. Clients send back more fields, which are dropped."""
 
     id: str | None = None
@@ -247,44 +302,59 @@ class ToolCall(BaseModel):
     function: Called
 
 
-class Message(BaseModel):
+class Message(Shown):
     model_config = ConfigDict(extra="allow")  # the template may read more, such as `name`
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str
-    tool_calls: list[ToolCall] | None = None
+    role: Annotated[str, Field(min_length=1, max_length=64)]  # the template decides which it takes
+    content: str | List[dict[str, Any]] | None = None
+    tool_calls: List[ToolCall] | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _calls_need_no_content(cls, fields: Any) -> Any:
-        is_answer = isinstance(fields, dict) and fields.get("role") == "assistant"
-        return fields | {"content": ""} if is_answer and fields.get("content") is None else fields
+    @property
+    def text(self) -> str:
+        content = self.content or ""
+        return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
-    @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, str]])
+    @field_validator("content")
     @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(
-            isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-        ):
+    def _has_only_text(cls, content: Any) -> Any:
+        if isinstance(content, list) and not all(isinstance(p.get("text"), str) for p in content):
             raise ValueError("only text parts are supported")
-        return "\n".join(part["text"] for part in content)
+        return content
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":  # which may only call tools
+            raise ValueError("content is required")
+        return self
 
 
 class Conversation(Body):
     """All that a chat template is given."""
 
-    messages: list[Message] = []
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
+    messages: List[Message] = []
+    tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] = []
+    documents: Annotated[List[dict[str, Any]], Field(max_length=MAX_MESSAGES)] = []
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
 
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _is_not_too_long(cls, messages: Any) -> Any:
+        def count(value: Any) -> int:
+            return len(value) if isinstance(value, list) else 0
+
+        if count(messages) > MAX_MESSAGES:
+            raise ValueError(f"there may be at most {MAX_MESSAGES} messages")
+        given = [own for own in messages if isinstance(own, dict)] if count(messages) else []
+        if sum(count(m.get("content")) + count(m.get("tool_calls")) for m in given) > MAX_MESSAGES:
+            raise ValueError(f"there may be at most {MAX_MESSAGES} parts and tool calls in all")
+        return messages
+
 
 class ChatBody(GenerationBody, Conversation):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[List[Message], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -334,7 +404,7 @@ class TokenizeBody(Conversation):
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: Annotated[list[Token], Field(max_length=MAX_TOKENIZED)]
+    tokens: Annotated[List[Token], Field(max_length=MAX_TOKENIZED)]
 
 
 class UnloadBody(Body):

@@ -1,13 +1,13 @@
 """SGLang's native `/generate`: its body as a completion's, and its answers."""
 
 from collections import defaultdict
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from cluster.api.choices import Choice, Delta
 from cluster.api.formats import Format, Json
-from cluster.api.schema import Alternatives, Body, CompletionBody, Token, validated
+from cluster.api.schema import Alternatives, Body, CompletionBody, List, Token, validated
 from worker.messages import Logprobs
 
 RENAMED = {
@@ -23,18 +23,22 @@ KEPT = {
 DEFAULT_TOKENS = 128
 
 
+class _Completion(CompletionBody):
+    takes_model_defaults: ClassVar[bool] = False  # as on SGLang's own /generate
+
+
 class GenerateBody(Body):
-    text: str | list[str] | None = None
-    input_ids: list[Token] | list[list[Token]] | None = None
+    text: str | List[str] | None = None
+    input_ids: List[Token] | List[List[Token]] | None = None
     sampling_params: dict[str, Any] = Field(default={})
-    lora_path: str | list[str | None] | None = None
+    lora_path: str | List[str | None] | None = None
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: Annotated[int, Field(ge=-1)] = -1
     top_logprobs_num: Alternatives = 0
     return_text_in_logprobs: bool = False
     priority: int = 0
-    rid: str | list[str] | None = None  # it does not bear on the answer
+    rid: str | List[str] | None = None  # it does not bear on the answer
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
@@ -56,7 +60,7 @@ class GenerateBody(Body):
             fields["logprobs"] = self.top_logprobs_num
             if self.logprob_start_len >= 0:
                 fields["prompt_logprobs"] = self.top_logprobs_num
-        body = validated(CompletionBody, fields | {"model": model, "prompt": self.prompt})
+        body = validated(_Completion, fields | {"model": model, "prompt": self.prompt})
         if "max_tokens" not in body.model_fields_set:  # a default gives way to the room left
             body.max_tokens = None if "max_tokens" in fields else DEFAULT_TOKENS
             body.model_fields_set.discard("max_tokens")

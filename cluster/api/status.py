@@ -15,8 +15,14 @@ from cluster.control.messages import Member, Status
 from cluster.engines import Engines, Overview, UnavailableError
 from cluster.metrics import Exposition
 
-PAGE = {"/": "index.html", "/status.css": "status.css", "/status.js": "status.js"}
-POLICY = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
+PAGE = {
+    "/": "index.html",
+    "/status.css": "status.css",
+    "/status.js": "status.js",
+    "/docs": "docs.html",
+}
+POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
+DOCS_POLICY = "connect-src 'self'; frame-ancestors 'none'"  # its outside files are pinned by hash
 
 
 def status_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:
@@ -68,7 +74,8 @@ def status_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue)
 
 
 def _file_route(name: str) -> Callable[[], Response]:
-    return lambda: FileResponse(Path(__file__).with_name("page") / name, headers=POLICY)
+    headers = {"Content-Security-Policy": DOCS_POLICY if name == PAGE["/docs"] else POLICY}
+    return lambda: FileResponse(Path(__file__).with_name("page") / name, headers=headers)
 
 
 def _replica(member: Member, status: Status, names: dict[str, list[str]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """How each family writes tool calls, and reading them back."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ XML_CALL = re.compile(
 )
 XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 NAMED_CALL = re.compile(r"([\w.-]++)(?:\[CALL_ID\]\w++)?(?:\[ARGS\])?\s*+(?=\{)")
-PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as a template prints them
+PYTHON_WORDS = "True", "False", "None"
 
 
 class Call(NamedTuple):
@@ -40,6 +41,11 @@ class CallFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         return self.opening, *self.others
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        """What a call may begin with, after words."""
+        return (self.opening, '{"name"') if self.bare else (self.opening,)
 
 
 HERMES = CallFormat(
@@ -70,18 +76,19 @@ class CallReader:
     def read(self, text: str) -> tuple[list[Call], str]:
         """The calls that a text begins with, and what is left of it."""
         filler = re.compile("(?:" + "|".join([r"[\s;]", *map(re.escape, self.form.markers)]) + ")*")
-        calls, rest = list[Call](), text
+        calls, rest, is_marked = list[Call](), text, text.startswith(self.form.opening)
+        if not (is_marked or (self.form.bare and text.startswith("{"))):
+            return [], text
         with suppress(ValueError, RecursionError):
             while ahead := filler.sub("", rest, count=1):
                 found, length = self._next(ahead)
                 calls, rest = calls + found, ahead[length:]
             rest = "" if calls else rest
-        is_marked = text.startswith(self.form.opening)
         if not (is_marked or all(call.name in self.schemas for call in calls)):
             return [], text  # it was an answer in JSON
         if calls:
             rest = rest.lstrip().removeprefix(self.form.end.strip())
-        return calls if self.parallel else calls[:1], rest
+        return calls, rest
 
     def _next(self, text: str) -> tuple[list[Call], int]:
         if match := XML_CALL.match(text):
@@ -104,6 +111,8 @@ class CallReader:
 
 
 def _call(name: Any, arguments: Any) -> Call:
+    if isinstance(arguments, str):  # as in OpenAI's API, and so in much training data
+        arguments = json.loads(arguments or "{}")
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("not a call")
     call = Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
@@ -114,11 +123,20 @@ def _call(name: Any, arguments: Any) -> Call:
 def _typed(text: str, types: set[str]) -> Any:
     """The XML form quotes nothing, so only the schema can tell "1" from 1."""
     try:
-        value = PYTHON_WORDS[text] if text in PYTHON_WORDS else json.loads(text)
-    except ValueError:
+        value = _value_of(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return text
     may_be_text = "string" in types and not (value is None and "null" in types)
     return text if may_be_text else value
+
+
+def _value_of(text: str) -> Any:
+    """JSON, or else Python's spelling, which is how a template prints a value."""
+    with suppress(ValueError):
+        return json.loads(text)
+    if not (text in PYTHON_WORDS or text.lstrip().startswith(("[", "{"))):
+        raise ValueError("plain text")
+    return json.loads(json.dumps(ast.literal_eval(text.strip())))
 
 
 def _types_of(schema: Json, key: str) -> set[str]:

@@ -1,62 +1,135 @@
 """The body of a `PUT`: an adapter's files, or where the server can find them."""
 
 import asyncio
-import shutil
 import tempfile
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path, PureWindowsPath
 
 from fastapi import Request
 from pydantic import ValidationError
-from starlette.datastructures import FormData, UploadFile
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
 from cluster.api.errors import ApiError
 from cluster.api.schema import SourceBody
-from lora.folder import CONFIG, KNOWN_FILES, PICKLED_WEIGHTS, WEIGHTS
+from lora.folder import CONFIG, KNOWN_FILES, SHARD, WEIGHT_FILES, WEIGHTS
 
 UPLOADED = "upload"  # in place of a source
+BUFFERED_BYTES = 256 << 20  # of all uploads together, that have arrived and are not yet on disk
+MOST_PARTS = 1000
+PLACES = {Path(name).name: name for name in KNOWN_FILES}  # an upload's files have no folders
 
 
 def is_upload(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
 
 
-@asynccontextmanager
-async def sent_adapter(request: Request) -> AsyncIterator[tuple[str, str | None]]:
-    """Its source, and the folder that holds it if it was uploaded."""
-    if not is_upload(request):
+class Uploads:
+    """Serve queues a request's body in memory however slowly it is read, with no back-pressure.
+
+    So each upload is read at once, and one that gets too far ahead of the disk is refused.
+    """
+
+    def __init__(self) -> None:
+        self._buffered = 0
+
+    @asynccontextmanager
+    async def sent_adapter(self, request: Request) -> AsyncIterator[tuple[str, str | None]]:
+        """Its source, and the folder that holds it if it was uploaded."""
+        if not is_upload(request):
+            try:
+                source = SourceBody.model_validate_json(await request.body()).source
+            except ValidationError as error:
+                message = 'send the files as multipart/form-data, or JSON as {"source": PATH}'
+                raise ApiError(message, "source") from error
+            yield source, None
+            return
+        scratch, thread = tempfile.TemporaryDirectory(prefix="polyrank-"), ThreadPoolExecutor(1)
         try:
-            source = SourceBody.model_validate_json(await request.body()).source
-        except ValidationError as error:
-            message = 'send the files as multipart/form-data, or JSON as {"source": PATH}'
-            raise ApiError(message, "source") from error
-        yield source, None
-        return
-    with tempfile.TemporaryDirectory(prefix="polyrank-") as folder:
-        async with request.form() as form:
-            await asyncio.to_thread(_save, _files(form), Path(folder))
-        yield UPLOADED, folder
+            await self._receive(request, _Writer(request, Path(scratch.name)), thread)
+            yield UPLOADED, scratch.name
+        finally:
+            thread.submit(scratch.cleanup)  # after the writes that are still queued
+            thread.shutdown(wait=False)
+
+    async def _receive(
+        self, request: Request, writer: "_Writer", thread: ThreadPoolExecutor
+    ) -> None:
+        run = asyncio.get_running_loop().run_in_executor
+        try:
+            async for chunk in request.stream():
+                if writer.error:
+                    raise writer.error
+                if self._buffered + len(chunk) > BUFFERED_BYTES:
+                    raise ApiError(
+                        f"uploads arrive faster than the disk takes them, and only "
+                        f"{BUFFERED_BYTES:,} bytes may wait in memory; send this one more slowly",
+                        status=429,
+                    )
+                self._buffered += len(chunk)
+                run(thread, writer.write, chunk).add_done_callback(self._written)
+            await run(thread, writer.finish)
+        except BaseException as error:
+            writer.error = writer.error or error  # so that it skips what is still queued
+            raise
+
+    def _written(self, write: asyncio.Future[int]) -> None:
+        self._buffered -= write.result()
 
 
-def _files(form: FormData) -> dict[str, UploadFile]:
-    """Only known names reach the disk, so a name in a request can never be a path."""
-    files: dict[str, UploadFile] = {}
-    for field, part in form.multi_items():
-        if not isinstance(part, UploadFile):
-            raise ApiError(f"the part {field!r:.100} is not a file; options go in the URL's query")
-        name = field if field in KNOWN_FILES else PureWindowsPath(part.filename or "").name
-        if name in files:
-            raise ApiError(f"the upload holds {name} twice")
-        if name in KNOWN_FILES:
-            files[name] = part
-    for choices in (CONFIG,), (WEIGHTS, PICKLED_WEIGHTS):
-        if not files.keys() & choices:
-            raise ApiError(f"the upload has no file named {choices[0]}")
-    return files
+class _Writer:
+    """Parses a body into a folder. Only known names reach it, so a name can never be a path."""
 
+    def __init__(self, request: Request, folder: Path) -> None:
+        self.error: BaseException | None = None
+        self._folder, self._parts = folder, 0
+        _, options = parse_options_header(request.headers["content-type"])
+        if not (boundary := options.get(b"boundary")):
+            raise ApiError("the Content-Type of a multipart/form-data body needs a boundary")
+        on_disk = {"UPLOAD_DIR": str(folder), "MAX_MEMORY_FILE_SIZE": 0, "MAX_FIELD_SIZE": 1 << 20}
+        self._parser = FormParser(
+            "multipart/form-data", self._on_field, self._on_file, boundary=boundary, config=on_disk
+        )
 
-def _save(files: dict[str, UploadFile], folder: Path) -> None:
-    for name, part in files.items():
-        with (folder / name).open("wb") as file:
-            shutil.copyfileobj(part.file, file)
+    def write(self, chunk: bytes) -> int:
+        try:
+            if not self.error:
+                self._parser.write(chunk)
+        except ApiError as error:
+            self.error = error
+        except (FormParserError, OSError) as error:
+            status = 503 if isinstance(error, OSError) else 400
+            self.error = ApiError(f"the upload cannot be taken: {error!s:.200}", status=status)
+        return len(chunk)
+
+    def finish(self) -> None:
+        if self.error:
+            raise self.error
+        for names, wanted in ((CONFIG,), CONFIG), (WEIGHT_FILES, WEIGHTS):
+            if not any((self._folder / name).is_file() for name in names):
+                raise ApiError(f"the upload has no file named {wanted}")
+
+    def _on_field(self, field: Field) -> None:
+        name = (field.field_name or b"").decode(errors="replace")
+        raise ApiError(f"the part {name!r:.100} is not a file; options go in the URL's query")
+
+    def _on_file(self, file: File) -> None:
+        self._parts += 1
+        if self._parts > MOST_PARTS:
+            raise ApiError(f"an upload may hold at most {MOST_PARTS} files")
+        names = (
+            PureWindowsPath((own or b"").decode(errors="replace")).name
+            for own in (file.field_name, file.file_name)
+        )
+        if name := next((own for own in names if own in PLACES or SHARD.fullmatch(own)), None):
+            target = self._folder / PLACES.get(name, name)
+            if target.exists():
+                raise ApiError(f"the upload holds {name} twice")
+            target.parent.mkdir(exist_ok=True)
+            if file.actual_file_name:
+                target.hardlink_to(file.actual_file_name.decode())
+            else:  # it is empty
+                target.touch()
+        file.close()

@@ -54,7 +54,9 @@ class Flight:
 
 
 class Dispatcher:
-    def __init__(self, wires: Wires, router: Router, limits: Limits) -> None:
+    def __init__(self, wires: Wires, router: Router, limits: Limits, signature: str = "") -> None:
+        """Only replicas with this `signature` get requests."""
+        self._signature = signature
         self.peers: dict[str, Peer] = {}
         self.flights: dict[str, Flight] = {}
         self.homes: Homes = {}
@@ -88,7 +90,7 @@ class Dispatcher:
             return
         self.epoch, self.homes = view.epoch, self.homes if view.homes is None else view.homes
         for member in view.members:
-            if member.id not in self.peers:
+            if member.id not in self.peers and member.signature == self._signature:
                 self.peers[member.id] = Peer(member)
                 self._wires.connect(member)
 
@@ -148,6 +150,8 @@ class Dispatcher:
                 for peer in peers
                 if peer.status and peer.status.stats.waiting < self._limits.queue
             ]
+        if flight.request.accepted and not peers:  # a service that stops finishes its answers
+            return [peer for peer in self.peers.values() if peer.status]
         homes = (self.peers.get(name) for name in self.homes.get(flight.request.digest or "", ()))
         return peers + [p for p in homes if p and p.status and p.status.state == "leaving"]
 

@@ -26,6 +26,7 @@ class Member:
     pid: int
     rank_pids: tuple[int, ...]
     capacity: Capacity
+    signature: str = ""  # of its model and settings, which differ during a rolling update
 
 
 class Burden(NamedTuple):

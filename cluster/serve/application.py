@@ -4,13 +4,15 @@ import asyncio
 import logging
 import re
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
 from ray import serve
 from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+from ray.exceptions import RayError
 
 from cluster.config import ServiceConfig
 from cluster.control.messages import SILENCE_S
@@ -18,17 +20,17 @@ from cluster.control.scaling import by_pressure
 from cluster.serve.controller import Controller
 from cluster.serve.group import TOKEN_CPU, bundles
 from cluster.serve.ingress import Ingress
+from cluster.serve.listener import Http, check_listens_at
 from cluster.serve.replica import Replica
 
 NAME = "polyrank"
 DRAIN_S = 600
+FLUSH_S = 0.5  # for the proxy to pass on the last bytes of the last answer
 HEAD = {"node:__internal_head__": 0.001}
 # A job's folder leads each worker's import path, and may hold a `worker.py`. Ray takes a set-up
 # hook only for a whole job, which is not ours; this variable is how it passes one on.
 RUNTIME_ENV = {"env_vars": {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: "polyrank._claim_packages"}}
 WEIGHTLESS: dict[str, Any] = {"num_cpus": 0, "runtime_env": RUNTIME_ENV}
-
-Http = tuple[str, int]  # a host and a port
 
 COMMON: dict[str, Any] = {
     # Engines do their own admission. A full Serve queue would hold up health checks too.
@@ -82,18 +84,64 @@ def _scaling(config: ServiceConfig) -> dict[str, Any]:
     return {"autoscaling_config": autoscaling}
 
 
-def start(config: ServiceConfig, host: str, port: int) -> None:
-    """Return once requests are served, or raise `ValueError` with the cause."""
-    _start_serve(config, (host, port))
-    ingresses = _run(application(config), NAME, "/")
+class Service:
+    """The application as one command deploys it. It never touches another command's."""
 
-    async def linked() -> None:
-        await ingresses.broadcast("linked", config.replicas.least, SILENCE_S).results_async()
+    def __init__(self, config: ServiceConfig) -> None:
+        self._config, self._ingresses = config, None
+        self._before = self._own = _deployed_at()  # `_own` differs once we have deployed
+        self._is_deploying = False
+        # In Serve's throughput mode a handle needs its caller's loop, and complains if that ends.
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    # In Serve's throughput mode a handle needs its caller's loop, and complains if that ends.
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    asyncio.run_coroutine_threadsafe(linked(), loop).result()
+    def start(self, http: Http) -> Http:
+        """Return its address once requests are served, or raise `ValueError` with the cause."""
+        _start_serve(self._config, http)
+        address = check_listens_at(http)
+        self._is_deploying = True
+        self._ingresses = _run(application(self._config), NAME, "/")
+        self._own, self._is_deploying = _deployed_at(), False
+        self._tell_ingresses("linked", self._config.replicas.least, SILENCE_S)
+        return address
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether the running application is the one that `start` deployed, or began to."""
+        now = _deployed_at()
+        return now not in (None, self._before) and (self._is_deploying or now == self._own)
+
+    def drain(self, seconds: float) -> None:
+        """Take no more requests, and wait for the open ones for at most so long."""
+        if self._ingresses is not None:
+            with suppress(TimeoutError, RayError):
+                self._tell_ingresses("drain", timeout=seconds)
+                time.sleep(FLUSH_S)
+
+    def remove(self) -> None:
+        serve.delete(NAME)
+
+    def _tell_ingresses(
+        self, method: str, *arguments: object, timeout: float | None = None
+    ) -> None:
+        async def tell(ingresses: Any) -> None:
+            await ingresses.broadcast(method, *arguments).results_async()
+
+        asyncio.run_coroutine_threadsafe(tell(self._ingresses), self._loop).result(timeout)
+
+
+def check_none_runs() -> None:
+    own = serve.status().applications.get(NAME)
+    if own and own.status != "DEPLOY_FAILED":
+        raise ValueError(
+            f"a service named {NAME} already runs on this cluster; to take its place, with these "
+            "settings and keys, give --replace"
+        )
+
+
+def _deployed_at() -> float | None:
+    own = serve.status().applications.get(NAME)
+    return own.last_deployed_time_s if own else None
 
 
 @contextmanager
@@ -117,7 +165,7 @@ def _start_serve(config: ServiceConfig, http: Http | None) -> None:
     proxies = "HeadOnly" if config.access.on_loopback and _is_head_here() else "EveryNode"
     serve.start(
         proxy_location=proxies if http else "Disabled",
-        http_options=http and {"host": http[0], "port": http[1]},
+        http_options=http and http._asdict(),
         logging_config=COMMON["logging_config"] | {"log_level": "WARNING"},
     )
 
@@ -141,7 +189,3 @@ def _cause(name: str) -> str:
     deployments = serve.status().applications[name].deployments.values()
     message = next((d.message for d in deployments if d.status == "DEPLOY_FAILED"), "")
     return re.sub(r"\x1b\[\d+m", "", message).strip().rpartition("\n")[2]
-
-
-def remove() -> None:
-    serve.delete(NAME)

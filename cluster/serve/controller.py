@@ -10,6 +10,7 @@ from ray.serve.exceptions import RayServeException
 from cluster.config import ServiceConfig
 from cluster.control import controller
 from cluster.control.messages import ROUND_S, Heartbeat, Orders, View
+from cluster.serve.runtime import hold_state_dir
 from cluster.state.header import check_shared
 from cluster.state.storage import open_storage
 from cluster.state.sweeper import Sweeper
@@ -21,13 +22,19 @@ PATIENCE_S = 3
 class Controller:
     async def __init__(self, config: ServiceConfig) -> None:  # type: ignore[misc]
         check_shared(open_storage(config.state_dir))
+        self._lock, self._signature = hold_state_dir(config), config.signature
         self._logic = controller.Controller()
         self._chores = asyncio.gather(self._plan(), self._sweep(Sweeper.of(config)))
 
-    async def heartbeat(self, beat: Heartbeat) -> Orders:
-        return self._logic.heartbeat(beat)
+    async def heartbeat(self, beat: Heartbeat) -> Orders | None:
+        """During a rolling update, the other deployment's replicas get no orders."""
+        return self._logic.heartbeat(beat) if beat.member.signature == self._signature else None
 
-    async def view(self, epoch: int, pinned: list[Adapter]) -> tuple[View, int]:
+    async def view(
+        self, signature: str, epoch: int, pinned: list[Adapter]
+    ) -> tuple[View, int] | None:
+        if signature != self._signature:
+            return None
         return self._logic.view(epoch, pinned), os.getpid()
 
     async def check_health(self) -> None:

@@ -7,11 +7,15 @@ from typing import Any
 from fastapi import FastAPI
 
 from cluster.api.app import create_app
+from cluster.api.drain import Drain
 from cluster.catalogue import Catalogue
+from cluster.chat_template import RENDERERS
 from cluster.config import ServiceConfig
 from cluster.control.messages import ROUND_S
 from cluster.fleet import Fleet
 from cluster.serve.controller import ask
+from cluster.serve.listener import check_not_exposed
+from cluster.serve.runtime import hold_state_dir
 from worker.messages import Adapter
 
 POLL_S = 0.05
@@ -25,8 +29,11 @@ class Ingress:
         logger = logging.getLogger("polyrank")
         logger.handlers, logger.propagate = [logging.StreamHandler()], False
         logger.setLevel(logging.INFO)
+        check_not_exposed(config)
+        RENDERERS.warm_up()
         self._catalogue, self._fleet = Catalogue(config), Fleet(config)
-        self._app = create_app(config, self._fleet, self._catalogue)
+        self._lock, self._drain = hold_state_dir(config), Drain()
+        self._app = create_app(config, self._fleet, self._catalogue, self._drain)
         self._follower = asyncio.create_task(follow(controller, self._fleet, self._catalogue))
         # Beside running replicas, a new ingress should know them before Serve sends it requests.
         await self.linked(1, ROUND_S)
@@ -36,6 +43,10 @@ class Ingress:
         for _ in range(round(seconds / POLL_S)):
             if len(self._fleet.dispatcher.ready) < replicas:
                 await asyncio.sleep(POLL_S)
+
+    async def drain(self) -> None:
+        """Take no more requests, and return once the open ones are answered."""
+        await self._drain.finish()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -52,7 +63,7 @@ async def follow(controller: Any, fleet: Fleet, catalogue: Catalogue) -> None:
         if pinned.done():  # a slow state dir must not keep us from learning of replicas
             known = pinned.result()
             pinned = asyncio.create_task(catalogue.pinned_adapters())
-        answer = await ask(controller.view, fleet.dispatcher.epoch, known)
+        answer = await ask(controller.view, fleet.signature, fleet.dispatcher.epoch, known)
         view, fleet.controller_pid = answer or (None, None)
         if view:
             fleet.follow(view)

@@ -37,7 +37,12 @@ class RankActor:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         # Imported late: CUDA reads that variable once, and a replica should not load torch at all.
         from worker import rank as loops
+        from worker.model_files import sampled_digest
 
+        if sampled_digest(config.model) != service.weights_digest:
+            raise ValueError(
+                f"the files in {config.model} are not those that the service was started with"
+            )
         if own_gpu is None:
             loops.use_threads(max(1, _node_cores() // sharers))
         else:

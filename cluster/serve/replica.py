@@ -42,6 +42,7 @@ class Replica:
             pid=os.getpid(),
             rank_pids=tuple(await self._group.pids()),
             capacity=capacity,
+            signature=config.signature,
         )
         self._gateway = Gateway(engine, member, stats)
         self._watcher = asyncio.create_task(self._watch(controller))

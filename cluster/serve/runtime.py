@@ -8,7 +8,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from cluster.config import ServiceConfig
+from cluster.state.lock import lock_state_dir
 
 logger = logging.getLogger("polyrank")
 
@@ -71,10 +74,23 @@ def ray_session(address: str | None) -> Iterator[None]:
         import ray
 
         try:
-            ray.init(address or "local", logging_level=logging.ERROR, **options)
+            try:
+                ray.init(address or "local", logging_level=logging.ERROR, **options)
+            except Exception as error:  # Ray raises the bare class when a node is slow to start
+                what = f"the Ray at {address} cannot be joined" if address else "Ray did not start"
+                raise OSError(f"{what}: {' '.join(str(error).split()):.500}") from error
             yield
         finally:
             ray.shutdown()
+
+
+def hold_state_dir(config: ServiceConfig) -> IO[str] | None:
+    """Keep other Ray clusters' servers out of a default state dir, while the result is open."""
+    import ray
+
+    if not config.locks_state_dir:
+        return None
+    return lock_state_dir(config.state_dir, ray.get_runtime_context().get_session_name())
 
 
 def available_gpus() -> int:

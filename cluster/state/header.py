@@ -1,13 +1,16 @@
 """Which format a state dir has, and which base model it is for."""
 
+import logging
 import socket
 from contextlib import suppress
 
 from pydantic import BaseModel, ValidationError
 
-from cluster.state.storage import StateError, Storage
+from cluster.state.storage import FullError, StateError, Storage
 
-FILE = "polyrank.json"
+logger = logging.getLogger("polyrank")
+
+FILE, SPARE = "polyrank.json", "polyrank.spare.json"
 VERSION = 1
 
 
@@ -23,10 +26,7 @@ def claim(storage: Storage, model: str, fingerprint: str) -> None:
         data = storage.read(FILE)
     except FileNotFoundError:
         data = _create(storage, Header(version=VERSION, model=model, fingerprint=fingerprint))
-    try:
-        header = Header.model_validate_json(data)
-    except ValidationError as error:
-        raise StateError(f"{storage.location}/{FILE} is damaged, or is not Polyrank's") from error
+    header = _parse(storage, data)
     if header.version != VERSION:
         raise StateError(
             f"the state dir {storage.location} has format version {header.version}, and this "
@@ -37,6 +37,22 @@ def claim(storage: Storage, model: str, fingerprint: str) -> None:
             f"the state dir {storage.location} was made for another base model, {header.model}, "
             "whose weights differ; name another --state-dir"
         )
+    with suppress(FileExistsError, FullError):
+        if SPARE not in storage.children(""):
+            storage.create(SPARE, data)
+
+
+def _parse(storage: Storage, data: bytes) -> Header:
+    with suppress(ValidationError):
+        return Header.model_validate_json(data)
+    damaged = f"{storage.location}/{FILE} is damaged"
+    try:
+        header = Header.model_validate_json(storage.read(SPARE))
+    except (FileNotFoundError, ValidationError) as error:
+        remedy = "if this state dir was made for this model, remove that file"
+        raise StateError(f"{damaged}, or is not Polyrank's; {remedy}") from error
+    logger.warning("%s; its spare copy is used", damaged)
+    return header
 
 
 def check_shared(storage: Storage) -> None:

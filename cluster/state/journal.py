@@ -2,25 +2,29 @@
 
 A change takes the next number by creating that file exclusively, so writers agree on one order
 and none undoes another. A snapshot replaces all the files up to its number.
+
+A damaged change is skipped. A snapshot holds every name, so each is written twice.
 """
 
+import logging
 import re
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import from_json
 
-from cluster.state.listing import Change, Listing
+from cluster.state.listing import Change, Listing, Record
 from cluster.state.storage import StateError, Storage
 
-FOLDER = "catalogue"
-FILE = re.compile(r"(?P<number>\d{12})\.(?P<kind>change|snapshot)\.json")
-CHANGES, SNAPSHOTS = TypeAdapter(Change), TypeAdapter(Listing)
+logger = logging.getLogger("polyrank")
 
-Stored = TypeVar("Stored")
+FOLDER = "catalogue"
+FILE = re.compile(r"(?P<number>\d{12})\.(?P<kind>change|snapshot|spare)\.json")
+WHOLE = "snapshot", "spare"  # the kinds of file that hold the whole catalogue
+CHANGES, SNAPSHOTS, RECORDS = TypeAdapter(Change), TypeAdapter(Listing), TypeAdapter(Record)
 
 
 class Journal:
@@ -35,16 +39,20 @@ class Journal:
         while True:
             files = self._files()
             last = max((number for number, _ in files), default=0)
-            base = max((number for number, kind in files if kind == "snapshot"), default=0)
+            base = max((number for number, kind in files if kind in WHOLE), default=0)
             # A slow writer may reuse a number that a snapshot freed. So what we read holds only
             # once a later look shows no newer snapshot.
             if (base, last) == (listing.base, listing.number):
                 return listing
+            # A file that is missing from the same list twice was not removed by a snapshot.
+            is_settled = files == puzzled_by
             try:
-                listing = self._catch_up(listing, base, last)
+                listing = self._catch_up(listing, base, last, is_settled)
             except FileNotFoundError as error:
-                if files == puzzled_by:  # so it was no snapshot that removed the file
-                    raise self._damaged("some of its files are missing") from error
+                if is_settled:
+                    raise StateError(
+                        f"the catalogue in {self._storage.location} has lost its latest files"
+                    ) from error
                 puzzled_by = files
 
     def commit(self, known: Listing, decide: Callable[[Listing], Change]) -> Listing:
@@ -63,34 +71,70 @@ class Journal:
                 listing = self._compact(listing)
         return listing
 
-    def _catch_up(self, listing: Listing, base: int, last: int) -> Listing:
+    def drop_spare(self) -> None:
+        """Make room for a few changes on a full disk. The next snapshot gets a spare again."""
+        self._storage.remove([_path(*file) for file in self._files() if file[1] == "spare"])
+
+    def _catch_up(self, listing: Listing, base: int, last: int, is_settled: bool) -> Listing:
         if base > listing.base:
-            listing = self._load(SNAPSHOTS, _path(base, "snapshot"))
+            listing = self._snapshot(base, is_settled)
         elif base < listing.base or last < listing.number:
             raise FileNotFoundError
         for number in range(listing.number + 1, last + 1):
-            listing = listing.after(self._load(CHANGES, _path(number, "change")))
+            path = _path(number, "change")
+            try:
+                listing = listing.after(CHANGES.validate_json(self._read(path, is_settled)))
+            except ValidationError:
+                self._report(path, "the one change that it held is lost")
+                listing = replace(listing, number=number, damaged=listing.damaged | {path})
         return listing
+
+    def _snapshot(self, number: int, is_settled: bool) -> Listing:
+        path, copies = _path(number, "snapshot"), []
+        for kind in WHOLE:
+            copies.append(self._read(_path(number, kind), is_settled))
+            with suppress(ValidationError):
+                listing = SNAPSHOTS.validate_json(copies[-1])
+                if kind == "spare":
+                    self._report(path, "its spare copy is used, and nothing is lost")
+                return replace(listing, number=number, base=number)
+        names = _salvaged(max(copies, key=len))
+        self._report(path, f"{len(names)} stored adapters could be read from it")
+        return Listing(number, number, names, damaged=frozenset([path]))
+
+    def _read(self, path: str, may_be_missing: bool) -> bytes:
+        try:
+            return self._storage.read(path)
+        except FileNotFoundError:
+            if may_be_missing:
+                return b""
+            raise
 
     def _compact(self, listing: Listing) -> Listing:
         snapshot = replace(listing, base=listing.number)
-        self._storage.create(_path(snapshot.base, "snapshot"), SNAPSHOTS.dump_json(snapshot))
+        data = SNAPSHOTS.dump_json(snapshot)
+        self._storage.create(_path(snapshot.base, "snapshot"), data)
         covered = [file for file in self._files() if file < (snapshot.base, "snapshot")]
         self._storage.remove([_path(*file) for file in sorted(covered)])
+        self._storage.create(_path(snapshot.base, "spare"), data)
         return snapshot
 
     def _files(self) -> set[tuple[int, str]]:
         matches = map(FILE.fullmatch, self._storage.children(FOLDER))
         return {(int(match["number"]), match["kind"]) for match in matches if match}
 
-    def _load(self, kind: TypeAdapter[Stored], path: str) -> Stored:
-        try:
-            return kind.validate_json(self._storage.read(path))
-        except ValidationError as error:
-            raise self._damaged(f"{path}: {error.errors()[0]['msg']}") from error
+    def _report(self, path: str, outcome: str) -> None:
+        logger.warning("%s/%s is damaged or missing; %s", self._storage.location, path, outcome)
 
-    def _damaged(self, cause: str) -> StateError:
-        return StateError(f"the catalogue in {self._storage.location} is damaged: {cause}")
+
+def _salvaged(snapshot: bytes) -> dict[str, Record]:
+    """The stored adapters that a snapshot names before the point where it is cut off."""
+    names = {}
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        for name, fields in from_json(snapshot.rstrip(b"\0"), allow_partial=True)["names"].items():
+            with suppress(ValidationError):
+                names[name] = RECORDS.validate_python(fields)
+    return names
 
 
 def _path(number: int, kind: str) -> str:

@@ -1,6 +1,6 @@
 """The catalogue as a value, and the changes to it. Their fields are the stored format."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ class Record:
     source: str  # where it came from, for people to read
     created: int
     stamp: str = ""  # of a start-up adapter's source files, to tell at once that they are the same
+    notices: tuple[str, ...] = ()  # what its owner should know, though it is served
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Change:
     launches: Mapping[str, Launch | None] = field(default_factory=dict)
     renewals: Mapping[str, float] = field(default_factory=dict)
     unnamed: Mapping[str, float | None] = field(default_factory=dict)
+    mended: Mapping[str, str] = field(default_factory=dict)  # folders, and sound copies of them
+    handled_damage: tuple[str, ...] = ()  # names to take out of `Listing.damaged`
     ticket: str = ""  # by which its writer knows it
 
 
@@ -50,6 +53,9 @@ class Listing:
     launches: dict[str, Launch] = field(default_factory=dict)
     unnamed: dict[str, float] = field(default_factory=dict)  # folders, and since when
     tickets: tuple[str, ...] = ()
+    # The name and digest of each start-up adapter that was replaced or removed over HTTP.
+    overruled: frozenset[tuple[str, str]] = frozenset()
+    damaged: frozenset[str] = frozenset()  # catalogue files whose names may have been lost
 
     def visible(self, launch: str) -> dict[str, Record]:
         own = self.launches.get(launch)
@@ -61,16 +67,25 @@ class Listing:
         for launch in self.launches.values():
             yield from launch.names.values()
 
+    def moves_to(self, sound: Iterable[Record]) -> dict[str, str]:
+        """A `Change.mended` that points every name of these adapters at their sound folders."""
+        folders = {record.digest: record.folder for record in sound}
+        moves = {r.folder: folders[r.digest] for r in self.records() if r.digest in folders}
+        return {old: new for old, new in moves.items() if old != new}
+
     def after(self, change: Change) -> "Listing":
         starting = [launch for launch in change.launches.values() if launch]
-        # A start-up adapter replaces a stored one, which clusters that already run go on serving.
-        replaced = {n: self.names[n] for new in starting for n in new.names if n in self.names}
         launches = {
             key: Launch(
-                _without(launch.names | replaced | launch.names, change.ousted),
+                _mended(_without(launch.names, change.ousted), change.mended),
                 max(launch.expires, change.renewals.get(key, 0)),
             )
             for key, launch in self.launches.items()
+        }
+        overruled = {
+            (name, change.ousted[name])
+            for launch in self.launches.values()
+            for name in _same(launch.names, change.ousted)
         }
         named = [*change.names.values(), *(r for new in starting for r in new.names.values())]
         in_use_again = dict.fromkeys(record.folder for record in named if record)
@@ -78,18 +93,29 @@ class Listing:
         return replace(
             self,
             number=self.number + 1,
-            names=_merged(self.names, {**dict.fromkeys(replaced), **change.names}),
+            names=_merged(_mended(self.names, change.mended), change.names),
             pinned=self.pinned.union(change.pins) - unpinned,
             launches=_merged(launches, change.launches),
             unnamed=_merged(self.unnamed, {**change.unnamed, **in_use_again}),
             tickets=(*self.tickets, change.ticket)[-REMEMBERED_TICKETS:],
+            overruled=self.overruled | overruled,
+            damaged=self.damaged.difference(change.handled_damage),
         )
 
 
-def _without(names: dict[str, Record], ousted: Mapping[str, str]) -> dict[str, Record]:
+def _same(names: dict[str, Record], ousted: Mapping[str, str]) -> list[str]:
     """Another cluster's adapter of the same name stays, unless it is the very same adapter."""
-    same = [name for name in ousted if name in names and names[name].digest == ousted[name]]
-    return _merged(names, dict.fromkeys(same))
+    return [name for name in ousted if name in names and names[name].digest == ousted[name]]
+
+
+def _without(names: dict[str, Record], ousted: Mapping[str, str]) -> dict[str, Record]:
+    return _merged(names, dict.fromkeys(_same(names, ousted)))
+
+
+def _mended(names: dict[str, Record], copies: Mapping[str, str]) -> dict[str, Record]:
+    if not copies:
+        return names
+    return {name: replace(r, folder=copies.get(r.folder, r.folder)) for name, r in names.items()}
 
 
 def _merged(old: dict[str, Value], edits: Mapping[str, Value | None]) -> dict[str, Value]:

@@ -1,5 +1,6 @@
 """A local folder or a bucket, behind the few operations that a state dir needs."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -16,6 +17,10 @@ STAGING = "staging-"
 
 class StateError(OSError):
     """The state dir cannot be used, for now or for good."""
+
+
+class FullError(StateError):
+    """The state dir's disk has no room."""
 
 
 class Storage(Protocol):
@@ -100,7 +105,7 @@ class Folder:
         with _reported(self.location):
             # Other nodes may run as other users, and a temporary folder is its owner's alone.
             shutil.copymode(target.parent, staged)
-            for path in [*staged.iterdir(), staged]:
+            for path in [*staged.rglob("*"), staged]:
                 _sync(path)
             staged.rename(target)
             _sync(target.parent)
@@ -147,12 +152,16 @@ class Bucket:
 
     def publish(self, staged: Path, folder: str) -> None:
         with _reported(self.location):
-            for file in staged.iterdir():
-                self._fs.put_file(str(file), f"{self._root}/{folder}/{file.name}")
+            for file in filter(Path.is_file, staged.rglob("*")):
+                self._fs.put_file(str(file), f"{self._root}/{folder}/{file.relative_to(staged)}")
 
     def download(self, target: Path, names: list[str] | None) -> None:
         with _reported(self.location):
-            for name in names or self.children(""):
+            found = names or [
+                own.removeprefix(f"{self._root}/") for own in self._fs.find(self._root)
+            ]
+            for name in found:
+                (target / name).parent.mkdir(exist_ok=True)
                 self._fs.get_file(f"{self._root}/{name}", str(target / name))
 
 
@@ -163,7 +172,12 @@ def _reported(location: str, *expected: type[OSError]) -> Iterator[None]:
     except Exception as error:  # each cloud's client has exceptions of its own
         if isinstance(error, (StateError, *expected)):
             raise
-        raise StateError(f"the --state-dir {location} cannot be used: {error}") from error
+        kind = FullError if is_full(error) else StateError
+        raise kind(f"the --state-dir {location} cannot be used: {error}") from error
+
+
+def is_full(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def _make_folder(folder: Path) -> None:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Set
 from cluster.config import ServiceConfig
 from cluster.state.journal import Journal
 from cluster.state.listing import Change, Listing
-from cluster.state.storage import StateError, open_storage
-from cluster.state.store import Store
+from cluster.state.storage import FullError, StateError, open_storage
+from cluster.state.store import Store, digest_in
 
 logger = logging.getLogger("polyrank")
+
+SALVAGE_DAYS = 30  # for which files are kept whose names a damaged catalogue may have lost
 
 
 class Sweeper:
@@ -20,6 +22,7 @@ class Sweeper:
     def __init__(self, journal: Journal, store: Store, launch: str, grace: float) -> None:
         self._journal, self._store, self._launch, self._grace = journal, store, launch, grace
         self._listing = Listing()
+        self._unnamed: dict[str, float] = {}  # as in the catalogue, with what could not be written
 
     @classmethod
     def of(cls, config: ServiceConfig) -> "Sweeper":
@@ -36,23 +39,45 @@ class Sweeper:
 
     def sweep(self, now: float, in_use: Set[str]) -> None:
         """`in_use` are the digests of open requests, which keep their version to the end."""
+        # Files are deleted before anything is written, since the disk may be full.
+        listing = self._listing = self._journal.read(self._listing)
+        since = self._unnamed | listing.unnamed
+        loose = _loose(listing, self._store.folders(), in_use)
+        self._store.remove(folder for folder in loose if now - since.get(folder, now) > self._grace)
         folders = self._store.folders()
-        self._listing = self._journal.commit(
-            self._listing, lambda listing: self._review(listing, folders, now, in_use)
-        )
-        unnamed = self._listing.unnamed.items()
-        self._store.remove(folder for folder, since in unnamed if now - since > self._grace)
+        try:
+            self._listing = self._journal.commit(
+                listing, lambda latest: self._review(latest, folders, now, in_use)
+            )
+        except FullError:
+            self._unnamed = {} if listing.damaged else {f: since.get(f, now) for f in loose}
+            raise
+        self._unnamed = {}
 
     def _review(self, listing: Listing, folders: set[str], now: float, in_use: Set[str]) -> Change:
         left = {key: launch.expires - now for key, launch in listing.launches.items()}
         own_left = left.pop(self._launch, self._grace)
         # If we have not run for a while, neither may they have: the machine was suspended.
         awake = own_left > self._grace / 2
-        loose = folders - {record.folder for record in listing.records()}
-        loose = {folder for folder in loose if folder.partition("-")[0] not in in_use}
+        loose, since = _loose(listing, folders, in_use), now
+        newly_loose = sorted(loose - listing.unnamed.keys())
+        if listing.damaged and newly_loose:
+            since += SALVAGE_DAYS * 86_400
+            logger.warning(
+                "The damaged catalogue names none of these, which are kept for %d days: %s",
+                SALVAGE_DAYS,
+                ", ".join(map(self._store.location, newly_loose)),
+            )
         return Change(
             renewals={self._launch: now + self._grace} if own_left < 0.75 * self._grace else {},
             launches={key: None for key, seconds in left.items() if awake and seconds < 0},
-            unnamed=dict.fromkeys(sorted(loose - listing.unnamed.keys()), now)
+            unnamed=dict.fromkeys(newly_loose, since)
             | dict.fromkeys(sorted(listing.unnamed.keys() - loose)),
+            handled_damage=tuple(sorted(listing.damaged)),
         )
+
+
+def _loose(listing: Listing, folders: set[str], in_use: Set[str]) -> set[str]:
+    """The folders that no name and no open request needs."""
+    unnamed = folders - {record.folder for record in listing.records()}
+    return {folder for folder in unnamed if digest_in(folder) not in in_use}

@@ -3,8 +3,9 @@
 import fcntl
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -17,9 +18,17 @@ class Line(NamedTuple):
 
     @property
     def id(self) -> str:
-        """It tells whether a row that was written earlier answers this very line."""
+        """A row's id is this, and then a hash of the model, adapters and settings that made it."""
         data = (self.text or "").encode(errors="surrogateescape")
         return f"batch_req_{self.number}_{hashlib.sha256(data).hexdigest()[:12]}"
+
+
+class Kept(NamedTuple):
+    """The rows of an earlier run that this one goes on from."""
+
+    rows: int = 0
+    errors: int = 0
+    size: int = 0  # in bytes
 
 
 def read_lines(path: Path, longest: int) -> Iterator[Line]:
@@ -35,28 +44,49 @@ def read_lines(path: Path, longest: int) -> Iterator[Line]:
 
 
 @contextmanager
-def resumed(path: Path, lines: Iterator[Line]) -> Iterator[tuple[IO[bytes], int]]:
-    """The output, open at the end of its whole rows, and their count. Their lines are consumed."""
+def locked_output(path: Path) -> Iterator[IO[bytes]]:
     with path.open("a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise OSError(f"another batch is writing {path}") from error
-        file.seek(0)
-        done = size = 0
-        for row in file:
-            if not row.endswith(b"\n") and ROW_START.startswith(row[: len(ROW_START)]):
-                break  # a kill cut it off
-            line = next(lines, None)
-            if line is None or not row.startswith(b'{"id":"%s"' % line.id.encode()):
+        folder = os.open(path.parent, os.O_RDONLY)
+        with suppress(OSError):  # some mounted buckets cannot sync a folder
+            os.fsync(folder)
+        os.close(folder)
+        yield file
+
+
+async def resume(
+    output: IO[bytes], lines: Iterator[Line], row_id: Callable[[Line], Awaitable[str]]
+) -> Kept:
+    """Cut the output back to the rows that this run would make too, or raise `ValueError`.
+
+    An answer from another model, adapter or setting is a reason to refuse. An error from one is
+    made again with all that follows it, and so is an output of errors alone.
+    """
+    output.seek(0)
+    kept, is_current = Kept(), True
+    for number, row in enumerate(output, 1):
+        if not row.endswith(b"\n") and ROW_START.startswith(row[: len(ROW_START)]):
+            break  # a kill cut it off
+        line, remedy = next(lines, None), "name another output, or remove this one"
+        if line is None or not row.startswith(b'{"id":"%s' % line.id.encode()):
+            raise ValueError(f"line {number} of {output.name} does not answer this input; {remedy}")
+        is_error = not row.rstrip().endswith(b'"error":null}')
+        if not row.startswith(b'{"id":"%s"' % (await row_id(line)).encode()):
+            if not is_error:
                 raise ValueError(
-                    f"line {done + 1} of {path} does not answer this input; "
-                    "name another output, or remove this one"
+                    f"line {number} of {output.name} was made by another model, adapter or "
+                    f"setting; {remedy}"
                 )
-            done, size = done + 1, size + len(row)
-        file.truncate(size)
-        yield file, done
+            is_current = False
+        if is_current:
+            kept = Kept(number, kept.errors + is_error, kept.size + len(row))
+    kept = kept if kept.errors < kept.rows else Kept()
+    output.truncate(kept.size)
+    return kept
 
 
-def dump_row(line: Line, fields: dict[str, object]) -> bytes:
-    return json.dumps({"id": line.id} | fields, separators=(",", ":")).encode() + b"\n"
+def dump_row(fields: dict[str, object]) -> bytes:
+    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"

@@ -5,6 +5,8 @@ import hashlib
 import logging
 import sys
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,8 +14,9 @@ from cluster.api.responder import Responder
 from cluster.catalogue import Catalogue
 from cluster.config import ServiceConfig
 from cluster.fleet import Fleet
-from deploy.batch.files import Line, read_lines, resumed
-from deploy.batch.rows import Rows
+from deploy.batch.files import Kept, Line, locked_output, read_lines, resume
+from deploy.batch.rows import RowIds, Rows
+from deploy.preflight import check_lasting
 from deploy.session import prepared
 from deploy.settings import Settings
 
@@ -23,44 +26,61 @@ REPORT_S = 5
 SURPLUS = 1.25  # rows for each seat, so that a freed seat is taken in the next step
 
 
-def batch(settings: Settings, source: Path, target: Path) -> None:
+def batch(settings: Settings, source: Path, target: Path) -> int:
+    """The exit status is 1 if every row is an error."""
     settings.max_queued_requests = sys.maxsize  # no row may be turned away
     source, target = (path.expanduser().absolute() for path in (source, target))
     if not source.is_file():
         raise FileNotFoundError(f"there is no file at {source}")
-    total = sum(1 for _ in read_lines(source, settings.max_body_size))
-    lines = read_lines(source, settings.max_body_size)
-    with resumed(target, lines) as (output, done):
-        logger.info("%d of %d rows are already in %s", done, total, target)
-        if done == total:
-            return
-        with prepared(settings, listens=False) as config:
-            from cluster.serve import application  # it imports Ray, whose environment is now set
+    check_lasting(target, "the output")
+    read = partial(read_lines, source, settings.max_body_size)
+    total = sum(1 for _ in read())
+    with (
+        locked_output(target) as output,
+        prepared(settings, is_server=False) as config,
+        asyncio.Runner() as loop,
+    ):
+        # These import Ray, whose environment is only now set.
+        from cluster.serve.application import without_ingress
+        from cluster.serve.listener import Http
 
-            # A run that was killed leaves its replicas on a cluster. The next one replaces them.
-            name = f"polyrank-batch-{hashlib.sha256(bytes(target)).hexdigest()[:8]}"
-            http = (settings.host, settings.port) if settings.cluster else None
-            with application.without_ingress(config, name, http) as controller:
-                asyncio.run(_run(config, controller, lines, output, done, total))
+        ids = RowIds(config, catalogue := Catalogue(config))
+        kept = loop.run(resume(output, read(), ids.of_line))
+        logger.info("%d of %d rows are already in %s", kept.rows, total, target)
+        if kept.rows == total:
+            return 0
+        # A run that was killed leaves its replicas on a cluster. The next one replaces them.
+        name = f"polyrank-batch-{hashlib.sha256(bytes(target)).hexdigest()[:8]}"
+        http = Http(settings.host, settings.port) if settings.cluster else None
+        with without_ingress(config, name, http) as controller:
+            lines = islice(read(), kept.rows, None)
+            errors = loop.run(_run(config, controller, catalogue, ids, lines, output, kept, total))
+    if errors == total:
+        logger.error("error: every row failed; %s has the causes", target)
+    return int(errors == total)
 
 
 async def _run(
     config: ServiceConfig,
     controller: Any,
+    catalogue: Catalogue,
+    ids: RowIds,
     lines: Iterator[Line],
     output: IO[bytes],
-    done: int,
+    kept: Kept,
     total: int,
-) -> None:
+) -> int:
+    """Returns how many of all the rows are errors."""
     from cluster.serve.ingress import follow
 
-    fleet, catalogue = Fleet(config), Catalogue(config)
-    seats = config.engine.max_num_seqs * config.replicas.most
-    rows = Rows(Responder(config, fleet, catalogue), int(SURPLUS * seats))
+    fleet, seats = Fleet(config), config.engine.max_num_seqs * config.replicas.most
+    rows = Rows(Responder(config, fleet, catalogue), ids, int(SURPLUS * seats))
     following = asyncio.create_task(follow(controller, fleet, catalogue))
     writing = asyncio.create_task(rows.write(lines, output))
     while not writing.done():
         await asyncio.wait([writing], timeout=REPORT_S)
-        logger.info("%d of %d rows, %d errors", done + rows.answered, total, rows.failed)
+        errors = kept.errors + rows.failed
+        logger.info("%d of %d rows, %d errors", kept.rows + rows.answered, total, errors)
     following.cancel()
     writing.result()
+    return errors

@@ -1,10 +1,13 @@
 """From lines to rows, many at a time and with bounded memory."""
 
 import asyncio
+import hashlib
 import json
 import logging
+import os
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
@@ -13,9 +16,12 @@ from fastapi.exceptions import RequestValidationError
 from cluster.api.errors import ApiError, describe
 from cluster.api.responder import Responder
 from cluster.api.schema import ChatBody, CompletionBody, validated
+from cluster.catalogue import Catalogue, UnknownModelError
+from cluster.config import ServiceConfig
 from cluster.engines import UnavailableError
 from cluster.state.storage import StateError
 from deploy.batch.files import Line, dump_row
+from worker.model_files import whole_digest
 
 logger = logging.getLogger("polyrank")
 
@@ -28,10 +34,35 @@ WINDOW = 4  # times the rows that run at once are read together, and ordered by 
 Json = dict[str, Any]
 
 
+class RowIds:
+    """An id that changes with a row's line, and with all else that decides its answer."""
+
+    def __init__(self, config: ServiceConfig, catalogue: Catalogue) -> None:
+        engine, self._catalogue = config.engine, catalogue
+        self._settings = (
+            whole_digest(engine.model), engine.device, engine.dtype, engine.max_model_len,
+            config.chat_template, tuple(config.parsers), config.generation_defaults,
+        )  # fmt: skip
+
+    async def of_line(self, line: Line) -> str:
+        return await self.of(line, _parse(line)[1])
+
+    async def of(self, line: Line, body: CompletionBody | ChatBody | Exception) -> str:
+        versions = []
+        for name in _names_in(body):
+            versions.append("unknown")
+            with suppress(UnknownModelError):
+                versions[-1] = (
+                    record.digest if (record := await self._catalogue.find(name)) else "base"
+                )
+        made_by = hashlib.sha256(repr((self._settings, versions)).encode()).hexdigest()[:12]
+        return f"{line.id}_{made_by}"
+
+
 class Rows:
-    def __init__(self, responder: Responder, at_once: int) -> None:
+    def __init__(self, responder: Responder, ids: RowIds, at_once: int) -> None:
         self.answered = self.failed = 0
-        self._responder = responder
+        self._responder, self._ids = responder, ids
         self._window, self._turns = WINDOW * at_once, asyncio.Semaphore(at_once)
 
     async def write(self, lines: Iterator[Line], output: IO[bytes]) -> None:
@@ -43,13 +74,14 @@ class Rows:
                 while len(pending) > len(window):
                     output.write(await pending.popleft())
                     output.flush()
+                await asyncio.to_thread(os.fsync, output.fileno())
         finally:
             for task in pending:
                 task.cancel()
 
     def _start(self, window: list[Line]) -> list[asyncio.Task[bytes]]:
         parsed = {line: _parse(line) for line in window}
-        by_adapter = sorted(window, key=lambda line: _adapter_of(parsed[line][1]))
+        by_adapter = sorted(window, key=lambda line: _names_in(parsed[line][1]))
         tasks = {line: asyncio.create_task(self._row(line, *parsed[line])) for line in by_adapter}
         return [tasks[line] for line in window]
 
@@ -57,13 +89,14 @@ class Rows:
         self, line: Line, custom_id: Any, body: CompletionBody | ChatBody | Exception
     ) -> bytes:
         async with self._turns:
+            row_id = await self._ids.of(line, body)
             status, reply = describe(body) if isinstance(body, Exception) else await self._ask(body)
         error = reply.get("error")
         self.answered += 1
         self.failed += bool(error)
         return dump_row(
-            line,
             {
+                "id": row_id,
                 "custom_id": custom_id,
                 "response": {"status_code": status, "request_id": reply.get("id"), "body": reply},
                 "error": error
@@ -86,8 +119,12 @@ class Rows:
             return status, reply
 
 
-def _adapter_of(body: object) -> str:
-    return str([getattr(body, field, None) for field in ("model", "lora_path", "lora")])
+def _names_in(body: CompletionBody | ChatBody | Exception) -> list[str]:
+    """The models and adapters that a request names."""
+    if isinstance(body, Exception):
+        return []
+    paths = body.lora_path if isinstance(body.lora_path, list) else [body.lora_path]
+    return [body.model, *filter(None, paths), *(part.name for part in body.lora)]
 
 
 def _parse(line: Line) -> tuple[Any, CompletionBody | ChatBody | Exception]:

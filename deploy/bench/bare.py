@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from anyio.from_thread import start_blocking_portal
 
@@ -17,7 +18,7 @@ from worker.messages import Adapter, Request, Sampling
 def bare_engine(
     config: EngineConfig, adapters: list[Adapter]
 ) -> Iterator[Callable[[list[Call], int], Run]]:
-    by_name = {adapter.digest: adapter for adapter in adapters}
+    by_name = {Path(adapter.folder).name: adapter for adapter in adapters}
 
     async def ask(call: Call, timing: Timing) -> None:
         request = Request(uuid.uuid4().hex, call.prompt, by_name[call.model], Sampling(call.tokens))

@@ -23,8 +23,8 @@ from deploy.bench.server import Server, polyrank_server
 from deploy.bench.traffic import Call, Traffic
 from deploy.bench.workload import ADAPTERS, RANKS, write_adapters
 from worker.blueprint import Blueprint
-from worker.checkpoint import fetch_weights, locate
 from worker.config import EngineConfig
+from worker.model_files import fetch_weights, locate
 
 logger = logging.getLogger("polyrank")
 

@@ -19,7 +19,7 @@ from deploy.bench.server import running
 from deploy.bench.traffic import Traffic
 from deploy.bench.workload import ADAPTERS
 from lora.folder import WEIGHTS
-from worker.checkpoint import locate
+from worker.model_files import locate
 
 SLOT_TOKENS = 256
 

@@ -16,8 +16,8 @@ from deploy.bench.load import Run
 from deploy.bench.server import Server, polyrank_server
 from deploy.bench.traffic import Traffic
 from deploy.bench.workload import MODEL
-from worker.checkpoint import fetch_weights, locate
 from worker.families import read_spec
+from worker.model_files import fetch_weights, locate
 from worker.spec import ModelSpec
 from worker.synthetic import write_random_adapter
 

@@ -46,7 +46,8 @@ def running(command: list[str]) -> Iterator[Server]:
     """A program that takes --host and --port, once its /health answers."""
     with socket.create_server((HOST, 0)) as placeholder:
         port = placeholder.getsockname()[1]
-    endpoint, keyless = Endpoint(f"http://{HOST}:{port}"), os.environ | {"POLYRANK_API_KEY": ""}
+    endpoint = Endpoint(f"http://{HOST}:{port}")
+    keyless = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
     command = [*command, "--host", HOST, "--port", str(port)]
     with subprocess.Popen(command, stdout=sys.stderr, env=keyless) as process:
         try:

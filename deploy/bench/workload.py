@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lora.files import read_plan
+from lora.files import checked_digest, read_plan
 from lora.placement import Placement
 from worker.blueprint import Blueprint
 from worker.messages import Adapter
@@ -14,10 +14,10 @@ RANKS = (8, 16, 32, 64)
 
 
 def write_adapters(blueprint: Blueprint, root: Path) -> list[Adapter]:
-    """Each one's name stands for its digest."""
+    """In the order of `ADAPTERS`."""
     adapters = []
     for index, name in enumerate(ADAPTERS):
         write_random_adapter(root / name, blueprint.spec, RANKS[index % len(RANKS)], seed=index)
         pages = Placement(read_plan(root / name, blueprint.spec.surface), blueprint.layout).pages
-        adapters.append(Adapter(name, str(root / name), pages))
+        adapters.append(Adapter(checked_digest(root / name), str(root / name), pages))
     return adapters

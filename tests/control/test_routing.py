@@ -143,3 +143,13 @@ def test_scaling_follows_the_queue(replicas, wanted):
     metrics = {"pressure": {index: pressure(own, 8) for index, own in enumerate(replicas)}}
     context = SimpleNamespace(target_num_replicas=len(replicas), aggregated_metrics=metrics)
     assert by_pressure(context) == (wanted, {})
+
+
+def test_a_replica_of_another_model_or_setting_gets_no_request():
+    ingress = Ingress()
+    other = Member("old", "", Address("", 0, b""), 0, (), Capacity(100, 1, 9999), signature="old")
+    ingress.dispatcher.follow(View(9, [other]))
+    ingress.dispatcher.submit(Request("1", [1], None, Sampling(1)))
+    assert (ingress.dispatcher.peers, ingress.sent) == ({}, {})
+    ingress.join("new")
+    assert len(ingress.sent) == 1

@@ -73,7 +73,10 @@ def check_placement_settles(world):
     assert resident >= {adapter.digest for adapter in world.pinned}
     names = {replica.id for replica in world.replicas}
     for ingress in world.ingresses:
-        assert all(names >= set(homes) for homes in ingress.dispatcher.homes.values())
+        routes = ingress.dispatcher.homes
+        assert all(names >= set(homes) for homes in routes.values())
+        assert all(routes.get(adapter.digest) for adapter in world.pinned)
+        world.seen["routes"] += len(routes)
 
 
 @pytest.mark.parametrize("group", range(GROUPS))
@@ -85,7 +88,7 @@ def test_simulation(group):
     print(seen)
     events = (
         "request answered", "request hung up", "request OverloadedError", "resumed streams",
-        "poison UnavailableError", "stale orders", "stale views", "drains",
+        "poison UnavailableError", "stale orders", "stale views", "drains", "routes",
     )  # fmt: skip
     assert all(seen[event] > 5 for event in events)
 

@@ -7,7 +7,7 @@ import pytest
 
 from cluster.state.journal import Journal
 from cluster.state.listing import Change, Launch, Listing, Record
-from cluster.state.storage import Folder, StateError
+from cluster.state.storage import Folder
 from cluster.state.store import Store
 from cluster.state.sweeper import Sweeper
 
@@ -109,19 +109,32 @@ def test_the_journal_stays_short(tmp_path):
     journal, listing = Journal(Folder(str(tmp_path)), changes_per_snapshot=10), Listing()
     for number in range(35):
         listing = journal.commit(listing, lambda _, n=number: Change(names={str(n): record(n)}))
-    assert len(list(tmp_path.glob("catalogue/*"))) == 6
+    assert len(list(tmp_path.glob("catalogue/*"))) == 7
     assert journal.read() == listing
 
 
 @pytest.mark.parametrize("damage", ["missing", "cut off"])
-def test_a_damaged_journal_is_refused_and_not_taken_for_a_shorter_one(tmp_path, damage):
+def test_a_damaged_change_is_reported_and_costs_no_other(tmp_path, caplog, damage):
     journal, listing = Journal(Folder(str(tmp_path))), Listing()
     for name in "abc":
         listing = journal.commit(listing, lambda _, name=name: Change(names={name: record(0)}))
     middle = sorted(tmp_path.glob("catalogue/*"))[1]
     middle.unlink() if damage == "missing" else middle.write_text('{"names": ')
-    with pytest.raises(StateError, match="is damaged"):
-        journal.read()
+    assert list(journal.read().names) == ["a", "c"]
+    assert f"{middle} is damaged" in caplog.text
+
+
+def test_a_lone_snapshot_that_is_cut_off_keeps_the_names_before_the_cut(tmp_path):
+    """Release 0.1 wrote no spare copy."""
+    journal, names = Journal(Folder(str(tmp_path)), 1), {str(n): record(n) for n in range(20)}
+    journal.commit(Listing(), lambda _: Change(names=names))
+    journal.drop_spare()
+    whole = (snapshot := next(tmp_path.glob("catalogue/*"))).read_bytes()
+    for cut in random.Random(0).sample(range(len(whole)), 200):
+        snapshot.write_bytes(whole[:cut])
+        found = journal.read().names
+        assert found.items() <= names.items()
+        assert len(found) >= whole[:cut].count(b'"notices":[]}')
 
 
 class Shared:
@@ -169,9 +182,9 @@ def test_an_upgrade_undoes_nothing_of_the_old_cluster_until_it_is_gone():
     assert shared.stored() == {1, 2, 3, 4, 5, 6, 7}
 
     shared.run(3 * GRACE, new)
-    assert shared.stored() == {4, 5, 6, 7}
+    assert shared.stored() == {3, 4, 5, 6, 7}
     shared.launch("next")
-    assert shared.served("next") == {"d": 4, "e": 7}
+    assert shared.served("next") == {"c": 3, "d": 4, "e": 7}
 
 
 def test_files_outlive_their_name_and_their_last_request_by_the_grace_period():

@@ -87,7 +87,10 @@ class Replica:
             updates += scheduler.loaded(digest, "")
         step = scheduler.schedule()
         updates += scheduler.shed(world.queue)
-        assert sum(not s.accepted for s in scheduler.waiting.sequences) <= world.queue
+        # A sequence whose adapter is loading waits too, but counts against a free seat.
+        unaccepted = sum(not s.accepted for s in scheduler.waiting.sequences)
+        assert unaccepted + len(scheduler.running) <= world.queue + world.seats
+        assert unaccepted <= world.queue or self.ranks.loading or step.loads
         seats = {chunk.seat for chunk in step.chunks}
         for sequence in scheduler.running:
             if sequence.tokens[0] == POISON and sequence.seat in seats:

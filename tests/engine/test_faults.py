@@ -268,12 +268,19 @@ def test_a_slow_load_stalls_nobody_else(zoo, monkeypatch):
         return read(folder, *arguments, **options)
 
     monkeypatch.setattr(loader, "open_tensors", gated)
-    driver = Local(zoo.model("llama"))
-    waiting = driver.ask(slow, random_prompt(5))
+    driver = Local(zoo.model("llama"), max_num_seqs=2)
+    waiting, *_ = (driver.ask(slow, random_prompt(5)) for _ in range(30))  # more than the seats
     driver.verify(driver.ask(zoo.adapter("llama", "q"), random_prompt(5)), driver.ask(None, [3]))
     assert not waiting.updates
     gate.set()
     driver.verify(waiting)
+
+
+def test_prompts_on_a_cold_adapter_compute_their_common_prefix_once(zoo):
+    driver, prefix = Local(zoo.model("llama")), random_prompt(160)
+    answers = [driver.ask(zoo.adapter("llama", "o"), [*prefix, 2 + i], 1) for i in range(16)]
+    driver.verify(*answers)
+    assert sorted(answer.updates[0].cached_tokens for answer in answers) == [0] + [160] * 15
 
 
 def test_a_failed_load_fails_its_own_requests_alone(zoo, tmp_path):
@@ -282,7 +289,7 @@ def test_a_failed_load_fails_its_own_requests_alone(zoo, tmp_path):
         other = driver.ask(None, random_prompt(5), 40)
         (lost,) = driver.finish(driver.ask(replace(good, folder=str(tmp_path / "gone")), [3]))
         assert lost.finish == "error"
-        assert "gone" in lost.updates[-1].error
+        assert "damaged; load the adapter again" in lost.updates[-1].error
         driver.verify(other, driver.ask(good, [3]))
 
 
@@ -296,6 +303,16 @@ def scaled(source, folder, **gains):
 def test_factors_beyond_the_range_of_float16_keep_their_precision(zoo, tmp_path):
     adapter = scaled(zoo.adapter("llama", "all-r3"), tmp_path / "a", lora_A=1e8, lora_B=1e-8)
     driver = Local(zoo.model("llama"), dtype="float16")
+    (answer,) = driver.finish(driver.ask(adapter, random_prompt(20)))
+    assert driver.errors(answer).mean() < 0.005
+
+
+def test_one_rank_component_far_from_the_others_keeps_its_precision(zoo, tmp_path):
+    adapter = shutil.copytree(zoo.adapter("llama", "all-r3"), tmp_path / "a")
+    for key, tensor in (tensors := load_file(adapter / WEIGHTS)).items():
+        (tensor[1] if "lora_A" in key else tensor[:, 1]).mul_(2.0 ** (-24 if "_A" in key else 24))
+    save_file(tensors, adapter / WEIGHTS)
+    driver = Local(zoo.model("llama"), dtype="auto")
     (answer,) = driver.finish(driver.ask(adapter, random_prompt(20)))
     assert driver.errors(answer).mean() < 0.005
 

@@ -5,19 +5,21 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from deploy.bench.gpu import peft_decode_seconds
 from lora.group import Group
 from lora.layout import Shard
-from tests.harness import Local, engine_config
-from tests.tiny import random_prompt, reference_model
+from tests.harness import Local, engine_config, parallel
+from tests.tiny import random_prompt, reference_model, save_model
 from worker.backend import Backend
 from worker.benchmark import LLAMA_8B, Row, Workload, figures, measure
 from worker.blueprint import Blueprint
-from worker.checkpoint import INDEX, Checkpoint
-from worker.families import spec_of
+from worker.checkpoint import Checkpoint, fingerprint
+from worker.families import read_spec, spec_of
 from worker.model import Builder, Decoder
+from worker.model_files import INDEX, SINGLE
 
 
 def edited(zoo, tmp_path, **fields):
@@ -40,6 +42,9 @@ def edited(zoo, tmp_path, **fields):
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "rope_type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
     ],
 )
 def test_an_unsupported_model_is_refused_by_name(zoo, tmp_path, fields, cause):
@@ -77,6 +82,74 @@ def test_a_config_in_the_older_form_and_a_single_file(zoo, tmp_path):
     shutil.copy(zoo.model("llama") / INDEX, tmp_path)  # as an earlier, sharded save leaves it
     driver = Local(tmp_path)
     driver.verify(driver.ask(None, random_prompt(150)))
+
+
+def rewritten(model, folder, change):
+    reference_model(model).save_pretrained(folder)
+    save_file(change(load_file(folder / SINGLE)), folder / SINGLE, {"format": "pt"})
+    return folder
+
+
+Q = "model.layers.0.self_attn.q_proj"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({f"{Q}.weight": torch.ones(64, 40).to(torch.float8_e4m3fn)}, "F8_E4M3; quantized"),
+        ({f"{Q}.weight": torch.ones(64, 40, dtype=torch.int8)}, "I8; quantized"),
+        ({f"{Q}.weight_scale": torch.ones(1)}, "weight_scale, which config.json gives no use"),
+        ({f"{Q}.bias": torch.ones(64)}, "q_proj.bias, which config.json gives no use"),
+    ],
+)
+def test_each_base_tensor_is_used_or_the_cause_of_a_refusal(zoo, tmp_path, changes, cause):
+    model = rewritten(zoo.model("llama"), tmp_path, lambda tensors: tensors | changes)
+    with pytest.raises(ValueError, match=cause):
+        Checkpoint.checked(str(model), read_spec(model))
+
+
+def test_a_modelopt_checkpoint_is_refused_by_its_config_alone(zoo, tmp_path):
+    (edited(zoo, tmp_path) / "hf_quant_config.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"hf_quant_config\.json"):
+        read_spec(tmp_path)
+
+
+def test_tensors_that_transformers_skips_are_skipped(zoo, tmp_path):
+    inert = {f"{Q[:-6]}rotary_emb.inv_freq": torch.ones(4), "v_head.summary.weight": torch.ones(40)}
+    driver = Local(rewritten(zoo.model("llama"), tmp_path, lambda tensors: tensors | inert))
+    driver.verify(driver.ask(None, random_prompt(20)))
+
+
+def test_mistral_with_layer_types_as_ministral_8b_has_it(tmp_path):
+    save_model(tmp_path, "mistral", sliding_window=9)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["layer_types"] = ["full_attention", "sliding_attention"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    driver = Local(tmp_path)
+    driver.verify(driver.ask(None, random_prompt(40)))
+
+
+def test_experts_that_were_saved_stacked(zoo, tmp_path):
+    original = zoo.model("qwen3-moe")
+    reference_model(original).save_pretrained(tmp_path, save_original_format=False)
+    assert any(key.endswith("experts.gate_up_proj") for key in load_file(tmp_path / SINGLE))
+    with parallel(tmp_path, 2) as driver:
+        driver.verify(driver.ask(zoo.adapter("qwen3-moe", "all-r3"), random_prompt(20)))
+    surface = read_spec(original).surface
+    assert fingerprint(str(tmp_path), surface) == fingerprint(str(original), surface)
+
+
+@pytest.mark.parametrize("gain", [2.0**24, 2.0**-24])
+def test_auto_narrows_no_base_tensor_whose_values_it_would_lose(zoo, tmp_path, gain):
+    def unbalanced(tensors):
+        tensors["model.layers.0.post_attention_layernorm.weight"] *= gain
+        for name in "gate", "up":
+            tensors[f"model.layers.0.mlp.{name}_proj.weight"] /= gain
+        return {key: tensor.bfloat16() for key, tensor in tensors.items()}
+
+    driver = Local(rewritten(zoo.model("llama"), tmp_path, unbalanced), dtype="auto")
+    (answer,) = driver.finish(driver.ask(None, random_prompt(20)))
+    assert driver.errors(answer).mean() < 0.005
 
 
 def test_a_rank_reads_only_its_slice(zoo):

@@ -80,6 +80,7 @@ def test_every_adapter_type_in_one_batch(zoo, model):
         assert max(moves) > 20 * TOLERANCE, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "size", "fully_sharded"),
     [
@@ -128,6 +129,7 @@ def test_through_the_triton_kernels(zoo, model):
     driver.verify(*(driver.ask(a, random_prompt(3 + 11 * i), 2) for i, a in enumerate(adapters)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_random_geometry_targets_ranks_and_group_size(tmp_path, seed):
     draw, (kind, fields) = random.Random(seed), MODELS[FAMILIES[seed % len(FAMILIES)]]

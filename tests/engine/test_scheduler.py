@@ -155,6 +155,14 @@ def test_decoding_goes_before_a_long_prompt():
     assert all(turn(scheduler) == ["stream"] for _ in range(30))
 
 
+def test_a_short_prompt_does_not_wait_for_the_end_of_a_long_one():
+    scheduler = Scheduler(Capacity(100, 1, 1000), 4, 1, 16)
+    scheduler.add(Request("long", [2] * 600, None, Sampling(1)))
+    turn(scheduler)
+    scheduler.add(Request("short", [1, 1], None, Sampling(1)))
+    assert turn(scheduler) == ["short"]
+
+
 @pytest.mark.parametrize("is_sweep", [False, True])
 def test_a_flood_delays_another_adapter_by_one_turn(is_sweep):
     scheduler, served = Scheduler(Capacity(100, 1, 100), 1, 4, 100), []

@@ -56,7 +56,10 @@ def test_gate(backend, randn, assert_close, activation, rows, width, spread):
 
 
 def steps(backend, cache, state_pages=0):
-    """Batches of chunks, decodes and padding over scattered pages, each with a twin on its own."""
+    """Batches of chunks, decodes and padding over scattered pages, each with a twin on its own.
+
+    The cache starts as NaN, so a stray write shows as a word that only one of the two has changed.
+    """
     twin, tables = cache.clone(), SeatTables(backend, cache, 3, 160, state_pages)
     pages = torch.randperm(len(cache)).view(3, -1)
     tables.pages.copy_(pages[:, :10])
@@ -69,7 +72,12 @@ def steps(backend, cache, state_pages=0):
     ]:
         batch = tables.sequences(tables.rows([Chunk(*span, True, 0) for span in spans]))
         yield batch, replace(batch, cache=twin, state=twin.flatten(1).view(torch.float32))
-    assert cache.isnan().sum() == twin.isnan().sum() or state_pages  # nothing else was written
+    if state_pages:
+        untouched = torch.full_like(cache, torch.nan).view(torch.int32)
+        changed = [own.view(torch.int32) != untouched for own in (cache, twin)]
+    else:  # each backend orders a head's keys in its own way
+        changed = [(~own.isnan()).sum((-2, -1)) for own in (cache, twin)]
+    assert torch.equal(*changed)
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def test_values_are_stored_as_torch_rounds_them(dtype):
     assert_same(cache[0, 0, VALUES, 0, 0], values.to(dtype))
 
 
+@pytest.mark.slow
 def test_kernels_need_no_extension_and_are_compiled_only_once(tmp_path):
     def compilations():
         plain = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}

@@ -12,6 +12,8 @@ import pytest
 
 from tests.kernels.rehearsal import LAYERS
 
+pytestmark = pytest.mark.slow
+
 SHARED_MEMORY = {"80": 163 * 1024, "86": 99 * 1024, "90": 227 * 1024}
 PRODUCTS = {"_shrink", "_expand", "_project", "_prefill", "_decode", "_grouped_linear"}
 COMMON = PRODUCTS - {"_grouped_linear"} | {

@@ -3,7 +3,7 @@
 import asyncio
 
 from cluster.engines import Overview
-from worker.messages import Capacity, Update
+from worker.messages import Capacity, Logprobs, Update
 
 
 class RecordingEngines:
@@ -35,7 +35,15 @@ class ScriptedEngines(RecordingEngines):
 
     async def generate(self, request):
         self.requests.append(request)
-        for token in self.script:
-            yield "replica", Update(request.id, token)
+        sampling, script = request.sampling, [*self.script, 1][: request.sampling.max_tokens]
+        scores = None if sampling.logprobs is None else Logprobs(-1.0, 1, [])
+        of_prompt = None if sampling.prompt_logprobs is None else [Logprobs(-1.0, 1, [])]
+        for count, token in enumerate(script, 1):
+            finish = (
+                "stop" if count > len(self.script) else "length" if count == len(script) else None
+            )
+            about_prompt = (
+                of_prompt and of_prompt * (len(request.prompt) - 1) if count == 1 else None
+            )
+            yield "replica", Update(request.id, token, finish, scores, about_prompt)
             await asyncio.sleep(0)
-        yield "replica", Update(request.id, 1, "stop")

@@ -144,8 +144,8 @@ class Live:
 
 
 @contextmanager
-def serving(*arguments, command=COMMAND, cwd=ROOT, env=()):
-    port = free_port()
+def serving(*arguments, command=COMMAND, cwd=ROOT, env=(), port=None):
+    port = port or free_port()
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "POLYRANK_"))}
     with tempfile.NamedTemporaryFile("w") as log, tempfile.TemporaryDirectory() as state_home:
         environment["XDG_STATE_HOME"] = state_home

@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoTokenizer
 from lora.files import checked_digest
 from lora.folder import CONFIG, WEIGHTS
 from tests.service.live import assert_parity, eventually, serving
+from tests.service.rayless import serving_without_ray
 from tests.tiny import TOLERANCE, random_prompt, reference_logprobs, save_adapter
 
 PROMPT = random_prompt(40)
@@ -33,18 +35,22 @@ def adapters(zoo):
     return {name: zoo.adapter("qwen3", name) for name in ("all-r3", "q", "o")}
 
 
-@pytest.fixture(scope="module")
-def state(tmp_path_factory):
-    return tmp_path_factory.mktemp("state")
-
-
-@pytest.fixture(scope="module")
-def live(model, adapters, state):
-    with serving(
-        model, "--served-model-name", "org/base", "--dtype", "float32", "--state-dir", state,
-        "--lora-modules", f"a={adapters['all-r3']}", f"b={adapters['q']}", "--max-num-seqs", 6,
-        "--cache-memory", "8MiB", "--max-model-len", 30_000, "--state-grace", 2,
-    ) as live:  # fmt: skip
+@pytest.fixture(scope="module", params=["in process", pytest.param("Ray", marks=pytest.mark.slow)])
+def live(request, model, adapters, tmp_path_factory):
+    state = tmp_path_factory.mktemp("state")
+    settings = {
+        "served_model_name": "org/base", "dtype": "float32", "state_dir": str(state),
+        "lora_modules": {"a": str(adapters["all-r3"]), "b": str(adapters["q"])}, "max_num_seqs": 6,
+        "cache_memory": "8MiB", "max_model_len": 30_000, "state_grace": 2,
+    }  # fmt: skip
+    (file := state.with_suffix(".yaml")).write_text(json.dumps(settings))
+    on_ray = request.param == "Ray"
+    with (
+        serving(model, "--config", file)
+        if on_ray
+        else serving_without_ray(model, **settings) as live
+    ):
+        live.stored = lambda: len(list(state.glob("files/*")))
         yield live
 
 
@@ -253,9 +259,7 @@ def test_every_error_has_the_same_shape(live, path, body, status):
     assert (found, set(json.loads(text)["error"])) == (status, {"message", "type", "param", "code"})
 
 
-def test_a_running_request_keeps_the_version_that_it_started_with(
-    live, zoo, model, state, tmp_path
-):
+def test_a_running_request_keeps_the_version_that_it_started_with(live, zoo, model, tmp_path):
     old, new = (zoo.adapter("qwen3", "all-r24", seed) for seed in (0, 1))
     shutil.copytree(old, tmp_path, dirs_exist_ok=True)
     assert live.load("hot/é", tmp_path)[0] == 200
@@ -274,7 +278,7 @@ def test_a_running_request_keeps_the_version_that_it_started_with(
     assert_parity(replaced, model, new, PROMPT)
     with pytest.raises(openai.NotFoundError):
         live.complete("hot/é", PROMPT)
-    eventually(lambda: len(list(state.glob("files/*"))) == 2)  # only a and b are left on disk
+    eventually(lambda: live.stored() == 2)  # only a and b are left on disk
 
 
 def test_refused_loads_harm_no_stream_and_no_adapter(live, model, adapters, tmp_path):
@@ -294,7 +298,7 @@ def test_refused_loads_harm_no_stream_and_no_adapter(live, model, adapters, tmp_
         ("a", tmp_path, 400, CONFIG),
         ("a", variant("ia3", CONFIG, '{"peft_type": "IA3"}'), 400, "IA3"),
         ("a", variant("cut", WEIGHTS, "x"), 400, "cut off"),
-        ("a", variant("tokens", "added_tokens.json", '{"<new>": 258}'), 400, "<new>"),
+        ("a", variant("tokens", "added_tokens.json", '{"<new>": 7}'), 400, "<new>"),
         ("a", variant("tokenizer", "tokenizer.json", "{}"), 400, "tokenizer files"),
     ]
     stream = live.complete("a", PROMPT, 1000, stream=True)
@@ -320,7 +324,10 @@ def test_an_adapter_brings_its_tokens_template_and_stop_tokens(live, zoo, model,
     for name, source in ("own", adapter), ("rowless", zoo.adapter("qwen3", "o")):
         tokenizer.save_pretrained(shutil.copytree(source, tmp_path / name))
     status, text = live.load("rowless", tmp_path / "rowless")
-    assert (status, "no row for that token" in text) == (400, True)
+    assert (status, "no row for that token" in text) == (200, True)
+    with pytest.raises(openai.BadRequestError, match="'<sql>', is outside the vocabulary"):
+        live.complete("rowless", "a<sql>b")
+    assert live.unload("rowless")[0] == 200
     assert live.load("own", tmp_path / "own")[0] == 200
 
     prompt = tokenizer("a<sql>b").input_ids
@@ -345,25 +352,29 @@ def test_a_copy_of_the_base_tokenizer_adds_nothing(live, model, adapters, tokeni
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_disconnect_frees_running_and_queued_sequences(live, adapters, state, stream):
+def test_a_disconnect_frees_running_and_queued_sequences(live, adapters, stream):
     def load():
         return live.metric("vllm:num_requests_running"), live.metric("vllm:num_requests_waiting")
 
+    if not (stream or live.process):
+        pytest.skip("it is Serve that cancels a whole answer when its client leaves")
     assert live.load("brief", adapters["o"])[0] == 200
     body = {
         "model": "brief",
         "prompt": "x",
-        "n": 4,
+        "n": 2,
         "max_tokens": 29_000,
         "ignore_eos": True,
         "stream": stream,
     }
-    with live.abandoned("/v1/completions", body), live.abandoned("/v1/completions", body):
+    with ExitStack() as requests:
+        for _ in range(4):
+            requests.enter_context(live.abandoned("/v1/completions", body))
         eventually(lambda: load() == (6, 2))
         assert live.unload("brief")[0] == 200
     eventually(lambda: load() == (0, 0), seconds=30)  # left alone, they would run for minutes
     assert live.metric("vllm:kv_cache_usage_perc") == 0
-    eventually(lambda: len(list(state.glob("files/*"))) == 2)
+    eventually(lambda: live.stored() == 2)
 
 
 def test_a_stop_string_frees_its_sequence(live, tokenizer):

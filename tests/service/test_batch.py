@@ -3,21 +3,27 @@
 import asyncio
 import collections
 import json
+import os
 import random
+import shutil
 import subprocess
 import tracemalloc
+from functools import partial
+from itertools import islice
 
 import pytest
 from openai.types import Completion
 
+import polyrank
 from cluster.api.responder import Responder
 from cluster.catalogue import Catalogue
-from deploy.batch.files import read_lines, resumed
-from deploy.batch.rows import Rows
+from deploy.batch.files import locked_output, read_lines, resume
+from deploy.batch.rows import RowIds, Rows
 from tests.service.engineless import RecordingEngines
 from tests.service.live import COMMAND, assert_parity, eventually
 from tests.service.nodes import kill_tree
-from tests.tiny import random_prompt
+from tests.service.rayless import service_config
+from tests.tiny import random_prompt, reference_model
 
 
 def line(custom_id, url="/v1/completions", **body):
@@ -31,22 +37,25 @@ def read_rows(path):
 
 
 @pytest.fixture
-def run(application, zoo, tmp_path):
-    modules = [f"{name}={zoo.adapter('llama', name)}" for name in "oq"]
-    config = application(zoo.model("llama"), lora_modules=modules).config
+def run(zoo, tmp_path):
+    """The command's own steps, in front of engines that only take note."""
+    modules = {name: zoo.adapter("llama", name) for name in "oq"}
 
-    def run(data, engines=None, at_once=2):
+    def run(data, engines=None, at_once=2, config=None):
         async def write(output):
-            responder = Responder(config, engines or RecordingEngines(), Catalogue(config))
-            await Rows(responder, at_once).write(lines, output)
+            ids = RowIds(config, catalogue := Catalogue(config))
+            kept = await resume(output, read(), ids.of_line)
+            responder = Responder(config, engines or RecordingEngines(), catalogue)
+            await Rows(responder, ids, at_once).write(islice(read(), kept.rows, None), output)
 
         if data is not None:
             (tmp_path / "in").write_bytes(data)
-        lines = read_lines(tmp_path / "in", 1000)
-        with resumed(tmp_path / "out", lines) as (output, _):
+        config, read = config or usual, partial(read_lines, tmp_path / "in", 1000)
+        with locked_output(tmp_path / "out") as output:
             asyncio.run(write(output))
         return tmp_path / "out"
 
+    usual = service_config(zoo.model("llama"), is_server=False, lora_modules=modules)
     return run
 
 
@@ -93,6 +102,52 @@ def test_an_output_that_is_not_this_inputs_is_left_alone(run):
         assert output.read_bytes() == kept
 
 
+def test_rows_of_another_adapter_model_or_setting_are_refused_and_left_alone(run, zoo, tmp_path):
+    def config(model=zoo.model("llama"), seed=0, **settings):  # noqa: B008
+        modules = {"o": zoo.adapter("llama", "o", seed)}
+        return service_config(model, is_server=False, lora_modules=modules, **settings)
+
+    tuned = shutil.copytree(zoo.model("llama"), tmp_path / "tuned")
+    (weights := reference_model(tuned)).model.layers[0].mlp.up_proj.weight.data[3, 3] += 1
+    weights.save_pretrained(tuned, max_shard_size="60KB")
+    (tmp_path / "template").write_text("another")
+    whole = (output := run("\n".join(line(n, model="o") for n in "abc").encode())).read_bytes()
+    output.write_bytes(kept := whole[: whole.index(b"\n") + 1])
+    for other in (
+        config(seed=1), config(tuned), config(dtype="bfloat16"),
+        config(chat_template=tmp_path / "template"),
+    ):  # fmt: skip
+        with pytest.raises(ValueError, match="made by another model, adapter or setting"):
+            run(None, config=other)
+        assert output.read_bytes() == kept
+    run(None, engines := RecordingEngines(), config=config(max_num_seqs=3, replicas=2))
+    assert len(engines.requests) == 2
+
+
+@pytest.mark.parametrize("models", [["o", "o"], ["o", "base"]], ids="-".join)
+def test_rows_that_failed_for_a_forgotten_adapter_are_made_again(run, zoo, models):
+    data = "\n".join(line("a", model=model) for model in models[::-1]).encode()
+    output = run(data, config=service_config(zoo.model("llama"), is_server=False))
+    assert [bool(row["error"]) for row in read_rows(output)] == [m == "o" for m in models[::-1]]
+    assert [row["error"] for row in read_rows(run(None))] == [None, None]
+
+
+def test_every_row_is_synced(run, monkeypatch):
+    sizes, sync = [], os.fsync
+    monkeypatch.setattr(
+        os, "fsync", lambda file: sizes.append(os.fstat(file).st_size) or sync(file)
+    )
+    output = run("\n".join(line(str(n)) for n in range(30)).encode())
+    assert (len(set(sizes)) > 3, sizes[-1]) == (True, output.stat().st_size)
+
+
+def test_an_output_in_a_ray_jobs_working_folder_is_refused(tmp_path, capsys):
+    (folder := tmp_path / "runtime_resources" / "working_dir_files").mkdir(parents=True)
+    (folder / "in").write_text(line("a"))
+    assert polyrank.main(["batch", "m", "-i", str(folder / "in"), "-o", str(folder / "out")]) == 1
+    assert "which Ray deletes after the job" in capsys.readouterr().err
+
+
 def test_ten_times_the_lines_take_no_more_memory(run, tmp_path):
     def peak(count):
         (tmp_path / "out").unlink(missing_ok=True)
@@ -109,6 +164,7 @@ def test_ten_times_the_lines_take_no_more_memory(run, tmp_path):
     assert peak(2000) < peak(200) + 200_000  # the 1,800 more lines are 1.6 MB
 
 
+@pytest.mark.slow
 def test_the_command_resumes_after_a_kill(zoo, tmp_path):
     model, adapters = zoo.model("llama"), {name: zoo.adapter("llama", name) for name in "oq"}
     fields = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
@@ -120,8 +176,11 @@ def test_the_command_resumes_after_a_kill(zoo, tmp_path):
     command += ["--dtype", "float32", "--max-num-seqs", "4", "--cache-memory", "8MiB"]
     command += ["--lora-modules", *(f"{name}={path}" for name, path in adapters.items())]
     output = tmp_path / "out"
+    forgetful = subprocess.run(command[:-3], cwd=tmp_path, capture_output=True, text=True)
+    assert (forgetful.returncode, "every row failed" in forgetful.stderr) == (1, True)
+
     with subprocess.Popen(command, cwd=tmp_path) as first:
-        eventually(lambda: first.poll() or (output.exists() and output.stat().st_size), 300)
+        eventually(lambda: first.poll() or b'"error":null' in output.read_bytes(), 300)
         kill_tree(first.pid)
     kept = output.read_bytes().rpartition(b"\n")[0]
     assert kept.count(b"\n") < 399

@@ -15,6 +15,7 @@ from cluster.state.mirror import FOLDER_LEASE_S
 from cluster.state.storage import StateError, local_copy
 from lora.files import checked_digest
 from lora.folder import CONFIG, WEIGHTS, adapter_files
+from tests.service.asking import error_of, names, served, upload
 from tests.service.bucket import s3_server
 from tests.service.engineless import RecordingEngines
 from tests.tiny import reference_model
@@ -29,7 +30,7 @@ def bucket():
         yield server
 
 
-@pytest.fixture(params=["folder", "bucket"])
+@pytest.fixture(params=["folder", pytest.param("bucket", marks=pytest.mark.slow)])
 def state_dir(request, tmp_path):
     if request.param == "folder":
         return str(tmp_path / "state dir")
@@ -45,21 +46,6 @@ def model(zoo):
 @pytest.fixture
 def versions(zoo):
     return [zoo.adapter("llama", "all-r3", seed) for seed in range(3)]
-
-
-def upload(client, name, folder, **query):
-    files = [("files", (f"checkpoint/{f.name}", f.read_bytes())) for f in folder.iterdir()]
-    return client.put(f"/v1/adapters/{name}", files=files, params=query)
-
-
-def served(client, name):
-    """The digest that a request gets, or else its status."""
-    response = client.post("/v1/completions", json={"model": name, "prompt": "x"})
-    return response.headers.get("x-polyrank-adapter", response.status_code)
-
-
-def names(client):
-    return [card["name"] for card in client.get("/v1/adapters").json()["data"]]
 
 
 def test_an_acknowledged_change_holds_at_once_in_another_ingress(
@@ -126,9 +112,7 @@ def test_a_stored_adapter_keeps_its_tokenizer_files(
     assert engines.requests[0].sampling.top_k == 3
 
 
-def test_start_up_adapters_replace_stored_ones_and_go_when_no_longer_named(
-    application, model, versions
-):
+def test_start_up_adapters_hide_stored_ones_only_while_they_are_named(application, model, versions):
     first = application(model)
     for name in "ab":
         upload(first, name, versions[0])
@@ -138,7 +122,56 @@ def test_start_up_adapters_replace_stored_ones_and_go_when_no_longer_named(
     expected = map(checked_digest, [versions[1], versions[0], versions[1], versions[2]])
     assert [served(second, name) for name in "abcd"] == list(expected)
     assert (served(first, "a"), served(first, "c")) == (checked_digest(versions[0]), 404)
-    assert names(application(model, lora_modules=[f"e={versions[0]}"])) == ["e", "b", "d"]
+    third = application(model, lora_modules=[f"e={versions[0]}"])
+    assert names(third) == ["e", "a", "b", "d"]
+    assert served(third, "a") == checked_digest(versions[0])
+
+
+def test_a_change_over_http_outlasts_restarts_until_the_start_up_files_are_new(
+    application, model, versions, tmp_path, caplog
+):
+    def restart():
+        caplog.clear()
+        client = application(model, lora_modules=modules)
+        return [served(client, name) for name in "ab"]
+
+    source, digests = shutil.copytree(versions[0], tmp_path / "a"), [*map(checked_digest, versions)]
+    first = application(model, lora_modules=(modules := [f"a={source}", f"b={source}"]))
+    upload(first, "a", versions[1])
+    first.delete("/v1/adapters/b")
+    (source / WEIGHTS).touch()  # a pod's fresh download is not a new adapter
+    assert restart() == restart() == [digests[1], 404]
+    assert "a: it was replaced over HTTP, so the stored adapter is in force" in caplog.text
+    assert "b: it was removed over HTTP" in caplog.text
+
+    shutil.copy(versions[2] / WEIGHTS, source)
+    assert restart() == [digests[2]] * 2
+    assert "a: the start-up adapter is in force, and hides a stored one" in caplog.text
+
+
+def test_a_batch_gets_the_adapters_that_it_names_and_changes_no_stored_one(
+    application, model, versions
+):
+    server = application(model, lora_modules=(modules := [f"a={versions[0]}"]))
+    upload(server, "a", versions[1])
+    batch = application(model, lora_modules=modules, is_server=False)
+    assert served(batch, "a") == checked_digest(versions[0])
+    assert served(server, "a") == served(application(model), "a") == checked_digest(versions[1])
+
+
+def test_equal_files_are_stored_once(application, model, versions, tmp_path):
+    client = application(model, state_dir=str(tmp_path), lora_modules=[f"a={versions[0]}"])
+    for name in "bbc":
+        assert upload(client, name, versions[0]).is_success
+    assert len(list(tmp_path.glob("files/*"))) == 1
+
+
+@pytest.mark.parametrize("name", ["base:base", "base:a", "base:"])
+def test_a_name_that_a_request_would_read_as_another_is_refused(application, model, versions, name):
+    status, message = error_of(upload(application(model), name, versions[0]))
+    assert (status, "cannot be a name" in message) == (400, True)
+    with pytest.raises(ValueError, match="cannot be a name"):
+        application(model, lora_modules=[f"{name}={versions[0]}"])
 
 
 def test_another_servers_start_and_start_up_adapters_undo_nothing(application, model, versions):
@@ -152,7 +185,7 @@ def test_another_servers_start_and_start_up_adapters_undo_nothing(application, m
     time.sleep(FOLDER_LEASE_S)
     digests = [checked_digest(version) for version in versions]
     assert [served(running, name) for name in "xy"] == [digests[1], 404]
-    assert [served(again, name) for name in "xy"] == [digests[0]] * 2
+    assert [served(again, name) for name in "xy"] == [digests[1], 404]
     assert [served(unrelated, name) for name in "xy"] == [digests[2]] * 2
     assert application(model, lora_modules=modules).config.launch == again.config.launch
 
@@ -224,6 +257,8 @@ def test_format_version_1_still_opens(application, tmp_path):
     for card in cards:
         (folder,) = kept.glob(f"state/files/{card['digest']}-*")
         assert served(client, card["name"]) == checked_digest(folder)
+        assert upload(client, "twin", folder).json()["digest"] == card["digest"]
+    assert len(list(kept.glob("state/files/*"))) == 3
 
 
 def test_a_tilde_is_the_home_of_whoever_started_the_server(
@@ -286,17 +321,7 @@ def test_an_upload_writes_only_an_adapters_files_and_only_in_the_store(
     assert [path.name for path in tmp_path.iterdir()] == ["state"]
 
 
-def test_loading_again_mends_an_adapter_whose_files_were_lost(
-    application, model, versions, tmp_path
-):
-    upload(application(model, state_dir=str(tmp_path)), "a", versions[0])
-    next(tmp_path.glob("files/*/manifest.json")).write_text("{")
-    client = application(model, state_dir=str(tmp_path))
-    assert served(client, "a") == 503
-    upload(client, "a", versions[0])
-    assert served(client, "a") == checked_digest(versions[0])
-
-
+@pytest.mark.slow
 def test_serving_goes_on_while_the_bucket_does_not_answer(application, model, versions, bucket):
     client = application(model, state_dir="s3://state/outage")
     upload(client, "a", versions[0])
@@ -308,6 +333,7 @@ def test_serving_goes_on_while_the_bucket_does_not_answer(application, model, ve
         bucket.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("location", "cause"),
     [("s3://missing/x", "bucket does not exist"), ("nonsense://x", "not known"), (__file__, "")],

@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import polyrank
-from lora.folder import WEIGHTS
+from lora.folder import CONFIG, WEIGHTS
+from tests.service.asking import upload
 from tests.service.live import ROOT
 
 
@@ -138,6 +139,20 @@ def test_verdicts_in_words(zoo, check, tmp_path):
         "8 attention heads"
         in check(model, "--tensor-parallel-size", 3, "--json", status=1)["error"]
     )
+
+
+def test_an_adapter_that_names_another_base_gets_a_notice(
+    application, zoo, check, tmp_path, caplog
+):
+    model = shutil.copytree(zoo.model("llama"), tmp_path / "Tiny-Instruct")
+    adapter = shutil.copytree(zoo.adapter("llama", "o"), tmp_path / "a")
+    config = json.loads((adapter / CONFIG).read_text())
+    for base, is_other in ("org/Tiny", True), ("mirror/tiny-instruct", False), (None, False):
+        (adapter / CONFIG).write_text(json.dumps(config | {"base_model_name_or_path": base}))
+        caplog.clear()
+        client = application(model, lora_modules=[f"a={adapter}"])
+        places = caplog.text, upload(client, "b", adapter).text, check(model, adapter)
+        assert [f"it names {base!r} as its base" in text for text in places] == [is_other] * 3
 
 
 def test_a_damaged_tokenizer_is_refused_and_an_absent_one_is_not(zoo, check, tmp_path):

@@ -11,6 +11,8 @@ import pytest
 from tests.service.live import KEY, assert_parity, needs, serving
 from tests.tiny import TOLERANCE, byte_tokenizer, save_adapter, save_model
 
+pytestmark = pytest.mark.slow
+
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}  # a made-up path looks like a hub id
 TASK = {
     "task": "sums", "dataset_path": "json", "test_split": "test", "output_type": "multiple_choice",

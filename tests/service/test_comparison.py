@@ -11,6 +11,7 @@ from deploy.bench.peft_batch import MixedBatch
 from deploy.bench.traffic import Traffic
 
 
+@pytest.mark.slow
 def test_every_case_runs_and_no_ray_runs_beside_a_peer(zoo, tmp_path, monkeypatch, capfd):
     def raylets():
         children = psutil.Process().children(recursive=True)

@@ -33,6 +33,15 @@ def test_a_file_means_what_the_flags_mean(tmp_path, encoding, newline):
     assert Settings(config=file).replicas == (1, 4)
 
 
+@pytest.mark.parametrize(
+    "line",
+    ["no-prefix-caching: true", "no_enable_prefix_caching: yes", "--disable-radix-cache: true"],
+)
+def test_each_spelling_of_a_flag_works_in_the_file(tmp_path, line):
+    (file := tmp_path / "config.yaml").write_text(f"model: m\n{line}\ndetach: true")
+    assert Settings(config=file) == Settings(model="m", prefix_caching=False, detach=True)
+
+
 def test_a_flag_wins_over_a_variable_and_that_over_the_file(tmp_path, monkeypatch):
     (file := tmp_path / "config.yaml").write_text("model: m\nport: 1\nhost: a\nmax-num-seqs: 1")
     for name, value in ("CONFIG", file), ("PORT", 2), ("MAX_NUM_SEQS", 2):

@@ -15,6 +15,8 @@ from tests.service.live import alive, assert_parity, eventually, serving, shadow
 from tests.service.nodes import kill_tree, ray_nodes
 from tests.tiny import random_prompt
 
+pytestmark = pytest.mark.slow
+
 ADAPTERS = {"a": "all-r3", "b": "o", "c": "q", "base": None}
 # Sampled, penalised and constrained streams too: their state must be rebuilt as well.
 PATTERN = "([a-z]{7}-[0-9]é){10}"
@@ -138,10 +140,14 @@ def test_a_node_is_removed(live, nodes, under_load):
     assert busiest["node"] not in {replica["node"] for replica in live.ready_replicas()}
 
 
-def test_ctrl_c_leaves_the_cluster_running(live, nodes):
-    assert live.ranks() == []  # they are the cluster's processes, not ours
-    ranks = [psutil.Process(own["pid"]) for r in live.ready_replicas() for own in r["ranks"]]
-    assert ranks
-    assert live.interrupt() == 0
-    eventually(lambda: not alive(ranks))
-    assert len(alive(nodes.raylets.values())) >= 2
+def test_ctrl_c_leaves_the_cluster_running(zoo, folder):
+    with (
+        ray_nodes(folder, 0, 1) as nodes,
+        serving(zoo.model("llama"), "--cache-memory", "8MiB", env=nodes.environment) as live,
+    ):
+        assert live.ranks() == []  # they are the cluster's processes, not ours
+        ranks = [psutil.Process(own["pid"]) for r in live.ready_replicas() for own in r["ranks"]]
+        assert ranks
+        assert live.interrupt() == 0
+        eventually(lambda: not alive(ranks))
+        assert len(alive(nodes.raylets.values())) == 2

@@ -22,6 +22,7 @@ def serve_and_ask(model, adapter, folder):
     for name in "CONFIG_FILE_LOC", "SOCKET_PATH", "SERVER_STATE_FILE", "METRICS_SOCKET_PATH":
         profile[f"RAY_SERVE_HAPROXY_{name}"] = f"{folder}/{name.lower()}"
     flags = "--dtype", "float32", "--cache-memory", "256MiB", "--api-key", KEY
+    flags += "--admin-key", KEY
     with serving(model, *flags, env=profile) as live:
         assert "haproxy" in map(psutil.Process.name, live.descendants())
         assert live.load("a", adapter)[0] == 200
@@ -35,6 +36,7 @@ def serve_and_ask(model, adapter, folder):
         eventually(lambda: live.metric("vllm:num_requests_running") == 0, seconds=30)
 
 
+@pytest.mark.slow
 def test_requests_go_through_haproxy(zoo, tmp_path):
     if not shutil.which("unshare") or subprocess.run([*PRIVATE, "true"]).returncode:
         pytest.skip("needs a network namespace")

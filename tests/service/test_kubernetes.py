@@ -18,15 +18,16 @@ from deploy.settings import Settings
 from tests.service.live import ROOT, eventually, free_port
 from tests.service.manifests import OVERLAYS, needs_kubectl, render, serve_config
 
-pytestmark = needs_kubectl
+pytestmark = [needs_kubectl, pytest.mark.slow]
 
 CRDS = os.environ.get("KUBERAY_CRDS")
+needs_crds = pytest.mark.skipif(not CRDS, reason="needs KubeRay's CRDs in the folder KUBERAY_CRDS")
 
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    if not (CRDS and list(Path(CRDS).glob("*.yaml")) and shutil.which("kube-apiserver")):
-        pytest.skip("needs kube-apiserver, etcd, and KubeRay's CRDs in the folder KUBERAY_CRDS")
+    if not shutil.which("kube-apiserver"):
+        pytest.skip("needs kube-apiserver and etcd")
     folder, token, port = tmp_path_factory.mktemp("kube"), secrets.token_hex(), free_port()
     store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     (folder / "tokens").write_text(f"{token},test,test,system:masters\n")
@@ -55,18 +56,21 @@ def kubectl(tmp_path_factory):
             process = running.enter_context(subprocess.Popen(command.split(), cwd=folder))
             running.callback(process.kill)
         eventually(lambda: run("get --raw /readyz").returncode == 0)
-        for arguments in (
-            f"apply --server-side -f {shlex.quote(str(Path(CRDS).absolute()))}",
-            "wait --for condition=established --timeout 120s crd --all",
+        steps = [
             "create namespace polyrank",
             "label namespace polyrank pod-security.kubernetes.io/enforce=restricted",
-        ):
+        ]
+        if CRDS:
+            steps.append(f"apply --server-side -f {shlex.quote(str(Path(CRDS).absolute()))}")
+            steps.append("wait --for condition=established --timeout 120s crd --all")
+        for arguments in steps:
             assert (done := run(arguments)).returncode == 0, done.stderr
         yield run
 
 
 def judge(kubectl, *objects):
-    """What the server objects to."""
+    """What the server objects to. Without KubeRay's CRDs it can judge only the other objects."""
+    objects = [own for own in objects if CRDS or not own["apiVersion"].startswith("ray.io/")]
     done = kubectl("create --dry-run=server --validate=strict -n polyrank -f -", *objects)
     assert bool(done.returncode) <= bool(done.stderr)
     return done.stderr
@@ -95,6 +99,7 @@ def test_the_server_accepts_an_overlay_and_its_pods_as_restricted(kubectl, overl
     assert judge(kubectl, *objects.values(), *pods) == ""
 
 
+@needs_crds
 def test_the_server_rejects_a_misspelt_field(kubectl):
     service = render("cpu-trial")["RayService"]
     service["spec"]["rayClusterConfig"]["authOption"] = {}

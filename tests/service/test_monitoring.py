@@ -18,6 +18,8 @@ from selenium.webdriver.common.by import By
 from tests.service.live import KEY, ROOT, eventually, free_port, needs, serving
 from tests.tiny import random_prompt
 
+pytestmark = pytest.mark.slow
+
 MONITORING = ROOT / "k8s" / "monitoring"
 MARKUP = '<img src=x onerror="document.title=1">\\'
 
@@ -27,7 +29,7 @@ def live(zoo):
     modules = f"a={zoo.adapter('llama', 'o')}", f"x,y={zoo.adapter('llama', 'q')}"
     with serving(
         zoo.model("llama"), "--served-model-name", "base", "--cache-memory", "8MiB",
-        "--lora-modules", *modules, "--api-key", KEY, "--log-requests",
+        "--lora-modules", *modules, "--api-key", KEY, "--admin-key", KEY, "--log-requests",
     ) as live:  # fmt: skip
         assert live.load(MARKUP, zoo.adapter("llama", "all-r3"))[0] == 200
         yield live
@@ -39,20 +41,23 @@ def labels(live, name):
 
 
 def test_the_counters_agree_with_what_clients_were_told(live):
-    usages = [live.complete(name, random_prompt(40), 9).usage for name in ("a", "a", "x,y", MARKUP)]
-    assert [
-        live.metric(f"polyrank_{name}")
-        for name in (
+    def counters():
+        names = (
             "prompt_tokens_total", "cached_tokens_total", "generated_tokens_total",
             "time_to_first_token_seconds_count", "inter_token_latency_seconds_count",
             "sequences_total", "adapter_loads_total", "adapter_evictions_total",
-        )
-    ] == [
+        )  # fmt: skip
+        return [live.metric(f"polyrank_{name}") for name in names]
+
+    before, resident = counters(), live.ready_replicas()[0]["adapters"]
+    usages = [live.complete(name, random_prompt(40), 9).usage for name in ("a", "a", "x,y", MARKUP)]
+    assert [now - then for now, then in zip(counters(), before, strict=True)] == [
         sum(usage.prompt_tokens for usage in usages),
         sum(usage.prompt_tokens_details.cached_tokens for usage in usages),
         sum(usage.completion_tokens for usage in usages),
-        4, 4 * 8, 4, 3, 0,
+        4, 4 * 8, 4, 3 - len(resident), 0,
     ]  # fmt: skip
+
     (info,) = labels(live, "vllm:lora_requests_info")
     assert (info["running_lora_adapters"], info["waiting_lora_adapters"]) == (f"{MARKUP},a", "")
     (cache,) = labels(live, "vllm:cache_config_info")

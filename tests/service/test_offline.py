@@ -4,8 +4,10 @@ import asyncio
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
+import torch
 
 import polyrank
 from tests.service.live import ROOT, alive, eventually, shadowing_folder
@@ -77,6 +79,56 @@ def test_bad_input_names_its_cause_and_harms_no_later_call(llm, arguments, cause
     assert llm.generate("a", guided_choice=["ok"])[0].text == "ok"
 
 
+def test_prompts_of_other_shapes_are_understood(llm):
+    def tokens(prompts, adapter="a"):
+        return [answer.token_ids for answer in llm.generate(prompts, adapter, temperature=0)]
+
+    texts = ["The capital", "of France"]
+    ids, expected = byte_tokenizer()(texts).input_ids, tokens(texts)
+    assert expected[0] != expected[1]
+    for prompts in (
+        (text for text in texts), tuple(texts), np.array(texts), [{"prompt": t} for t in texts],
+        [{"prompt_token_ids": own} for own in ids], [*map(torch.tensor, ids)],
+    ):  # fmt: skip
+        assert tokens(prompts) == expected
+    assert tokens({"prompt": texts[0]}) == tokens(np.array(ids[0])) == expected[:1]
+    assert tokens(texts, iter("aa")) == expected
+
+
+@pytest.mark.parametrize(
+    ("prompts", "fields", "cause"),
+    [
+        ({"text": "a"}, {}, "only prompt or prompt_token_ids"), ({"a", "b"}, {}, "cannot be a set"),
+        (b"a", {}, "cannot be a bytes"), (None, {}, "prompt"), ("a", {"model": "a"}, "`adapter`"),
+        ("a", {"adapter": {"a": 1}}, "`adapter` takes"), ("a", {"stream": True}, "stream"),
+        ("a", {"stop": object()}, "not JSON"),
+    ],
+)  # fmt: skip
+def test_a_value_that_is_not_understood_raises(llm, prompts, fields, cause):
+    with pytest.raises(ValueError, match=cause):
+        llm.generate(prompts, **fields)
+
+
+def test_chat_takes_an_array_and_keeps_the_prompts_scores(llm, zoo):
+    conversations = np.array([[{"role": "user", "content": text}] for text in ("Hi", "Ho")])
+    _, answer = llm.chat(conversations, "a", max_tokens=np.int64(1), prompt_logprobs=0)
+    prompt = answer.choice["prompt_token_ids"]
+    rows = reference_logprobs(zoo.model("llama"), zoo.adapter("llama", "all-r3"), prompt)
+    scored = zip(answer.choice["prompt_logprobs"][1:], prompt[1:], strict=True)
+    assert [entry[str(token)]["logprob"] for entry, token in scored] == pytest.approx(
+        rows[range(len(rows)), prompt[1:]], abs=TOLERANCE
+    )
+
+
+@pytest.mark.slow
+def test_with_tensor_parallelism(zoo):
+    settings = {"dtype": "float32", "cache_memory": "8MiB", "device": "cpu"}
+    with polyrank.LLM(zoo.model("llama"), tensor_parallel_size=2, **settings) as llm:
+        llm.load("a", zoo.adapter("llama", "dora"))
+        check(llm.generate([3, 4], "a", temperature=0)[0], zoo, "dora", [3, 4])
+
+
+@pytest.mark.slow
 def test_a_script_beside_a_users_worker_py_ends_its_ranks(zoo, tmp_path):
     (shadowing_folder(tmp_path) / "script.py").write_text(f"""\
 import sys

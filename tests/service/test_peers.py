@@ -19,6 +19,7 @@ def cached_tokens(live, name):
     return [live.complete(name, PROMPT) for _ in "ab"][1].usage.prompt_tokens_details.cached_tokens
 
 
+@pytest.mark.slow
 def test_sglangs_command(zoo, tmp_path):
     model, adapter = zoo.model("qwen3"), zoo.adapter("qwen3", "all-r3")
     shutil.copytree(adapter, tmp_path / "adapter")
@@ -30,6 +31,7 @@ def test_sglangs_command(zoo, tmp_path):
         assert "--lora-backend is not needed" in live.log
 
 
+@pytest.mark.slow
 def test_vllms_command_for_qwen3_5(zoo, tmp_path):
     model, adapter = zoo.model("qwen3.5-vision"), zoo.adapter("qwen3.5-vision", "in_proj_qkv")
     shutil.copytree(adapter, tmp_path / "checkpoint-1640")
@@ -43,6 +45,7 @@ def test_vllms_command_for_qwen3_5(zoo, tmp_path):
         assert response.id in live.log
 
 
+@pytest.mark.slow
 def test_vllms_command_for_llama(zoo):
     model, adapter = zoo.model("llama"), zoo.adapter("llama", "all-r24")
     command = f"""{model} --served-model-name meta-llama/Llama-3.3-70B-Instruct
@@ -73,6 +76,7 @@ def settings(monkeypatch):
         ("--model m -tp 2 -dp 3", "m --tensor-parallel-size 2 --replicas 3"),
         ("m --tp-size=2 --context_length 32K", "m --tensor-parallel-size 2 --max-model-len 32768"),
         ("m --max-model-len -1 --dtype half", "m --dtype float16"),
+        ("m --scheduling-policy priority", "m --allow-priority"),
         ("m --no-enable-prefix-caching", "m --no-prefix-caching"),
         ("m --lora-paths org/a b=c_d", "m --lora-modules org/a=org/a b=c_d"),
         (f"m --lora-modules '{json.dumps({'name': 'a', 'path': 'b'})}'", "m --lora-modules a=b"),

@@ -10,8 +10,11 @@ import sys
 from pathlib import Path
 
 import openai
+import pytest
+import requests
 
 import polyrank
+from cluster.api.uploads import BUFFERED_BYTES
 from tests.service.live import (
     COMMAND,
     ROOT,
@@ -23,6 +26,8 @@ from tests.service.live import (
     shadowing_folder,
 )
 from tests.tiny import EXAMPLES, SMOLLM, random_prompt
+
+pytestmark = pytest.mark.slow
 
 PROMPT = random_prompt(30)
 
@@ -44,7 +49,7 @@ def test_the_examples_stream_in_one_batch_and_ctrl_c_leaves_nothing():
             ]
             return dict(zip(names, texts, strict=True))
 
-    with serving(SMOLLM, "--lora-dir", EXAMPLES) as live:
+    with serving(SMOLLM, "--lora-dir", EXAMPLES, "--shutdown-timeout", 2) as live:
         answers = asyncio.run(ask_all(live))
         assert answers["pirate"].startswith("Arr, matey!")
         assert answers["json"].startswith('{"answer": "')
@@ -86,14 +91,38 @@ def test_with_one_replica_a_stream_waits_out_a_hung_step(zoo):
         assert not alive(ranks)
 
 
-def test_a_rank_that_cannot_start_ends_the_command_with_the_cause(zoo, tmp_path):
-    model = shutil.copytree(zoo.model("llama"), tmp_path / "model")
-    config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
-    command = [*COMMAND, "serve", model, "--address", "local", "--port", str(free_port())]
+def test_a_rank_that_cannot_start_ends_the_command_with_the_cause(zoo):
+    command = [*COMMAND, "serve", zoo.model("llama"), "--address", "local", "--device", "cpu"]
+    command += ["--port", str(free_port()), "--cache-memory", "1000TiB"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 1
-    assert "the checkpoint has no tensor model.layers.2" in done.stderr.splitlines()[-1]
+    assert "allocate" in done.stderr.splitlines()[-1]
+
+
+def test_a_server_keeps_its_state_dir_takes_a_large_upload_and_drains_on_sigterm(zoo, tmp_path):
+    model, adapter = shutil.copytree(zoo.model("llama"), tmp_path / "m"), zoo.adapter("llama", "o")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096}))
+    home = {"XDG_STATE_HOME": str(tmp_path)}
+    with serving(model, "--dtype", "float32", env=home) as live:
+        command = [*COMMAND, "serve", model, "--address", "local", "--port", str(free_port())]
+        second = subprocess.run(command, env=os.environ | home, capture_output=True, timeout=300)
+        assert (second.returncode, b"give this one a --state-dir" in second.stderr) == (1, True)
+
+        with (tmp_path / "optimizer.pt").open("w+b") as large:
+            large.truncate(2 * BUFFERED_BYTES)
+            files = [("file", (path.name, path.read_bytes())) for path in adapter.iterdir()]
+            response = requests.put(f"{live.url}/adapters/a", files=[*files, ("file", large)])
+        assert response.status_code == 201, response.text
+
+        stream = live.complete("a", PROMPT, 4000, stream=True)
+        chunks = [next(stream)]
+        live.process.terminate()
+        eventually(lambda: live.call("/v1/completions", {"model": "a", "prompt": "x"})[0] == 503)
+        chunks += stream
+        assert live.process.wait(60) == 0
+    assert sum(len(chunk.choices[0].token_ids) for chunk in chunks) == 4000
+    assert_parity(chunks, model, adapter, PROMPT)
 
 
 def test_a_built_wheel_serves_from_a_folder_with_modules_of_the_same_names(zoo, tmp_path):

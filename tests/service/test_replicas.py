@@ -1,12 +1,15 @@
 """Two real replicas and two ingresses acting as one server, with the state dir in a bucket."""
 
 import json
+import os
 import random
 import shutil
+import signal
 import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import openai
 import psutil
@@ -18,6 +21,8 @@ from tests.service.bucket import s3_server
 from tests.service.live import KEY, alive, assert_parity, eventually, free_port, serving
 from tests.service.nodes import kill_tree
 from tests.tiny import random_prompt
+
+pytestmark = pytest.mark.slow
 
 PROMPT = random_prompt(20)
 NAMES = [f"n{index:02}" for index in range(16)]
@@ -34,18 +39,19 @@ def bucket():
 def flags(zoo):
     return (
         zoo.model("llama"), "--served-model-name", "base", "--dtype", "float32",
-        "--state-dir", "s3://state/polyrank", "--cache-memory", "8MiB",
-        "--api-key", KEY, "--max-upload-size", "512KiB",
-        "--max-num-seqs", SEATS, "--max-queued-requests", QUEUE,
+        "--cache-memory", "8MiB", "--api-key", KEY, "--admin-key", KEY,
+        "--max-upload-size", "512KiB", "--max-num-seqs", SEATS, "--max-queued-requests", QUEUE,
     )  # fmt: skip
 
 
 @pytest.fixture(scope="module")
 def live(zoo, flags, bucket):
     modules = [f"{name}={zoo.adapter('llama', 'o', seed)}" for seed, name in enumerate(NAMES)]
+    modules.append(f"removable={zoo.adapter('llama', 'q')}")
     with serving(
-        *flags, "--replicas", 2, "--ingresses", 2, "--lora-modules", *modules, env=bucket
-    ) as live:
+        *flags, "--state-dir", "s3://state/shared", "--replicas", 2, "--ingresses", 2,
+        "--lora-modules", *modules, env=bucket,
+    ) as live:  # fmt: skip
         eventually(lambda: all(len(live.ready_replicas()) == 2 for _ in range(10)))
         yield live
 
@@ -149,18 +155,34 @@ def test_the_commands(zoo, live, capsys, tmp_path):
     assert "up/é ?" in run("adapters", "list")
     run("adapters", "unpin", "up/é ?")
     assert not card()["pinned"]
-    run("adapters", "remove", "n15")
-    assert "no model or adapter named" in run("adapters", "remove", "n15", status=1)
+    run("adapters", "remove", "removable")
+    assert "no model or adapter named" in run("adapters", "remove", "removable", status=1)
     assert run("status").count(" ready ") == 2
     assert polyrank.main(["status", "--url", f"127.0.0.1:{free_port()}"]) == 1
 
 
-def test_the_catalogue_survives_a_power_cut_and_replicas_follow_the_queue(zoo, live, flags, bucket):
-    adapter = zoo.adapter("llama", "all-r3", 5)
-    assert live.load("last", adapter)[0] == 200
-    processes = live.descendants()
-    kill_tree(live.process.pid)
-    eventually(lambda: not alive(processes))
+def test_a_killed_ingress_is_replaced_while_the_other_serves(zoo, live):
+    def pids():
+        with suppress(OSError, ValueError):
+            return {live.cluster()["ingress"]["pid"] for _ in range(20)}
+        return set()
+
+    os.kill(killed := pids().pop(), signal.SIGKILL)
+    (survivor,) = eventually(pids)
+    assert_parity(
+        live.complete("n00", PROMPT), zoo.model("llama"), zoo.adapter("llama", "o"), PROMPT
+    )
+    eventually(lambda: pids() - {killed, survivor}, seconds=300)
+    eventually(lambda: all(len(live.ready_replicas()) == 2 for _ in range(10)))
+
+
+def test_the_catalogue_survives_a_power_cut_and_replicas_follow_the_queue(zoo, flags, bucket):
+    adapter, flags = zoo.adapter("llama", "all-r3", 5), (*flags, "--state-dir", "s3://state/cut")
+    with serving(*flags, "--lora-modules", f"{NAMES[0]}={adapter}", env=bucket) as live:
+        assert live.load("last", adapter)[0] == 200
+        processes = live.descendants()
+        kill_tree(live.process.pid)
+        eventually(lambda: not alive(processes))
 
     with serving(*flags, "--replicas", "1:2", "--scale-down-delay", 1, env=bucket) as live:
         assert_parity(live.complete("last", PROMPT), zoo.model("llama"), adapter, PROMPT)

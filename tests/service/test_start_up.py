@@ -7,9 +7,12 @@ import socket
 import pytest
 
 import polyrank
+from cluster.serve import listener
+from cluster.serve.listener import Http
 from deploy import session
 from deploy.settings import Settings
 from tests.service.engineless import RecordingEngines
+from tests.service.live import free_port
 from tests.tiny import CHAT_TEMPLATE
 
 
@@ -67,6 +70,45 @@ def test_every_bad_adapter_is_named(zoo, weightless, refusal, tmp_path):
 )
 def test_a_bad_flag(weightless, refusal, arguments, status, cause):
     assert cause in refusal(weightless, *arguments, status=status)
+
+
+def test_a_lora_dir_with_no_adapter_says_what_it_holds(zoo, weightless, refusal, tmp_path):
+    shutil.copytree(zoo.adapter("llama", "o"), tmp_path / "runs" / "sql" / "checkpoint-4")
+    assert "sql is a training run; name one" in refusal(weightless, "--lora-dir", tmp_path / "runs")
+    assert "itself an adapter" in refusal(weightless, "--lora-dir", zoo.adapter("llama", "o"))
+
+
+def test_a_checkpoint_that_no_rank_could_load(model, refusal):
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    assert "the checkpoint has no tensor model.layers.2" in refusal(model, "--port", free_port())
+
+
+@pytest.mark.parametrize(
+    ("place", "address"), [("ray.init", "127.0.0.1:1"), ("deploy.session.Preflight", "local")]
+)
+def test_any_failure_of_a_start_ends_in_one_line(model, monkeypatch, capsys, place, address):
+    def fail(*_, **__):
+        raise Exception("The current node timed out\nduring startup.")
+
+    monkeypatch.setattr(place, fail)
+    assert polyrank.main(["serve", str(model), "--address", address]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "timed out during startup" in line
+
+
+@pytest.mark.parametrize(
+    ("found", "cause"),
+    [
+        (Http("0.0.0.0", 80), "listens at 0.0.0.0:80"),
+        (Http("::1", 81), r"\[::1\]:81"),
+        (None, "no HTTP"),
+    ],
+)
+def test_a_serve_that_listens_elsewhere_is_refused(monkeypatch, found, cause):
+    monkeypatch.setattr(listener, "_address", lambda: found)
+    with pytest.raises(ValueError, match=cause):
+        listener.check_listens_at(Http("127.0.0.1", 80))
 
 
 def test_a_broken_chat_template(weightless, refusal, tmp_path):

@@ -6,7 +6,7 @@ import random
 import pytest
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from cluster.api.text import Detokenizer, StopFilter
+from cluster.api.text import Detokenizer, StopFilter, StopString
 from cluster.tokenizer import Tokenizer
 from lora.refusal import RefusedError
 from tests.tiny import SMOLLM
@@ -52,6 +52,43 @@ def test_detokenizing(tokenizers, skip):
         assert before + "".join(pieces) == whole, seed
 
 
+def test_any_tokens_at_all_decode_as_the_tokenizer_decodes_them(tokenizers):
+    ours, reference = tokenizers
+    parts = [t for t in range(ours.size) if "\ufffd" in reference.decode([t])]
+    whole = reference.encode("the a é", add_special_tokens=False)
+    for seed in range(500):
+        draw = random.Random(seed)
+        tokens = [draw.choice(draw.choice([parts, whole])) for _ in range(12)]
+        detokenizer = Detokenizer(ours, [], False)
+        text = "".join([*map(detokenizer.push, tokens), detokenizer.flush()])
+        # SentencePiece's decoder takes back a whole character if a bad byte follows. We cannot.
+        is_taken_back = ours.byte_tokens and text.count("\ufffd") < reference.decode(tokens).count(
+            "\ufffd"
+        )
+        assert text == reference.decode(tokens) or is_taken_back, seed
+
+
+def test_the_work_for_a_token_does_not_grow_with_the_text(tokenizers, monkeypatch):
+    (ours, reference), decoded = tokenizers, []
+    decode, tokens = ours.decode, reference.encode("\ufffd" * 4000, add_special_tokens=False)
+    monkeypatch.setattr(ours, "decode", lambda some: decoded.append(len(some)) or decode(some))
+    detokenizer = Detokenizer(ours, [], False)
+    assert "".join(map(detokenizer.push, tokens)) == reference.decode(tokens)
+    assert sum(decoded) < 100
+
+
+def test_stop_strings_are_matched_step_by_step(monkeypatch):
+    stops, steps, after = (
+        [StopString("a" * 1023 + chr(256 + n)) for n in range(64)],
+        [],
+        StopString.after,
+    )
+    monkeypatch.setattr(StopString, "after", lambda *given: steps.append(1) or after(*given))
+    stop_filter = StopFilter(stops, False)
+    assert "".join(stop_filter.push("a") for _ in range(2000)) == "a" * 977
+    assert len(steps) == 64 * 2000
+
+
 def test_a_tokens_bytes_are_its_own(tokenizers):
     ours, reference = tokenizers
     tokens = reference.encode("a a 🎉é", add_special_tokens=False)
@@ -70,7 +107,7 @@ def test_stop_strings_however_the_text_is_cut(keep):
         if hit and not keep:
             expected = hit[: -max(len(stop) for stop in stops if hit.endswith(stop))]
 
-        stop_filter, found, rest = StopFilter(stops, keep), "", text
+        stop_filter, found, rest = StopFilter([*map(StopString, stops)], keep), "", text
         while rest and not stop_filter.matched:
             size = draw.randint(0, 4)
             found, rest = found + stop_filter.push(rest[:size]), rest[size:]
@@ -91,10 +128,8 @@ def test_stop_strings_however_the_text_is_cut(keep):
 def test_each_form_of_an_adapters_template(zoo, tmp_path, name, fields):
     (tmp_path / name).write_text(json.dumps(fields))
     base, messages = Tokenizer(str(zoo.model("llama")), "flag"), [{"role": "user", "content": "x"}]
-    assert (base.for_adapter(tmp_path).render_chat(messages), base.render_chat(messages)) == (
-        "own",
-        "flag",
-    )
+    own = base.for_adapter(tmp_path)
+    assert (own.render_chat(messages, {}), base.render_chat(messages, {})) == ("own", "flag")
 
 
 def test_an_adapters_stop_tokens_and_broken_template(zoo, tmp_path):

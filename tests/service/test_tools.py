@@ -132,6 +132,36 @@ def test_reasoning_is_split_from_the_answer(scripted):
     assert hear(text, tools=TOOLS) == ("Hm", "", calls, "tool_calls")
 
 
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+OSLO = ("weather", {"city": "Oslo"})
+AS_TEXT = json.dumps({"name": "weather", "arguments": json.dumps(OSLO[1])})
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"<think>Ask.{CALL}", ("Ask.", "", [OSLO])),
+        (f"<think>Maybe {CALL}?</think>No.", (f"Maybe {CALL}?", "No.", [])),
+        (f"<think>Maybe {CALL}?</think>{CALL}", (f"Maybe {CALL}?", "", [OSLO])),
+        (f"{CALL}Asked.", ("", "Asked.", [OSLO])),
+        (f"One.{CALL}<think>More.</think>Two.{CALL}", ("More.", "One.Two.", [OSLO] * 2)),
+        (f"<tool_call>{AS_TEXT}</tool_call>", ("", "", [OSLO])),
+    ],
+)
+def test_calls_thoughts_and_words_in_any_order(scripted, text, expected):
+    assert scripted("qwen3")(text, tools=TOOLS)[:3] == expected
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [("['a']", ["a"]), ("{'b': None}", {"b": None}), ("True", True), ("[a]", "[a]")],
+)
+def test_an_unquoted_argument_as_a_template_prints_it(scripted, written, value):
+    text = f"<tool_call>\n<function=f>\n<parameter=z>\n{written}\n</parameter>\n</function>"
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"z": {}}}}}]
+    assert scripted("qwen3.5")(text + "\n</tool_call>", tools=tools)[2] == [("f", {"z": value})]
+
+
 def test_the_flags_win_over_the_template(scripted):
     hear = scripted("hermes", tool_call_parser="llama3_json", reasoning_parser="qwen3")
     calls = [("clock.now", {})]

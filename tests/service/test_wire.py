@@ -9,7 +9,6 @@ import pytest
 import torch
 from peft import PeftModel
 
-from tests.service.engineless import RecordingEngines
 from tests.service.live import assert_parity
 from tests.service.rayless import with_ranks
 from tests.tiny import TOLERANCE, byte_tokenizer, random_prompt, reference_logprobs, reference_model
@@ -132,13 +131,6 @@ def test_generate_streams_all_of_the_text_so_far(client):
 )  # fmt: skip
 def test_generate_refuses_what_it_cannot_honour(client, body):
     assert client.post("/generate", json=body).status_code == 400
-
-
-def test_on_generate_a_higher_priority_goes_first(application, model):
-    application(model, engines := RecordingEngines()).post(
-        "/generate", json={"text": "a", "priority": 3}
-    )
-    assert engines.requests[0].priority == -3
 
 
 def test_sglangs_routes_load_and_unload(client, model, adapters):

@@ -13,7 +13,10 @@ FEED_FORWARD = ("gate_proj", "up_proj", "down_proj")
 
 def llama(config: Any) -> ModelSpec:
     parts = Parts(config, ATTENTION * config.attention_bias + FEED_FORWARD * config.mlp_bias)
-    return parts.model(parts.layer(name, parts.attention(name)) for name in parts.names)
+    spec = parts.model(parts.layer(name, parts.attention(name)) for name in parts.names)
+    # transformers' Llama has no window, but its cache obeys one. Within it, the two agree.
+    window = getattr(config, "sliding_window", None) or spec.context
+    return replace(spec, context=min(spec.context, window))
 
 
 def mistral(config: Any) -> ModelSpec:
@@ -21,10 +24,14 @@ def mistral(config: Any) -> ModelSpec:
     return parts.model(parts.layer(name, parts.attention(name, window)) for name in parts.names)
 
 
-def qwen2(config: Any) -> ModelSpec:
-    parts = Parts(config, QKV)
+def ministral(config: Any, biased: tuple[str, ...] = ()) -> ModelSpec:
+    parts = Parts(config, biased)
     windows = zip(parts.names, _windows(config), strict=True)
     return parts.model(parts.layer(name, parts.attention(name, window)) for name, window in windows)
+
+
+def qwen2(config: Any) -> ModelSpec:
+    return ministral(config, biased=QKV)
 
 
 def qwen3(config: Any) -> ModelSpec:
@@ -73,5 +80,7 @@ def gemma3(config: Any) -> ModelSpec:
 
 
 def _windows(config: Any) -> list[int | None]:
+    for kind in config.layer_types:
+        require("layer type", kind, "full_attention", "sliding_attention")
     sliding = [kind == "sliding_attention" for kind in config.layer_types]
     return [config.sliding_window if slides else None for slides in sliding]

@@ -83,7 +83,9 @@ class Replica:
         if adapter:
             if not self.adapters.within_share(adapter):
                 return False
-            self.adapters.acquire(adapter, loads)
+            if adapter.digest not in self.adapters.residents:
+                self.adapters.load(adapter, loads)
+            self.adapters.acquire(adapter.digest)
         serial, own = next(self._cluster.serials), self.adapters.allocate(pages)
         heapq.heappush(self._running, Running(self._steps + tokens, serial, request, own))
         self._batch.add(adapter)

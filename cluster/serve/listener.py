@@ -1,0 +1,48 @@
+"""Where Serve listens. The first to start it on a cluster decides that for every application."""
+
+from typing import NamedTuple
+
+import ray
+from ray.serve.context import _get_global_client
+
+from cluster.config import ServiceConfig, is_loopback
+
+
+class Http(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def check_listens_at(asked: Http) -> Http:
+    """Serve's address, if that is the one that was asked for."""
+    found = _address()
+    is_same_host = found and (
+        found.host == asked.host or (is_loopback(found.host) and is_loopback(asked.host))
+    )
+    if not (found and is_same_host and found.port == asked.port):
+        where = f"listens at {found}" if found else "runs with no HTTP proxy"
+        raise ValueError(
+            f"Ray Serve already {where} on this cluster, and cannot listen at {asked} too; give "
+            "that --host and --port, or run `serve shutdown` first"
+        )
+    return found
+
+
+def check_not_exposed(config: ServiceConfig) -> None:
+    """For an application that Serve's own commands deploy."""
+    if config.access.on_loopback and (found := _address()) and not is_loopback(found.host):
+        raise ValueError(
+            f"host is set to loopback, but Ray Serve listens at {found}; set its http_options to "
+            "match, or leave host out"
+        )
+
+
+def _address() -> Http | None:
+    client = _get_global_client()  # Serve has no public call for this but its REST API
+    assert client is not None
+    options = client.http_config
+    has_proxy = ray.get(client._controller.get_proxy_location.remote()) != "Disabled"
+    return Http(options.host, options.port) if options.host and has_proxy else None

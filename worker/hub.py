@@ -1,0 +1,70 @@
+"""Files of a Hugging Face hub repository, all from one commit."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class HubError(OSError):
+    """The hub did not say whether it has a file, or did not deliver it."""
+
+
+class Snapshot:
+    """A folder of a repository, at the commit that its revision named when `marker` was fetched.
+
+    `marker` is a file that must be there. Without it, making one raises `FileNotFoundError`.
+    """
+
+    def __init__(self, repository: str, revision: str, marker: str, subfolder: str = "") -> None:
+        self.repository, self._revision, self._subfolder = repository, revision, Path(subfolder)
+        if (path := self.fetch(marker)) is None:
+            raise FileNotFoundError(f"{repository} has no {self._subfolder / marker}")
+        self.folder = path.parent
+        self._revision = path.parents[len(self._subfolder.parts)].name  # the cache names it so
+
+    @property
+    def pinned_id(self) -> str:
+        return f"{self.repository}@{self._revision}"
+
+    def fetch(self, name: str) -> Path | None:
+        """The local copy of a file, or `None` if it is known to be absent. Raises `OSError`."""
+        place = self.repository, (self._subfolder / name).as_posix()
+        if COMMIT.fullmatch(self._revision):  # a commit never changes, so the cache is the truth
+            known = try_to_load_from_cache(*place, revision=self._revision)
+            if known is not None:
+                return Path(known) if isinstance(known, str) else None
+        try:
+            return Path(hf_hub_download(*place, revision=self._revision))
+        except Exception as error:  # the client also lets its HTTP library's errors through
+            return self._absent_or_raise(place[1], error)
+
+    def _absent_or_raise(self, name: str, error: Exception) -> Path | None:
+        unanswered = isinstance(error, LocalEntryNotFoundError)
+        cause = (unanswered and error.__cause__) or error
+        if isinstance(error, RevisionNotFoundError):
+            raise FileNotFoundError(
+                f"{self.repository} has no revision {self._revision}"
+            ) from error
+        if isinstance(error, RepositoryNotFoundError | GatedRepoError):
+            raise FileNotFoundError(
+                f"the hub has no {self.repository}, or it needs an HF_TOKEN with access"
+            ) from error
+        # A mirror's 404 may lack the header from which the client tells what is missing.
+        is_404 = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
+        if is_404 or (unanswered and constants.HF_HUB_OFFLINE):
+            return None
+        remedy = "; to use only what is cached, set HF_HUB_OFFLINE=1" * unanswered
+        raise HubError(
+            f"{name} could not be fetched from {self.repository}: {type(cause).__name__}: "
+            f"{' '.join(str(cause).split()):.300}{remedy}"
+        ) from error
