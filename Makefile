@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: serve test lint bench
+.PHONY: serve test test-slow test-all lint bench
 
 serve: .venv/installed
 	$(BIN)/polyrank serve HuggingFaceTB/SmolLM2-135M-Instruct --lora-dir examples/adapters $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: .venv/installed
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: test test-slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .
