@@ -19,6 +19,7 @@ from cluster.state.header import check_shared
 from cluster.state.journal import Journal
 from cluster.state.listing import Change, Listing, Record
 from cluster.state.mirror import Mirror
+from cluster.state.reserve import release_reserve
 from cluster.state.storage import FullError, open_storage
 from cluster.state.store import Manifest, Store
 from cluster.tokenizer import Tokenizer
@@ -75,7 +76,7 @@ class Catalogue:
         check_shared(storage)
         tokenizer = Tokenizer(config.engine.model, config.chat_template)
         self._config, self._inspector = config, Inspector(blueprint, tokenizer, config.model_names)
-        self._intake = Intake(storage, self._inspector, config.state_grace)
+        self._storage, self._intake = storage, Intake(storage, self._inspector, config.state_grace)
         self._base = Entry(
             None, tokenizer, blueprint.spec.vocabulary.width, TokenSource(config.engine.model)
         )
@@ -181,20 +182,21 @@ class Catalogue:
             ousted = {name: self._visible(listing).record(name).digest}
             return Change(names={name: None}, ousted=ousted, pins={name: False})
 
-        def make_room() -> None:
-            """Delete now what the change would leave for the sweeper."""
+        def make_room() -> bool:
+            """Delete what the change would leave for the sweeper, and a piece of the reserve."""
             before = self._journal.read()
-            after = before.after(decide(before))
-            self._store.remove(
-                {r.folder for r in before.records()} - {r.folder for r in after.records()}
-            )
-            self._journal.drop_spare()
+            kept = {record.folder for record in before.after(decide(before)).records()}
+            freed = {record.folder for record in before.records()} - kept
+            freed &= self._store.folders()
+            self._store.remove(freed)
+            return release_reserve(self._storage) or bool(freed)
 
-        try:
-            await self._mirror.commit(decide)
-        except FullError:
-            await _in(self._loaders, make_room)
-            await self._mirror.commit(decide)
+        while True:
+            try:
+                return await self._mirror.commit(decide)
+            except FullError:
+                if not await _in(self._loaders, make_room):
+                    raise
 
     async def pin(self, name: str, pinned: bool, capacity: Capacity) -> None:
         record = (await self.names()).record(name)

@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 from cluster.inspection import Inspector
 from cluster.intake import Intake
+from cluster.state.journal import FOLDER as CATALOGUE
 from cluster.state.journal import Journal
 from cluster.state.listing import Change, Launch, Listing, Record
+from cluster.state.reserve import release_reserve
 from cluster.state.storage import FullError, StateError, Storage, is_remote
 from cluster.state.store import MANIFEST, Store
 from lora.files import stamp_of
@@ -28,6 +30,7 @@ THREADS = 4  # copying, hashing and waiting for the disk all run beside each oth
 REPORT_SECONDS = 10
 START_SECONDS = 600  # for a controller to start, and to take over the renewing of its launch
 SHOWN_NAMES = 3
+NO_ADAPTERS = "empty"  # the key of a launch with no start-up adapter
 UNSEEN = "remote"  # in place of the stamp of a copy in a bucket
 
 
@@ -51,6 +54,9 @@ def record_launch(
     """
     journal, store, intake = Journal(storage), Store(storage), Intake(storage, inspector, grace)
     listing, present = journal.read(), store.folders()
+    if present and listing.number == 0:
+        logger.warning("%s/%s is empty or missing", storage.location, CATALOGUE)
+        listing = replace(listing, damaged=frozenset([CATALOGUE]))
     by_source = {record.stamp.partition("/")[0]: record for record in listing.records()}
 
     def take_in(name: str) -> Record | str:
@@ -93,27 +99,36 @@ def record_launch(
     in_force = {name: r for name, r in names.items() if (name, r.digest) not in overruled}
     _report(names, in_force, listing)
     launch = Launch(in_force, time.time() + max(grace, START_SECONDS))
-    try:
-        return _name(journal, listing, launch)
-    except FullError:  # a server must start, so that its adapters can be removed
-        journal.drop_spare()
-        return _name(journal, listing, launch)
+    reinstated = tuple(sorted({name for name, _ in overruled} & in_force.keys()))
+    while True:
+        try:
+            return _name(journal, listing, launch, reinstated)
+        except FullError:  # a server must start, so that its adapters can be removed
+            if key := _equal_launch(listing, launch):
+                return key
+            if not release_reserve(storage):
+                raise
 
 
 def refusal(name: str, error: Exception) -> str:
     return f"the adapter {name!r} is refused: {error}"
 
 
-def _name(journal: Journal, listing: Listing, launch: Launch) -> str:
+def _equal_launch(listing: Listing, launch: Launch) -> str | None:
+    equal = (key for key, other in listing.launches.items() if _digests(other) == _digests(launch))
+    return next(equal, None if launch.names else NO_ADAPTERS)
+
+
+def _name(journal: Journal, listing: Listing, launch: Launch, reinstated: tuple[str, ...]) -> str:
     """An equal launch is shared, so that restarts do not grow the catalogue. None is changed."""
-    keys, own = [], _digests(launch)
+    keys = []
 
     def decide(listing: Listing) -> Change:
-        equal = (key for key, other in listing.launches.items() if _digests(other) == own)
-        keys.append(key := next(equal, secrets.token_hex(8)))
+        keys.append(key := _equal_launch(listing, launch) or secrets.token_hex(8))
         expires = max(launch.expires, listing.launches.get(key, launch).expires)
         mended = listing.moves_to(r for r in launch.names.values() if not r.stamp.endswith(UNSEEN))
-        return Change(launches={key: replace(launch, expires=expires)}, mended=mended)
+        launches = {key: replace(launch, expires=expires)}
+        return Change(launches=launches, mended=mended, reinstated=reinstated)
 
     journal.commit(listing, decide)
     return keys[-1]

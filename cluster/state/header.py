@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from pydantic import BaseModel, ValidationError
 
+from cluster.state.reserve import refill_reserve
 from cluster.state.storage import FullError, StateError, Storage
 
 logger = logging.getLogger("polyrank")
@@ -40,6 +41,7 @@ def claim(storage: Storage, model: str, fingerprint: str) -> None:
     with suppress(FileExistsError, FullError):
         if SPARE not in storage.children(""):
             storage.create(SPARE, data)
+    refill_reserve(storage)
 
 
 def _parse(storage: Storage, data: bytes) -> Header:

@@ -9,6 +9,7 @@ A damaged change is skipped. A snapshot holds every name, so each is written twi
 import logging
 import re
 import secrets
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -23,8 +24,13 @@ logger = logging.getLogger("polyrank")
 
 FOLDER = "catalogue"
 FILE = re.compile(r"(?P<number>\d{12})\.(?P<kind>change|snapshot|spare)\.json")
+SEAL = re.compile(rb'\{"crc32":"\w{8}",')
 WHOLE = "snapshot", "spare"  # the kinds of file that hold the whole catalogue
 CHANGES, SNAPSHOTS, RECORDS = TypeAdapter(Change), TypeAdapter(Listing), TypeAdapter(Record)
+
+
+class _LostError(StateError):
+    pass
 
 
 class Journal:
@@ -50,30 +56,37 @@ class Journal:
                 listing = self._catch_up(listing, base, last, is_settled)
             except FileNotFoundError as error:
                 if is_settled:
-                    raise StateError(
+                    raise _LostError(
                         f"the catalogue in {self._storage.location} has lost its latest files"
                     ) from error
                 puzzled_by = files
 
     def commit(self, known: Listing, decide: Callable[[Listing], Change]) -> Listing:
         """Make the change that `decide` wants of the latest catalogue. It may be asked again."""
-        ticket, listing, is_large = secrets.token_hex(8), self.read(known), False
+        ticket, listing, is_large = secrets.token_hex(8), self._read_or_restore(known), False
         while ticket not in listing.tickets:
             if (change := decide(listing)) == Change():
                 return listing
             is_large = bool(change.launches)
             data = CHANGES.dump_json(replace(change, ticket=ticket), exclude_defaults=True)
             with suppress(FileExistsError):
-                self._storage.create(_path(listing.number + 1, "change"), data)
+                self._storage.create(_path(listing.number + 1, "change"), _sealed(data))
             listing = self.read(listing)
         if is_large or listing.number - listing.base >= self._changes_per_snapshot:
             with suppress(OSError):  # the change stands, and the next writer will try again
                 listing = self._compact(listing)
         return listing
 
-    def drop_spare(self) -> None:
-        """Make room for a few changes on a full disk. The next snapshot gets a spare again."""
-        self._storage.remove([_path(*file) for file in self._files() if file[1] == "spare"])
+    def _read_or_restore(self, known: Listing) -> Listing:
+        """If the latest files were deleted after we had read them, write what they held again."""
+        try:
+            return self.read(known)
+        except _LostError:
+            if not self._files():  # the disk may only be unmounted
+                raise
+            with suppress(FileExistsError):
+                self._compact(known)
+            return self.read()
 
     def _catch_up(self, listing: Listing, base: int, last: int, is_settled: bool) -> Listing:
         if base > listing.base:
@@ -83,8 +96,10 @@ class Journal:
         for number in range(listing.number + 1, last + 1):
             path = _path(number, "change")
             try:
-                listing = listing.after(CHANGES.validate_json(self._read(path, is_settled)))
-            except ValidationError:
+                listing = listing.after(
+                    CHANGES.validate_json(_checked(self._read(path, is_settled)))
+                )
+            except ValueError:
                 self._report(path, "the one change that it held is lost")
                 listing = replace(listing, number=number, damaged=listing.damaged | {path})
         return listing
@@ -93,8 +108,8 @@ class Journal:
         path, copies = _path(number, "snapshot"), []
         for kind in WHOLE:
             copies.append(self._read(_path(number, kind), is_settled))
-            with suppress(ValidationError):
-                listing = SNAPSHOTS.validate_json(copies[-1])
+            with suppress(ValueError):
+                listing = SNAPSHOTS.validate_json(_checked(copies[-1]))
                 if kind == "spare":
                     self._report(path, "its spare copy is used, and nothing is lost")
                 return replace(listing, number=number, base=number)
@@ -112,7 +127,7 @@ class Journal:
 
     def _compact(self, listing: Listing) -> Listing:
         snapshot = replace(listing, base=listing.number)
-        data = SNAPSHOTS.dump_json(snapshot)
+        data = _sealed(SNAPSHOTS.dump_json(snapshot))
         self._storage.create(_path(snapshot.base, "snapshot"), data)
         covered = [file for file in self._files() if file < (snapshot.base, "snapshot")]
         self._storage.remove([_path(*file) for file in sorted(covered)])
@@ -125,6 +140,18 @@ class Journal:
 
     def _report(self, path: str, outcome: str) -> None:
         logger.warning("%s/%s is damaged or missing; %s", self._storage.location, path, outcome)
+
+
+def _sealed(data: bytes) -> bytes:
+    """A JSON object with a first field that holds the checksum of all the rest."""
+    return b'{"crc32":"%08x",%s' % (zlib.crc32(data[1:]), data[1:])
+
+
+def _checked(data: bytes) -> bytes:
+    """Raises `ValueError`. A file of release 0.1 has no checksum."""
+    if (seal := SEAL.match(data)) and _sealed(b"{" + data[seal.end() :]) != data:
+        raise ValueError("the checksum differs")
+    return data
 
 
 def _salvaged(snapshot: bytes) -> dict[str, Record]:

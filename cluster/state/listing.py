@@ -40,6 +40,7 @@ class Change:
     renewals: Mapping[str, float] = field(default_factory=dict)
     unnamed: Mapping[str, float | None] = field(default_factory=dict)
     mended: Mapping[str, str] = field(default_factory=dict)  # folders, and sound copies of them
+    reinstated: tuple[str, ...] = ()  # names with new start-up files, to take out of `overruled`
     handled_damage: tuple[str, ...] = ()  # names to take out of `Listing.damaged`
     ticket: str = ""  # by which its writer knows it
 
@@ -98,7 +99,8 @@ class Listing:
             launches=_merged(launches, change.launches),
             unnamed=_merged(self.unnamed, {**change.unnamed, **in_use_again}),
             tickets=(*self.tickets, change.ticket)[-REMEMBERED_TICKETS:],
-            overruled=self.overruled | overruled,
+            overruled=frozenset(own for own in self.overruled if own[0] not in change.reinstated)
+            | overruled,
             damaged=self.damaged.difference(change.handled_damage),
         )
 

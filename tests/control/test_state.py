@@ -128,13 +128,31 @@ def test_a_lone_snapshot_that_is_cut_off_keeps_the_names_before_the_cut(tmp_path
     """Release 0.1 wrote no spare copy."""
     journal, names = Journal(Folder(str(tmp_path)), 1), {str(n): record(n) for n in range(20)}
     journal.commit(Listing(), lambda _: Change(names=names))
-    journal.drop_spare()
+    next(tmp_path.glob("catalogue/*spare*")).unlink()
     whole = (snapshot := next(tmp_path.glob("catalogue/*"))).read_bytes()
     for cut in random.Random(0).sample(range(len(whole)), 200):
         snapshot.write_bytes(whole[:cut])
         found = journal.read().names
         assert found.items() <= names.items()
         assert len(found) >= whole[:cut].count(b'"notices":[]}')
+
+
+def test_no_changed_byte_of_a_snapshot_goes_unnoticed(tmp_path):
+    journal = Journal(Folder(str(tmp_path)), 1)
+    listing = journal.commit(Listing(), lambda _: Change(names={"a": record(1)}))
+    whole = (snapshot := next(tmp_path.glob("catalogue/*snapshot*"))).read_bytes()
+    for at in range(len(whole)):
+        snapshot.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        assert journal.read() == listing
+
+
+def test_a_writer_restores_the_last_change_if_its_file_was_deleted(tmp_path):
+    journal, listing = Journal(Folder(str(tmp_path))), Listing()
+    for name in "abc":
+        if name == "c":
+            max(tmp_path.glob("catalogue/*")).unlink()
+        listing = journal.commit(listing, lambda _, name=name: Change(names={name: record(0)}))
+    assert list(journal.read().names) == ["a", "b", "c"]
 
 
 class Shared:

@@ -147,6 +147,8 @@ def test_a_change_over_http_outlasts_restarts_until_the_start_up_files_are_new(
     shutil.copy(versions[2] / WEIGHTS, source)
     assert restart() == [digests[2]] * 2
     assert "a: the start-up adapter is in force, and hides a stored one" in caplog.text
+    shutil.copy(versions[0] / WEIGHTS, source)  # a roll-back is a later decision too
+    assert restart() == [digests[0]] * 2
 
 
 def test_a_batch_gets_the_adapters_that_it_names_and_changes_no_stored_one(

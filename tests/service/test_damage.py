@@ -104,11 +104,14 @@ def test_one_damaged_file_of_the_catalogue_costs_at_most_its_own_change(
         assert served(application(model, state_dir=str(state)), "d") == checked_digest(versions[0])
 
 
+@pytest.mark.parametrize(
+    "damage", [lambda folder: halve(max(folder.glob("*.change.json"))), shutil.rmtree]
+)
 def test_files_whose_name_was_lost_are_kept_for_their_owner(
-    application, model, versions, tmp_path, caplog
+    application, model, versions, tmp_path, caplog, damage
 ):
     upload(application(model, state_dir=str(tmp_path)), "a", versions[0])
-    halve(max(tmp_path.glob("catalogue/*.change.json")))
+    damage(tmp_path / "catalogue")
     sweeper, (folder,) = (
         Sweeper.of(application(model, state_dir=str(tmp_path)).config),
         [*tmp_path.glob("files/*")],
@@ -143,9 +146,12 @@ def test_on_a_full_disk_an_unload_makes_room(application, model, versions, tmp_p
     client = application(model, state_dir=str(tmp_path))
     upload(client, "a", versions[0])
     upload(client, "b", versions[1])
+    upload(client, "twin", versions[0])
     fill(tmp_path)
     status, message = error_of(upload(client, "c", versions[2]))
     assert (status, "no room" in message) == (503, True)
+    assert client.delete("/v1/adapters/twin").is_success
+    fill(tmp_path)
     assert client.delete("/v1/adapters/a").is_success
     assert (names(client), served(client, "b")) == (["b"], checked_digest(versions[1]))
     assert len(list(tmp_path.glob("files/*"))) == 1
@@ -162,6 +168,19 @@ def test_on_a_full_disk_a_server_starts_and_sweeps(application, model, versions,
     assert names(application(model, state_dir=str(tmp_path))) == ["a"]
     sweeper.sweep(now + 2 * client.config.state_grace, set())
     assert [path.name[:64] for path in tmp_path.glob("files/*")] == [checked_digest(versions[1])]
+
+
+def test_on_a_full_disk_start_up_adapters_that_are_stored_need_no_room(
+    application, model, versions, tmp_path, fill
+):
+    source = shutil.copytree(versions[0], tmp_path / "a")
+    settings = {"state_dir": str(state := tmp_path / "state"), "lora_modules": [f"a={source}"]}
+    application(model, **settings)
+    shutil.rmtree(state / "reserve")  # release 0.1 kept none
+    (source / WEIGHTS).touch()
+    fill(state)
+    assert served(application(model, **settings), "a") == checked_digest(source)
+    assert names(application(model, state_dir=str(state))) == []
 
 
 def test_a_default_state_dir_is_held_by_one_ray_cluster_at_a_time(tmp_path):
