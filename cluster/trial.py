@@ -6,7 +6,6 @@ A small grammar can take llguidance minutes, or overflow its stack. No limit on 
 import os
 import re
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -88,6 +87,4 @@ def _any_words() -> LLTokenizer:
 if __name__ == "__main__":
     os.nice(NICENESS)
     threading.stack_size(STACK_BYTES)
-    ThreadPoolExecutor(1).submit(
-        answer_calls, CPU_S, _convert_grammar, _convert_regex, _try
-    ).result()
+    answer_calls(CPU_S, _convert_grammar, _convert_regex, _try)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import secrets
 import threading
 import time
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from cluster.control.scaling import by_pressure
 from cluster.serve.controller import Controller
 from cluster.serve.group import TOKEN_CPU, bundles
 from cluster.serve.ingress import Ingress
-from cluster.serve.listener import Http, check_listens_at
+from cluster.serve.listener import Http, check_listens_at, user_config
 from cluster.serve.replica import Replica
 
 NAME = "polyrank"
@@ -46,18 +47,23 @@ COMMON: dict[str, Any] = {
 }
 
 
-def application(config: ServiceConfig) -> serve.Application:
+def application(config: ServiceConfig, owner: str = "") -> serve.Application:
+    """`owner` is kept with it, so that a command can tell its own from a later one."""
     # Streams outlive any replica but not their ingress, so a lone one avoids the GPU nodes.
     options = WEIGHTLESS | ({"resources": HEAD} if config.ingresses == 1 else {})
     ingress = serve.deployment(
         serve.ingress()(Ingress), num_replicas=config.ingresses, ray_actor_options=options, **COMMON
     )
-    bound: serve.Application = ingress.bind(config, *_controller_and_replicas(config))
+    bound: serve.Application = ingress.bind(config, *_controller_and_replicas(config, owner))
     return bound
 
 
-def _controller_and_replicas(config: ServiceConfig) -> tuple[serve.Application, serve.Application]:
-    controller = serve.deployment(Controller, ray_actor_options=WEIGHTLESS, **COMMON).bind(config)
+def _controller_and_replicas(
+    config: ServiceConfig, owner: str = ""
+) -> tuple[serve.Application, serve.Application]:
+    controller = serve.deployment(
+        Controller, ray_actor_options=WEIGHTLESS, user_config={"owner": owner}, **COMMON
+    ).bind(config)
     replicas = serve.deployment(
         Replica,
         ray_actor_options=WEIGHTLESS | {"num_cpus": TOKEN_CPU},
@@ -88,9 +94,7 @@ class Service:
     """The application as one command deploys it. It never touches another command's."""
 
     def __init__(self, config: ServiceConfig) -> None:
-        self._config, self._ingresses = config, None
-        self._before = self._own = _deployed_at()  # `_own` differs once we have deployed
-        self._is_deploying = False
+        self._config, self._ingresses, self._owner = config, None, secrets.token_hex(8)
         # In Serve's throughput mode a handle needs its caller's loop, and complains if that ends.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -99,17 +103,14 @@ class Service:
         """Return its address once requests are served, or raise `ValueError` with the cause."""
         _start_serve(self._config, http)
         address = check_listens_at(http)
-        self._is_deploying = True
-        self._ingresses = _run(application(self._config), NAME, "/")
-        self._own, self._is_deploying = _deployed_at(), False
+        self._ingresses = _run(application(self._config, self._owner), NAME, "/")
         self._tell_ingresses("linked", self._config.replicas.least, SILENCE_S)
         return address
 
     @property
     def is_ours(self) -> bool:
         """Whether the running application is the one that `start` deployed, or began to."""
-        now = _deployed_at()
-        return now not in (None, self._before) and (self._is_deploying or now == self._own)
+        return bool(user_config(NAME, Controller.__name__) == {"owner": self._owner})
 
     def drain(self, seconds: float) -> None:
         """Take no more requests, and wait for the open ones for at most so long."""
@@ -137,11 +138,6 @@ def check_none_runs() -> None:
             f"a service named {NAME} already runs on this cluster; to take its place, with these "
             "settings and keys, give --replace"
         )
-
-
-def _deployed_at() -> float | None:
-    own = serve.status().applications.get(NAME)
-    return own.last_deployed_time_s if own else None
 
 
 @contextmanager

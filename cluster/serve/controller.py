@@ -26,6 +26,9 @@ class Controller:
         self._logic = controller.Controller()
         self._chores = asyncio.gather(self._plan(), self._sweep(Sweeper.of(config)))
 
+    def reconfigure(self, _: dict[str, str]) -> None:
+        """Serve demands this of a deployment that has a `user_config`."""
+
     async def heartbeat(self, beat: Heartbeat) -> Orders | None:
         """During a rolling update, the other deployment's replicas get no orders."""
         return self._logic.heartbeat(beat) if beat.member.signature == self._signature else None

@@ -30,7 +30,7 @@ class Ingress:
         logger.handlers, logger.propagate = [logging.StreamHandler()], False
         logger.setLevel(logging.INFO)
         check_not_exposed(config)
-        RENDERERS.warm_up()
+        RENDERERS.start()
         self._catalogue, self._fleet = Catalogue(config), Fleet(config)
         self._lock, self._drain = hold_state_dir(config), Drain()
         self._app = create_app(config, self._fleet, self._catalogue, self._drain)

@@ -1,6 +1,7 @@
-"""Where Serve listens. The first to start it on a cluster decides that for every application."""
+"""Where Serve listens, and who deployed an application. Only its private client tells these."""
 
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import ray
 from ray.serve.context import _get_global_client
@@ -40,8 +41,18 @@ def check_not_exposed(config: ServiceConfig) -> None:
         )
 
 
+def user_config(application: str, deployment: str) -> Any:
+    """A deployment's, or `None` if there is no such deployment."""
+    if client := _get_global_client(raise_if_no_controller_running=False):
+        with suppress(KeyError):
+            found = client.get_serve_details()["applications"][application]["deployments"]
+            return found[deployment]["deployment_config"]["user_config"]
+    return None
+
+
 def _address() -> Http | None:
-    client = _get_global_client()  # Serve has no public call for this but its REST API
+    """The first to start Serve on a cluster decides this for every application."""
+    client = _get_global_client()
     assert client is not None
     options = client.http_config
     has_proxy = ray.get(client._controller.get_proxy_location.remote()) != "Disabled"
