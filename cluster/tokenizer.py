@@ -2,6 +2,7 @@
 
 import copy
 import re
+import tempfile
 from collections.abc import Mapping
 from operator import attrgetter
 from pathlib import Path
@@ -15,11 +16,12 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from cluster import generation_config
 from cluster.chat_template import check_template, render
 from cluster.generation_config import GenerationConfig
-from lora.folder import NAMED_TEMPLATES
+from lora.folder import NAMED_TEMPLATES, text_files
 from lora.refusal import RefusedError
 from worker.model_files import locate, read_json
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 REPLACEMENT = "\ufffd"  # what a decoder gives for part of a character
 # SentencePiece spells so each byte of a character that it has no piece for.
 BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
@@ -147,9 +149,9 @@ class Tokenizer:
     def _read_vocabulary(self, folder: Path) -> None:
         known, settings = self._hf.get_vocab(), _read(folder / "tokenizer_config.json")
         if any((folder / name).is_file() for name in VOCABULARY_FILES):
-            config = AutoConfig.from_pretrained(self._folder)  # for the tokenizer's class
-            self._adopt(_load(folder, config=config), folder)
-        settings = _read(folder / "special_tokens_map.json") | settings
+            self._adopt(self._load_beside_base(folder), folder)
+        legacy = _read(folder / "special_tokens_map.json")  # it wins only in an older layout
+        settings = legacy | settings if "added_tokens_decoder" in settings else settings | legacy
         named = {
             k: _text_of(v) for k, v in settings.items() if k.endswith("_token") and _text_of(v)
         }
@@ -161,6 +163,18 @@ class Tokenizer:
         self._named_tokens = self._named_tokens | named
         self.added = {text: token for text, token in present.items() if known.get(text) != token}
         self._obey({"eos_token_id": present.get(named.get("eos_token"))})
+
+    def _load_beside_base(self, folder: Path) -> Any:
+        """An adapter's own tokenizer. Without settings of its own, it has the base model's."""
+        files = {file.name: file for file in text_files(folder) if file.parent == folder}
+        if "tokenizer_config.json" not in files:
+            inherited = (self._folder / name for name in SETTINGS_FILES)
+            files = {file.name: file for file in inherited if file.is_file()} | files
+        with tempfile.TemporaryDirectory(prefix="polyrank-") as joined:
+            for name, file in files.items():
+                Path(joined, name).symlink_to(file.absolute())
+            config = AutoConfig.from_pretrained(self._folder)  # for the tokenizer's class
+            return _load(Path(joined), config=config)
 
     def _read_templates(self, folder: Path) -> None:
         fields = _read(folder / "tokenizer_config.json") | _read(folder / "chat_template.json")

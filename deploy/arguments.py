@@ -54,13 +54,15 @@ def _prompt(value: Any) -> Any:
         raise ValueError(
             f"a prompt that is a dict must hold only prompt or prompt_token_ids, not {list(value)}"
         )
+    if not isinstance(value.get("prompt_token_ids", []), list):
+        raise ValueError("prompt_token_ids must be a list of token ids")
     return next(iter(value.values()))
 
 
 def _plain(value: Any, name: str, any_order: bool = False) -> Any:
     """Arrays, generators and the like as lists, and NumPy's scalars as Python's."""
     if (
-        isinstance(value, bytes | bytearray)
+        isinstance(value, bytes | bytearray | memoryview)
         or hasattr(value, "columns")
         or (isinstance(value, Set) and not any_order)
     ):

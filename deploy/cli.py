@@ -111,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
         "serve",
         help="serve a model and its adapters",
         epilog="Each setting can also come from a variable, such as POLYRANK_CACHE_MEMORY. "
-        "Most flags of vLLM and SGLang are understood too.",
+        "Some flags of vLLM and SGLang are understood too.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )

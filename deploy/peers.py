@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -130,6 +131,8 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
                 raise ValueError(f"{flag} is not supported: {reason}")
             case Same(setting, _, opposite):
                 value = not truth(flag, value) if opposite else value
+                if setting == "lora_modules" and isinstance(value, str):
+                    value = [value] if value.lstrip().startswith("{") else shlex.split(value)
                 if name == "lora_paths" and isinstance(value, list):  # a lone path is its own name
                     value = [f"{v}={v}" if re.fullmatch("[^={]+", str(v)) else v for v in value]
                 value = _value(setting, value)

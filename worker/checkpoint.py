@@ -19,7 +19,7 @@ from worker.spec import ModelSpec
 SAMPLED_ROWS = 16
 FLOAT_TYPES = "F64", "F32", "F16", "BF16"
 # Other tasks' heads, and frequencies that transformers works out anew from the config.
-UNUSED = re.compile(r"(score|v_head)\.|.*\.rotary_emb\.inv_freq$")
+UNUSED = re.compile(r"(score|v_head)\.|.*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 
 def fingerprint(model: str, surface: Surface) -> str:

@@ -22,7 +22,7 @@ CHANGES = (
 PROXY_HEADERS = "forwarded", "via", "x-real-ip", "x-forwarded-"  # prefixes
 # Parsing holds the event loop, for a time that grows with a body's values more than with its bytes.
 # These marks are counted inside strings too, which takes no parsing.
-MOST_MARKS = {b",": 5_000_000, b"[{": 500_000}
+MOST_MARKS = {b",": 5_000_000, b":": 500_000, b"[{": 500_000}
 
 
 class Caller(NamedTuple):

@@ -1,6 +1,7 @@
 """From a conversation to a prompt, and to what its answer may hold."""
 
 import inspect
+import re
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -18,6 +19,7 @@ RENDERER_ARGUMENTS = {
     "conversations",
     "messages",
 } - {"documents"}
+DEVELOPER_ROLE = re.compile(r"""['"]developer['"]""")  # OpenAI's name for `system`, in a template
 
 
 def render(body: Conversation, tokenizer: Tokenizer) -> str:
@@ -47,7 +49,7 @@ def dialect(body: ChatBody, prompt: str, tokenizer: Tokenizer, parsers: Parsers)
 
 def _for_template(message: Message, template: str) -> dict[str, Any]:
     fields = message.as_sent()
-    if message.role == "developer" and "developer" not in template:  # OpenAI's name for it
+    if message.role == "developer" and not DEVELOPER_ROLE.search(template):
         fields["role"] = "system"
     if not message.tool_calls:  # templates ask only whether the key is there
         fields.pop("tool_calls", None)

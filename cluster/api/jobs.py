@@ -141,7 +141,7 @@ class _JobMaker:
     def _max_tokens(self, prompt_length: int) -> int:
         body, left = self._body, self._room - prompt_length
         wanted = left if body.max_tokens is None else body.max_tokens
-        if not {"max_tokens", "max_completion_tokens"} & body.model_fields_set:
+        if "max_tokens" not in body.model_fields_set:
             preset = self._presets.most_tokens(prompt_length) or left
             wanted = min(wanted, left, max(preset, body.min_tokens))
         if wanted > left:

@@ -1,6 +1,7 @@
 """Threads for a request's work, in lanes, so that slow work waits only behind its own kind."""
 
 import asyncio
+from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -8,6 +9,8 @@ from weakref import WeakValueDictionary
 
 THREADS = 128  # far more than the lanes that are busy at once can fill
 HEAVY_BYTES = 256 << 10  # of a prompt or of an answer
+SIZES = 2 << 10, 32 << 10, HEAVY_BYTES  # the largest work in each lane but the last
+WIDTHS = 4, 2, 1, 1  # large pieces take turns, which bounds their memory
 
 Result = TypeVar("Result")
 
@@ -26,5 +29,6 @@ class Lanes:
         return await asyncio.shield(done)
 
     async def by_size(self, size: int, work: Callable[[], Result]) -> Result:
-        """For work that grows with a number of bytes. Large pieces take turns, to bound memory."""
-        return await self.run(*(("heavy", 1) if size > HEAVY_BYTES else ("light", 4)), work)
+        """For work that grows with a number of bytes. It waits only for work of a like size."""
+        lane = bisect_left(SIZES, size)
+        return await self.run(lane, WIDTHS[lane], work)

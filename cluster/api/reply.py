@@ -1,6 +1,8 @@
 """Splitting a chat model's text into reasoning, answer and tool calls, however it is cut up."""
 
+import re
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal
 
 from cluster.api.tools import Call, CallReader
@@ -77,10 +79,10 @@ class Reply:
         if closing:
             self._parts.reasoning += draft
             self._held, self._stage = rest, self._skip_gap
-        elif self._last and self._has_call(self._held):
-            self._stage = self._read_rest
         elif self._last:
-            self._parts.reasoning += self._held
+            at = self._call_in_thought(self._held)
+            self._parts.reasoning += self._held[:at]
+            self._held, self._stage = self._held[at:], self._read_rest
 
     def _skip_gap(self) -> None:
         self._held = self._held.lstrip("\n")
@@ -108,6 +110,11 @@ class Reply:
             if THINK in self._openings and head.startswith(THINK) and self._read_thought(head):
                 continue
             calls, rest = self._calls.read(head) if self._calls else ([], head)
+            if calls and THOUGHT in rest.partition(THINK)[0]:  # a draft in a thought that is text
+                end = len(self._held) - len(rest.partition(THOUGHT)[2])
+                parts.content += self._held[:end]
+                self._held = self._held[end:]
+                continue
             if calls:
                 parts.calls += calls
                 self._held = rest if rest.strip() else ""
@@ -125,17 +132,21 @@ class Reply:
         """Take a thought that is closed, or that a call ends."""
         thought, closing, rest = head.removeprefix(THINK).partition(THOUGHT)
         if not closing:
-            at = thought.find(self._in_thought[0]) if self._in_thought else -1
-            if at < 0 or not self._has_call(thought[at:]):
+            if (at := self._call_in_thought(thought)) == len(thought):
                 return False
             thought, rest = thought[:at], thought[at:]
         self._parts.reasoning += thought
         self._held = rest.lstrip("\n")
         return True
 
-    def _has_call(self, text: str) -> bool:
-        """Whether a call ends an open thought. A thought that was cut short may have gone on."""
-        return bool(self._calls and not self._is_cut and self._calls.read(text)[0])
+    def _call_in_thought(self, thought: str) -> int:
+        """Where a call ends an open thought, or else its end. A cut thought may have gone on."""
+        if self._calls and not self._is_cut:
+            openings = re.finditer(re.escape(self._calls.form.opening), thought)
+            for opening in islice(openings, MOST_MALFORMED):
+                if self._calls.read(thought[opening.start() :])[0]:
+                    return opening.start()
+        return len(thought)
 
     def _take_until(self, *markers: str) -> str:
         """What lies before the first marker, or before what may yet become one."""

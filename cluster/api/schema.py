@@ -269,7 +269,7 @@ class CompletionBody(GenerationBody):
 
 
 class Function(Shown):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="allow")  # such as the `return` that transformers writes
 
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str | None = None
@@ -290,12 +290,23 @@ class Tool(Shown):
 
 
 class Called(Shown):
+    """Other fields are dropped: clients add their own, and some templates print this whole."""
+
     name: str
-    arguments: JsonObject = {}  # templates take the object, where the API has its text
+    arguments: dict[str, Any] | str = {}
+
+    @field_validator("arguments")
+    @classmethod
+    def _is_an_object(cls, arguments: Any) -> Any:
+        if not isinstance(_decoded(arguments), dict):
+            raise ValueError("it must be a JSON object, or the text of one")
+        return arguments
 
 
 class ToolCall(Shown):
-    """As an earlier answer had it. Clients send back more fields, which are dropped."""
+    """As an earlier answer had it."""
+
+    model_config = ConfigDict(extra="allow")
 
     id: str | None = None
     type: Literal["function"] = "function"
@@ -385,7 +396,8 @@ class ChatBody(GenerationBody, Conversation):
             raise ValueError("top_logprobs needs logprobs to be true")
         if self.forces_call and not self.callable_tools:
             raise ValueError("tool_choice asks for a tool that is not in tools")
-        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        if self.max_completion_tokens:
+            self.max_tokens = self.max_completion_tokens
         return self
 
 

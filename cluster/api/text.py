@@ -10,6 +10,7 @@ from itertools import compress
 from cluster.tokenizer import REPLACEMENT, Tokenizer
 
 LONGEST_CHARACTER = 4  # bytes, and so tokens
+LOOK_BACK = 1024  # tokens of a prompt in which its text is looked for
 
 
 class Detokenizer:
@@ -33,7 +34,7 @@ class Detokenizer:
         self._is_spoilt = False
         for token in prompt[-LONGEST_CHARACTER:]:
             self._utf8.decode(b"" if self.hides(token) else tokenizer.piece_bytes(token))
-        self._at_start = not any(echoed or not self.hides(token) for token in prompt)
+        self._at_start = not prompt or (not echoed and self._hidden.issuperset(prompt[-LOOK_BACK:]))
         # The prompt's own text ends with a replacement for the character that it cuts.
         self._is_inherited = bool(self._pending) and not echoed
         self._in_byte_run = bool(prompt) and prompt[-1] in tokenizer.byte_tokens

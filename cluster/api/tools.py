@@ -15,8 +15,12 @@ Json = dict[str, Any]
 XML_CALL = re.compile(
     r"<function=([^>\n]+)>((?>\s*<parameter=.*?</parameter>)*+)\s*</function>", re.DOTALL
 )
-XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+XML_PARAMETER = re.compile(
+    r"<parameter=([^>\n]+)>\n?(.*?)(?:\n?</parameter>|(?=\n<parameter=))", re.DOTALL
+)
 NAMED_CALL = re.compile(r"([\w.-]++)(?:\[CALL_ID\]\w++)?(?:\[ARGS\])?\s*+(?=\{)")
+ARGUMENT_KEYS = "arguments", "parameters", "args"
+DECODER = json.JSONDecoder(strict=False)  # models write raw newlines in strings
 PYTHON_WORDS = "True", "False", "None"
 
 
@@ -36,6 +40,7 @@ class CallFormat:
     others: tuple[str, ...] = ()  # markers beside the opening
     arguments: str = "arguments"  # their key
     bare: bool = False  # calls may also be the whole answer, with no opening
+    unmarked: tuple[str, ...] = ()  # what a known tool's call begins with, if it has no opening
     id_prefix: str = "call_"
 
     @property
@@ -45,16 +50,20 @@ class CallFormat:
     @property
     def openings(self) -> tuple[str, ...]:
         """What a call may begin with, after words."""
-        return (self.opening, '{"name"') if self.bare else (self.opening,)
+        return self.opening, *self.unmarked
 
 
 HERMES = CallFormat(
-    "<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>", ("</tool_call>",)
+    "<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>", ("</tool_call>",),
+    unmarked=("<function=",),
+)  # fmt: skip
+LLAMA = CallFormat(
+    "<|python_tag|>", arguments="parameters", bare=True, unmarked=('{"name"', '{"type"')
 )
 FORMATS = {
     "hermes": HERMES,
     "qwen3_xml": HERMES,  # the same markers around another body, and both bodies are read
-    "llama3_json": CallFormat("<|python_tag|>", arguments="parameters", bare=True),
+    "llama3_json": LLAMA,
     # Mistral's templates reject any id but nine letters and digits.
     "mistral": CallFormat("[TOOL_CALLS]", "[", ", ", "]", ("[ARGS]", "[CALL_ID]"), id_prefix=""),
 }
@@ -64,7 +73,7 @@ def detect_format(template: str) -> CallFormat | None:
     for form in FORMATS.values():
         if form.opening in template:
             return form
-    return FORMATS["llama3_json"] if "ipython" in template else None
+    return LLAMA if "ipython" in template else None
 
 
 @dataclass(frozen=True)
@@ -76,16 +85,17 @@ class CallReader:
     def read(self, text: str) -> tuple[list[Call], str]:
         """The calls that a text begins with, and what is left of it."""
         filler = re.compile("(?:" + "|".join([r"[\s;]", *map(re.escape, self.form.markers)]) + ")*")
-        calls, rest, is_marked = list[Call](), text, text.startswith(self.form.opening)
-        if not (is_marked or (self.form.bare and text.startswith("{"))):
+        calls, rest = list[Call](), text
+        if not text.startswith(self.form.openings + ("{",) * self.form.bare):
             return [], text
         with suppress(ValueError, RecursionError):
             while ahead := filler.sub("", rest, count=1):
                 found, length = self._next(ahead)
+                is_marked = self.form.opening in rest[: len(rest) - len(ahead)]
+                if not (is_marked or all(call.name in self.schemas for call in found)):
+                    raise ValueError("an answer in JSON")
                 calls, rest = calls + found, ahead[length:]
             rest = "" if calls else rest
-        if not (is_marked or all(call.name in self.schemas for call in calls)):
-            return [], text  # it was an answer in JSON
         if calls:
             rest = rest.lstrip().removeprefix(self.form.end.strip())
         return calls, rest
@@ -97,17 +107,27 @@ class CallReader:
             arguments = {key: _typed(value, _types_of(known, key)) for key, value in pairs}
             return [_call(match[1], arguments)], match.end()
         if "[ARGS]" in self.form.markers and (match := NAMED_CALL.match(text)):
-            arguments, end = json.JSONDecoder().raw_decode(text, match.end())
+            arguments, end = DECODER.raw_decode(text, match.end())
             return [_call(match[1], arguments)], end
-        value, end = json.JSONDecoder().raw_decode(text)
+        value, end = self._leading_value(text)
         items = value if isinstance(value, list) else [value]
         if not (items and all(isinstance(item, dict) for item in items)):
             raise ValueError("not a call")
-        absent: Json | None = None if self.form.bare else {}
-        return [
-            _call(item.get("name"), item.get("arguments", item.get("parameters", absent)))
-            for item in items
-        ], end
+        return [_call(item.get("name"), self._arguments_in(item)) for item in items], end
+
+    def _leading_value(self, text: str) -> tuple[Any, int]:
+        """JSON, or Python's spelling up to a closing marker, as early Hermes models write it."""
+        with suppress(ValueError):
+            return DECODER.raw_decode(text)
+        body, closing, _ = text.partition("</tool_call>")
+        return _value_of(body if closing else ""), len(body)
+
+    def _arguments_in(self, item: Json) -> Any:
+        if key := next((key for key in ARGUMENT_KEYS if key in item), None):
+            return item[key] or {}
+        if self.form.bare or item.keys() - {"name", "id", "type"}:
+            raise ValueError("its arguments are in no known place")
+        return {}
 
 
 def _call(name: Any, arguments: Any) -> Call:
@@ -124,7 +144,7 @@ def _typed(text: str, types: set[str]) -> Any:
     """The XML form quotes nothing, so only the schema can tell "1" from 1."""
     try:
         value = _value_of(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    except (ValueError, RecursionError):
         return text
     may_be_text = "string" in types and not (value is None and "null" in types)
     return text if may_be_text else value
@@ -136,7 +156,10 @@ def _value_of(text: str) -> Any:
         return json.loads(text)
     if not (text in PYTHON_WORDS or text.lstrip().startswith(("[", "{"))):
         raise ValueError("plain text")
-    return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    try:
+        return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    except (SyntaxError, TypeError, MemoryError) as error:
+        raise ValueError("not a value") from error
 
 
 def _types_of(schema: Json, key: str) -> set[str]:

@@ -116,6 +116,7 @@ def test_a_modelopt_checkpoint_is_refused_by_its_config_alone(zoo, tmp_path):
 
 def test_tensors_that_transformers_skips_are_skipped(zoo, tmp_path):
     inert = {f"{Q[:-6]}rotary_emb.inv_freq": torch.ones(4), "v_head.summary.weight": torch.ones(40)}
+    inert["model.rotary_emb.cos_cached"] = torch.ones(9, 8)
     driver = Local(rewritten(zoo.model("llama"), tmp_path, lambda tensors: tensors | inert))
     driver.verify(driver.ask(None, random_prompt(20)))
 

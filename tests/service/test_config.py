@@ -42,6 +42,14 @@ def test_each_spelling_of_a_flag_works_in_the_file(tmp_path, line):
     assert Settings(config=file) == Settings(model="m", prefix_caching=False, detach=True)
 
 
+@pytest.mark.parametrize(
+    "line", ["""lora-modules: '{"name": "a", "path": "a"}'""", "lora-paths: a"]
+)
+def test_one_adapter_needs_no_list(tmp_path, line):
+    (file := tmp_path / "config.yaml").write_text(f"model: m\n{line}")
+    assert Settings(config=file).lora_modules == ["a=a"]
+
+
 def test_a_flag_wins_over_a_variable_and_that_over_the_file(tmp_path, monkeypatch):
     (file := tmp_path / "config.yaml").write_text("model: m\nport: 1\nhost: a\nmax-num-seqs: 1")
     for name, value in ("CONFIG", file), ("PORT", 2), ("MAX_NUM_SEQS", 2):

@@ -82,6 +82,14 @@ def test_a_field_that_cannot_be_obeyed_refuses_a_base_and_gives_an_adapter_notic
     assert next(iter(fields)) in notice
 
 
+def test_max_new_tokens_is_a_chats_default_too(application, zoo, tmp_path):
+    model = with_fields(zoo.model("llama"), tmp_path / "model", max_new_tokens=5)
+    chat = application(model, engines := RecordingEngines()).openai.chat.completions
+    for fields in {}, {"max_tokens": 7}, {"max_completion_tokens": 9}:
+        chat.create(model="base", messages=[{"role": "user", "content": "a"}], **fields)
+    assert [request.sampling.max_tokens for request in engines.requests] == [5, 7, 9]
+
+
 def test_generate_has_sglangs_defaults(application, zoo, tmp_path):
     model = with_fields(zoo.model("llama"), tmp_path / "model", temperature=0.6, top_k=20)
     application(model, engines := RecordingEngines()).post("/generate", json={"text": "a"})

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from cluster import chat_template, trial
 from cluster.api import schema, uploads
+from cluster.api.lanes import Lanes
 from cluster.api.sglang import GenerateBody
 from cluster.sandbox import Sandbox
 from tests.service.asking import complete, error_of, upload
@@ -105,6 +106,18 @@ def test_a_template_that_loops_holds_up_no_other_and_is_ended(
     assert send(0, "no loop").is_success
 
 
+def test_work_waits_only_behind_work_of_a_like_size():
+    async def beside_larger_work():
+        lanes, gate = Lanes(), threading.Event()
+        larger = [lanes.by_size(size, gate.wait) for size in (30_000, 200_000, 10**7) * 30]
+        held = asyncio.gather(*larger)
+        await asyncio.sleep(0)
+        await asyncio.wait_for(lanes.by_size(100, gate.set), 60)
+        return await held
+
+    assert asyncio.run(beside_larger_work()) == [True] * 90
+
+
 def test_a_template_that_fills_memory_is_ended():
     before = psutil.Process().memory_info().rss
     with pytest.raises(ValueError, match="too much memory"):
@@ -149,8 +162,10 @@ def test_a_million_bad_items_make_a_few_errors(body, fields):
     assert refusal.value.error_count() < 10
 
 
-def test_a_body_of_too_many_values_is_not_parsed(client):
-    body = {"model": "base", "messages": [{}] * 600_000}
+@pytest.mark.parametrize("field", ["messages", "metadata"])
+def test_a_body_of_too_many_values_is_not_parsed(client, field):
+    values = [{}] * 600_000 if field == "messages" else dict.fromkeys(range(600_000), 0)
+    body = {"model": "base", field: values}
     status, message = error_of(client.post("/v1/chat/completions", json=body))
     assert (status, "more than 500,000" in message) == (413, True)
 

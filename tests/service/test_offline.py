@@ -101,7 +101,7 @@ def test_prompts_of_other_shapes_are_understood(llm):
         ({"text": "a"}, {}, "only prompt or prompt_token_ids"), ({"a", "b"}, {}, "cannot be a set"),
         (b"a", {}, "cannot be a bytes"), (None, {}, "prompt"), ("a", {"model": "a"}, "`adapter`"),
         ("a", {"adapter": {"a": 1}}, "`adapter` takes"), ("a", {"stream": True}, "stream"),
-        ("a", {"stop": object()}, "not JSON"),
+        ("a", {"stop": object()}, "not JSON"), ({"prompt_token_ids": "3 4"}, {}, "must be a list"),
     ],
 )  # fmt: skip
 def test_a_value_that_is_not_understood_raises(llm, prompts, fields, cause):

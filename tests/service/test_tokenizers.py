@@ -4,6 +4,7 @@ import io
 import json
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -139,6 +140,9 @@ BY_PART = (
     "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for p in m.content %}[{{ p.lang }}]{{ p.text }}{% endfor %}{% endif %}{% endfor %}"
 )
+CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"a":true}'}, "n": 1}
+CALLED = [{"role": "assistant", "content": "", "tool_calls": [CALL]}]
+RETURNS = {"type": "function", "function": {"name": "f", "return": {"type": "string"}}}
 DOCUMENTS = [{"title": "Rain", "text": "It falls."}]
 
 
@@ -155,8 +159,14 @@ DOCUMENTS = [{"title": "Rain", "text": "It falls."}]
             [{"role": "user", "content": "a"}],
             {"tools": TOOLS},
         ),
+        ("{{ tools | tojson }}", CALLED, {"tools": [RETURNS]}),
+        (
+            "{% for c in messages[0].tool_calls %}{{ c.n }}{{ c.function.arguments }}{% endfor %}",
+            CALLED,
+            {},
+        ),
+        ("{{ '' + messages[0].tool_calls[0].function.arguments }}", CALLED, {}),
     ],
-    ids=["parts", "whole message", "ipython", "developer", "documents", "tools"],
 )
 def test_a_template_sees_what_transformers_shows_it(
     application, zoo, adapter, template, messages, fields
@@ -175,6 +185,55 @@ def test_a_template_that_reads_only_text_gets_the_parts_joined(application, zoo,
     client = application(zoo.model("llama"), lora_modules=[f"a={adapter}"])
     messages = [{"role": "user", "content": PARTS}]
     assert tokens_of(client, messages=messages) == byte_tokenizer().encode("one\ntwo")
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "text"),
+    [
+        ("{{ messages[0].tool_calls[0].function.arguments | tojson }}", CALLED, '{"a": true}'),
+        (
+            "A developer is a {{ messages[0].role }}",
+            [{"role": "developer", "content": ""}],
+            "A developer is a system",
+        ),
+    ],
+)
+def test_the_apis_own_forms_become_those_that_a_template_reads(
+    application, zoo, adapter, template, messages, text
+):
+    (adapter / "chat_template.jinja").write_text(template)
+    client = application(zoo.model("llama"), lora_modules=[f"a={adapter}"])
+    assert tokens_of(client, messages=messages) == byte_tokenizer().encode(text)
+
+
+def test_a_lone_copy_of_the_vocabulary_changes_nothing(
+    application, zoo, sentencepiece_model, adapter
+):
+    template, messages = "{{ bos_token }}a{{ eos_token }}", [{"role": "user", "content": ""}]
+    (adapter / "chat_template.jinja").write_text(template)
+    for model, name in (
+        (sentencepiece_model, "tokenizer.model"),
+        (zoo.model("llama"), "tokenizer.json"),
+    ):
+        copy, reference = (
+            Path(shutil.copy(model / name, adapter)),
+            AutoTokenizer.from_pretrained(model),
+        )
+        client = application(model, lora_modules=[f"a={adapter}"])
+        assert tokens_of(client, prompt="a") == reference.encode("a")
+        expected = reference.apply_chat_template(messages, chat_template=template).input_ids
+        assert tokens_of(client, messages=messages) == expected
+        copy.unlink()
+
+
+def test_an_older_special_tokens_map_wins_over_the_config(application, zoo, adapter):
+    (tokenizer := byte_tokenizer()).add_tokens(["<|end|>"], special_tokens=True)
+    tokenizer.chat_template, messages = "a{{ eos_token }}", [{"role": "user", "content": ""}]
+    tokenizer.save_pretrained(adapter)
+    (adapter / "special_tokens_map.json").write_text('{"eos_token": "<|end|>"}')
+    client = application(zoo.model("llama"), lora_modules=[f"a={adapter}"])
+    expected = AutoTokenizer.from_pretrained(adapter).apply_chat_template(messages).input_ids
+    assert tokens_of(client, messages=messages) == expected
 
 
 def test_a_tool_use_template_in_a_folder_of_its_own(application, zoo, adapter):

@@ -78,6 +78,9 @@ def test_calls_are_read_as_they_were_written(scripted, family):
         ("qwen3", '<tool_call>{"name": "weather", "arguments": {"city": "\\ud800"}}</tool_call>'),
         ("qwen3", '<tool_call>{"name": "weather", "arguments": {"days": NaN}}</tool_call>'),
         ("qwen3.5", "<tool_call>\n<function=weather>\n<parameter=city>\nOs"),
+        ("qwen3", '<tool_call>{"name": "weather", "city": "Oslo"}</tool_call>'),
+        ("qwen3", "<function=unknown>\n</function>"),
+        ("hermes", '<think><tool_call>{"name": "clock.now"}</tool_call>?</think>No.'),
         ("hermes", "  a <tool and <tool_ca"),
         ("llama3", '{"name": "Ada", "parameters": {}}'),
         ("llama3", '{"answer": 42}'),
@@ -134,6 +137,7 @@ def test_reasoning_is_split_from_the_answer(scripted):
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 OSLO = ("weather", {"city": "Oslo"})
+XML = "<function=weather>\n<parameter=city>\nOslo\n<parameter=days>\n3\n</parameter>\n</function>"
 AS_TEXT = json.dumps({"name": "weather", "arguments": json.dumps(OSLO[1])})
 
 
@@ -146,6 +150,14 @@ AS_TEXT = json.dumps({"name": "weather", "arguments": json.dumps(OSLO[1])})
         (f"{CALL}Asked.", ("", "Asked.", [OSLO])),
         (f"One.{CALL}<think>More.</think>Two.{CALL}", ("More.", "One.Two.", [OSLO] * 2)),
         (f"<tool_call>{AS_TEXT}</tool_call>", ("", "", [OSLO])),
+        (f"<think>Use <tool_call> tags.{CALL}", ("Use <tool_call> tags.", "", [OSLO])),
+        (f"Maybe {CALL}?</think>No.", ("", f"Maybe {CALL}?</think>No.", [])),
+        (CALL + '{"name": "Bob"}', ("", '{"name": "Bob"}', [OSLO])),
+        (CALL.replace('"', "'"), ("", "", [OSLO])),
+        (CALL.replace("arguments", "args"), ("", "", [OSLO])),
+        (CALL.replace("Oslo", "a\nb"), ("", "", [("weather", {"city": "a\nb"})])),
+        (CALL.replace('{"city": "Oslo"}', "null"), ("", "", [("weather", {})])),
+        (f"So.{XML}", ("", "So.", [("weather", {"city": "Oslo", "days": 3})])),
     ],
 )
 def test_calls_thoughts_and_words_in_any_order(scripted, text, expected):
