@@ -16,9 +16,9 @@ __all__ = ["LLM", "Answer", "build_app", "main"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the `polyrank` command, and return its exit status."""
     _claim_packages()
-    from deploy import cli
+    from deploy.cli.main import run
 
-    return cli.main(argv)
+    return run(argv)
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
@@ -48,7 +48,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         _claim_packages()
-        from deploy.offline import Offline
+        from deploy.offline.engine import Offline
 
         self._offline = Offline({"model": os.fspath(model)} | settings)
         self._close = weakref.finalize(self, self._offline.close)
@@ -60,7 +60,7 @@ class LLM:
         **fields: Any,
     ) -> list[Answer]:
         """Go on from each text or list of tokens, all at once. Each gets `n` answers, in order."""
-        from deploy.arguments import completion_bodies
+        from deploy.offline.arguments import completion_bodies
 
         choices = self._offline.answer(completion_bodies(prompts, adapter, fields))
         return [_answer(c, c["text"], (c["logprobs"] or {}).get("token_logprobs")) for c in choices]
@@ -72,7 +72,7 @@ class LLM:
         **fields: Any,
     ) -> list[Answer]:
         """Answer a list of messages, or each of several such lists, all at once."""
-        from deploy.arguments import chat_bodies
+        from deploy.offline.arguments import chat_bodies
 
         answers = []
         for choice in self._offline.answer(chat_bodies(conversations, adapter, fields)):

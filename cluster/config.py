@@ -9,6 +9,9 @@ from typing import Literal, NamedTuple
 
 from worker.config import EngineConfig
 
+# Child processes start in this folder, so that a user's `worker.py` cannot shadow our package.
+INSTALL_ROOT = Path(__file__).parents[1]
+
 Routing = Literal["placement", "least-loaded"]
 
 ToolCallParser = Literal["auto", "hermes", "llama3_json", "mistral", "qwen3_xml"]

@@ -5,8 +5,8 @@ from typing import Any
 
 from cluster.serve.application import application
 from cluster.serve.runtime import available_gpus
+from deploy.config.settings import Settings, without_nulls
 from deploy.preflight import Preflight
-from deploy.settings import Settings, without_nulls
 
 LEAST_SEXAGESIMAL = 61  # what YAML makes of 1:1
 

@@ -7,21 +7,21 @@ from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
 
-from cluster.chat_template import check_template
+from cluster.adapters.sources import locate_adapter
+from cluster.adapters.startup import Source, record_launch, refusal
+from cluster.adapters.validation import Inspector, check_name
 from cluster.config import Access, Parsers, ServiceConfig, is_loopback, key_digest
-from cluster.inspection import Inspector, check_name
-from cluster.launch import Source, record_launch, refusal
-from cluster.sources import locate_adapter
 from cluster.state.header import claim
 from cluster.state.storage import is_remote, local_copy, open_storage
-from cluster.tokenizer import Tokenizer
-from deploy.settings import Settings
-from lora.folder import CONFIG, checkpoint_hint
-from lora.refusal import RefusedError
-from worker.blueprint import Blueprint
-from worker.checkpoint import Checkpoint, fingerprint
+from cluster.text.chat_template import check_template
+from cluster.text.tokenizer import Tokenizer
+from deploy.config.settings import Settings
+from lora.checkpoint.folder import CONFIG, checkpoint_hint
+from lora.checkpoint.refusal import RefusedError
 from worker.config import Device, EngineConfig
-from worker.model_files import fetch_weights, has_weights, locate, pinned, sampled_digest
+from worker.models.files import fetch_weights, has_weights, locate, pinned, sampled_digest
+from worker.rank_plan import Blueprint
+from worker.weights.checkpoint import Checkpoint, fingerprint
 
 logger = logging.getLogger("polyrank")
 

@@ -12,8 +12,8 @@ import torch
 from cluster.config import ServiceConfig
 from cluster.serve.runtime import available_gpus, hold_state_dir, ray_session
 from cluster.state.lock import lock_state_dir
+from deploy.config.settings import Settings
 from deploy.preflight import Preflight
-from deploy.settings import Settings
 
 logger = logging.getLogger("polyrank")
 

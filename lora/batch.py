@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lora.directory import NO_ADAPTER
 from lora.kernels import Tiles
-from lora.packing import Needs
-from lora.pool import AdapterPool
-from lora.tiling import tile_height, tile_rows, tile_sorted
+from lora.memory.packing import Needs
+from lora.memory.pool import AdapterPool
+from lora.memory.tiling import tile_height, tile_rows, tile_sorted
 
 
 def adapter_tiles(pool: AdapterPool, slots: NDArray[np.int32], height: int) -> NDArray[np.int32]:

@@ -13,7 +13,7 @@ A factor's `[j, k]` lies in strip number `k // strip_width * MAX_STRIPS + j // S
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from lora.config import MAX_RANK
+from lora.checkpoint.config import MAX_RANK
 from lora.layout import Axis, Module, Projection, Shard, Surface
 
 NO_ADAPTER = -1  # in place of a slot

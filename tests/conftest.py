@@ -16,7 +16,9 @@ os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 from tests.tiny import Zoo
 
 # A bare GPU box has the engine's dependencies and no others.
-collect_ignore_glob = [] if find_spec("ray") and find_spec("pydantic") else ["service/test_*"]
+collect_ignore_glob = (
+    [] if find_spec("ray") and find_spec("pydantic") else ["api/test_*", "e2e/test_*"]
+)
 
 torch.set_num_threads(1)  # tiny models only lose by threads
 

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import torch
 
-from lora.files import checked_digest, open_tensors, read_plan
-from lora.lowering import find_copies
-from lora.placement import Placement
+from lora.checkpoint.files import checked_digest, open_tensors, read_plan
+from lora.checkpoint.lowering import find_copies
+from lora.memory.page_plan import Placement
 from tests.tiny import TOLERANCE, VOCABULARY, reference_logprobs
-from worker.blueprint import Blueprint
-from worker.checkpoint import Checkpoint
 from worker.config import EngineConfig
+from worker.distributed.link import connect
+from worker.distributed.process import run as run_rank
 from worker.engine import Engine
-from worker.link import connect
 from worker.messages import Adapter, Request, Sampling
-from worker.process import run as run_rank
+from worker.rank_plan import Blueprint
+from worker.weights.checkpoint import Checkpoint
 
 
 def engine_config(model, **fields):

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 
+from lora.checkpoint.lowering import Weights
 from lora.group import Group
-from lora.lowering import Weights
-from worker.blueprint import Blueprint
-from worker.guides import Guides
 from worker.messages import Request, Update
-from worker.readback import Readback
-from worker.runner import Runner
-from worker.scheduler import Scheduler
+from worker.rank_plan import Blueprint
+from worker.runner.grammar_masks import Guides
+from worker.runner.readback import Readback
+from worker.runner.runner import Runner
+from worker.scheduler.scheduler import Scheduler
 
 
 class Engine:

@@ -8,17 +8,17 @@ from typing import Any
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, PlainTextResponse
 
+from cluster.adapters.registry import Catalogue, UnknownModelError
+from cluster.adapters.sources import OutOfBoundsError, locate_adapter, locate_within
 from cluster.api.access import is_local
 from cluster.api.errors import ApiError, describe
-from cluster.api.schema import LoadBody, PinBody, UnloadBody
+from cluster.api.openai.schema import LoadBody, PinBody, UnloadBody
 from cluster.api.uploads import Uploads
-from cluster.catalogue import Catalogue, UnknownModelError
 from cluster.config import ServiceConfig
-from cluster.engines import Engines, Overview
-from cluster.sources import OutOfBoundsError, locate_adapter, locate_within
-from cluster.state.listing import Record
+from cluster.state.snapshot import Record
 from cluster.state.storage import StateError
-from lora.refusal import RefusedError
+from cluster.transport.client import Engines, Overview
+from lora.checkpoint.refusal import RefusedError
 
 
 def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:

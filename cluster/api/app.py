@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
+from cluster.adapters.registry import Catalogue
 from cluster.api.access import Guard
 from cluster.api.adapters import adapter_routes
 from cluster.api.drain import Drain
@@ -11,9 +12,8 @@ from cluster.api.errors import ErrorBody, report_errors
 from cluster.api.generation import generation_routes
 from cluster.api.models import model_routes
 from cluster.api.status import status_routes
-from cluster.catalogue import Catalogue
 from cluster.config import ServiceConfig
-from cluster.engines import Engines
+from cluster.transport.client import Engines
 
 
 def create_app(

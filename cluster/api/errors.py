@@ -8,10 +8,10 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from cluster.catalogue import UnknownModelError
-from cluster.engines import OverloadedError, UnavailableError
+from cluster.adapters.registry import UnknownModelError
+from cluster.control.messages import OverloadedError, UnavailableError
 from cluster.state.storage import StateError
-from lora.refusal import RefusedError
+from lora.checkpoint.refusal import RefusedError
 
 RETRY_AFTER_S = 1
 

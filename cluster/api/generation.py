@@ -3,10 +3,9 @@
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from cluster.adapters.registry import Catalogue
 from cluster.api.errors import ApiError
-from cluster.api.jobs import check_tokens
-from cluster.api.responder import Responder
-from cluster.api.schema import (
+from cluster.api.openai.schema import (
     MAX_TOKENIZED,
     ChatBody,
     CompletionBody,
@@ -14,9 +13,10 @@ from cluster.api.schema import (
     TokenizeBody,
 )
 from cluster.api.sglang import GenerateBody, GenerateFormat
-from cluster.catalogue import Catalogue
 from cluster.config import ServiceConfig
-from cluster.engines import Engines
+from cluster.generation.prepare import check_tokens
+from cluster.generation.service import Responder
+from cluster.transport.client import Engines
 
 
 def generation_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:

@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
-from cluster.catalogue import Catalogue
+from cluster.adapters.registry import Catalogue
 from cluster.config import ServiceConfig
-from cluster.engines import Engines
-from cluster.state.listing import Record
+from cluster.state.snapshot import Record
+from cluster.transport.client import Engines
 
 
 def model_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:

@@ -5,9 +5,10 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from cluster.api.choices import Choice, Delta
-from cluster.api.formats import Format, Json
-from cluster.api.schema import Alternatives, Body, CompletionBody, List, Token, validated
+from cluster.api.openai.encode import Format
+from cluster.api.openai.schema import Alternatives, Body, CompletionBody, List, Token, validated
+from cluster.generation.stream import Choice, Delta
+from cluster.types import Json
 from worker.messages import Logprobs
 
 RENAMED = {

@@ -9,11 +9,11 @@ from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from cluster.catalogue import Catalogue
+from cluster.adapters.registry import Catalogue
+from cluster.api.metrics import Exposition
 from cluster.config import ServiceConfig
-from cluster.control.messages import Member, Status
-from cluster.engines import Engines, Overview, UnavailableError
-from cluster.metrics import Exposition
+from cluster.control.messages import Member, Status, UnavailableError
+from cluster.transport.client import Engines, Overview
 
 PAGE = {
     "/": "index.html",

@@ -13,8 +13,8 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
 from cluster.api.errors import ApiError
-from cluster.api.schema import SourceBody
-from lora.folder import CONFIG, KNOWN_FILES, SHARD, WEIGHT_FILES, WEIGHTS
+from cluster.api.openai.schema import SourceBody
+from lora.checkpoint.folder import CONFIG, KNOWN_FILES, SHARD, WEIGHT_FILES, WEIGHTS
 
 UPLOADED = "upload"  # in place of a source
 BUFFERED_BYTES = 256 << 20  # of all uploads together, that have arrived and are not yet on disk

@@ -9,9 +9,19 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Protocol
 
-from cluster.control.messages import SILENCE_S, STATUS_S, Failure, Homes, Member, Status, View
+from cluster.control.messages import (
+    SILENCE_S,
+    STATUS_S,
+    Failure,
+    Homes,
+    Member,
+    OverloadedError,
+    Progress,
+    Status,
+    UnavailableError,
+    View,
+)
 from cluster.control.routing import Peer, Router
-from cluster.engines import OverloadedError, Progress, UnavailableError
 from worker.messages import Abort, Request, Update
 
 MOST_LOSSES = 5

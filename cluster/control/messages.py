@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from worker.link import Address
-from worker.messages import Adapter, Capacity, Hold, Stats
+from worker.distributed.link import Address
+from worker.messages import Adapter, Capacity, Hold, Stats, Update
 
 ROUND_S = 1.0  # between heartbeats, and between the controller's ticks
 STATUS_S = 0.5  # between a replica's statuses, and between an ingress's ticks
@@ -95,3 +95,17 @@ class View:
     homes: Homes | None = None  # unless a new controller is still hearing from the replicas
     moves: int = 0
     traffic: Mapping[str, float] = field(default_factory=dict)  # the busiest digests' requests/s
+
+
+class UnavailableError(RuntimeError):
+    """No engine can answer now. The request itself may be fine."""
+
+
+class OverloadedError(UnavailableError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"the queue is full, at {limit} for each replica; try again shortly")
+
+
+class Progress(NamedTuple):
+    replica: str
+    update: Update

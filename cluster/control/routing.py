@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from cluster.control.load_counter import Tally
 from cluster.control.messages import Burden, Homes, Member, Status
-from cluster.control.tally import Tally
 from worker.messages import Request
 
 # Costs are in sequences. One more slows a step about as much as reading this many adapter pages.

@@ -8,11 +8,11 @@ import ray
 from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cluster.channel import Channel, adopt
 from cluster.config import ServiceConfig
 from cluster.control.messages import Failure
 from cluster.serve.rank import RankActor
-from worker.link import connect
+from cluster.transport.channel import Channel, adopt
+from worker.distributed.link import connect
 
 # CPU ranks divide a node's cores among themselves, and there may be more ranks than cores.
 TOKEN_CPU = 0.01

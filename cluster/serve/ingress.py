@@ -6,16 +6,16 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from cluster.adapters.registry import Catalogue
 from cluster.api.app import create_app
 from cluster.api.drain import Drain
-from cluster.catalogue import Catalogue
-from cluster.chat_template import RENDERERS
 from cluster.config import ServiceConfig
 from cluster.control.messages import ROUND_S
-from cluster.fleet import Fleet
 from cluster.serve.controller import ask
 from cluster.serve.listener import check_not_exposed
 from cluster.serve.runtime import hold_state_dir
+from cluster.text.chat_template import RENDERERS
+from cluster.transport.cluster_client import Fleet
 from worker.messages import Adapter
 
 POLL_S = 0.05

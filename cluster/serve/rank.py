@@ -8,10 +8,10 @@ from contextlib import suppress
 import ray
 
 from cluster.config import ServiceConfig
-from cluster.grammar import base_vocabulary
 from cluster.state.header import check_shared
 from cluster.state.storage import open_storage
-from worker.link import Address, Door
+from cluster.text.grammar import base_vocabulary
+from worker.distributed.link import Address, Door
 
 
 class RankActor:
@@ -36,8 +36,8 @@ class RankActor:
         if own_gpu is not None:  # NCCL needs to see its peers, to reach them directly
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         # Imported late: CUDA reads that variable once, and a replica should not load torch at all.
-        from worker import rank as loops
-        from worker.model_files import sampled_digest
+        from worker.distributed import rank as loops
+        from worker.models.files import sampled_digest
 
         if sampled_digest(config.model) != service.weights_digest:
             raise ValueError(

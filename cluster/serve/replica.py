@@ -11,13 +11,13 @@ from typing import Any
 import ray
 from ray import serve
 
-from cluster.channel import Channel, listen
 from cluster.config import ServiceConfig
 from cluster.control.messages import ROUND_S, STATUS_S, Failure, Member
 from cluster.control.scaling import pressure
-from cluster.gateway import Gateway
 from cluster.serve.controller import ask
 from cluster.serve.group import FROZEN_S, Group
+from cluster.transport.channel import Channel, listen
+from cluster.transport.replica_server import Gateway
 from worker.messages import Ping
 
 logger = logging.getLogger("polyrank")

@@ -17,7 +17,7 @@ from dataclasses import replace
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from cluster.state.listing import Change, Listing, Record
+from cluster.state.snapshot import Change, Listing, Record
 from cluster.state.storage import StateError, Storage
 
 logger = logging.getLogger("polyrank")

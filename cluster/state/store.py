@@ -11,8 +11,8 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from cluster.state.storage import STAGING, FullError, StateError, Storage, is_full, local_copy
-from lora.files import is_intact
-from lora.folder import CONFIG, adapter_files
+from lora.checkpoint.files import is_intact
+from lora.checkpoint.folder import CONFIG, adapter_files
 
 FILES = "files"
 MANIFEST = "manifest.json"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Set
 
 from cluster.config import ServiceConfig
 from cluster.state.journal import Journal
-from cluster.state.listing import Change, Listing
+from cluster.state.snapshot import Change, Listing
 from cluster.state.storage import FullError, StateError, open_storage
 from cluster.state.store import Store, digest_in
 

@@ -10,15 +10,15 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from cluster.api.responder import Responder
-from cluster.catalogue import Catalogue
+from cluster.adapters.registry import Catalogue
 from cluster.config import ServiceConfig
-from cluster.fleet import Fleet
+from cluster.generation.service import Responder
+from cluster.transport.cluster_client import Fleet
 from deploy.batch.files import Kept, Line, locked_output, read_lines, resume
 from deploy.batch.rows import RowIds, Rows
+from deploy.config.settings import Settings
 from deploy.preflight import check_lasting
 from deploy.session import prepared
-from deploy.settings import Settings
 
 logger = logging.getLogger("polyrank")
 

@@ -13,15 +13,16 @@ from typing import IO, Any
 
 from fastapi.exceptions import RequestValidationError
 
+from cluster.adapters.registry import Catalogue, UnknownModelError
 from cluster.api.errors import ApiError, describe
-from cluster.api.responder import Responder
-from cluster.api.schema import ChatBody, CompletionBody, validated
-from cluster.catalogue import Catalogue, UnknownModelError
+from cluster.api.openai.schema import ChatBody, CompletionBody, validated
 from cluster.config import ServiceConfig
-from cluster.engines import UnavailableError
+from cluster.control.messages import UnavailableError
+from cluster.generation.service import Responder
 from cluster.state.storage import StateError
+from cluster.types import Json
 from deploy.batch.files import Line, dump_row
-from worker.model_files import whole_digest
+from worker.models.files import whole_digest
 
 logger = logging.getLogger("polyrank")
 
@@ -30,8 +31,6 @@ BODIES: dict[str, type[CompletionBody | ChatBody]] = {
     "/v1/chat/completions": ChatBody,
 }
 WINDOW = 4  # times the rows that run at once are read together, and ordered by adapter
-
-Json = dict[str, Any]
 
 
 class RowIds:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from anyio.from_thread import start_blocking_portal
 
-from cluster.local import LocalEngines, local_group
+from cluster.transport.local_client import LocalEngines, local_group
 from deploy.bench.load import Run, Timing, drive
 from deploy.bench.traffic import Call
 from worker.config import EngineConfig

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from deploy.bench.traffic import Traffic
-from worker.spec import ModelSpec
+from worker.models.spec import ModelSpec
 
 STORED_BYTES = 2
 SIDE = 1536  # of the matrices whose product is timed

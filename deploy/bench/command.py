@@ -13,7 +13,7 @@ from deploy.bench.comparison import compare
 from deploy.bench.endpoint import Endpoint
 from deploy.bench.traffic import Traffic
 from deploy.bench.workload import MODEL
-from deploy.remote import root_of
+from deploy.client import root_of
 
 
 def bench_peers(

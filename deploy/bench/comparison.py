@@ -22,9 +22,9 @@ from deploy.bench.load import Run
 from deploy.bench.server import Server, polyrank_server
 from deploy.bench.traffic import Call, Traffic
 from deploy.bench.workload import ADAPTERS, RANKS, write_adapters
-from worker.blueprint import Blueprint
 from worker.config import EngineConfig
-from worker.model_files import fetch_weights, locate
+from worker.models.files import fetch_weights, locate
+from worker.rank_plan import Blueprint
 
 logger = logging.getLogger("polyrank")
 

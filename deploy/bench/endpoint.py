@@ -10,11 +10,10 @@ from typing import Any
 
 import aiohttp
 
+from cluster.types import Json
 from deploy.bench.load import Run, Timing, drive
 from deploy.bench.traffic import Call
-from deploy.remote import authorization
-
-Json = dict[str, Any]
+from deploy.client import authorization
 
 SILENCE_S = 3600  # a slow peer on a CPU can keep a request waiting for many minutes
 

@@ -18,8 +18,8 @@ from deploy.bench.endpoint import Endpoint
 from deploy.bench.server import running
 from deploy.bench.traffic import Traffic
 from deploy.bench.workload import ADAPTERS
-from lora.folder import WEIGHTS
-from worker.model_files import locate
+from lora.checkpoint.folder import WEIGHTS
+from worker.models.files import locate
 
 SLOT_TOKENS = 256
 

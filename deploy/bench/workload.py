@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from lora.files import checked_digest, read_plan
-from lora.placement import Placement
-from worker.blueprint import Blueprint
+from lora.checkpoint.files import checked_digest, read_plan
+from lora.memory.page_plan import Placement
 from worker.messages import Adapter
-from worker.synthetic import write_random_adapter
+from worker.rank_plan import Blueprint
+from worker.weights.synthetic import write_random_adapter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = [f"adapter-{index}" for index in range(32)]

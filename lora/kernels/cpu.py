@@ -18,7 +18,7 @@ from lora.directory import (
     STRIP_ROWS,
 )
 from lora.kernels import Outputs, SiteTables, Tiles
-from lora.kernels.jit import (
+from lora.kernels.simd.jit import (
     ABSENT,
     THREADS,
     Array,
@@ -30,8 +30,8 @@ from lora.kernels.jit import (
     task_counter,
     threaded,
 )
-from lora.kernels.microkernel import add_dots, multiply
-from lora.kernels.simd import LANES, Matrix, View, corner, emits, from_bits, view
+from lora.kernels.simd.microkernel import add_dots, multiply
+from lora.kernels.simd.vectors import LANES, Matrix, View, corner, emits, from_bits, view
 
 
 def add_low_rank(y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:

@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lora.files import read_plan
-from lora.folder import INDEX, WEIGHTS
-from lora.refusal import RefusedError
+from lora.checkpoint.files import read_plan
+from lora.checkpoint.folder import INDEX, WEIGHTS
+from lora.checkpoint.refusal import RefusedError
 from tests.adapters.test_forms import assert_answers_as, rewritten
 from tests.tiny import MODELS, reference_model, save_adapter, save_model
-from worker.families import read_spec
+from worker.models.families import read_spec
 
 EXPERTS, RANK = 5, 3
 STACKS = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"], "r": RANK}

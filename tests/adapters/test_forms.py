@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lora.files import read_plan
-from lora.folder import CONFIG, PICKLED_WEIGHTS, WEIGHTS
-from lora.refusal import RefusedError
+from lora.checkpoint.files import read_plan
+from lora.checkpoint.folder import CONFIG, PICKLED_WEIGHTS, WEIGHTS
+from lora.checkpoint.refusal import RefusedError
 from tests.harness import Local, describe
 from tests.tiny import TOLERANCE, random_prompt, reference_model, save_adapter
-from worker.families import read_spec
+from worker.models.families import read_spec
 
 PROMPT = random_prompt(30)
 LAYER = "base_model.model.model.layers.0"

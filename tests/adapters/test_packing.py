@@ -4,18 +4,19 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from lora.bind import TensorInfo, bind
-from lora.config import AdapterConfig
+from benchmarks.workload_g import LLAMA_8B
+from lora.checkpoint.bind import bind
+from lora.checkpoint.bind.claims import TensorInfo
+from lora.checkpoint.config import AdapterConfig
+from lora.checkpoint.files import open_tensors, read_plan
+from lora.checkpoint.lowering import Lowering
 from lora.directory import DirectoryLayout
-from lora.files import open_tensors, read_plan
 from lora.layout import Axis, Rule, Shard
-from lora.lowering import Lowering
-from lora.packing import pack
-from lora.placement import Placement
-from worker.benchmark import LLAMA_8B
-from worker.blueprint import Blueprint
+from lora.memory.packing import pack
+from lora.memory.page_plan import Placement
 from worker.config import EngineConfig
-from worker.families import read_spec, spec_of
+from worker.models.families import read_spec, spec_of
+from worker.rank_plan import Blueprint
 
 
 def pages_on_llama_8b(rank, **settings):

@@ -10,12 +10,12 @@ import torch
 from peft import IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from lora.config import EXPECTED, NO_EFFECT, NOT_SERVED, AdapterConfig
-from lora.files import checked_digest, read_plan
-from lora.folder import CONFIG, WEIGHTS
-from lora.refusal import RefusedError
+from lora.checkpoint.config import EXPECTED, NO_EFFECT, NOT_SERVED, AdapterConfig
+from lora.checkpoint.files import checked_digest, read_plan
+from lora.checkpoint.folder import CONFIG, WEIGHTS
+from lora.checkpoint.refusal import RefusedError
 from tests.tiny import reference_model, save_adapter, save_model
-from worker.families import read_spec
+from worker.models.families import read_spec
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 

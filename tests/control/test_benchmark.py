@@ -2,8 +2,8 @@
 
 import pytest
 
-from deploy.bench.placement import reality, scale
-from deploy.bench.placement.costs import Costs
+from benchmarks.placement import reality, scale
+from benchmarks.placement.costs import Costs
 
 COSTS = Costs(0.02, 0.003, 0.003, 4e-5, 1e-5, 0.05, 0.002, (14, 27, 53, 106), 0)
 SMALL = scale.Scenario(COSTS, 20, replicas=4, pages=1500, adapters=200, warm_up_s=40, measured_s=80)

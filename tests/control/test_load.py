@@ -17,8 +17,8 @@ from deploy.bench.ceiling import Machine
 from deploy.bench.load import Run, Timing
 from deploy.bench.traffic import Traffic
 from tests.tiny import SMOLLM
-from worker.families import read_spec
-from worker.model_files import locate
+from worker.models.families import read_spec
+from worker.models.files import locate
 
 NAMES = list("abcdefgh")
 

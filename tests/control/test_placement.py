@@ -7,7 +7,7 @@ import pytest
 
 from cluster.control.controller import Controller
 from cluster.control.messages import Heartbeat, Member, Usage
-from worker.link import Address
+from worker.distributed.link import Address
 from worker.messages import Adapter, Capacity, Hold, Stats
 
 

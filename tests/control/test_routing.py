@@ -5,11 +5,18 @@ from types import SimpleNamespace
 import pytest
 
 from cluster.control.dispatch import Dispatcher, Limits
-from cluster.control.messages import Burden, Failure, Member, Status, View
+from cluster.control.messages import (
+    Burden,
+    Failure,
+    Member,
+    OverloadedError,
+    Status,
+    UnavailableError,
+    View,
+)
 from cluster.control.routing import ByPlacement
 from cluster.control.scaling import by_pressure, pressure
-from cluster.engines import OverloadedError, UnavailableError
-from worker.link import Address
+from worker.distributed.link import Address
 from worker.messages import Adapter, Capacity, Request, Sampling, Stats, Update
 
 A = Adapter("a", "", 10)

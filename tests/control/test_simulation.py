@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from cluster.engines import OverloadedError
+from cluster.control.messages import OverloadedError
 from tests.control.world import POISON, World
 from tests.engine.fake_ranks import expected_tokens
 

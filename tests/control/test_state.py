@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from cluster.state.journal import Journal
-from cluster.state.listing import Change, Launch, Listing, Record
+from cluster.state.snapshot import Change, Launch, Listing, Record
 from cluster.state.storage import Folder
 from cluster.state.store import Store
 from cluster.state.sweeper import Sweeper

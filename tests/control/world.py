@@ -11,14 +11,13 @@ from itertools import count
 
 from cluster.control.controller import Controller
 from cluster.control.dispatch import Dispatcher, Limits
-from cluster.control.messages import ROUND_S, STATUS_S, Failure, Member
-from cluster.control.relay import Relay
+from cluster.control.messages import ROUND_S, STATUS_S, Failure, Member, Progress
+from cluster.control.replica_core import Relay
 from cluster.control.routing import ByPlacement
-from cluster.engines import Progress
 from tests.engine.fake_ranks import STOP, FakeRanks, check_conservation
-from worker.link import Address
+from worker.distributed.link import Address
 from worker.messages import Abort, Adapter, Capacity, Hold, Request, Sampling
-from worker.scheduler import Scheduler
+from worker.scheduler.scheduler import Scheduler
 
 STEP_S = 0.25
 POISON = 41  # a prompt that starts with it takes its replica down

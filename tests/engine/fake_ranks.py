@@ -8,7 +8,7 @@ from collections import Counter
 
 from lora.directory import NO_ADAPTER
 from worker.messages import PAGE_TOKENS, Logprobs
-from worker.step import Outcome
+from worker.scheduler.step import Outcome
 
 STOP = 0
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file, save_file
 
-from lora.folder import WEIGHTS
+from lora.checkpoint.folder import WEIGHTS
 from tests.harness import Local, describe, engine_config, parallel
 from tests.tiny import (
     GEMMA,
@@ -18,9 +18,9 @@ from tests.tiny import (
     save_adapter,
     save_model,
 )
-from worker import loader
-from worker.blueprint import Blueprint
-from worker.sequence import Sequence
+from worker.rank_plan import Blueprint
+from worker.runner import adapter_loader
+from worker.scheduler.sequence import Sequence
 
 both_loops = pytest.mark.parametrize("pipelined", [False, True], ids=["plain", "pipelined"])
 
@@ -261,13 +261,13 @@ def test_an_evicted_adapter_returns_from_the_host_tier(zoo, tmp_path):
 
 
 def test_a_slow_load_stalls_nobody_else(zoo, monkeypatch):
-    slow, gate, read = zoo.adapter("llama", "o"), threading.Event(), loader.open_tensors
+    slow, gate, read = zoo.adapter("llama", "o"), threading.Event(), adapter_loader.open_tensors
 
     def gated(folder, *arguments, **options):
         assert folder != slow or gate.wait(60)
         return read(folder, *arguments, **options)
 
-    monkeypatch.setattr(loader, "open_tensors", gated)
+    monkeypatch.setattr(adapter_loader, "open_tensors", gated)
     driver = Local(zoo.model("llama"), max_num_seqs=2)
     waiting, *_ = (driver.ask(slow, random_prompt(5)) for _ in range(30))  # more than the seats
     driver.verify(driver.ask(zoo.adapter("llama", "q"), random_prompt(5)), driver.ask(None, [3]))

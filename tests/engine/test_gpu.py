@@ -7,7 +7,7 @@ import torch.distributed as dist
 from tests.engine.test_parity import MIX, MIX_OF_TYPES, ask_mix, plain_adapters
 from tests.harness import Local, engine_config, parallel
 from tests.tiny import FAMILIES, random_prompt
-from worker.rank import join_group
+from worker.distributed.rank import join_group
 
 pytestmark = pytest.mark.gpu
 

@@ -3,8 +3,8 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-from worker import link
-from worker.link import Door, connect
+from worker.distributed import link
+from worker.distributed.link import Door, connect
 
 
 def test_a_stranger_is_dropped_and_holds_up_nobody(monkeypatch):

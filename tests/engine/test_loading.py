@@ -8,18 +8,19 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from deploy.bench.gpu import peft_decode_seconds
+from benchmarks.gpu import peft_decode_seconds
+from benchmarks.workload_g import LLAMA_8B, Row, Workload, figures, measure
 from lora.group import Group
 from lora.layout import Shard
 from tests.harness import Local, engine_config, parallel
 from tests.tiny import random_prompt, reference_model, save_model
 from worker.backend import Backend
-from worker.benchmark import LLAMA_8B, Row, Workload, figures, measure
-from worker.blueprint import Blueprint
-from worker.checkpoint import Checkpoint, fingerprint
-from worker.families import read_spec, spec_of
-from worker.model import Builder, Decoder
-from worker.model_files import INDEX, SINGLE
+from worker.layers.builder import Builder
+from worker.layers.decoder import Decoder
+from worker.models.families import read_spec, spec_of
+from worker.models.files import INDEX, SINGLE
+from worker.rank_plan import Blueprint
+from worker.weights.checkpoint import Checkpoint, fingerprint
 
 
 def edited(zoo, tmp_path, **fields):

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from worker import pacing
+from worker.runner import pacing
 
 
 def test_a_rest_lasts_until_the_step_ends(monkeypatch):

@@ -15,8 +15,8 @@ from tests.tiny import random_prompt, reference_logprobs, reference_model
 from worker.backend import Backend
 from worker.config import EngineConfig
 from worker.messages import Sampling
-from worker.sampler import Draw, Sampler
-from worker.step import Seating
+from worker.runner.sampler import Draw, Sampler
+from worker.scheduler.step import Seating
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PROMPT, OUTPUT = [3, 4, 4], [5, 6, 6, 6]

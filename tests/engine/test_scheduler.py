@@ -7,9 +7,9 @@ import pytest
 
 from tests.engine.fake_ranks import STOP, FakeRanks, check_conservation, expected_tokens
 from worker.messages import Adapter, Capacity, Hold, Request, Sampling
-from worker.queue import PRIORITY_TURNS
-from worker.scheduler import PATIENCE, Scheduler
-from worker.step import Outcome
+from worker.scheduler.queue import PRIORITY_TURNS
+from worker.scheduler.scheduler import PATIENCE, Scheduler
+from worker.scheduler.step import Outcome
 
 
 class Simulation:

@@ -22,18 +22,18 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from benchmarks.workload_g import LLAMA_8B
 from lora.group import Group
-from lora.placement import Table
-from lora.vocabulary import PagedTable, Side, VocabularyTerms
-from worker import runner as runner_module
+from lora.memory.page_plan import Table
+from lora.memory.vocabulary import PagedTable, Side, VocabularyTerms
 from worker.backend import Backend
-from worker.benchmark import LLAMA_8B
-from worker.blueprint import Blueprint
 from worker.config import EngineConfig
-from worker.families import spec_of
 from worker.messages import Sampling
-from worker.step import Chunk, Seating, Step
-from worker.synthetic import RandomWeights
+from worker.models.families import spec_of
+from worker.rank_plan import Blueprint
+from worker.runner import runner as runner_module
+from worker.scheduler.step import Chunk, Seating, Step
+from worker.weights.synthetic import RandomWeights
 
 LAYERS = 2
 MODELS = {
@@ -86,7 +86,7 @@ def rehearse(family, dtype):
     with (
         patch.object(JITFunction, "run", record),
         patch.object(Backend, "choose", return_value=backend),
-        patch("worker.readback.to_host", torch.clone),
+        patch("worker.runner.readback.to_host", torch.clone),
         patch.object(runner_module, "to_host", torch.clone),
     ):
         runner = runner_module.Runner(blueprint, RandomWeights("meta"), Group(), Pipe()[1])

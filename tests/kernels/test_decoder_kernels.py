@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lora.tiling import tile_sorted
+from lora.memory.tiling import tile_sorted
 from worker.kernels import Activation, Recurrence, Rotation, reference
-from worker.step import Chunk
-from worker.tables import SeatTables
+from worker.runner.input_batch import SeatTables
+from worker.scheduler.step import Chunk
 
 
 @pytest.mark.parametrize("rows", [*range(1, 9), 75])

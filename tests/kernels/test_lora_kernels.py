@@ -10,18 +10,18 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 from lora.batch import LoraBatch
+from lora.checkpoint.files import open_tensors, read_plan
+from lora.checkpoint.folder import CONFIG, WEIGHTS
+from lora.checkpoint.lowering import Lowering
+from lora.checkpoint.plan import LoadPlan, Terms
 from lora.directory import NO_ADAPTER, DirectoryLayout
-from lora.files import open_tensors, read_plan
-from lora.folder import CONFIG, WEIGHTS
 from lora.group import Group
 from lora.kernels import reference
 from lora.layout import Axis, Module, Projection, Shard, Surface
-from lora.lowering import Lowering
-from lora.packing import pack
-from lora.placement import Placement
-from lora.plan import LoadPlan, Terms
-from lora.pool import AdapterPool
-from lora.tiling import tile_rows, tile_sorted
+from lora.memory.packing import pack
+from lora.memory.page_plan import Placement
+from lora.memory.pool import AdapterPool
+from lora.memory.tiling import tile_rows, tile_sorted
 
 # By slot, each module's rank.
 RANKS = [{"a": 1, "b": 3}, {"b": 24}, {"a": 67, "b": 8}]

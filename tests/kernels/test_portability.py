@@ -11,8 +11,8 @@ import torch
 from worker.backend import Backend
 from worker.config import EngineConfig
 from worker.kernels import VALUES, Rotation, cpu
-from worker.step import Chunk
-from worker.tables import SeatTables
+from worker.runner.input_batch import SeatTables
+from worker.scheduler.step import Chunk
 
 HALVES = pytest.mark.parametrize(
     "dtype", [torch.float16, torch.bfloat16], ids=["cpu-on-cpu-float16", "cpu-on-cpu-bfloat16"]

@@ -12,8 +12,8 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from lora.kernels.halves import INFINITY
-from lora.kernels.jit import (
+from lora.kernels.simd.halves import INFINITY
+from lora.kernels.simd.jit import (
     ABSENT,
     THREADS,
     Array,
@@ -25,8 +25,8 @@ from lora.kernels.jit import (
     task_counter,
     threaded,
 )
-from lora.kernels.microkernel import multiply
-from lora.kernels.simd import from_bits, store_one, view
+from lora.kernels.simd.microkernel import multiply
+from lora.kernels.simd.vectors import from_bits, store_one, view
 from worker.kernels import KEYS, VALUES, Rotation, Sequences
 from worker.kernels.cpu.rowwise import exp, rms_norm
 

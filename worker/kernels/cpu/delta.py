@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from lora.kernels.jit import Array, as_array, as_tensor, inline, serial, threaded
+from lora.kernels.simd.jit import Array, as_array, as_tensor, inline, serial, threaded
 from worker.kernels import L2_EPS, Recurrence, Sequences
 from worker.kernels.cpu.rowwise import sigmoid
 

@@ -9,7 +9,7 @@ from numba import prange
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lora.kernels.jit import (
+from lora.kernels.simd.jit import (
     THREADS,
     Array,
     as_array,
@@ -19,8 +19,8 @@ from lora.kernels.jit import (
     task_counter,
     threaded,
 )
-from lora.kernels.microkernel import ROW_PANELS, TILE_COLS, TILE_ROWS, multiply, multiply_row
-from lora.kernels.simd import corner, view
+from lora.kernels.simd.microkernel import ROW_PANELS, TILE_COLS, TILE_ROWS, multiply, multiply_row
+from lora.kernels.simd.vectors import corner, view
 
 BLOCK_ROWS = 8 * TILE_ROWS  # so many input rows stay in the level 2 cache while weights stream by
 PREFETCH, ROW_PREFETCH = 2048, 1024  # elements ahead

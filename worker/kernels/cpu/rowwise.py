@@ -6,8 +6,8 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from lora.kernels.jit import ABSENT, Array, as_array, as_tensor, inline, serial, threaded
-from lora.kernels.simd import from_bits
+from lora.kernels.simd.jit import ABSENT, Array, as_array, as_tensor, inline, serial, threaded
+from lora.kernels.simd.vectors import from_bits
 from worker.kernels import Activation
 
 f32 = np.float32

@@ -1,0 +1,78 @@
+"""All that needs a GPU, from a clone: `python -m benchmarks.gpu`.
+
+It runs workload G, PEFT's mixed batch on the same shapes, and the GPU tests. It needs no Ray.
+"""
+
+import gc
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+
+from benchmarks.workload_g import LLAMA_8B, Figure, Workload, run_on_card
+
+LIMIT_S = 570
+PEFT_STEPS = 8
+TEST_PROCESSES = 8  # they mostly wait for Triton's compiler
+ALONE = "arena_fills"  # the test that measures the card's free memory
+
+
+def peft_decode_seconds(
+    config: PreTrainedConfig, workload: Workload, adapters: int, device: str
+) -> float:
+    """The quickest of a few steps."""
+    lora = LoraConfig(r=workload.rank, target_modules="all-linear", init_lora_weights=False)
+    names = [f"adapter-{row % adapters}" for row in range(workload.batch)]
+    with torch.device(device), torch.no_grad():
+        base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model: Any = get_peft_model(base, lora, names[0])
+        for name in names[1:adapters]:
+            model.add_adapter(name, lora)
+        model.to(torch.bfloat16).eval()  # PEFT's float32 adapters would be slower
+        tokens = torch.randint(config.vocab_size, (workload.batch, workload.context))
+        past, seconds = None, []
+        for _ in range(1 + PEFT_STEPS):
+            start = time.perf_counter()
+            out = model(tokens, past_key_values=past, adapter_names=names, logits_to_keep=1)
+            tokens, past = out.logits.argmax(2), out.past_key_values
+            tokens.cpu()  # waits for the step
+            seconds.append(time.perf_counter() - start)
+    return min(seconds[1:])
+
+
+def _tests_pass(deadline: float, *arguments: str) -> bool:
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *arguments]
+    try:
+        done = subprocess.run(
+            command, cwd=Path(__file__).parents[1], timeout=deadline - time.monotonic()
+        )
+    except subprocess.TimeoutExpired:
+        print("The tests ran out of time. `python -m pytest -m gpu` has no limit")
+        return False
+    return done.returncode == 0
+
+
+def _free_the_card() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def main() -> int:
+    deadline = time.monotonic() + LIMIT_S
+    ours = run_on_card()[-1]
+    _free_the_card()
+    config = AutoConfig.for_model("llama", **LLAMA_8B)
+    theirs = peft_decode_seconds(config, Workload(), ours.adapters, "cuda")
+    print(Figure("Decode, over PEFT's mixed batch", theirs / ours.decode_seconds, 20), flush=True)
+    _free_the_card()
+    together = _tests_pass(deadline, "-k", f"not {ALONE}", f"--numprocesses={TEST_PROCESSES}")
+    return 0 if _tests_pass(deadline, "-k", ALONE) and together else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,82 @@
+"""Two real replicas with a small arena, beside what the simulator predicts of them."""
+
+import random
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.placement.costs import Costs
+from benchmarks.placement.simulator import SEATS, Cluster
+from cluster.config import Routing
+from cluster.control.routing import ByPlacement, LeastLoaded
+from deploy.bench.server import polyrank_server
+from deploy.bench.traffic import Call, Traffic
+from deploy.bench.workload import ADAPTERS, write_adapters
+from worker.config import EngineConfig
+from worker.messages import Adapter, Request, Sampling
+from worker.rank_plan import Blueprint
+
+REPLICAS, CLIENTS = 2, 16
+WARM_UP, REQUESTS = 48, 128
+ARENA = 0.85  # of all the adapters' pages, so that one replica holds about two thirds of them
+
+
+class Outcome(NamedTuple):
+    tokens_per_second: float
+    loads: int
+
+
+def measure(model: str, costs: Costs, routing: Routing) -> Outcome:
+    blueprint = Blueprint(EngineConfig(model))
+    with tempfile.TemporaryDirectory(prefix="polyrank-bench-") as folder:
+        write_adapters(blueprint, Path(folder))
+        with polyrank_server(
+            model, "--lora-dir", folder, "--replicas", str(REPLICAS), "--routing", routing,
+            "--cache-memory", str(_pages(costs) * blueprint.page_bytes), "--host-cache-memory", "0",
+        ) as server:  # fmt: skip
+
+            def loads() -> list[int]:
+                return [r["adapter_loads"] for r in server.endpoint.get("/v1/cluster")["replicas"]]
+
+            while len(loads()) < REPLICAS:
+                time.sleep(1)
+            warm_up, calls = _calls()
+            server.endpoint.run(warm_up, CLIENTS, stream=False).checked()
+            before = sum(loads())
+            run = server.endpoint.run(calls, CLIENTS, stream=False).checked()
+            return Outcome(run.tokens_per_second, sum(loads()) - before)
+
+
+def predict(costs: Costs, routing: Routing) -> Outcome:
+    planned, sizes = routing == "placement", costs.pages_by_rank
+    router = ByPlacement(SEATS) if planned else LeastLoaded()
+    cluster = Cluster(costs, REPLICAS, _pages(costs), router, planned)
+    adapters = {name: Adapter(name, "", sizes[n % len(sizes)]) for n, name in enumerate(ADAPTERS)}
+
+    def run(calls: list[Call]) -> Outcome:
+        left, start, loads = calls[::-1], cluster.now, cluster.loads
+
+        def ask() -> None:
+            if left:
+                name, prompt, tokens, _ = left.pop()
+                request = Request(str(len(left)), prompt, adapters[name], Sampling(tokens))
+                cluster.ask(request, ask)
+
+        for _ in range(CLIENTS):
+            ask()
+        cluster.run(until=lambda: not (left or cluster.dispatcher.flights))
+        rate = sum(call.tokens for call in calls) / (cluster.now - start)
+        return Outcome(rate, cluster.loads - loads)
+
+    return [run(calls) for calls in _calls()][-1]
+
+
+def _pages(costs: Costs) -> int:
+    return int(ARENA * len(ADAPTERS) * sum(costs.pages_by_rank) / len(costs.pages_by_rank))
+
+
+def _calls() -> list[list[Call]]:
+    draw, traffic = random.Random(0), Traffic(popularity="uniform", vocabulary=256)
+    return [replace(traffic, requests=n).calls(ADAPTERS, draw) for n in (WARM_UP, REQUESTS)]

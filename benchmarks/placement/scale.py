@@ -1,0 +1,150 @@
+"""Many simulated replicas under shifting Zipf demand: the rate that each policy sustains."""
+
+import logging
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, count
+from typing import NamedTuple
+
+from benchmarks.placement.costs import Costs
+from benchmarks.placement.rivals import BoundedHashing, StickyLru
+from benchmarks.placement.simulator import SEATS, Cluster
+from cluster.control.routing import ByPlacement, LeastLoaded, Router
+from worker.messages import Adapter, Request, Sampling
+
+logger = logging.getLogger("polyrank")
+
+OURS = "Polyrank"
+PRECISION = 1.01  # of a rate that is searched for
+
+
+@dataclass(frozen=True)
+class Scenario:
+    costs: Costs
+    p99_s: float  # the bound on a whole request's latency
+    replicas: int = 64
+    pages: int = 5825  # the default arena of a CPU, for SmolLM2-135M
+    adapters: int = 10_000
+    zipf: float = 1.0
+    shift_s: float = 60
+    shifted: float = 0.1  # the share of adapters that then swap their popularity with another
+    warm_up_s: float = 300
+    measured_s: float = 300
+
+
+class Outcome(NamedTuple):
+    rate: float
+    p99_s: float
+    loads: float  # for each request
+    first_uses: float  # the loads that no policy could avoid
+    slowest_round_s: float
+
+
+class Policy(NamedTuple):
+    name: str
+    tuning: str
+    router: Callable[[], Router]
+
+
+def policies() -> Iterator[Policy]:
+    yield Policy("Least loaded", "", LeastLoaded)
+    for factor in 1.1, 1.05, 1.15, 1.25, 1.5, 2:
+        yield Policy("Bounded-load hashing", f"factor {factor}", partial(BoundedHashing, factor))
+    for most in 24, 20, 28, 22, 26, 16, 32, 12, 40, 8, 48, 64:
+        yield Policy("Sticky LRU", f"{most} ongoing", partial(StickyLru, most))
+    yield Policy(OURS, "", partial(ByPlacement, SEATS))
+
+
+def best_tunings(scenario: Scenario) -> dict[str, tuple[Policy, Outcome]]:
+    """For each kind of policy, the tuning that sustains the highest rate."""
+    best: dict[str, tuple[Policy, Outcome]] = {}
+    for policy in policies():
+        if policy.name in best:
+            outcome = highest_rate(scenario, policy, best[policy.name][1].rate * PRECISION)
+        else:  # the others' rate is only a place to start
+            known = max((outcome.rate for _, outcome in best.values()), default=None)
+            outcome = highest_rate(scenario, policy, known) or highest_rate(scenario, policy, None)
+        if outcome:
+            best[policy.name] = policy, outcome
+            logger.info("%s %s sustains %.1f requests/s", *policy[:2], outcome.rate)
+    return best
+
+
+def highest_rate(scenario: Scenario, policy: Policy, least: float | None) -> Outcome | None:
+    costs = scenario.costs
+    high = scenario.replicas / (64 * (costs.decode_row + costs.prompt_row))  # with no step at all
+    best = simulate(scenario, policy, least or high / 20)
+    if best.p99_s > scenario.p99_s:
+        return None
+    stride = 0.02 * least if least else high  # another tuning is seldom much better
+    while high > best.rate * PRECISION:
+        outcome = simulate(scenario, policy, min(best.rate + stride, (best.rate + high) / 2))
+        stride *= 2
+        if outcome.p99_s > scenario.p99_s:
+            high = outcome.rate
+        else:
+            best = outcome
+    return best
+
+
+def simulate(scenario: Scenario, policy: Policy, rate: float) -> Outcome:
+    """Poisson arrivals. The same rate gives every policy the same requests."""
+    cluster = Cluster(
+        scenario.costs, scenario.replicas, scenario.pages, policy.router(), policy.name == OURS
+    )
+    start, end = scenario.warm_up_s, scenario.warm_up_s + scenario.measured_s
+    latencies: dict[str, float] = {}
+    seen, marks = set[str | None](), list[tuple[int, int]]()
+
+    def arrive() -> None:
+        (gap, request), asked = next(requests), cluster.now
+
+        def answered() -> None:
+            if request.id in latencies:
+                latencies[request.id] = cluster.now - asked
+
+        if start <= asked < end:
+            latencies[request.id] = math.inf
+        seen.add(request.digest)
+        cluster.ask(request, answered)
+        cluster.after(gap, arrive)
+
+    requests = _requests(scenario, rate)
+    cluster.after(0, arrive)
+    for moment in start, end:
+        cluster.after(moment, lambda: marks.append((cluster.loads, len(seen))))
+    # With so many requests open, even their mean latency is past the bound.
+    hopeless = 1.2 * rate * scenario.p99_s + 20
+    flights, last = cluster.dispatcher.flights, end + 1.1 * scenario.p99_s
+    cluster.run(until=lambda: cluster.now > last or len(flights) > hopeless)
+    if len(flights) > hopeless:
+        return Outcome(rate, math.inf, math.nan, math.nan, cluster.slowest_round)
+    p99 = sorted(latencies.values())[int(0.99 * len(latencies))]
+    loads, first_uses = ((b - a) / len(latencies) for a, b in zip(*marks, strict=True))
+    return Outcome(rate, p99, loads, first_uses, cluster.slowest_round)
+
+
+def without_adapters(scenario: Scenario) -> Scenario:
+    """Where adapters are free to read and to load. No placement can do better."""
+    return replace(scenario, costs=scenario.costs._replace(adapter_page=0, load=0, load_page=0))
+
+
+def _requests(scenario: Scenario, rate: float) -> Iterator[tuple[float, Request]]:
+    """Each with the gap until the next. Prompts and outputs have 32 to 96 tokens."""
+    draw, shifts, sizes = random.Random(0), random.Random(1), scenario.costs.pages_by_rank
+    ranked = [Adapter(str(n), "", sizes[n % len(sizes)]) for n in range(scenario.adapters)]
+    weights = list(accumulate(rank**-scenario.zipf for rank in range(1, len(ranked) + 1)))
+    now, next_shift = 0.0, scenario.shift_s
+    for serial in count():
+        if now >= next_shift:
+            next_shift += scenario.shift_s
+            places = shifts.sample(range(len(ranked)), int(scenario.shifted * len(ranked)))
+            for one, other in zip(places[::2], places[1::2], strict=False):
+                ranked[one], ranked[other] = ranked[other], ranked[one]
+        (adapter,), gap = draw.choices(ranked, cum_weights=weights), draw.expovariate(rate)
+        prompt, sampling = [0] * draw.randint(32, 96), Sampling(draw.randint(32, 96))
+        yield gap, Request(str(serial), prompt, adapter, sampling)
+        now += gap

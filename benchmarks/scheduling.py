@@ -1,0 +1,40 @@
+"""The scheduler's own cost in a decode step: `python -m benchmarks.scheduling`."""
+
+import time
+from statistics import median
+
+from worker.messages import Adapter, Capacity, Request, Sampling
+from worker.scheduler.scheduler import Scheduler
+from worker.scheduler.step import Outcome
+
+SEATS, ADAPTERS, STEPS = 256, 32, 256
+CASES = (512, 0), (5120, 0), (512, 1024), (512, 10_240)  # tokens of context, sequences in the queue
+
+
+def step_seconds(context: int, queued: int) -> float:
+    """The median time to plan a step in which every seat decodes, and to take its outcome."""
+    scheduler = Scheduler(Capacity(1 << 17, 1, 1 << 15), SEATS, ADAPTERS, SEATS * context)
+    for index in range(SEATS + queued):
+        adapter = Adapter(str(index % ADAPTERS), "", 40)
+        scheduler.add(Request(str(index), [index] * context, adapter, Sampling(2 * STEPS)))
+    for load in scheduler.schedule().loads:
+        scheduler.loaded(load.adapter.digest, "")
+    outcome, seconds = Outcome(dict.fromkeys(range(SEATS), 1)), []
+    for _ in range(STEPS):
+        start = time.perf_counter()
+        scheduler.schedule()
+        scheduler.shed(queued)
+        updates = scheduler.complete(outcome)
+        seconds.append(time.perf_counter() - start)
+    assert len(updates) == SEATS
+    return median(seconds)
+
+
+def main() -> None:
+    print(f"{'context':>8}{'queued':>8}{'ms a step':>11}")
+    for context, queued in CASES:
+        print(f"{context:>8}{queued:>8}{1e3 * step_seconds(context, queued):>11.2f}")
+
+
+if __name__ == "__main__":
+    main()

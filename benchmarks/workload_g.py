@@ -1,0 +1,165 @@
+"""Workload G, through the engine alone: `python -m benchmarks.workload_g`.
+
+Llama-3.1-8B's shapes with random bfloat16 weights. It needs one GPU of 40 GB, and no Ray.
+"""
+
+import random
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from transformers import AutoConfig
+
+from lora.checkpoint.files import digest_of, read_plan
+from lora.checkpoint.folder import adapter_files
+from lora.memory.page_plan import Placement
+from worker.config import EngineConfig
+from worker.engine import Engine
+from worker.messages import PAGE_TOKENS, Adapter, Request, Sampling
+from worker.models.families import spec_of
+from worker.models.spec import ModelSpec
+from worker.rank_plan import Blueprint
+from worker.weights.synthetic import RandomWeights, write_random_adapter, write_twin
+
+LLAMA_8B = {
+    "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
+    "max_position_embeddings": 8192, "rope_theta": 500000.0, "dtype": "bfloat16",
+}  # fmt: skip
+DECODE_TARGETS = {4: 0.93, 32: 0.8}  # by the number of distinct adapters
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch: int = 32
+    context: int = 512
+    steps: int = 64
+    rank: int = 16
+    distinct_adapters: tuple[int, ...] = (0, 4, 32)
+    prefill_prompts: int = 16  # of `context` tokens each
+
+
+class Row(NamedTuple):
+    adapters: int
+    decode_seconds: float
+    decode_bytes: int  # the least that a step must read
+    prefill_rate: float  # tokens a second
+
+
+class Figure(NamedTuple):
+    title: str
+    found: float
+    target: float
+
+    def __str__(self) -> str:
+        verdict = "meets" if self.found >= self.target else "misses"
+        return f"{self.title:<40}{self.found:7.2f}  {verdict} {self.target:g}"
+
+
+def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterator[Row]:
+    blueprint = Blueprint(config, spec=spec)
+    engine, draw = Engine(blueprint, RandomWeights(config.device)), random.Random(0)
+    weights = spec.layer_weights + spec.vocabulary.width * spec.hidden.width
+    weight_bytes = weights * blueprint.dtype.itemsize
+    kv_pages = workload.batch * (workload.context + workload.steps // 2) // PAGE_TOKENS
+
+    def run(adapters: list[Adapter], prompts: int, tokens: int) -> list[float]:
+        """When each step that gave every request a token ended, after the time of the start."""
+        for index in range(prompts):
+            prompt = draw.choices(range(spec.vocabulary.width), k=workload.context)
+            adapter = adapters[index % len(adapters)] if adapters else None
+            engine.submit(Request(uuid.uuid4().hex, prompt, adapter, Sampling(max_tokens=tokens)))
+        times = [time.perf_counter()]
+        while engine.scheduler.sequences:
+            updates = engine.step()
+            if errors := [update.error for update in updates if update.error]:
+                raise RuntimeError(errors[0])
+            if len(updates) == prompts:
+                times.append(time.perf_counter())
+            if engine.idle:
+                wait(engine.news, timeout=1)
+        return times
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name, "adapter")
+        write_random_adapter(folder, spec, workload.rank, seed=0)
+        pages = Placement(read_plan(folder, spec.surface), blueprint.layout).pages
+        # Timing does not depend on the values, so one weights file fills every slot.
+        twins = [write_twin(folder, index) for index in range(max(workload.distinct_adapters))]
+        everyone = [Adapter(digest_of(adapter_files(twin)), str(twin), pages) for twin in twins]
+        for count in workload.distinct_adapters:
+            adapters = everyone[:count]
+            run(adapters, workload.batch, 2)  # loads them
+            ends = run(adapters, workload.batch, workload.steps)[1:]
+            prefills = [run(adapters, workload.prefill_prompts, 1) for _ in range(4)]
+            yield Row(
+                adapters=count,
+                decode_seconds=(ends[-1] - ends[0]) / (len(ends) - 1),
+                decode_bytes=weight_bytes + (kv_pages + count * pages) * blueprint.page_bytes,
+                prefill_rate=workload.prefill_prompts
+                * workload.context
+                / min(end - start for start, end in prefills),
+            )
+
+
+def _seconds(work: Callable[[], object], repeats: int = 20) -> float:
+    work()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def _bandwidth() -> float:
+    """Bytes read and written a second, in a large copy."""
+    source, target = torch.empty(2, 1 << 30, dtype=torch.uint8, device="cuda")
+    return 2 * int(source.nbytes) / _seconds(lambda: target.copy_(source))
+
+
+def _matrix_rate(side: int = 8192) -> float:
+    """Floating-point operations a second, in a large bfloat16 product."""
+    square = torch.randn(side, side, dtype=torch.bfloat16, device="cuda")
+    return 2 * side**3 / _seconds(lambda: square @ square)
+
+
+def figures(rows: list[Row], spec: ModelSpec, bandwidth: float, matrix_rate: float) -> list[Figure]:
+    base, *adapted = rows
+    floor, products = base.decode_bytes / bandwidth, 2 * spec.layer_weights * base.prefill_rate
+    found = [
+        Figure("Base decode, of the floor's speed", floor / base.decode_seconds, 0.75),
+        Figure("Base prefill, of the matrix rate", products / matrix_rate, 0.55),
+    ]
+    for count, decode_seconds, _, prefill_rate in adapted:
+        ending, decode = f"with {count} adapters, of base", base.decode_seconds / decode_seconds
+        found.append(Figure(f"Decode {ending}", decode, DECODE_TARGETS[count]))
+        found.append(Figure(f"Prefill {ending}", prefill_rate / base.prefill_rate, 0.85))
+    return found
+
+
+def run_on_card() -> list[Row]:
+    if not torch.cuda.is_available():
+        sys.exit("Workload G needs a CUDA device")
+    bandwidth, matrix_rate, card = _bandwidth(), _matrix_rate(), torch.cuda.get_device_name()
+    spec = spec_of(AutoConfig.for_model("llama", **LLAMA_8B))
+    config = EngineConfig("random", device="cuda", max_num_seqs=32, max_model_len=1024)
+    rows = list(measure(config, spec, Workload()))
+    print(f"{card}, copying {bandwidth / 1e12:.2f} TB/s, {matrix_rate / 1e12:.0f} TFLOP/s")
+    print("adapters  decode ms  floor ms  prefill tokens/s")
+    for adapters, decode, least_bytes, prefill in rows:
+        floor = least_bytes / bandwidth
+        print(f"{adapters:8}  {decode * 1e3:9.2f}  {floor * 1e3:8.2f}  {prefill:16.0f}")
+    print(*figures(rows, spec, bandwidth, matrix_rate), sep="\n", flush=True)
+    return rows
+
+
+if __name__ == "__main__":
+    run_on_card()

@@ -1,0 +1,211 @@
+"""The verdict on an adapter: the same for `check`, at start-up and while serving."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from pathlib import Path
+from threading import Lock
+
+from cachetools import LRUCache
+
+from cluster.state.storage import local_copy
+from cluster.state.store import DamagedError, Manifest, digest_in
+from cluster.text.tokenizer import Tokenizer
+from lora.checkpoint.bind import bind
+from lora.checkpoint.bind.claims import TensorInfo
+from lora.checkpoint.config import AdapterConfig
+from lora.checkpoint.files import checked_digest, digest_of, is_intact, open_tensors
+from lora.checkpoint.folder import CONFIG, text_files
+from lora.checkpoint.lowering import find_copies, tables_digest
+from lora.checkpoint.mixture import check_plain, mixed_plan
+from lora.checkpoint.plan import LoadPlan
+from lora.checkpoint.refusal import RefusedError
+from lora.memory.page_plan import Placement
+from worker.messages import Capacity
+from worker.rank_plan import Blueprint
+from worker.weights.checkpoint import Checkpoint
+
+LONGEST_NAME = 256
+REMEMBERED_SHAPES = 64
+REMEMBERED_TOKENIZERS = 32
+
+Header = tuple[tuple[str, TensorInfo], ...]
+
+
+@dataclass(frozen=True)
+class Fit:
+    plan: LoadPlan
+    pages: int  # on each rank
+    copies: frozenset[str]  # keys of tables that only repeat the base's rows
+    notices: tuple[str, ...]
+
+    @property
+    def changes_tables(self) -> bool:
+        return any(terms.table or terms.token_rows for terms in self.plan.terms.values())
+
+
+@dataclass(frozen=True)
+class Verdict:
+    digest: str
+    fit: Fit
+    manifest: Manifest
+    notices: tuple[str, ...]
+
+
+def check_name(name: str, model_name: str) -> None:
+    if not (name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
+        raise RefusedError(f"an adapter's name must be 1 to {LONGEST_NAME} printable characters")
+    if name == model_name:
+        raise RefusedError(f"{name!r} is the base model's name")
+    if name.startswith(f"{model_name}:"):
+        meant = name.removeprefix(f"{model_name}:")
+        raise RefusedError(f"in a request {name!r} means {meant!r}, so it cannot be a name")
+
+
+def check_room(pages: int, capacity: Capacity | None) -> None:
+    if capacity and pages + capacity.state_pages >= capacity.pages:
+        taken, arena = pages * capacity.page_bytes, capacity.pages * capacity.page_bytes
+        raise RefusedError(
+            f"it takes {taken:,} bytes on each rank, which leaves no room for KV in an arena "
+            f"of {arena:,}; raise --cache-memory"
+        )
+
+
+class Inspector:
+    """Most adapters of a catalogue share a few shapes and tokenizers, so both are remembered."""
+
+    def __init__(
+        self, blueprint: Blueprint, tokenizer: Tokenizer | None, model_names: Iterable[str] = ()
+    ) -> None:
+        """`model_names` are the base model's, beside its folder or hub id."""
+        self._blueprint, self._tokenizer = blueprint, tokenizer
+        self._model_names = [*model_names, blueprint.config.model]
+        self._fit, self._base = lru_cache(REMEMBERED_SHAPES)(self._bind), cache(self._open_base)
+        self._tokenizers: LRUCache[str, Tokenizer] = LRUCache(REMEMBERED_TOKENIZERS)
+        self._lock = Lock()
+
+    def glance(self, folder: Path, capacity: Capacity | None) -> Fit:
+        """Judge by the config and the tensors' shapes, with no value of adapter or base read.
+
+        That cannot tell which saved tables only repeat the base model's. So it counts their pages
+        as if none did, and judges the fit as if all did.
+        """
+        header = tuple(open_tensors(folder).header.items())
+        config = (folder / CONFIG).read_bytes()
+        fit = self._fit(config, header, None)
+        tables = frozenset(terms.table for terms in fit.plan.terms.values() if terms.table)
+        check_room((self._fit(config, header, tables) if tables else fit).pages, capacity)
+        return fit
+
+    def judge(self, folder: Path, capacity: Capacity | None) -> Verdict:
+        header, config = open_tensors(folder).header, (folder / CONFIG).read_bytes()
+        fit = self._fit(config, tuple(header.items()), None)
+        if fit.changes_tables:
+            fit = self._fit(config, tuple(header.items()), self._copies(folder, fit.plan))
+        check_room(fit.pages, capacity)
+        digest, files = checked_digest(folder), text_files(folder)
+        manifest = Manifest(
+            tensors=dict(header),
+            copies=fit.copies,
+            text_files=[str(file.relative_to(folder)) for file in files],
+            text_digest=digest_of(files) if files else "",
+            tables_digest=self._base()[1] if fit.changes_tables else "",
+            config_digest=hashlib.sha256(config).hexdigest(),
+        )
+        return Verdict(digest, fit, manifest, self.notices(folder, fit))
+
+    def recall(self, config: bytes, manifest: Manifest, location: str) -> Fit:
+        """A stored adapter's fit. It is not stored, since it depends on the flags and release."""
+        header = tuple((key, TensorInfo(*info)) for key, info in manifest.tensors.items())
+        fit = self._fit(config, header, None)
+        if not fit.changes_tables:
+            return fit
+        if manifest.tables_digest == self._base()[1]:
+            return self._fit(config, header, manifest.copies)
+        # Models that share a state dir agree only in a sample of their weights.
+        with local_copy(location) as folder:
+            if not is_intact(Path(folder), digest_in(location.rpartition("/")[2])):
+                raise DamagedError(location)
+            return self._fit(config, header, self._copies(Path(folder), fit.plan))
+
+    def mixed_pages(self, named: list[tuple[str, LoadPlan]]) -> int:
+        for name, plan in named:
+            check_plain(name, plan, self._blueprint.spec.surface)
+        return Placement(mixed_plan([plan for _, plan in named]), self._blueprint.layout).pages
+
+    def notices(self, folder: Path, fit: Fit) -> tuple[str, ...]:
+        """All that its owner should know. Tokenizer files that cannot be used are refused here."""
+        if self._tokenizer is None:
+            return fit.notices
+        digest = digest_of(files) if (files := text_files(folder)) else ""
+        own = self.known_tokenizer(digest) or self._remember(digest, folder)
+        return *fit.notices, *own.notices, *self._token_notices(own, fit.plan)
+
+    def known_tokenizer(self, text_digest: str) -> Tokenizer | None:
+        with self._lock:
+            return self._tokenizers.get(text_digest) if text_digest else self._tokenizer
+
+    def tokenizer(self, text_digest: str, location: str, names: list[str]) -> Tokenizer:
+        """A stored adapter's."""
+        if own := self.known_tokenizer(text_digest):
+            return own
+        with local_copy(location, names) as folder:
+            if digest_of(text_files(Path(folder))) != text_digest:
+                raise DamagedError(location)
+            return self._remember(text_digest, Path(folder))
+
+    def _remember(self, text_digest: str, folder: Path) -> Tokenizer:
+        assert self._tokenizer is not None
+        own = self._tokenizer.for_adapter(folder)
+        with self._lock:
+            self._tokenizers[text_digest] = own
+        return own
+
+    def _token_notices(self, tokenizer: Tokenizer, plan: LoadPlan) -> Iterator[str]:
+        if rowless := [text for text, token in tokenizer.added.items() if token >= plan.vocabulary]:
+            yield (
+                f"its tokenizer adds {rowless[0]!r:.80}, but its weights have no row for that "
+                "token, so a prompt that holds it is refused; if it was trained, save the adapter "
+                "with save_embedding_layers=True"
+            )
+        is_resized = plan.vocabulary != self._blueprint.spec.vocabulary.width
+        trained = (token for terms in plan.terms.values() for token in terms.tokens)
+        highest = max([*trained, plan.vocabulary - 1 if is_resized else 0])
+        if highest >= tokenizer.size and not tokenizer.added:
+            yield (
+                f"its weights have rows for tokens up to {highest}, but its tokenizer files are "
+                "missing or add none, so those tokens decode to nothing; load the whole folder"
+            )
+
+    def _bind(self, config: bytes, header: Header, copies: frozenset[str] | None) -> Fit:
+        fields = AdapterConfig.read(config)
+        plan, notices = bind(self._blueprint.spec.surface, fields, dict(header), copies), []
+        named = str(fields.notes.get("base_model_name_or_path", ""))
+        if named and _short_name(named) not in map(_short_name, self._model_names):
+            notices.append(
+                f"it names {named!r:.200} as its base, and this model is "
+                f"{self._model_names[0]!r}; on other weights it will answer differently"
+            )
+        pages = Placement(plan, self._blueprint.layout).pages
+        return Fit(plan, pages, copies or frozenset(), (*notices, *plan.notices))
+
+    def _copies(self, folder: Path, plan: LoadPlan) -> frozenset[str]:
+        surface = self._blueprint.spec.surface
+        try:
+            return find_copies(plan, open_tensors(folder), surface, self._base()[0])
+        except ValueError as error:  # such as a base file that was overwritten
+            raise RefusedError(str(error)) from error
+
+    def _open_base(self) -> tuple[Checkpoint, str]:
+        """The base model's embedding and head, and their digest."""
+        surface = self._blueprint.spec.surface
+        base = Checkpoint(self._blueprint.config.model, surface, (surface.embedding, surface.head))
+        return base, tables_digest(surface, base)
+
+
+def _short_name(model: str) -> str:
+    """A model's name without its owner or folder, which differ between mirrors and machines."""
+    path = re.sub(r"[/\\]snapshots[/\\]\w+|@\w+$", "", model.rstrip("/\\"))
+    return re.split(r"[/\\]|--", path)[-1].casefold()

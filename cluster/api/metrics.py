@@ -1,0 +1,101 @@
+"""The whole cluster as Prometheus text."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from prometheus_client import Metric
+
+from cluster.transport.client import Overview
+from worker.messages import PAGE_TOKENS, Stats
+
+MOST_LISTED = 512  # adapters in one label
+
+FROM_STATS: dict[str, tuple[str, Callable[[Stats], float]]] = {
+    "vllm:num_requests_running": ("Sequences that hold a place in the batch.", lambda s: s.running),
+    "vllm:num_requests_waiting": ("Sequences in the queue.", lambda s: s.waiting),
+    "vllm:kv_cache_usage_perc": (
+        "Share of the arena that holds running sequences' KV, from 0 to 1.",
+        lambda s: s.kv_pages / s.pages,
+    ),
+    "polyrank_arena_pages": ("Pages in each rank's arena.", lambda s: s.pages),
+    "polyrank_adapter_pages": ("Pages that hold adapters.", lambda s: s.adapter_pages),
+    "polyrank_batch_adapters": (
+        "Distinct adapters in the last step, with the base model as one.",
+        lambda s: s.batch_adapters,
+    ),
+    "polyrank_adapter_loads_total": ("Loads of adapters into the arena.", lambda s: s.loads),
+    "polyrank_adapter_evictions_total": ("Adapters that left the arena.", lambda s: s.evictions),
+    "polyrank_preemptions_total": ("Sequences stopped to free pages.", lambda s: s.preemptions),
+}
+
+Series = Iterable[tuple[dict[str, str], float]]
+
+
+@dataclass(frozen=True)
+class Exposition:
+    """A Prometheus collector for one scrape."""
+
+    overview: Overview
+    model_name: str
+    names: Mapping[str, list[str]]  # of adapters, by digest
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_replicas()
+        yield from self._of_cluster()
+        yield from self._for_gateways()
+
+    def _of_replicas(self) -> Iterator[Metric]:
+        stats = [({"replica": m.id}, s.stats) for m, s in self.overview.replicas.items()]
+        for name, (meaning, read) in FROM_STATS.items():
+            yield self._metric(name, meaning, ((labels, read(own)) for labels, own in stats))
+        merged: dict[str, Metric] = {}
+        for replica, readings in self.overview.readings.items():
+            labels = {"model_name": self.model_name, "replica": replica}
+            for own in readings.metrics:
+                metric = merged.setdefault(own.name, Metric(own.name, own.documentation, own.type))
+                for sample in own.samples:
+                    if not sample.name.endswith("_created"):
+                        metric.add_sample(sample.name, labels | sample.labels, sample.value)
+        yield from merged.values()
+
+    def _of_cluster(self) -> Iterator[Metric]:
+        overview = self.overview
+        ready = sum(status.state == "ready" for status in overview.replicas.values())
+        for name, meaning, value in [
+            ("replicas_ready", "Replicas that take requests.", ready),
+            ("controller_up", "1 if the controller answers.", overview.controller_pid is not None),
+            ("adapters", "Names in the catalogue.", sum(map(len, self.names.values()))),
+            ("placement_moves_total", "Copies that the plan had loaded.", overview.moves),
+        ]:
+            yield self._metric(f"polyrank_{name}", meaning, [({}, value)])
+        yield self._metric(
+            "polyrank_adapter_requests_per_second",
+            "Sequences a second, smoothed, of the busiest adapters.",
+            (({"adapter": name}, rate) for name, rate in overview.traffic_by(self.names).items()),
+        )
+
+    def _for_gateways(self) -> Iterator[Metric]:
+        """A gateway sees the cluster as one server, so these have no replica."""
+        replicas = self.overview.replicas
+        pages = sum(member.capacity.pages for member in replicas)
+        labels = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(pages)}
+        yield self._metric("vllm:cache_config_info", "The arenas' pages.", [(labels, 1)])
+        labels = {
+            "max_lora": str(sum(member.capacity.adapter_slots for member in replicas)),
+            "running_lora_adapters": self._listed(s.stats.resident for s in replicas.values()),
+            "waiting_lora_adapters": self._listed(s.stats.queued for s in replicas.values()),
+        }
+        meaning = "Adapters that are resident, and those with queued requests."
+        yield self._metric("vllm:lora_requests_info", meaning, [(labels, time.time())])
+
+    def _listed(self, groups: Iterable[frozenset[str]]) -> str:
+        names = {name for digests in groups for d in digests for name in self.names.get(d, ())}
+        return ",".join(sorted(name for name in names if "," not in name)[:MOST_LISTED])
+
+    def _metric(self, name: str, meaning: str, series: Series) -> Metric:
+        family = name.removesuffix("_total")
+        metric = Metric(family, meaning, "gauge" if family == name else "counter")
+        for labels, value in series:
+            metric.add_sample(name, {"model_name": self.model_name} | labels, value)
+        return metric

@@ -1,0 +1,1 @@
+"""The OpenAI dialect: request bodies in, response objects out."""

@@ -1,0 +1,111 @@
+"""Chat templates: each is a program, so it is rendered in a sandbox."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from jinja2 import Environment
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from cluster.text.sandbox import LimitError, Sandbox, answer_calls
+
+GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")  # transformers' own extension
+MARK = re.compile(r"polyrank-mark-\d+\.")  # stands for a part's text, to see where that goes
+PRINTED_MARK = re.compile(r"'text': 'polyrank-mark-")
+ARGUMENTS_MARK = '{"polyrank-mark":0}'  # stands for a call's arguments as text
+CPU_S = 2
+LONGEST_PROMPT = 64 << 20  # characters
+
+RENDERERS = Sandbox("cluster.text.chat_template")
+
+Message = dict[str, Any]
+Render = Callable[[list[Message]], str]
+
+
+def check_template(template: str) -> None:
+    """Raises `jinja2.TemplateSyntaxError`."""
+    Environment(extensions=["jinja2.ext.loopcontrols"]).parse(GENERATION_TAG.sub("", template))
+
+
+def render(template: str, messages: list[Message], variables: Mapping[str, Any]) -> str:
+    """What `apply_chat_template` gives. Raises `ValueError` if the template fails."""
+    try:
+        return str(RENDERERS.call("_render", template, messages, variables))
+    except LimitError:
+        raise ValueError(
+            f"the chat template takes more than {CPU_S} s, or too much memory, on these messages"
+        ) from None
+
+
+# The rest runs in the sandbox.
+
+
+def _render(template: str, messages: list[Message], variables: dict[str, Any]) -> str:
+    """A template gets the messages as they were sent, as far as it can read that form."""
+
+    def apply(conversation: list[Message]) -> str:
+        try:
+            text = render_jinja_template([conversation], chat_template=template, **variables)[0][0]
+        except MemoryError:
+            raise
+        except Exception as error:  # a template can fail in any way
+            raise ValueError(f"the chat template rejected the request: {error!s:.1000}") from error
+        if len(text) > LONGEST_PROMPT:
+            raise ValueError(f"the chat template wrote more than {LONGEST_PROMPT:,} characters")
+        return str(text)
+
+    if any(message.get("tool_calls") for message in messages):
+        messages = _with_readable_arguments(messages, apply)
+    return apply(_with_readable_content(messages, apply))
+
+
+def _with_readable_arguments(messages: list[Message], apply: Render) -> list[Message]:
+    """The API has a call's arguments as JSON text, and most templates take only the object."""
+    with suppress(ValueError):
+        if ARGUMENTS_MARK in apply(
+            [_plain(_with_arguments(m, lambda _: ARGUMENTS_MARK)) for m in messages]
+        ):
+            return messages
+    return [_with_arguments(m, lambda text: json.loads(text or "{}")) for m in messages]
+
+
+def _with_arguments(message: Message, change: Callable[[str], Any]) -> Message:
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(arguments := call["function"]["arguments"], str):
+            return call
+        return call | {"function": call["function"] | {"arguments": change(arguments)}}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(changed, calls))} if calls else message
+
+
+def _with_readable_content(messages: list[Message], apply: Render) -> list[Message]:
+    """Parts are joined for a template that fails on them, prints the list, or leaves them out."""
+    if (plain := list(map(_plain, messages))) == messages:
+        return messages
+    with suppress(ValueError):
+        probe = [_marked(message, index) for index, message in enumerate(messages)]
+        shown, expected = apply(probe), list[str]()
+        with suppress(ValueError):
+            expected = MARK.findall(apply(list(map(_plain, probe))))
+        if not PRINTED_MARK.search(shown) and set(MARK.findall(shown)) >= set(expected):
+            return messages
+    return plain
+
+
+def _marked(message: Message, index: int) -> Message:
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    return message | {"content": [part | {"text": f"polyrank-mark-{index}."} for part in parts]}
+
+
+def _plain(message: Message) -> Message:
+    content = message.get("content", "")
+    text = content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    return message | {"content": text}
+
+
+if __name__ == "__main__":
+    answer_calls(CPU_S, _render)

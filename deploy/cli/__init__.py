@@ -1,0 +1,1 @@
+"""The `polyrank` command and its subcommands."""

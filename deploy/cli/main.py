@@ -1,0 +1,221 @@
+"""The `polyrank` command."""
+
+import argparse
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from setproctitle import setproctitle
+
+from deploy.bench.flags import add_bench_command
+from deploy.config import compat_flags
+from deploy.config.settings import NO_KEYS, Settings
+
+logger = logging.getLogger("polyrank")
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+CHECK_SETTINGS = (
+    "device", "dtype", "tensor_parallel_size", "fully_sharded_loras", "max_model_len",
+    "max_num_seqs", "max_num_batched_tokens", "cache_memory", "generation_config",
+)  # fmt: skip
+KEY_FLAGS = "--api-key", "--admin-key", "--admin-api-key"
+KEY_VARIABLES = "POLYRANK_ADMIN_KEY", "POLYRANK_API_KEY", "VLLM_API_KEY"
+
+
+def run(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        _hide_keys()
+    arguments = vars(_parser().parse_args(map(_hyphenated, sys.argv[1:] if argv is None else argv)))
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        return arguments.pop("run")(**arguments) or 0
+    except KeyboardInterrupt:
+        return 130
+    except ValidationError as error:
+        for problem in error.errors():
+            place = "".join(f"{_flag(str(name))}: " for name in problem["loc"][:1])
+            logger.error("error: %s%s", place, problem["msg"].removeprefix("Value error, "))
+        return 2
+    except (ValueError, OSError) as error:
+        logger.error("error: %s", error)
+        return 1
+    except Exception as error:
+        if os.environ.get("POLYRANK_TRACEBACK"):
+            raise
+        cause = f"{type(error).__name__}: {' '.join(str(error).split()):.1000}"
+        logger.error("error: %s (POLYRANK_TRACEBACK=1 shows where)", cause)
+        return 1
+
+
+def _hide_keys() -> None:
+    """Take keys out of the command line, which every user of the machine can read."""
+    words, shown = list(map(_hyphenated, sys.orig_argv)), []
+    for before, word in pairwise(["", *words]):
+        flag = word.partition("=")[0]
+        is_joined = flag in KEY_FLAGS and flag != word
+        shown.append("*" if before in KEY_FLAGS else f"{flag}=*" if is_joined else word)
+    if shown != words:
+        os.environ["SPT_NOENV"] = "1"  # or the library would overwrite the variables too
+        setproctitle(" ".join(shown))
+
+
+# Commands import what they need when they run, so that --help and a bad flag answer at once.
+def _serve(**flags: Any) -> None:
+    settings = Settings(**flags)
+    from deploy.cli.server import serve
+
+    with suppress(KeyboardInterrupt):  # the usual way for a server to end
+        serve(settings)
+
+
+def _batch(source: Path, target: Path, **flags: Any) -> int:
+    settings = Settings(**flags)
+    from deploy.batch.job import batch
+
+    return batch(settings, source, target)
+
+
+def _check(sources: Sequence[str] = (), json: bool = False, **flags: Any) -> int:
+    settings = Settings(**NO_KEYS | flags)
+    from deploy.cli.check import check
+
+    return check(settings, list(sources), json)
+
+
+def _remote(action: str, url: str, key: str | None = None, **flags: Any) -> int | None:
+    from deploy.cli import remote
+    from deploy.client import ApiClient
+
+    key = key or next(filter(None, map(os.environ.get, KEY_VARIABLES)), None)
+    status: int | None = getattr(remote, action)(ApiClient(url, key), **flags)
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "polyrank", description="Serve many LoRA adapters on one model."
+    )
+    parser.add_argument("--version", action="version", version=f"polyrank {version('polyrank')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    serve = commands.add_parser(
+        "serve",
+        help="serve a model and its adapters",
+        epilog="Each setting can also come from a variable, such as POLYRANK_CACHE_MEMORY. "
+        "Some flags of vLLM and SGLang are understood too.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    serve.set_defaults(run=_serve)
+    batch = commands.add_parser(
+        "batch",
+        help="answer a file of requests in OpenAI's Batch format",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    batch.set_defaults(run=_batch)
+    for flags, name, meaning in [
+        (("-i", "--input-file"), "source", "JSON lines with custom_id, method, url and body"),
+        (("-o", "--output-file"), "target", "a row for each line; if it has some, it is resumed"),
+    ]:
+        batch.add_argument(
+            *flags, dest=name, type=Path, required=True, metavar="FILE", help=meaning
+        )
+    for command in serve, batch:
+        command.add_argument("model", metavar="MODEL", nargs="?", help="a folder or a hub id")
+        _add_settings(command, (name for name in Settings.model_fields if name != "model"))
+        _add_peers_flags(command)
+
+    check = commands.add_parser(
+        "check",
+        help="judge adapters and plan memory, without reading base weights",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    check.set_defaults(run=_check)
+    check.add_argument("model", metavar="MODEL", help="a folder with config.json, or a hub id")
+    check.add_argument("sources", metavar="ADAPTER", nargs="*", help="folders or hub ids")
+    check.add_argument("--json", action="store_true", help="print the report as JSON")
+    _add_settings(check, CHECK_SETTINGS)
+
+    _add_remote_commands(commands)
+
+    add_bench_command(commands)
+    return parser
+
+
+def _add_remote_commands(commands: Any) -> None:
+    def command(parent: Any, name: str, job: str, **defaults: Any) -> Any:
+        parser = parent.add_parser(name, help=job, description=job, allow_abbrev=False)
+        parser.set_defaults(run=_remote, **defaults)
+        parser.add_argument("--url", default=argparse.SUPPRESS, help=url_help)
+        parser.add_argument(
+            "--api-key", "--admin-key", dest="key", default=argparse.SUPPRESS,
+            help="by default POLYRANK_ADMIN_KEY, or POLYRANK_API_KEY",
+        )  # fmt: skip
+        return parser
+
+    url = os.environ.get("POLYRANK_URL") or DEFAULT_URL
+    url_help = f"the server; by default POLYRANK_URL, or {DEFAULT_URL}"
+    status = command(commands, "status", "show a server's replicas", action="status", url=url)
+    adapters = command(commands, "adapters", "list and change a server's adapters", url=url)
+    actions = adapters.add_subparsers(required=True, metavar="ACTION")
+    listing = command(actions, "list", "list the adapters", action="list_adapters")
+    add = command(actions, "add", "upload an adapter, or have the server fetch it", action="add")
+    remove = command(actions, "remove", "remove an adapter", action="remove")
+    pin = command(actions, "pin", "keep an adapter resident", action="pin", pinned=True)
+    unpin = command(actions, "unpin", "let an adapter be evicted", action="pin", pinned=False)
+    for parser in add, remove, pin, unpin:
+        parser.add_argument("name", metavar="NAME")
+    add.add_argument("source", metavar="SOURCE", help="a folder here or on the server, or a hub id")
+    add.add_argument("--replace", action="store_true", help="replace an adapter of that name")
+    add.add_argument("--pin", action="store_true", help="keep it resident")
+    for parser in status, listing:
+        parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+
+
+def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    for name in names:
+        field = Settings.model_fields[name]
+        options: dict[str, Any] = {"help": field.description}
+        if field.annotation is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif field.default == []:
+            options |= {
+                "action": "extend",
+                "nargs": "+",
+                "metavar": "NAME=PATH" if name == "lora_modules" else "NAME",
+            }
+        elif field.default is not None:
+            options["help"] += f" Default: {field.default}."
+        parser.add_argument(_flag(name), **options)
+
+
+def _add_peers_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", dest="model_path", help=argparse.SUPPRESS)
+    for name, rule in compat_flags.FLAGS.items():
+        flags = [_flag(name), f"-{name}"] if len(name) == 2 else [_flag(name)]  # as in -tp 2
+        options: dict[Any, dict[str, Any]] = {
+            compat_flags.SWITCH: {"action": argparse.BooleanOptionalAction},
+            compat_flags.VALUE: {},
+            compat_flags.VALUES: {"action": "extend", "nargs": "+"},
+        }
+        parser.add_argument(*flags, help=argparse.SUPPRESS, **options[rule.takes])
+
+
+def _hyphenated(argument: str) -> str:
+    return re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].replace("_", "-"), argument)
+
+
+def _flag(setting: str) -> str:
+    return "MODEL" if setting == "model" else "--" + setting.replace("_", "-")

@@ -1,0 +1,80 @@
+"""`polyrank adapters` and `polyrank status`, which talk to a running server."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from cluster.types import Json
+from deploy.client import ApiClient
+from lora.checkpoint.folder import adapter_files
+
+
+def add(client: ApiClient, name: str, source: str, replace: bool, pin: bool) -> None:
+    """A folder here is uploaded. Anything else is for the server to find."""
+    folder, query = Path(source).expanduser(), {"replace": str(replace)}
+    query |= {"pinned": "true"} if pin else {}
+    with ExitStack() as opened:
+        body: Json = {"json": {"source": source}}
+        if folder.exists():
+            body = {
+                "data": {f.name: opened.enter_context(f.open("rb")) for f in adapter_files(folder)}
+            }
+        card = client.call("PUT", "adapters", name, params=query, **body)
+    print(f"{name} is served, with digest {card['digest']}")
+    for notice in card["notices"]:
+        print(f"notice: {notice}")
+
+
+def remove(client: ApiClient, name: str) -> None:
+    client.call("DELETE", "adapters", name)
+    print(f"{name} is removed")
+
+
+def pin(client: ApiClient, name: str, pinned: bool) -> None:
+    client.call("PATCH", "adapters", name, json={"pinned": pinned})
+    print(f"{name} is {'pinned' if pinned else 'not pinned'}")
+
+
+def list_adapters(client: ApiClient, as_json: bool) -> None:
+    cards = client.call("GET", "adapters")["data"]
+    rows = (
+        (c["name"], c["digest"][:12], "yes" * c["pinned"], ",".join(c["replicas"]), c["source"])
+        for c in cards
+    )
+    heads = "NAME", "DIGEST", "PINNED", "RESIDENT ON", "SOURCE"
+    print(json.dumps(cards, indent=2) if as_json else _table(heads, rows))
+
+
+def status(client: ApiClient, as_json: bool) -> int:
+    """The exit status is 1 unless a replica is ready."""
+    cluster = client.call("GET", "cluster")
+    print(json.dumps(cluster, indent=2) if as_json else _summary(cluster))
+    return 0 if any(replica["state"] == "ready" for replica in cluster["replicas"]) else 1
+
+
+def _summary(cluster: Json) -> str:
+    def row(replica: Json) -> Sequence[object]:
+        pages, names = replica["pages"], replica["adapters"]
+        shown = ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+        return (
+            replica["id"], replica["state"], replica["node"][:8], len(replica["ranks"]),
+            replica["running"], replica["waiting"],
+            f"{(pages['kv'] + pages['adapters']) / pages['all']:.0%}", shown,
+        )  # fmt: skip
+
+    heads = "REPLICA", "STATE", "NODE", "RANKS", "RUNNING", "WAITING", "ARENA", "ADAPTERS"
+    controller = "is up" if cluster["controller"] else "does not answer"
+    return (
+        f"{cluster['model']} with {cluster['adapter_count']} adapters; the controller {controller}"
+        f"\n\n{_table(heads, map(row, cluster['replicas']))}"
+    )
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def text(cell: object) -> str:
+        return str(cell) if str(cell).isprintable() else repr(cell)  # no terminal escapes
+
+    lines = [list(map(text, row)) for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

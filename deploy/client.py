@@ -1,0 +1,49 @@
+"""An HTTP client for a running server's management routes."""
+
+import asyncio
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import aiohttp
+from yarl import URL
+
+from cluster.types import Json
+
+CONNECT_TIMEOUT_S = 10
+
+
+def root_of(url: str) -> str:
+    """A server's URL with a scheme, and without `/v1`."""
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+
+
+def authorization(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key.strip()}"} if key else {}
+
+
+class ApiClient(NamedTuple):
+    url: str
+    key: str | None
+
+    def call(self, method: str, route: str, name: str | None = None, **options: Any) -> Json:
+        """Request `/v1/ROUTE/NAME`. Raises `ValueError` with the server's message, or `OSError`."""
+        base, options["headers"] = root_of(self.url), authorization(self.key)
+        path = route if name is None else f"{route}/{quote(name, safe='')}"
+        target = URL(
+            f"{URL(base)}/v1/{path}", encoded=True
+        )  # so that a name such as ".." stays one
+
+        async def exchange() -> tuple[bool, Json]:
+            timeout = aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S)
+            async with aiohttp.request(method, target, timeout=timeout, **options) as response:
+                return response.ok, await response.json()
+
+        try:
+            ok, answer = asyncio.run(exchange())
+        except aiohttp.ContentTypeError as error:
+            raise ValueError(f"{base} answered {error.status}, and not as Polyrank does") from error
+        except aiohttp.ClientError as error:
+            raise OSError(f"no server answers at {base}: {error}") from error
+        if not ok:
+            raise ValueError(answer.get("error", {}).get("message", answer))
+        return answer

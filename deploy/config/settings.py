@@ -1,0 +1,224 @@
+"""Every setting of `polyrank serve`, defined once. Flags and variables derive from these fields."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Collection, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, cast
+
+from pydantic import (
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from cluster.config import ReasoningParser, Routing, Span, ToolCallParser
+from deploy.config import compat_flags
+from deploy.config.config_file import read_config
+from worker.config import Device, Dtype, EngineConfig
+
+KEYS = "api_key", "admin_key"
+NO_KEYS: dict[str, Any] = dict.fromkeys(KEYS)  # for what serves no HTTP, whatever the variables say
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="POLYRANK_",
+        env_ignore_empty=True,
+        extra="forbid",
+        hide_input_in_errors=True,
+        use_attribute_docstrings=True,
+    )
+
+    model: Annotated[str, Field(min_length=1)]
+    """The base model: a folder or a hub id."""
+    config: Path | None = None
+    """A YAML file of settings, named as the flags are. Flags and variables win over it."""
+    lora_modules: Annotated[list[str], NoDecode] = []
+    """Adapters to start with, each as NAME=PATH. PATH may be a hub id."""
+    lora_dir: Path | None = None
+    """Start with every adapter folder in this one, named after its folder."""
+    served_model_name: str | None = None
+    """The base model's name in the API. By default, MODEL as given."""
+    host: str = "127.0.0.1"
+    """Where to listen. Except on loopback, changing adapters over HTTP needs --admin-key."""
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    """The HTTP port."""
+    api_key: SecretStr | None = None
+    """The bearer key for asking, and for all that shows adapters' names."""
+    admin_key: SecretStr | None = None
+    """The bearer key for changing adapters. It also does all that --api-key does."""
+    allowed_hosts: Annotated[list[str], NoDecode] = []
+    """Names of this machine, beside localhost, by which adapters may be changed with no key."""
+    allow_priority: bool = False
+    """Let any caller go ahead of others by a priority. Otherwise that needs --admin-key."""
+    adapter_root: Path | None = None
+    """The folder in which paths that are sent over HTTP must lie."""
+    max_body_size: Annotated[ByteSize, Field(gt=0)] = cast(ByteSize, "64MiB")
+    """The largest request body."""
+    max_upload_size: Annotated[ByteSize, Field(gt=0)] = cast(ByteSize, "8GiB")
+    """The largest upload of an adapter."""
+    max_response_size: Annotated[ByteSize, Field(gt=0)] = cast(ByteSize, "64MiB")
+    """The largest answer to one request, by an estimate of its JSON."""
+    address: str | None = None
+    """A Ray cluster to join. By default RAY_ADDRESS, or else a private Ray is started."""
+    detach: bool = False
+    """On a cluster, exit once ready and leave it serving."""
+    replace: bool = False
+    """On a cluster, take the place of the service that runs there."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto, cpu or cuda. auto takes GPUs if there are any."""
+    dtype: Dtype = "auto"
+    """auto, float32, float16 or bfloat16. auto is the fast choice; float32 is exact throughout."""
+    tensor_parallel_size: PositiveInt = 1
+    """Ranks in each replica."""
+    fully_sharded_loras: bool = False
+    """Split both factors of each adapter among the ranks, for one more small collective."""
+    replicas: Annotated[Span, NoDecode] = Span(1, 1)
+    """Copies of the model: N, or MIN:MAX to scale with the queued work."""
+    scale_down_delay: NonNegativeFloat = 300
+    """Seconds for which fewer replicas must have been enough, before one is drained."""
+    ingresses: PositiveInt = 1
+    """Processes that answer HTTP."""
+    routing: Routing = "placement"
+    """placement, or least-loaded to ignore where adapters lie."""
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a sequence. By default the model's limit, or what the arena holds."""
+    max_num_seqs: Annotated[int, Field(ge=1, le=4096)] = EngineConfig.max_num_seqs
+    """The most sequences that a replica runs at once."""
+    max_queued_requests: NonNegativeInt = EngineConfig.max_queued_requests
+    """The most sequences that wait in a replica. Past that the answer is a 429."""
+    max_num_batched_tokens: PositiveInt | None = None
+    """The most tokens in a step. By default 8192 on a GPU and 512 on a CPU."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = (
+        EngineConfig.gpu_memory_utilization
+    )
+    """The share of each GPU to fill, unless --cache-memory is given."""
+    cache_memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    """Each rank's arena for KV and adapters, such as 512MiB. By default 2GiB on a CPU."""
+    host_cache_memory: ByteSize | None = None
+    """Each rank's host tier for adapters. By default 4GiB with a GPU and 512MiB without."""
+    state_dir: Annotated[str, Field(min_length=1)] | None = None
+    """Where adapters are kept: a folder that all nodes share, or a URI such as s3://bucket/path."""
+    state_grace: Annotated[float, Field(ge=1)] = 3600
+    """Seconds for which the state dir keeps files that nothing names any more."""
+    log_requests: bool = False
+    """Log each request's id, model and token counts. Its text is never logged."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    generation_config: Literal["auto", "vllm"] = "auto"
+    """auto obeys generation_config.json. vllm takes only its stop tokens."""
+    tool_call_parser: ToolCallParser = "auto"
+    """hermes, llama3_json, mistral or qwen3_xml. auto goes by the chat template."""
+    reasoning_parser: ReasoningParser = "auto"
+    """think splits off what is in <think> tags, and none does not. auto goes by the template."""
+    prefix_caching: bool = True
+    """Reuse the KV of prompts' beginnings."""
+    step_timeout: PositiveFloat = 300
+    """Seconds after which a step counts as hung, and its replica is replaced."""
+    failover_timeout: PositiveFloat = 300
+    """Seconds for which a request waits when no replica is there to take it."""
+    shutdown_timeout: NonNegativeFloat = 30
+    """Seconds for which Ctrl-C or SIGTERM lets open answers go on."""
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**_keys_in_environment() | _by_field(given, type(self).model_fields))
+
+    @property
+    def cluster(self) -> str | None:
+        """The address of a Ray to join, unless a private one is to be started."""
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        return None if address in ("", "local") else address
+
+    def device_among(self, count_gpus: Callable[[], int]) -> Device:
+        return self.device if self.device != "auto" else "cuda" if count_gpus() else "cpu"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_file(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if (path := given.pop("config", None)) is not None:
+            in_file = without_nulls(read_config(Path(path)))
+            given = _by_field(in_file, cls.model_fields.keys() - {"config"}) | given
+        if "VLLM_API_KEY" in os.environ:
+            given.setdefault("api_key", os.environ["VLLM_API_KEY"])
+        return given
+
+    @field_validator("replicas", mode="before")
+    @classmethod
+    def _read_span(cls, value: Any) -> Span:
+        if match := re.fullmatch(r"(\d+)(?::(\d+))?", str(value).strip()):
+            span = Span(int(match[1]), int(match[2] or match[1]))
+            if 1 <= span.least <= span.most:
+                return span
+        raise ValueError("it takes N, or MIN:MAX with 1 <= MIN <= MAX")
+
+    @field_validator("api_key", "admin_key")
+    @classmethod
+    def _trim_key(cls, key: SecretStr | None) -> SecretStr | None:
+        """A key from a file often ends in a newline, which no header can carry."""
+        if key is None:
+            return None
+        if not (trimmed := key.get_secret_value().strip()):
+            raise ValueError(
+                "a key must be set to something, but it is empty; is its variable unset?"
+            )
+        if not re.fullmatch(r"[!-~]+", trimmed):
+            raise ValueError("a key must be visible ASCII characters, with no spaces")
+        return SecretStr(trimmed)
+
+    @field_validator("lora_modules", "allowed_hosts", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return [f"{name}={path or ''}" for name, path in value.items()]
+        return shlex.split(value) if isinstance(value, str) else value
+
+
+def without_nulls(given: Mapping[str, Any]) -> dict[str, Any]:
+    """In YAML a setting with no value is unset, but a key with none is an empty key."""
+    filled = {name: "" for name in given if name.replace("-", "_").endswith("_key")}
+    return filled | {name: value for name, value in given.items() if value is not None}
+
+
+def _keys_in_environment() -> dict[str, Any]:
+    """Other empty or unknown variables are ignored, but for a key that would open the server."""
+    keys = {}
+    for variable, value in os.environ.items():
+        if match := re.fullmatch(r"polyrank_(\w*key)s?", variable.lower()):
+            if variable.lower().removeprefix("polyrank_") not in KEYS:
+                raise ValueError(
+                    f"{variable} is not a setting; POLYRANK_API_KEY and POLYRANK_ADMIN_KEY are"
+                )
+            keys[match[1]] = value
+    return keys
+
+
+def _by_field(given: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
+    """Keys may be spelt as flags are, with hyphens or underscores, or as a peer spells them."""
+    named: dict[str, Any] = {}
+    for key, value in given.items():
+        field = key.lstrip("-").replace("-", "_")
+        if _is_switch(positive := field.removeprefix("no_")) and positive != field:
+            field, value = positive, not compat_flags.truth(key, value)
+        if field not in fields and field not in compat_flags.FLAGS:
+            near = [name.replace("_", "-") for name in get_close_matches(field, fields, n=1)]
+            raise ValueError(f"{key} is not a setting" + "".join(f"; {name} is" for name in near))
+        if field in named:
+            raise ValueError(f"{key} is given twice")
+        named[field] = value
+    return compat_flags.translate(named)
+
+
+def _is_switch(field: str) -> bool:
+    if own := Settings.model_fields.get(field):
+        return own.annotation is bool
+    return field in compat_flags.FLAGS and compat_flags.FLAGS[field].takes == compat_flags.SWITCH

@@ -1,0 +1,1 @@
+"""Reading a PEFT adapter's files, and validating them against a model."""

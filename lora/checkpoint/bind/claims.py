@@ -1,0 +1,142 @@
+"""An adapter's tensors by module and role. A tensor that nothing claims is a reason to refuse."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from lora.checkpoint.config import AdapterConfig
+from lora.checkpoint.plan import Factor, LowRank, Terms
+from lora.layout import NOT_TEXT, text_name
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+# Left in keys by PEFT's own wrapper, torch.compile and activation checkpointing.
+WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|base_model\.model)\.|\.default\b")
+KEY = re.compile(
+    r"(?P<module>.+?)(\.token_adapter)?\.(?P<role>lora_[AB]\.(weight|bias)|lora_embedding_[AB]"
+    r"|lora_magnitude_vector|trainable_tokens_delta"
+    r"|(base_layer\.|modules_to_save\.|original_module\.)?(weight|bias))((?<=vector)\.weight)?"
+)
+
+
+class TensorInfo(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Claims:
+    def __init__(
+        self, config: AdapterConfig, header: Mapping[str, TensorInfo], multimodal: bool
+    ) -> None:
+        self.config, self.header = config, header
+        self.inert: list[str] = []
+        self.notices: dict[str, None] = {}  # in order, and each once
+        self._reasons: list[str] = []
+        self._unclaimed: dict[tuple[str, str], str] = {}
+        self._stack = "model."  # what the trainer's model class called the text model
+        self._outer = ""  # and what it put before the head
+        for key in header:
+            bare = WRAPPERS.sub("", key)
+            if multimodal and NOT_TEXT.match(bare):
+                self.inert.append(key)
+            elif found := KEY.fullmatch(bare):
+                place = text_name(found["module"]), found["role"].removeprefix("base_layer.")
+                if (other := self._unclaimed.setdefault(place, key)) != key:
+                    self.refuse(f"{key} and {other} name the same tensor")
+                if found["module"].startswith("language_model."):
+                    self._outer = "language_model."
+                if place[0].startswith("model."):
+                    self._stack = found["module"].removesuffix(place[0].removeprefix("model."))
+            else:
+                self.refuse(f"{key} is of no kind that is supported")
+
+    def refuse(self, reason: str) -> None:
+        self._reasons.append(reason)
+
+    def notice(self, text: str) -> None:
+        self.notices[text] = None
+
+    def path(self, module: str) -> str:
+        """A module's name as the adapter's config knows it."""
+        if module.startswith("model."):
+            return self._stack + module.removeprefix("model.")
+        return self._outer + module
+
+    def peek(self, module: str, role: str) -> TensorInfo | None:
+        key = self._unclaimed.get((module, role))
+        return self.header[key] if key else None
+
+    def take(
+        self, module: str, role: str, *shape: int, why: str = "",
+        also: tuple[int, ...] | None = None,
+    ) -> str | None:  # fmt: skip
+        """The key of a tensor, if there is one. It must have exactly this shape, or else `also`."""
+        if key := self._unclaimed.pop((module, role), None):
+            found = self.header[key]
+            if found.shape != shape and found.shape != also:
+                self.refuse(
+                    f"{key} has shape {list(found.shape)}, "
+                    f"expected {list(shape)}{why} on this model"
+                )
+            if found.dtype not in FLOAT_TYPES:
+                self.refuse(f"{key} is {found.dtype}, expected one of {', '.join(FLOAT_TYPES)}")
+        return key
+
+    def saved_weight(self, module: str, *shape: int) -> str | None:
+        """A module's whole weight. Of the copies that PEFT may write, the plain one counts."""
+        roles = "weight", "modules_to_save.weight", "original_module.weight"
+        plain, trained, _ = (self.take(module, role, *shape) for role in roles)
+        if not (plain or trained) and self.config.saves(self.path(module)):
+            self.refuse(f"modules_to_save names {module}, but the file has no weight for it")
+        return plain or trained
+
+    def pair(
+        self, holder: str, path: str, selected: bool, outputs: int, inputs: int, copies: int = 1,
+        roles: tuple[str, str] = ("lora_A.weight", "lora_B.weight"), b_by_copy: bool = False,
+    ) -> LowRank | None:  # fmt: skip
+        """The factors under `holder`, at the rank and scale that the config gives `path`.
+
+        With `b_by_copy`, B may also be stored as `[outputs, copies, rank]`.
+        """
+        if not any(self.peek(holder, role) for role in roles):
+            if selected and self.config.init_lora_weights is False:
+                self.refuse(f"{path} is selected but has no tensors, so PEFT would use random ones")
+            return None
+        rank = self.config.rank(path)
+        a = self.take(holder, roles[0], copies * rank, inputs, why=f" for rank {rank}")
+        also = (outputs, copies, rank) if b_by_copy else None
+        b = self.take(holder, roles[1], outputs, copies * rank, why=f" for rank {rank}", also=also)
+        if not selected:
+            self.refuse(f"{path} has tensors, but the config's targets and layers do not select it")
+        if a and b:
+            return LowRank(Factor(a), Factor(b), rank, self.config.scale(path))
+        self.refuse(f"{path} has no {roles[bool(a)].removesuffix('.weight')} to complete its pair")
+        return None
+
+    def beside_pair(self, module: str, low_rank: LowRank | None, outputs: int) -> Terms:
+        """A pair with its DoRA magnitudes and its bias, which must be as the config says."""
+        if low_rank is None:
+            return Terms()
+        keys = []
+        for role, option in ("lora_magnitude_vector", "use_dora"), ("lora_B.bias", "lora_bias"):
+            keys.append(key := self.take(module, role, outputs))
+            if bool(key) != getattr(self.config, option):
+                state = (
+                    f"is not set, but there is {key}"
+                    if key
+                    else f"is set, but {module} has no {role}"
+                )
+                self.refuse(f"{option} {state}")
+        return Terms(low_rank, magnitude=keys[0], lora_bias=keys[1])
+
+    def finish(self, modules: Collection[str]) -> list[str]:
+        """Every reason to refuse."""
+        for (module, role), key in self._unclaimed.items():
+            if module not in modules:
+                self.refuse(f"{key}: the model has no such module; is the adapter for this model?")
+            elif role.endswith("weight") and not role.startswith("lora"):
+                self.refuse(
+                    f"{key} replaces a whole projection, which is not supported; use LoRA on it"
+                )
+            else:
+                self.refuse(f"{key} has no use in this module with this config")
+        return self._reasons

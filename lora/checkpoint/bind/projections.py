@@ -1,0 +1,34 @@
+"""Binding the layers' projections, with every layout of experts turned into per-expert factors."""
+
+from collections.abc import Sequence
+
+from lora.checkpoint.bind.claims import Claims
+from lora.checkpoint.bind.experts import bind_stacked
+from lora.checkpoint.plan import Terms
+from lora.layout import Projection
+
+
+def bind_projections(claims: Claims, projections: Sequence[Projection]) -> dict[str, Terms]:
+    config, terms = claims.config, {}
+    for projection in projections:
+        for module in projection.modules:
+            name, path = module.name, claims.path(module.name)
+            # A router is a bare parameter in newer models, and was a linear layer in older ones.
+            if config.selects_parameter(f"{path}.weight"):
+                path, selected = f"{path}.weight", True
+            else:
+                selected = config.selects(path)
+            if projection.stacked and not any(claims.peek(name, f"lora_{f}.weight") for f in "AB"):
+                continue  # experts' tensors may be stacked, or left out one by one
+            low_rank = claims.pair(name, path, selected, module.width, projection.input.width)
+            if projection.stacked and (config.use_dora or config.lora_bias):
+                claims.refuse("use_dora and lora_bias are not supported on experts")
+            terms[name] = claims.beside_pair(name, low_rank, module.width)
+            if module.bias:
+                terms[name].vector = claims.take(name, "bias", module.width)
+
+    for name, low_rank in bind_stacked(claims, projections).items():
+        if name in terms:
+            claims.refuse(f"{name} has both stacked factors and its own")
+        terms[name] = Terms(low_rank)
+    return terms

@@ -1,0 +1,81 @@
+"""Which files of a folder make up a PEFT adapter."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+
+from lora.checkpoint.refusal import RefusedError
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PICKLED_WEIGHTS = "adapter_model.bin"
+INDEX = ".index.json"  # the suffix of a file that lists shards
+WEIGHT_FILES = WEIGHTS, PICKLED_WEIGHTS, WEIGHTS + INDEX, PICKLED_WEIGHTS + INDEX  # the first wins
+SHARD = re.compile(r"\w[\w.-]{0,99}-\d{1,9}-of-\d{1,9}\.(safetensors|bin)")
+NAMED_TEMPLATES = "additional_chat_templates"
+# An adapter's digest hashes its files in this order, so a new name goes at the end.
+TEXT_FILES = (
+    "added_tokens.json", "chat_template.jinja", "chat_template.json", "generation_config.json",
+    "merges.txt", "special_tokens_map.json", "tokenizer.json", "tokenizer.model",
+    "tokenizer_config.json", "vocab.json", f"{NAMED_TEMPLATES}/default.jinja",
+    f"{NAMED_TEMPLATES}/tool_use.jinja",
+)  # fmt: skip
+KNOWN_FILES = CONFIG, *WEIGHT_FILES, *TEXT_FILES
+
+
+def adapter_files(folder: Path) -> list[Path]:
+    """The files that define the adapter in a folder: its config, its weights, and any tokenizer."""
+    if not folder.is_dir():
+        raise FileNotFoundError(f"there is no adapter folder at {folder}")
+    if not (folder / CONFIG).is_file():
+        raise RefusedError(f"{folder} has no {CONFIG}{checkpoint_hint(folder)}")
+    return [folder / CONFIG, *weight_files(folder), *text_files(folder)]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """One file, or an index and then its shards."""
+    first = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    if first is None:
+        raise RefusedError(f"{folder} has no {WEIGHTS}")
+    shards = [folder / name for name in shard_names(first)]
+    if missing := [shard.name for shard in shards if not shard.is_file()]:
+        raise RefusedError(f"{first.name} lists {missing[0]}, which is missing")
+    return [first, *shards]
+
+
+def text_files(folder: Path) -> list[Path]:
+    return [folder / name for name in TEXT_FILES if (folder / name).is_file()]
+
+
+def shard_names(weights: Path) -> list[str]:
+    """The files that an index lists. Any other weights file has none."""
+    if not weights.name.endswith(INDEX):
+        return []
+    try:
+        names = sorted(set(json.loads(weights.read_bytes())["weight_map"].values()))
+        if not (names and all(map(SHARD.fullmatch, names))):
+            raise ValueError("shards must be named as adapter_model-00001-of-00002.safetensors is")
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise RefusedError(f"{weights.name} is not an index of shards: {error!s:.200}") from error
+    return names
+
+
+def checkpoint_hint(run: Path) -> str:
+    """For a trainer's output folder, the end of a message that says which checkpoint to name."""
+    names = sorted((path.parent.name for path in run.glob(f"*/{CONFIG}")), key=_by_step)
+    if not names:
+        return ""
+    found = f"; name one of the {len(names)} adapter folders in it"
+    for state in run / "trainer_state.json", run / names[-1] / "trainer_state.json":
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            # The path is the trainer's own, on a machine that may have been Windows.
+            best = PureWindowsPath(json.loads(state.read_bytes())["best_model_checkpoint"]).name
+            if best in names:
+                return f"{found}, such as {best}, which trainer_state.json records as the best"
+    return f"{found}, such as {names[-1]}"
+
+
+def _by_step(name: str) -> tuple[int, str]:
+    step = re.search(r"\d+$", name)
+    return int(step[0]) if step else -1, name

@@ -1,0 +1,152 @@
+"""The register-tiled products behind the CPU's projections, LoRA and attention.
+
+Each tile is written out for every height that it can have, so that its sums stay in registers.
+Stored rows are read up to the next multiple of `LANES`. They are prefetched, because hardware
+prefetchers follow such short runs poorly.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from numba.core.cgutils import alloca_once_value, for_range, for_range_slice
+
+from lora.kernels.simd.halves import FLOAT
+from lora.kernels.simd.jit import FEATURES, inline
+from lora.kernels.simd.vectors import I64, LANES, VECTOR, Matrix, View, call, corner, emits
+
+# AVX-512's registers hold 32 of these vectors. AVX2's and Arm's hold 8.
+TILE_ROWS, TILE_VECTORS, DOT_ROWS = (8, 3, 4) if "+avx512f" in FEATURES else (6, 1, 1)
+TILE_COLS = TILE_VECTORS * LANES
+DOT_COLS = 4
+_WIDE = range(0, TILE_COLS, LANES)
+ROW_PANELS = 96 // TILE_COLS
+
+
+@inline
+def multiply(
+    out: View, x: View, w: View, rows: int, depth: int, cols: int, add: bool, ahead: int
+) -> None:
+    """Store `x[:rows, :depth] @ w[:depth, :cols]` in `out`, or `add` it.
+
+    What lies `ahead` elements further on in `w` is prefetched.
+    """
+    whole = cols - cols % TILE_COLS
+    for row in range(0, rows, TILE_ROWS):
+        inputs, height = corner(x, row, 0), min(TILE_ROWS, rows - row)
+        for col in range(0, whole, TILE_COLS):
+            _wide(corner(out, row, col), inputs, corner(w, 0, col), height, depth, add, ahead)
+        for col in range(whole, cols, LANES):
+            results, weights = corner(out, row, col), corner(w, 0, col)
+            _narrow(results, inputs, weights, height, depth, add, ahead, cols - col)
+
+
+@inline
+def add_dots(out: View, x: View, w: View, rows: int, depth: int, cols: int) -> None:
+    """Add `x[:rows, :depth] @ w[:cols, :depth].T` to `out`."""
+    for col in range(0, cols, DOT_COLS):
+        for row in range(0, rows, DOT_ROWS):
+            height, width = min(DOT_ROWS, rows - row), min(DOT_COLS, cols - col)
+            _dots(corner(out, row, col), corner(x, row, 0), corner(w, col, 0), height, depth, width)
+
+
+@emits
+def _wide(
+    builder: Any, out: Matrix, x: Matrix, w: Matrix, height: Any, depth: Any, add: Any, ahead: Any
+) -> None:
+    _tile(builder, out, x, w, height, depth, add, ahead, _WIDE, None)
+
+
+@emits
+def _narrow(
+    builder: Any, out: Matrix, x: Matrix, w: Matrix, height: Any, depth: Any, add: Any, ahead: Any,
+    count: Any,
+) -> None:  # fmt: skip
+    _tile(builder, out, x, w, height, depth, add, ahead, range(1), count)
+
+
+def _tile(
+    builder: Any, out: Matrix, x: Matrix, w: Matrix, height: Any, depth: Any, add: Any, ahead: Any,
+    cols: range, count: Any,
+) -> None:  # fmt: skip
+    for rows in _each_height(builder, height, TILE_ROWS):
+        sums = _Sums(builder, rows, cols)
+        with builder.if_then(add):
+            for (row, col), place in sums.places.items():
+                builder.store(out.load(row, col, count), place)
+        with for_range(builder, depth) as loop:
+            weights = _read(builder, w, loop.index, cols, ahead)
+            sums.add([x.broadcast(row, loop.index) for row in rows], weights)
+        sums.store(out, count)
+
+
+@emits
+def multiply_row(builder: Any, out: Matrix, x: Matrix, w: Matrix, depth: Any, ahead: Any) -> None:
+    """One row times `ROW_PANELS` panels of `[depth, TILE_COLS]` that follow each other in `w`.
+
+    Memory sets a lone row's pace, and it serves several runs of reads faster than one.
+    """
+    sums = _Sums(builder, range(1), range(0, ROW_PANELS * TILE_COLS, LANES))
+    with for_range(builder, depth) as loop:
+        weights = []
+        for panel in range(ROW_PANELS):
+            row = builder.add(loop.index, builder.mul(depth, I64(panel)))
+            weights += _read(builder, w, row, _WIDE, ahead)
+        sums.add([x.broadcast(0, loop.index)], weights)
+    sums.store(out)
+
+
+def _read(builder: Any, w: Matrix, row: Any, cols: range, ahead: Any) -> list[Any]:
+    for col in cols[::2]:  # a cache line holds two 16-bit vectors
+        w.prefetch(row, builder.add(ahead, I64(col)))
+    return [w.load(row, col) for col in cols]
+
+
+@emits
+def _dots(
+    builder: Any, out: Matrix, x: Matrix, w: Matrix, height: Any, depth: Any, width: Any
+) -> None:
+    # Surplus sums repeat the first row of `w`, and are never stored.
+    wanted = [builder.icmp_signed("<", I64(col), width) for col in range(DOT_COLS)]
+    sources = [builder.select(wanted[col], I64(col), I64(0)) for col in range(DOT_COLS)]
+    whole = builder.and_(depth, I64(-LANES))
+    for rows in _each_height(builder, height, DOT_ROWS):
+        sums = _Sums(builder, rows, range(DOT_COLS))
+        for start, stop, count in (I64(0), whole, None), (whole, depth, builder.sub(depth, whole)):
+            with for_range_slice(builder, start, stop, I64(LANES)) as (k, _):
+                for half in (
+                    0,
+                    2 * LANES,
+                ):  # the next tile but one, at the pace at which this is read
+                    w.prefetch(2 * DOT_COLS, builder.add(builder.mul(k, I64(DOT_COLS)), I64(half)))
+                sums.add([x.load(row, k, count) for row in rows], [w.load(j, k) for j in sources])
+        for (row, col), place in sums.places.items():
+            with builder.if_then(wanted[col]):
+                address, name = out.address(row, col), "llvm.vector.reduce.fadd.v16f32"
+                terms = builder.load(address, typ=FLOAT), builder.load(place)
+                builder.store(call(builder, name, FLOAT, *terms, fastmath=("reassoc",)), address)
+
+
+def _each_height(builder: Any, height: Any, most: int) -> Iterator[range]:
+    """What is written for each range of rows runs only when `height` is its length."""
+    for count in range(1, most + 1):
+        with builder.if_then(builder.icmp_signed("==", height, I64(count))):
+            yield range(count)
+
+
+class _Sums:
+    """A vector for each row and column, at first zero."""
+
+    def __init__(self, builder: Any, rows: range, cols: range) -> None:
+        self._builder = builder
+        self.places = {at: alloca_once_value(builder, VECTOR(None)) for at in product(rows, cols)}
+
+    def add(self, by_row: list[Any], by_col: list[Any]) -> None:
+        builder = self._builder
+        for place, factors in zip(self.places.values(), product(by_row, by_col), strict=True):
+            total = call(builder, "llvm.fmuladd.v16f32", VECTOR, *factors, builder.load(place))
+            builder.store(total, place)
+
+    def store(self, out: Matrix, count: Any = None) -> None:
+        for (row, col), place in self.places.items():
+            out.store(row, col, self._builder.load(place), count)

@@ -1,0 +1,155 @@
+"""Float32 vectors for Numba, as portable LLVM IR.
+
+Numba's auto-vectoriser cannot keep a tile of sums in registers, and has no 16-bit floats. So
+float16 travels as uint16 and bfloat16 as int16, and both widen to float32 as they are loaded.
+A `View` is a pointer and a row stride. Nothing here checks bounds.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from lora.kernels.simd.halves import (
+    FLOAT,
+    I16,
+    I32,
+    to_bfloat16,
+    to_float16,
+    widen_bfloat16,
+    widen_float16,
+)
+
+LANES = 16
+I64 = ir.IntType(64)
+VECTOR = ir.VectorType(FLOAT, LANES)
+View = tuple[Any, int]
+
+
+def call(builder: Any, name: str, result: Any, *values: Any, **flags: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, values, **flags)
+
+
+class Matrix:
+    """A `View` while code is being written: each method adds instructions."""
+
+    def __init__(self, builder: Any, view: Any, stored: Any) -> None:
+        self._builder, self._stored = builder, stored
+        self._pointer, self._stride = cgutils.unpack_tuple(builder, view)
+
+    def address(self, row: Any, col: Any) -> Any:
+        row, col = (I64(i) if isinstance(i, int) else i for i in (row, col))
+        builder = self._builder
+        return builder.gep(self._pointer, [builder.add(builder.mul(row, self._stride), col)])
+
+    def load(self, row: Any, col: Any, count: Any = None) -> Any:
+        """A vector of any stored type, or with a `count`, so many float32 values and then zeros."""
+        builder, address = self._builder, self.address(row, col)
+        if count is not None:
+            rest = I32(4), self._lanes_below(count), VECTOR(None)
+            return call(builder, "llvm.masked.load.v16f32.p0", VECTOR, address, *rest)
+        lanes = ir.VectorType(FLOAT if self._stored == types.float32 else I16, LANES)
+        values = builder.load(builder.bitcast(address, lanes.as_pointer()), align=1, typ=lanes)
+        if self._stored == types.float32:
+            return values
+        widen = widen_float16 if self._stored == types.uint16 else widen_bfloat16
+        return widen(builder, values)
+
+    def broadcast(self, row: Any, col: Any) -> Any:
+        """One float32 value in every lane."""
+        return self._repeat(self._builder.load(self.address(row, col), typ=FLOAT))
+
+    def store(self, row: Any, col: Any, values: Any, count: Any = None) -> None:
+        """Write a vector, or its first `count` lanes, as float32."""
+        builder = self._builder
+        address = builder.bitcast(self.address(row, col), VECTOR.as_pointer())
+        if count is None:
+            builder.store(values, address, align=1)
+        else:
+            rest = address, I32(4), self._lanes_below(count)
+            call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), values, *rest)
+
+    def store_one(self, row: Any, col: Any, value: Any) -> None:
+        """Round one float32 to the nearest value of the stored type, and write it."""
+        if self._stored != types.float32:
+            narrow = to_float16 if self._stored == types.uint16 else to_bfloat16
+            value = narrow(self._builder, value)
+        self._builder.store(value, self.address(row, col))
+
+    def prefetch(self, row: Any, col: Any) -> None:
+        """Start a read into the level 2 cache. Any address is safe."""
+        address = self._builder.bitcast(self.address(row, col), cgutils.voidptr_t)
+        call(self._builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+    def _repeat(self, value: Any) -> Any:
+        lanes = ir.VectorType(value.type, LANES)(ir.Undefined)
+        first = self._builder.insert_element(lanes, value, I32(0))
+        return self._builder.shuffle_vector(first, lanes, ir.VectorType(I32, LANES)(None))
+
+    def _lanes_below(self, count: Any) -> Any:
+        lanes = ir.VectorType(I32, LANES)(list(range(LANES)))
+        return self._builder.icmp_signed("<", lanes, self._repeat(self._builder.trunc(count, I32)))
+
+
+def emits(emit: Callable[..., None]) -> Callable[..., None]:
+    """Turn `emit(builder, *arguments)` into a function for jitted code. A view becomes a matrix."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        arguments = [
+            Matrix(builder, value, kind[0].dtype) if isinstance(kind, types.Tuple) else value
+            for kind, value in zip(signature.args, values, strict=True)
+        ]
+        emit(builder, *arguments)
+        return context.get_dummy_value()
+
+    def typer(_: Any, *kinds: Any) -> Any:
+        return types.void(
+            *(types.int64 if k in types.integer_domain else k for k in kinds)
+        ), generate
+
+    typer.__name__ = typer.__qualname__ = emit.__name__
+    # Numba matches a call against the typer's parameters, less the first.
+    typer.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+    return intrinsic(typer)
+
+
+@intrinsic
+def view(_: Any, array: Any, start: Any, stride: Any) -> Any:
+    """The rows that begin at a flat offset in a contiguous array."""
+    if array.layout != "C":
+        raise TypeError("a view needs a contiguous array")
+    result = types.Tuple([types.CPointer(array.dtype), types.int64])
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        data = context.make_array(array)(context, builder, values[0]).data
+        return context.make_tuple(builder, result, [builder.gep(data, [values[1]]), values[2]])
+
+    return result(array, types.int64, types.int64), generate
+
+
+@intrinsic
+def corner(_: Any, rows: Any, row: Any, col: Any) -> Any:
+    """The part of a view that begins at `[row, col]`."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        address = Matrix(builder, values[0], rows[0].dtype).address(*values[1:])
+        return builder.insert_value(values[0], address, 0)
+
+    return rows(rows, types.int64, types.int64), generate
+
+
+@intrinsic
+def from_bits(_: Any, bits: Any) -> Any:
+    """The float32 whose bits are those of an int32."""
+    return types.float32(bits), lambda _, builder, __, values: builder.bitcast(values[0], FLOAT)
+
+
+@emits
+def store_one(builder: Any, out: Matrix, row: Any, col: Any, value: Any) -> None:
+    out.store_one(row, col, value)

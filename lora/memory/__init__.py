@@ -1,0 +1,1 @@
+"""Packing an adapter into pages, and the pool of adapters that are resident in the arena."""

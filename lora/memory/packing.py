@@ -1,0 +1,192 @@
+"""Writing one rank's share of an adapter into an image of its pages."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lora.checkpoint.lowering import Lowering
+from lora.checkpoint.plan import LowRank, Terms
+from lora.directory import ADDRESS_UNIT, AFFINE, RANK, ROW_ALIGN, SCALE, Site, Target
+from lora.memory.page_plan import Part, Placement, Table
+
+STACKED_VALUES = 1 << 19  # at a time, so that they stay in the cache
+
+
+class Needs(NamedTuple):
+    """The work that some adapters ask of a step. The masks have a bit for each site."""
+
+    max_rank: int = 0
+    low_rank: int = 0
+    affine: int = 0
+
+    def __or__(self, other: "Needs") -> "Needs":
+        rank = max(self.max_rank, other.max_rank)
+        return Needs(rank, self.low_rank | other.low_rank, self.affine | other.affine)
+
+
+@dataclass
+class Image:
+    """An adapter in host memory, ready to be copied into any free pages."""
+
+    pages: Tensor
+    row: NDArray[np.int32]  # the directory row, less its addresses
+    addresses: NDArray[np.int64]  # [strips, 2]: entry, and start in `pages`
+    vocabulary: int
+    needs: Needs = field(default_factory=Needs)
+    tables: dict[tuple[str, Part], tuple[Table, float]] = field(default_factory=dict)  # with gains
+    replaced_tokens: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        size = self.pages.nbytes
+        if self.pages.is_pinned():  # torch rounds pinned blocks up to a power of two
+            size = 1 << (size - 1).bit_length()
+        return size + self.row.nbytes + self.addresses.nbytes
+
+    def row_at(self, pages: list[int]) -> NDArray[np.int32]:
+        """The directory row of this adapter once it lies in `pages`."""
+        page_size, (entries, starts) = self.pages.shape[1], self.addresses.T
+        page, offset = np.divmod(starts, page_size)
+        row = self.row.copy()
+        row[entries] = (np.array(pages)[page] * page_size + offset) // ADDRESS_UNIT
+        return row
+
+
+def pack(
+    placement: Placement,
+    values: Lowering,
+    dtype: torch.dtype,
+    pinned: bool = False,
+    pause: Callable[[], None] = lambda: None,
+) -> Image:
+    """`pause` is called between small pieces of the work."""
+    packer, alike = _Packer(placement, values, dtype, pinned), defaultdict(list)
+    for index, site in enumerate(placement.layout.sites):
+        for target in site.targets:
+            if terms := placement.plan.terms.get(target.module.name):
+                packer.add_affine(1 << index, site, target, terms)
+                pause()
+                if pair := terms.low_rank:
+                    sizes = pair.rank, site.projection.input.width, target.module.width
+                    alike[sizes, site.cols, target.b.rows].append((1 << index, target, pair))
+    # Pairs of one shape go together, since each torch call takes the GIL from the step loop.
+    for ((rank, inputs, outputs), cols, rows), pairs in alike.items():
+        count = max(1, STACKED_VALUES // (rank * (inputs + outputs)))
+        for first in range(0, len(pairs), count):
+            packer.add_pairs(pairs[first : first + count], cols, rows)
+            pause()
+    for (name, part), table in placement.tables.items():
+        packer.add_table(name, part, table)
+    return packer.image
+
+
+class _Packer:
+    def __init__(
+        self, placement: Placement, values: Lowering, dtype: torch.dtype, pinned: bool
+    ) -> None:
+        self.placement, self.values = placement, values
+        self.plan, self.layout = plan, layout = placement.plan, placement.layout
+        strips = [(s.entry, s.start) for strips in self.placement.strips.values() for s in strips]
+        self.image = Image(
+            pages=_zeros(placement.pages, layout.page_size, dtype, pinned),
+            row=np.zeros(layout.row_size, np.int32),
+            addresses=np.array(strips, np.int64).reshape(-1, 2),
+            vocabulary=plan.vocabulary,
+        )
+
+    def add_pairs(
+        self, pairs: list[tuple[int, Target, LowRank]], cols: range, rows: tuple[range, ...]
+    ) -> None:
+        targets, stack = [target for _, target, _ in pairs], self.values.tensors.stack
+        a, b = stack([pair.a for _, _, pair in pairs]), stack([pair.b for _, _, pair in pairs])
+        gains = _balance(a, b)
+        self._write(targets, "a", a[:, :, cols.start : cols.stop])
+        self._write(targets, "b", *(b[:, run.start : run.stop].mT for run in rows))
+        for (bit, target, pair), gain in zip(pairs, gains, strict=True):
+            self.image.row[target.entry + RANK] = pair.rank
+            self.image.row.view(np.float32)[target.entry + SCALE] = pair.scale * gain
+            self.image.needs |= Needs(pair.rank, low_rank=bit)
+
+    def add_affine(self, bit: int, site: Site, target: Target, terms: Terms) -> None:
+        if not terms.affine:
+            return
+        module, inputs, runs = target.module, site.projection.input.width, target.affine.rows
+        if inputs:
+            affine = torch.cat(
+                [self.values.projection_affine(module, inputs, terms, r) for r in runs], 1
+            )
+        else:
+            affine = self.values.norm_affine(module, terms, runs[0])
+        if site.projection.partial and self.layout.shard.rank:
+            affine[1] = 0  # a sum takes its shift once
+        self._write([target], "affine", affine[None])
+        self.image.row[target.entry + AFFINE] = 1
+        self.image.needs |= Needs(affine=bit)
+
+    def add_table(self, name: str, part: Part, table: Table) -> None:
+        terms, surface = self.plan.terms[name], self.layout.surface
+        held, gain = slice(table.held.start, table.held.stop), 1.0
+        if part == "rows":
+            tokens = terms.replaced_tokens
+            self.image.replaced_tokens[name] = torch.tensor(tokens, dtype=torch.int32)
+            rows = self.values.replaced_rows(terms, tokens[held], table.width)
+        elif part == "affine":
+            rows = self.values.vocabulary_affine(surface, name, terms, self.plan.vocabulary).T[held]
+        else:
+            assert terms.low_rank is not None
+            pair, stack = terms.low_rank, self.values.tensors.stack
+            a, b = stack([pair.a]), stack([pair.b])
+            (b_gain,) = _balance(a, b)
+            whole, gain = (a[0], 1.0) if part == "a" else (b[0], b_gain * pair.scale)
+            rows = (whole.T if (name, part) == (surface.embedding, "a") else whole)[held]
+        for page, some in zip(table.pages, rows.split(table.page_rows), strict=False):
+            start = page * self.layout.page_size
+            self.image.pages.as_strided(some.shape, (table.stride, 1), start).copy_(some)
+        self.image.tables[name, part] = table, gain
+
+    def _write(self, targets: list[Target], part: Part, *pieces: Tensor) -> None:
+        """One matrix for each target, from pieces that lie side by side."""
+        pages, widths = self.image.pages, [piece.shape[2] for piece in pieces]
+        widths.append(-sum(widths) % ROW_ALIGN)  # padded rows make a strip one plain copy
+        padded = torch.zeros(*pieces[0].shape[:2], sum(widths), dtype=pages.dtype)
+        for place, piece in zip(padded.split(widths, 2), pieces, strict=False):
+            place.copy_(piece)
+        carrier = torch.int32 if pages.dtype == torch.float32 else torch.int16  # for bfloat16
+        flat = pages.view(carrier).numpy().ravel()
+        for target, matrix in zip(targets, padded.view(carrier).numpy(), strict=True):
+            for strip in self.placement.strips[target.module.name, part]:
+                values = matrix[strip.rows, strip.cols].ravel()
+                flat[strip.start : strip.start + len(values)] = values
+
+
+def _zeros(rows: int, cols: int, dtype: torch.dtype, pinned: bool) -> Tensor:
+    if pinned:
+        return torch.zeros(rows, cols, dtype=dtype, pin_memory=True)
+    # NumPy leaves the zeroing to the system, which does it as each part is first written.
+    return torch.from_numpy(np.zeros((rows, cols * dtype.itemsize), np.uint8)).view(dtype)
+
+
+def _balance(a: Tensor, b: Tensor) -> list[float]:
+    """Rescale stacks of factors in place, so that float16 loses none of a pair's rank components.
+
+    Each row of A gets a peak in [1, 2), and its column of B takes the difference. B as a whole then
+    gets such a peak too, and its gain is returned. Powers of two keep all this exact.
+    """
+    peaks = a.abs().amax(2)
+    row_gains = _power_of_two(peaks)
+    a.div_(row_gains[:, :, None])
+    b.mul_((row_gains * (peaks > 0))[:, None, :])  # a column whose row is zero has no effect
+    gains = _power_of_two(b.abs().amax((1, 2)))
+    b.div_(gains[:, None, None])
+    return gains.tolist()
+
+
+def _power_of_two(peaks: Tensor) -> Tensor:
+    """The largest that is at most each peak, and within float32's normal range."""
+    return torch.exp2((torch.frexp(peaks).exponent - 1).clamp(min=-126).float())

@@ -1,0 +1,130 @@
+"""Fitting one rank's share of an adapter into pages. This needs shapes, and no values."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from lora.checkpoint.plan import LoadPlan, Terms
+from lora.checkpoint.refusal import RefusedError
+from lora.directory import (
+    A_STRIPS,
+    ADDRESS_UNIT,
+    MAX_STRIPS,
+    ROW_ALIGN,
+    STRIP_ROWS,
+    DirectoryLayout,
+)
+from lora.layout import Axis, Rule
+
+Part = Literal["a", "b", "affine", "rows"]
+
+
+@dataclass(slots=True)
+class Strip:
+    rows: slice
+    cols: slice
+    entry: int  # where the directory row holds its address
+    size: int
+    start: int = 0  # in the adapter's pages, taken end to end
+
+
+class Table(NamedTuple):
+    """A matrix of the embedding's or the head's, split among the ranks by row, in its own pages.
+
+    Its height is the adapter's to choose, so it has no place in the fixed directory.
+    """
+
+    height: int
+    width: int
+    held: range  # this rank's rows, padded so that every rank has as many
+    stride: int
+    page_rows: int
+    pages: range  # among the adapter's
+
+
+class Placement:
+    """Shards are equally large, so every rank finds the same page count."""
+
+    def __init__(self, plan: LoadPlan, layout: DirectoryLayout) -> None:
+        self.plan, self.layout = plan, layout
+        self.strips = dict(self._cut_sites(plan))
+        self.pages = self._fit([strip for strips in self.strips.values() for strip in strips])
+        self.tables: dict[tuple[str, Part], Table] = {}
+        surface = layout.surface
+        for name in surface.embedding, surface.head:
+            terms, size, hidden = (
+                plan.terms.get(name, Terms()),
+                plan.vocabulary,
+                surface.hidden.width,
+            )
+            outputs = size if name == surface.head else hidden
+            if terms.replaced_tokens:
+                self._add_table(name, "rows", len(terms.replaced_tokens), hidden)
+            if terms.low_rank:
+                rank = terms.low_rank.rank
+                self._add_table(
+                    name, "a", *((rank, hidden) if name == surface.head else (size, rank))
+                )
+                self._add_table(name, "b", outputs, rank)
+            if terms.affine:
+                self._add_table(name, "affine", outputs, 2)
+        self.pages = max(self.pages, 1)
+
+    def _cut_sites(self, plan: LoadPlan) -> Iterator[tuple[tuple[str, Part], list[Strip]]]:
+        for site in self.layout.sites:
+            for module, entry, b, affine in site.targets:
+                if (terms := plan.terms.get(module.name)) is None:
+                    continue
+                if terms.low_rank:
+                    rank = terms.low_rank.rank
+                    yield (
+                        (module.name, "a"),
+                        self._cut(rank, len(site.cols), entry + A_STRIPS, MAX_STRIPS),
+                    )
+                    yield (module.name, "b"), self._cut(rank, b.width, b.strips, MAX_STRIPS)
+                if terms.affine:
+                    yield (module.name, "affine"), self._cut(2, affine.width, affine.strips, 1)
+
+    def _cut(
+        self, height: int, width: int, first_entry: int, entries_per_piece: int
+    ) -> list[Strip]:
+        step, strips = self.layout.strip_width, []
+        for col in range(0, width, step):
+            stride = _round_up(min(step, width - col), ROW_ALIGN)
+            for row in range(0, height, STRIP_ROWS):
+                entry = first_entry + col // step * entries_per_piece + row // STRIP_ROWS
+                size = _round_up(min(STRIP_ROWS, height - row) * stride, ADDRESS_UNIT)
+                strips.append(
+                    Strip(slice(row, row + STRIP_ROWS), slice(col, col + step), entry, size)
+                )
+        return strips
+
+    def _fit(self, strips: list[Strip]) -> int:
+        """Give each strip its start by first fit, largest first, and return the page count."""
+        page_size, used = self.layout.page_size, list[int]()
+        for size, alike in groupby(sorted(strips, key=lambda s: -s.size), key=lambda s: s.size):
+            page = 0
+            for strip in alike:
+                while page < len(used) and used[page] + size > page_size:
+                    page += 1
+                if page == len(used):
+                    used.append(0)
+                strip.start = page * page_size + used[page]
+                used[page] += size
+        return len(used)
+
+    def _add_table(self, name: str, part: Part, height: int, width: int) -> None:
+        held, stride = (
+            Axis("rows", height, rule=Rule.PAD).take(self.layout.shard),
+            _round_up(width, ROW_ALIGN),
+        )
+        if not (page_rows := self.layout.page_size // stride):
+            raise RefusedError(f"{name} has rows of {width}, longer than this small model's pages")
+        pages = range(self.pages, self.pages + -(-len(held) // page_rows))
+        self.tables[name, part] = Table(height, width, held, stride, page_rows, pages)
+        self.pages = pages.stop
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

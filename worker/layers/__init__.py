@@ -1,0 +1,1 @@
+"""The decoder's forward pass, built from a `ModelSpec` for one rank."""

@@ -1,0 +1,72 @@
+"""Reading one rank's slices of the base weights onto its device."""
+
+import torch
+from torch import Tensor
+
+from lora.checkpoint.lowering import Weights
+from lora.group import Group
+from lora.layout import Axis, Module
+from worker.backend import Backend
+from worker.models.spec import RopeSpec
+from worker.rank_plan import Blueprint
+
+FLOAT16 = torch.finfo(torch.float16)
+# A larger weight can make a value matter that float16 holds only roughly, or not at all.
+LARGEST_SAFE_WEIGHT = 2.0**12
+
+
+class Builder:
+    """Reads this rank's slices onto its device.
+
+    Where `--dtype auto` means float16 on a CPU, a matrix that it would damage keeps its own type,
+    and `needs_wide_arena` tells whether KV and adapters need more range too.
+    """
+
+    def __init__(
+        self, blueprint: Blueprint, weights: Weights, backend: Backend, group: Group
+    ) -> None:
+        self.spec, self.layout, self.shard = blueprint.spec, blueprint.layout, blueprint.shard
+        self.weights, self.backend, self.group = weights, backend, group
+        self.kernels = backend.kernels
+        self.needs_wide_arena = False
+        self.may_widen = blueprint.config.dtype == "auto" and backend.stored != backend.computed
+        self._context = blueprint.context
+        self._cos_sin: dict[RopeSpec, Tensor] = {}
+
+    def matrix(self, modules: tuple[Module, ...], source: Axis) -> Tensor:
+        parts, cols = [], source.take(self.shard)
+        for module in modules:
+            for rows in module.rows(self.shard):
+                shape = module.width, source.width
+                part = self.weights.read(f"{module.name}.weight", shape, rows, cols)
+                if not self.may_widen:
+                    part = part.to(self.backend.device, self.backend.stored)
+                parts += [part, part.new_zeros(len(rows) - len(part), part.shape[1])]
+        return self._narrowed(torch.cat(parts)) if self.may_widen else torch.cat(parts)
+
+    def _narrowed(self, matrix: Tensor) -> Tensor:
+        """In float16, unless a whole row or column lies outside that type's normal range."""
+        sizes = matrix.abs()
+        peaks = torch.cat([sizes.amax(0), sizes.amax(1)]).float()
+        self.needs_wide_arena |= bool(peaks.max() > LARGEST_SAFE_WEIGHT)
+        if ((peaks == 0) | ((peaks >= FLOAT16.tiny) & (peaks <= FLOAT16.max))).all():
+            return matrix.half()
+        return matrix if matrix.itemsize == 2 else matrix.float()
+
+    def vector(self, module: Module, suffix: str = "", *trailing: int) -> Tensor:
+        """This rank's rows of a small tensor that follows a module's output axes, as float32."""
+        name, shape = module.name + suffix, (module.width, *trailing)
+        parts = [self.weights.read(name, shape, rows) for rows in module.rows(self.shard)]
+        vector = torch.cat(parts).to(self.backend.device, torch.float32)
+        if self.may_widen and vector.abs().max() > LARGEST_SAFE_WEIGHT:
+            self.needs_wide_arena = True
+        return vector
+
+    def cos_sin(self, rope: RopeSpec) -> Tensor:
+        if rope not in self._cos_sin:
+            angles = torch.outer(
+                torch.arange(self._context).float(), torch.tensor(rope.frequencies)
+            )
+            table = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
+            self._cos_sin[rope] = table.to(self.backend.device)
+        return self._cos_sin[rope]

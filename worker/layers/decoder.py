@@ -1,0 +1,54 @@
+"""The one decoder, built from a spec for one rank. A layer is a mixer and a feed-forward."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from worker.layers.attention import Attention
+from worker.layers.batch import Batch
+from worker.layers.builder import Builder
+from worker.layers.feed_forward import Experts, FeedForward
+from worker.layers.gated_delta_net import Delta
+from worker.layers.norm import Norm
+from worker.layers.vocabulary import Vocabulary
+from worker.models.spec import AttentionSpec, ExpertsSpec, LayerSpec
+
+logger = logging.getLogger("polyrank")
+
+
+class Layer:
+    def __init__(self, spec: LayerSpec, build: Builder) -> None:
+        mixer, ff = spec.mixer, spec.feed_forward
+        self.blocks: list[Attention | Delta | Experts | FeedForward] = [
+            Attention(mixer, build) if isinstance(mixer, AttentionSpec) else Delta(mixer, build),
+            Experts(ff, build) if isinstance(ff, ExpertsSpec) else FeedForward(ff, build),
+        ]
+        self.input_norms = Norm(spec.mixer_norm, build), Norm(spec.feed_forward_norm, build)
+        self.output_norms = [Norm(norm, build) for norm in spec.output_norms]
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        """Each block's output joins the residual in the norm that follows it."""
+        for index, block in enumerate(self.blocks):
+            x = block(self.input_norms[index](x, batch.lora, residual), batch)
+            if self.output_norms:
+                x = self.output_norms[index](x, batch.lora)
+        return x
+
+
+class Decoder:
+    def __init__(self, build: Builder) -> None:
+        self.vocabulary = Vocabulary(build)
+        self.layers, count = [], len(build.spec.layers)
+        for index, spec in enumerate(build.spec.layers):
+            self.layers.append(Layer(spec, build))
+            if (index + 1) * 5 // count > index * 5 // count:  # after each fifth
+                logger.info("Loaded %d of %d layers", index + 1, count)
+        self.norm = Norm(build.spec.final_norm, build)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        """From each row's embedding to its final hidden state."""
+        residual = torch.zeros_like(x)
+        for layer in self.layers:
+            x = layer(x, residual, batch)
+        return self.norm(x, batch.lora, residual)

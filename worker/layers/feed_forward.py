@@ -1,0 +1,55 @@
+"""The gated feed-forward, alone or as a mixture of experts."""
+
+import torch
+from torch import Tensor
+
+from lora.memory.tiling import tile_height, tile_sorted
+from worker.kernels import Activation
+from worker.layers.batch import Batch
+from worker.layers.builder import Builder
+from worker.layers.linear import Linear
+from worker.models.spec import ExpertsSpec, FeedForwardSpec
+
+
+class FeedForward:
+    def __init__(self, spec: FeedForwardSpec, build: Builder) -> None:
+        self.kernels, self.activation = build.kernels, spec.activation
+        self.gate_up, self.down = Linear(spec.gate_up, build), Linear(spec.down, build)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.down(
+            self.kernels.gate(self.gate_up(x, batch.lora), self.activation), batch.lora
+        )
+
+
+class Experts:
+    """Every rank holds a slice of every expert. Between the sorts, a row is a token-expert pair."""
+
+    def __init__(self, spec: ExpertsSpec, build: Builder) -> None:
+        self.spec, self.kernels, self.group = spec, build.kernels, build.group
+        self.router = Linear(spec.router, build)
+        self.gate_up, self.down = (
+            (
+                self.kernels.pack(build.matrix(p.modules, p.input).unflatten(0, (p.experts, -1))),
+                build.layout.index(p.modules),
+            )
+            for p in (spec.gate_up, spec.down)
+        )
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        shares, chosen = self.router(x, batch.lora).float().softmax(1).topk(self.spec.chosen)
+        if self.spec.renormalised:
+            shares /= shares.sum(1, keepdim=True)
+        experts, slots, order = batch.lora.sort_pairs(chosen)
+        height = tile_height(len(experts), self.spec.down.experts)
+        tiles = tile_sorted(experts, height, self.spec.down.experts)
+
+        def project(pairs: Tensor, weight: object, site: int) -> Tensor:
+            y = self.kernels.grouped_linear(pairs, weight, tiles, height)
+            batch.lora.for_pairs(experts, slots, site).adapt(y, pairs, site)
+            return y
+
+        gate_up = project(x[order // self.spec.chosen], *self.gate_up)
+        outputs = project(self.kernels.gate(gate_up, Activation.SILU), *self.down)
+        by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).view(*chosen.shape, -1)
+        return self.group.all_reduce((by_token * shares[:, :, None].to(x.dtype)).sum(1))

@@ -1,0 +1,41 @@
+"""GatedDeltaNet: a short convolution, and then a recurrent state that the delta rule updates."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from worker.kernels import Activation, Recurrence
+from worker.layers.batch import Batch
+from worker.layers.builder import Builder
+from worker.layers.linear import Linear
+from worker.layers.norm import Norm
+from worker.models.spec import DeltaSpec
+
+
+class Delta:
+    def __init__(self, spec: DeltaSpec, build: Builder) -> None:
+        self.kernels = build.kernels
+        self.inputs, self.out = Linear(spec.inputs, build), Linear(spec.out, build)
+        self.norm = Norm(spec.norm, build)
+        qkv, *_, per_head = spec.inputs.modules
+        taps = build.vector(replace(qkv, name=f"{spec.name}.conv1d.weight"), "", 1, spec.taps)
+        self.recurrence = Recurrence(
+            taps=taps[:, 0].T.contiguous(),
+            decay_rate=build.vector(replace(per_head, name=f"{spec.name}.A_log")).exp(),
+            decay_bias=build.vector(replace(per_head, name=f"{spec.name}.dt_bias")),
+            key_heads=spec.key_heads.local_units(build.shard),
+            key_width=spec.key_heads.unit_width,
+            value_width=spec.value_heads.unit_width,
+            first_row=build.spec.deltas.index(spec) * spec.state_rows(build.shard),
+        )
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        projected = self.inputs(x, batch.lora)
+        qkv = self.kernels.convolve(projected, self.recurrence, batch.sequences)
+        mixed = self.kernels.delta_rule(qkv, projected, self.recurrence, batch.sequences)
+        normed = self.norm(mixed.view(-1, self.recurrence.value_width), batch.lora).view_as(mixed)
+        gates = projected.narrow(1, qkv.shape[1], mixed.shape[1])
+        return self.out(
+            self.kernels.gate(torch.cat([gates, normed], dim=1), Activation.SILU), batch.lora
+        )

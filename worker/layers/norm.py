@@ -1,0 +1,23 @@
+"""RMS norm, whose weights an adapter may replace."""
+
+import torch
+from torch import Tensor
+
+from lora.batch import LoraBatch
+from worker.layers.builder import Builder
+from worker.models.spec import NormSpec
+
+
+class Norm:
+    def __init__(self, spec: NormSpec, build: Builder) -> None:
+        self.kernels, self.eps = build.kernels, build.spec.eps
+        self.site = build.layout.index(spec.modules)
+        self.base = (
+            torch.cat([build.vector(m, ".weight") for m in spec.modules])[None] + spec.offset
+        )
+
+    def weights(self, lora: LoraBatch) -> Tensor:
+        return lora.norm_weights(self.base, self.site)
+
+    def __call__(self, x: Tensor, lora: LoraBatch, residual: Tensor | None = None) -> Tensor:
+        return self.kernels.norm(x, residual, self.weights(lora), self.eps)

@@ -1,0 +1,56 @@
+"""The embedding and the head, each split among the ranks by token."""
+
+import torch
+from torch import Tensor
+
+from lora.layout import Module
+from lora.memory.vocabulary import VocabularyTerms
+from worker.layers.builder import Builder
+
+Adapted = list[tuple[slice, VocabularyTerms]]  # the rows whose adapters have terms here
+
+
+class Vocabulary:
+    def __init__(self, build: Builder) -> None:
+        spec, surface = build.spec, build.spec.surface
+        self.backend, self.group, self.size = build.backend, build.group, spec.vocabulary.width
+        self.first, self.cap = spec.vocabulary.take(build.shard).start, spec.logit_cap
+        # Rounded as transformers rounds it.
+        self.gain = torch.tensor(spec.embedding_gain, dtype=build.backend.computed).item()
+        stored = {
+            build.weights.stored_name(f"{n}.weight"): n for n in (surface.embedding, surface.head)
+        }
+        tables = [
+            build.matrix((Module(n, (spec.vocabulary,)),), spec.hidden) for n in stored.values()
+        ]
+        self.embedding, self.head = tables[0], build.kernels.pack(tables[-1])
+
+    def embed(self, tokens: Tensor, adapted: Adapted) -> Tensor:
+        local = tokens - self.first
+        # An added token's row comes from its adapter.
+        held = local.clamp(0, len(self.embedding) - 1)
+        x = self.embedding[held].to(self.backend.computed)
+        if self.group.shard.size > 1:
+            x = self.group.all_reduce(x * (held == local)[:, None])
+        for rows, terms in adapted:
+            terms.adapt_embedding(x[rows], tokens[rows])
+        return x if self.gain == 1 else x * self.gain
+
+    def logits(self, hidden: Tensor, adapted: Adapted) -> Tensor:
+        """As wide as the largest vocabulary among the rows, and `-inf` past each row's own."""
+        logits = self.group.all_gather(self.backend.kernels.linear(hidden, self.head))
+        logits = logits[:, : self.size].float()
+        if (added := max((terms.size for _, terms in adapted), default=0) - self.size) > 0:
+            logits = torch.nn.functional.pad(logits, (0, added))
+        for rows, terms in adapted:
+            terms.adapt_logits(logits[rows], hidden[rows])
+        if self.cap:
+            logits = torch.tanh(logits / self.cap) * self.cap
+        if any(terms.size != self.size for _, terms in adapted):
+            sizes = logits.new_full((len(logits), 1), self.size, dtype=torch.int32)
+            for rows, terms in adapted:
+                sizes[rows] = terms.size
+            logits.masked_fill_(
+                torch.arange(logits.shape[1], device=logits.device) >= sizes, -torch.inf
+            )
+        return logits

@@ -1,0 +1,68 @@
+"""Model families. Each is one function from its `config.json` to a spec."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from worker.models import dense, qwen
+from worker.models.files import CONFIG, INDEX, MODELOPT_CONFIG, SINGLE, read_json
+from worker.models.spec import ModelSpec
+from worker.models.spec_builder import require
+
+FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
+    "llama": dense.llama,
+    "mistral": dense.mistral,
+    "ministral": dense.ministral,  # transformers' name for a `mistral` with `layer_types`
+    "qwen2": dense.qwen2,
+    "qwen3": dense.qwen3,
+    "phi3": dense.phi3,
+    "gemma3": dense.gemma3,
+    "gemma3_text": dense.gemma3,
+    "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_5": qwen.qwen3_5,
+    "qwen3_5_text": qwen.qwen3_5,
+}
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    """The spec of the model in a folder, or a `ValueError` that says why it is not supported."""
+    # Asked before transformers is, which would offer to run an unknown model's own code.
+    require("model_type", read_json(folder / CONFIG).get("model_type"), *FAMILIES)
+    if (folder / MODELOPT_CONFIG).is_file():
+        raise ValueError(f"the model has an {MODELOPT_CONFIG}, and quantization is not supported")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # its validators raise many kinds
+        raise ValueError(f"transformers rejects the model's config.json: {error}") from error
+    return spec_of(config)
+
+
+def spec_of(config: Any) -> ModelSpec:
+    require("model_type", config.model_type, *FAMILIES)
+    text = config.get_text_config()
+    for part in config, text:
+        _check_common_fields(part)
+    # In a model that also takes images, the outer config says whether the head is tied.
+    spec = replace(FAMILIES[config.model_type](text), tied=config.tie_word_embeddings)
+    if text is not config:  # only Gemma's text class applies the cap
+        spec = replace(spec, logit_cap=None)
+    return replace(spec, dtype=str(config.dtype).removeprefix("torch.")) if config.dtype else spec
+
+
+def _check_common_fields(config: Any) -> None:
+    """The fields that transformers obeys in every family, outside the family's own code."""
+    for field in "quantization_config", "attention_chunk_size":
+        if getattr(config, field, None):
+            raise ValueError(f"the model has a {field}, which is not supported")
+    if getattr(config, "is_heterogeneous", False):
+        raise ValueError("the model has a per_layer_config, which is not supported")
+    require("is_causal", getattr(config, "is_causal", True), True)
+    require(
+        "transformers_weights",
+        getattr(config, "transformers_weights", None) or SINGLE,
+        SINGLE,
+        INDEX,
+    )

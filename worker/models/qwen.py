@@ -1,0 +1,92 @@
+"""Qwen's families with experts, and with recurrent layers."""
+
+from dataclasses import replace
+from typing import Any
+
+from lora.layout import Axis, Projection, Rule
+from worker.models.dense import ATTENTION
+from worker.models.spec import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, ModelSpec
+from worker.models.spec_builder import Parts, require
+
+
+def qwen3_moe(config: Any) -> ModelSpec:
+    require("hidden_act", config.hidden_act, "silu")
+    parts, count = Parts(config, ATTENTION * config.attention_bias), config.num_experts
+    hidden, ff = (
+        parts.hidden,
+        Axis("features of an expert", config.moe_intermediate_size, rule=Rule.SPLIT),
+    )
+
+    def stack(block: str, parameter: str, source: Axis, **outputs: Axis) -> Projection:
+        each = (parts.projection(f"{block}.{expert}", source, **outputs) for expert in range(count))
+        modules = tuple(module for expert in each for module in expert.modules)
+        return Projection(source, modules, count, f"{block}.{parameter}")
+
+    def experts(mlp: str) -> ExpertsSpec:
+        return ExpertsSpec(
+            router=parts.projection(mlp, hidden, gate=Axis("experts", count)),
+            gate_up=stack(f"{mlp}.experts", "gate_up_proj", hidden, gate_proj=ff, up_proj=ff),
+            down=stack(f"{mlp}.experts", "down_proj", ff, down_proj=hidden),
+            chosen=config.num_experts_per_tok,
+            renormalised=config.norm_topk_prob,
+        )
+
+    def layer(index: int, name: str) -> LayerSpec:
+        sparse = (
+            count
+            and index not in config.mlp_only_layers
+            and (index + 1) % config.decoder_sparse_step == 0
+        )
+        attention = parts.attention(name, config.sliding_window, normed=True)
+        return parts.layer(name, attention, experts(f"{name}.mlp") if sparse else None)
+
+    return parts.model(layer(*entry) for entry in enumerate(parts.names))
+
+
+def qwen3_5(config: Any) -> ModelSpec:
+    require("hidden_act", config.hidden_act, "silu")
+    parts = Parts(config, ATTENTION * config.attention_bias, norm_offset=1.0, partial_rope=True)
+    hidden, kv = parts.hidden, parts.kv
+    k = Axis(
+        "linear key heads", config.linear_num_key_heads, config.linear_key_head_dim, Rule.SHARE
+    )
+    v = Axis(
+        "linear value heads",
+        config.linear_num_value_heads,
+        config.linear_value_head_dim,
+        Rule.SPLIT,
+    )
+    per_head = replace(v, unit_width=1)
+
+    def attention(name: str) -> AttentionSpec:
+        # One axis of heads, each a query and then its gate. Two axes would fit too, and be wrong.
+        q_and_gate = replace(parts.q, unit_width=2 * parts.head_width)
+        qkv = parts.projection(f"{name}.self_attn", hidden, q_proj=q_and_gate, k_proj=kv, v_proj=kv)
+        return replace(parts.attention(name, normed=True), qkv=qkv, gated=True)
+
+    def delta(name: str) -> DeltaSpec:
+        block = f"{name}.linear_attn"
+        return DeltaSpec(
+            name=block,
+            inputs=parts.projection(
+                block,
+                hidden,
+                in_proj_qkv=(k, k, v),
+                in_proj_z=v,
+                in_proj_b=per_head,
+                in_proj_a=per_head,
+            ),
+            out=parts.projection(block, v, out_proj=hidden),
+            norm=replace(parts.norm(f"{block}.norm", width=v.unit_width), offset=0.0),
+            key_heads=k,
+            value_heads=v,
+            taps=config.linear_conv_kernel_dim,
+        )
+
+    layers = []
+    for name, kind in zip(parts.names, config.layer_types, strict=True):
+        require("layer type", kind, "full_attention", "linear_attention")
+        layers.append(
+            parts.layer(name, attention(name) if kind == "full_attention" else delta(name))
+        )
+    return replace(parts.model(layers), multimodal=True)

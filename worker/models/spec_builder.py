@@ -1,0 +1,155 @@
+"""The parts that families share, with the names and widths of the Llama layout."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from lora.layout import Axis, Module, Projection, Rule
+from worker.kernels import Activation
+from worker.models.spec import (
+    AttentionSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    FeedForwardSpec,
+    LayerSpec,
+    ModelSpec,
+    NormSpec,
+    RopeSpec,
+)
+
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU}
+
+
+def require(field: str, value: object, *supported: object) -> None:
+    if value not in supported:
+        names = ", ".join(map(str, supported))
+        raise ValueError(f"the model's {field} is {value!r}, which is not supported (only {names})")
+
+
+class Parts:
+    """`biased` names the projections that have a bias, such as `q_proj`."""
+
+    def __init__(
+        self,
+        config: Any,
+        biased: Iterable[str] = (),
+        norm_offset: float = 0.0,
+        partial_rope: bool = False,
+    ) -> None:
+        self.config, self.biased = config, set(biased)
+        self.norm_offset, self.partial_rope = norm_offset, partial_rope
+        heads = config.num_attention_heads
+        self.head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        self.hidden = Axis("hidden features", config.hidden_size)
+        self.q = Axis("attention heads", heads, self.head_width, Rule.SPLIT)
+        self.kv = Axis("KV heads", config.num_key_value_heads, self.head_width, Rule.SHARE)
+        self.ff = Axis("feed-forward features", config.intermediate_size, rule=Rule.SPLIT)
+        self.names = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
+        self._contexts: list[int] = []
+
+    def projection(
+        self, block: str, source: Axis, **outputs: Axis | tuple[Axis, ...]
+    ) -> Projection:
+        modules = (
+            Module(
+                f"{block}.{name}", axes if isinstance(axes, tuple) else (axes,), name in self.biased
+            )
+            for name, axes in outputs.items()
+        )
+        return Projection(source, tuple(modules))
+
+    def norm(self, *names: str, width: int | None = None) -> NormSpec:
+        axis = Axis("features", width or self.hidden.width)
+        return NormSpec(tuple(Module(name, (axis,)) for name in names), self.norm_offset)
+
+    def attention(
+        self,
+        layer: str,
+        window: int | None = None,
+        normed: bool = False,
+        rope_kind: str | None = None,
+    ) -> AttentionSpec:
+        block = f"{layer}.self_attn"
+        head_norm = self.norm(f"{block}.q_norm", f"{block}.k_norm", width=self.head_width)
+        return AttentionSpec(
+            qkv=self.projection(block, self.hidden, q_proj=self.q, k_proj=self.kv, v_proj=self.kv),
+            out=self.projection(block, self.q, o_proj=self.hidden),
+            rope=self._rope(rope_kind),
+            scale=self.head_width**-0.5,
+            window=window,
+            norm=head_norm if normed else None,
+        )
+
+    def feed_forward(self, layer: str, field: str = "hidden_act") -> FeedForwardSpec:
+        require(field, activation := getattr(self.config, field), *ACTIVATIONS)
+        return FeedForwardSpec(
+            gate_up=self.projection(
+                f"{layer}.mlp", self.hidden, gate_proj=self.ff, up_proj=self.ff
+            ),
+            down=self.projection(f"{layer}.mlp", self.ff, down_proj=self.hidden),
+            activation=ACTIVATIONS[activation],
+        )
+
+    def layer(
+        self,
+        name: str,
+        mixer: AttentionSpec | DeltaSpec,
+        feed_forward: FeedForwardSpec | ExpertsSpec | None = None,
+    ) -> LayerSpec:
+        return LayerSpec(
+            mixer_norm=self.norm(f"{name}.input_layernorm"),
+            mixer=mixer,
+            feed_forward_norm=self.norm(f"{name}.post_attention_layernorm"),
+            feed_forward=feed_forward or self.feed_forward(name),
+        )
+
+    def model(self, layers: Iterable[LayerSpec]) -> ModelSpec:
+        config, layers = self.config, tuple(layers)
+        if not self._contexts:
+            raise ValueError("the model has no attention layer, which is not supported")
+        return ModelSpec(
+            vocabulary=Axis("tokens", config.vocab_size, rule=Rule.PAD),
+            hidden=self.hidden,
+            kv_heads=self.kv,
+            layers=layers,
+            final_norm=self.norm("model.norm"),
+            tied=config.tie_word_embeddings,
+            eps=config.rms_norm_eps,
+            context=min(self._contexts),
+            dtype=str(config.dtype or torch.float32).removeprefix("torch."),
+        )
+
+    def _rope(self, kind: str | None) -> RopeSpec:
+        """`kind` picks among the parameters of a model that has several sets."""
+        rope = self.config.rope_parameters[kind] if kind else self.config.rope_parameters
+        require("rope_type", rope["rope_type"], *ROPE_TYPES)
+        share = rope.get("partial_rotary_factor", 1)
+        if not self.partial_rope:
+            require("partial_rotary_factor", share, 1)
+        self._contexts.append(_context(rope, self.config.max_position_embeddings))
+        if rope["rope_type"] == "default":
+            turned = int(self.head_width * share)
+            frequencies, amplitude = (
+                1.0 / rope["rope_theta"] ** (torch.arange(0, turned, 2) / turned),
+                1.0,
+            )
+        else:
+            frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](
+                self.config, layer_type=kind
+            )
+        return RopeSpec(tuple(frequencies.tolist()), amplitude)
+
+
+def _context(rope: dict[str, Any], declared: int) -> int:
+    """Fixed scalings stretch the context.
+
+    `dynamic` and `longrope` do not. Past the trained length they change the frequencies of every
+    position, so cached keys would depend on how long the sequence is going to be.
+    """
+    trained = int(rope.get("original_max_position_embeddings", declared))
+    if rope["rope_type"] in ("linear", "yarn"):
+        return max(declared, int(trained * (rope.get("factor") or 1)))
+    return trained if rope["rope_type"] == "longrope" else declared

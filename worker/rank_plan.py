@@ -1,0 +1,107 @@
+"""Everything that follows from the settings and `config.json`, before any weight is read."""
+
+import math
+
+import torch
+
+from lora.checkpoint.config import MAX_RANK
+from lora.directory import ADDRESS_UNIT, DirectoryLayout
+from lora.layout import Shard
+from worker.config import GIB, EngineConfig
+from worker.messages import PAGE_TOKENS, Capacity
+from worker.models.families import read_spec
+from worker.models.files import locate
+from worker.models.spec import ModelSpec
+
+CPU_ARENA_BYTES = 2 * GIB
+DIRECTORY_BYTES = GIB // 2
+HEAD_ROWS = 256  # prompt positions are scored so many at a time
+
+
+class Blueprint:
+    """One rank's geometry. Making it raises `ValueError` if the settings cannot work."""
+
+    def __init__(self, config: EngineConfig, rank: int = 0, spec: ModelSpec | None = None) -> None:
+        self.config = config
+        self.spec = spec = spec or read_spec(locate(config.model))
+        self.shard = Shard(rank, config.tensor_parallel_size)
+        self.dtype: torch.dtype = getattr(torch, self._dtype_name())
+        spec.attentions[0].out.input.take(self.shard)  # a bad size should name the heads first
+        kv_heads = spec.kv_heads.local_units(self.shard)
+        self.page_shape = (len(spec.attentions), 2, kv_heads, PAGE_TOKENS, spec.kv_heads.unit_width)
+        self.page_size = math.prod(self.page_shape)
+        self.page_bytes = self.page_size * self.dtype.itemsize
+        self.layout = DirectoryLayout(
+            spec.surface, self.shard, config.fully_sharded_loras, self.page_size
+        )
+        self.state_pages = 0  # for each sequence's recurrent state
+        if spec.deltas:
+            page_rows = self.page_bytes // (4 * spec.deltas[0].value_heads.unit_width)
+            rows = sum(delta.state_rows(self.shard) for delta in spec.deltas)
+            self.state_pages = math.ceil(rows / page_rows)
+        # Enough for each running sequence to have its own adapter and for some idle ones, unless
+        # many experts make the directory's rows long.
+        affordable = max(32, DIRECTORY_BYTES // (4 * self.layout.row_size))
+        self.adapter_slots = min(config.max_num_seqs + 256, affordable)
+        self.context = config.max_model_len or spec.context
+        if self.context > spec.context:
+            raise ValueError(
+                f"--max-model-len is {self.context}, past the model's context of {spec.context}"
+            )
+
+    @property
+    def arena_bytes(self) -> int | None:
+        """The arena's size, unless it depends on what the weights leave of a GPU."""
+        return self.config.cache_memory or (None if self.config.on_gpu else CPU_ARENA_BYTES)
+
+    def known_capacity(self) -> Capacity | None:
+        return self.capacity(self.arena_bytes) if self.arena_bytes else None
+
+    def capacity(self, arena_bytes: int) -> Capacity:
+        pages = min(arena_bytes // self.page_bytes, 2**31 * ADDRESS_UNIT // self.page_size)
+        tokens, needed = (pages - self.state_pages) * PAGE_TOKENS, self.config.max_model_len or 1
+        if tokens < needed:
+            least = math.ceil(needed / PAGE_TOKENS) + self.state_pages
+            raise ValueError(
+                f"a sequence of {needed} tokens needs "
+                f"{least * self.page_bytes:,} bytes of cache, and there "
+                f"are {max(arena_bytes, 0):,}; raise --cache-memory or lower --max-model-len"
+            )
+        context = min(self.context, tokens)
+        return Capacity(pages, self.page_bytes, context, self.state_pages, self.adapter_slots)
+
+    @property
+    def weight_bytes(self) -> int:
+        spec, shard = self.spec, self.shard
+        shared = spec.tied and self.config.on_gpu  # a CPU packs a copy for the head
+        tables = (2 - shared) * len(spec.vocabulary.take(shard)) * spec.hidden.width
+        matrices = sum(
+            len(projection.input.take(shard)) * module.local_width(shard)
+            for projection in spec.surface.projections
+            for module in projection.modules
+        )
+        return (tables + matrices) * self.dtype.itemsize
+
+    @property
+    def workspace_bytes(self) -> int:
+        """A generous bound on what a GPU needs beside its weights and arena."""
+        config, spec = self.config, self.spec
+        groups = [projection.groups[0] for projection in spec.surface.projections]
+        widest = max(sum(module.local_width(self.shard) for module in group) for group in groups)
+        row = (4 * spec.hidden.width + 3 * widest) * self.dtype.itemsize + 2 * 4 * MAX_RANK * 4
+        row *= max(getattr(layer.feed_forward, "chosen", 1) for layer in spec.layers)
+        sampling = max(config.max_num_seqs, HEAD_ROWS) * spec.vocabulary.width * 48
+        tables = (
+            4 * self.adapter_slots * self.layout.row_size + 5 * config.max_num_seqs * self.context
+        )
+        graphs_and_libraries = GIB
+        return config.token_budget * row + sampling + tables + graphs_and_libraries
+
+    def _dtype_name(self) -> str:
+        if self.config.dtype != "auto":
+            return self.config.dtype
+        if not self.config.on_gpu:
+            # A CPU only stores this type and computes in float32. Values beyond its range are rare,
+            # and `Builder` finds them as it loads.
+            return "float16"
+        return "float16" if self.spec.dtype == "float16" else "bfloat16"

@@ -1,0 +1,147 @@
+"""From logits to tokens, without reading anything back from the device."""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worker.backend import Backend
+from worker.messages import Sampling
+from worker.scheduler.step import Seating
+
+GREEDY_BELOW = 1e-5
+
+
+class Draw(NamedTuple):
+    """A token to choose: for whom, and at which position."""
+
+    seating: Seating
+    position: int
+    mask: bytes = b""  # a bit for each token that is allowed, if not all are
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.seating.sampling
+
+    @property
+    def uniform(self) -> float:
+        """A number in [0, 1) from the seed and the position alone, whatever the batch."""
+        digest = hashlib.blake2b(b"%d %d" % (self.sampling.seed, self.position), digest_size=6)
+        return int.from_bytes(digest.digest()) / 2**48
+
+
+class Sampler:
+    """Each option costs only the rows that ask for it."""
+
+    def __init__(self, backend: Backend, history: Tensor) -> None:
+        self._upload = backend.upload
+        self._history = history  # [seats, positions]: every token so far
+
+    def __call__(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+        """One token for each row. `logits` is overwritten."""
+        self._penalise(logits, draws)
+        self._bias(logits, draws)
+        self._mask(logits, draws)
+        tokens = _argmax(logits)
+        if rows := [i for i, draw in enumerate(draws) if draw.sampling.temperature >= GREEDY_BELOW]:
+            index = self._upload(rows)
+            tokens[index] = self._sample(logits[index], [draws[i] for i in rows])
+        return tokens.int()
+
+    def _columns(self, rows: list[tuple[float, ...]]) -> tuple[Tensor, ...]:
+        return self._upload(rows, torch.float32)[:, :, None].unbind(1)
+
+    def _penalise(self, logits: Tensor, draws: list[Draw]) -> None:
+        penalties = {
+            row: (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
+            for row, s in enumerate(draw.sampling for draw in draws)
+            if s.repetition_penalty != 1 or s.frequency_penalty or s.presence_penalty
+        }
+        if not penalties:
+            return
+        chosen = [draws[row] for row in penalties]
+        index = self._upload(list(penalties))
+        repetition, frequency, presence = self._columns(list(penalties.values()))
+        prompt_end, end = self._columns([(d.seating.prompt_length, d.position) for d in chosen])
+        seats, longest = (
+            self._upload([d.seating.seat for d in chosen]),
+            max(d.position for d in chosen),
+        )
+        # What lies past a row's end is stale, and may be another adapter's added token.
+        tokens = self._history[seats, :longest].long().clamp(max=logits.shape[1] - 1)
+        at, scores = torch.arange(longest, device=logits.device), logits[index]
+
+        def counts(where: Tensor) -> Tensor:
+            return torch.zeros_like(scores).scatter_add_(1, tokens, where.float())
+
+        # Repetition looks at the prompt too, as in transformers; OpenAI's two see only the output.
+        damped = torch.where(scores > 0, scores / repetition, scores * repetition)
+        scores = torch.where(counts(at < end) > 0, damped, scores)
+        generated = counts((at >= prompt_end) & (at < end))
+        logits[index] = scores - frequency * generated - presence * (generated > 0)
+
+    def _bias(self, logits: Tensor, draws: list[Draw]) -> None:
+        biases: dict[tuple[int, int], float] = {}
+        for row, draw in enumerate(draws):
+            sampling = draw.sampling
+            biases |= {(row, token): bias for token, bias in sampling.logit_bias.items()}
+            generated, banned = draw.position - draw.seating.prompt_length, sampling.suppressed
+            if generated == 0:
+                banned |= sampling.suppressed_first
+            if generated < sampling.min_tokens:
+                banned |= sampling.stop_tokens
+            biases |= {(row, token): -np.inf for token in banned}
+        if biases:
+            rows, tokens = self._upload(list(biases)).T
+            logits[rows, tokens] += self._upload(list(biases.values()), torch.float32)
+
+    def _mask(self, logits: Tensor, draws: list[Draw]) -> None:
+        if not (masks := {row: draw.mask for row, draw in enumerate(draws) if draw.mask}):
+            return
+        size = logits.shape[1]
+        width = -(-size // 8)
+        joined = bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks.values())
+        packed = self._upload(np.frombuffer(joined, np.uint8).reshape(-1, width, 1), torch.uint8)
+        bits = self._upload([1 << bit for bit in range(8)], torch.uint8)
+        forbidden, index = (packed & bits).flatten(1)[:, :size] == 0, self._upload(list(masks))
+        logits[index] = logits[index].masked_fill(forbidden, -np.inf)
+
+    def _sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+        size = logits.shape[1]
+        (temperature,) = self._columns([(draw.sampling.temperature,) for draw in draws])
+        probabilities = (logits / temperature).softmax(1)
+        limits = {
+            row: (min(s.top_k or size, size), s.top_p, s.min_p)
+            for row, s in enumerate(draw.sampling for draw in draws)
+            if s.top_k or s.top_p < 1 or s.min_p
+        }
+        if limits:
+            index = self._upload(list(limits))
+            probabilities[index] = _truncate(
+                probabilities[index], *self._columns(list(limits.values()))
+            )
+        # In float64, or the long tail of a large vocabulary would be lost to rounding.
+        cumulative = probabilities.cumsum(1, dtype=torch.float64)
+        uniform = self._upload([[draw.uniform] for draw in draws], torch.float64)
+        picks = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+        return picks[:, 0].clamp(max=size - 1)
+
+
+def _truncate(probabilities: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    """Zero what top-k, then top-p, then min-p drop. Tokens that tie with a kept one are kept."""
+    ranked = _descending(probabilities)
+    cumulative, kth = ranked.cumsum(1), top_k.long() - 1
+    within_p = (cumulative < top_p * cumulative.gather(1, kth)).sum(1, keepdim=True)
+    floor = ranked.gather(1, torch.where(top_p < 1, within_p.minimum(kth), kth))
+    return probabilities * (probabilities >= floor.maximum(min_p * ranked[:, :1]))
+
+
+# On a CPU, NumPy has vectorised forms of these two, and torch has not.
+def _argmax(x: Tensor) -> Tensor:
+    return torch.from_numpy(x.numpy().argmax(1)) if x.is_cpu else x.argmax(1)
+
+
+def _descending(x: Tensor) -> Tensor:
+    return torch.from_numpy(-np.sort(-x.numpy())) if x.is_cpu else x.sort(descending=True).values

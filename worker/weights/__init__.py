@@ -1,0 +1,1 @@
+"""Sources of a base model's weights."""

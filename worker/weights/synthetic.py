@@ -1,0 +1,55 @@
+"""Random weights and adapters of a model's true shapes, for benchmarks."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lora.checkpoint.folder import CONFIG, WEIGHTS
+from worker.models.spec import ModelSpec
+
+SPREAD = 0.02
+
+
+class RandomWeights:
+    """`Weights` that are made on the device as they are read."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+
+    def stored_name(self, name: str) -> str:
+        return name
+
+    def read(self, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
+        size = [len(range(n)[r.start : r.stop]) for r, n in zip(ranges, shape, strict=False)]
+        size += shape[len(ranges) :]
+        if name.endswith("norm.weight"):
+            return torch.ones(size, device=self._device)
+        return torch.randn(size, device=self._device) * SPREAD
+
+
+def write_random_adapter(
+    folder: Path, spec: ModelSpec, rank: int, seed: int, within: str = ""
+) -> None:
+    """A PEFT adapter on every projection whose name has `within`, with B as random as A."""
+    generator, tensors, targets = torch.Generator().manual_seed(seed), {}, set()
+    for projection in spec.surface.projections:
+        for module in (m for m in projection.modules if within in m.name):
+            targets.add(module.name.rpartition(".")[2])
+            for factor, shape in ("A", (rank, projection.input.width)), ("B", (module.width, rank)):
+                values = torch.randn(shape, generator=generator) * SPREAD
+                tensors[f"base_model.model.{module.name}.lora_{factor}.weight"] = values.bfloat16()
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank}
+    folder.mkdir(parents=True)
+    (folder / CONFIG).write_text(json.dumps(config | {"target_modules": sorted(targets)}))
+    save_file(tensors, folder / WEIGHTS)
+
+
+def write_twin(folder: Path, index: int) -> Path:
+    """A folder beside an adapter's, with the same weights and a digest of its own."""
+    (twin := folder.with_name(f"{folder.name}-{index}")).mkdir()
+    (twin / CONFIG).write_text((folder / CONFIG).read_text() + " " * (index + 1))
+    (twin / WEIGHTS).hardlink_to(folder / WEIGHTS)
+    return twin
