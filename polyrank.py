@@ -48,9 +48,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         _claim_packages()
-        from deploy.offline.engine import Offline
+        from deploy.offline.engine import OfflineEngine
 
-        self._offline = Offline({"model": os.fspath(model)} | settings)
+        self._offline = OfflineEngine({"model": os.fspath(model)} | settings)
         self._close = weakref.finalize(self, self._offline.close)
 
     def generate(

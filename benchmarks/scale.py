@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from deploy.bench.load import Run
-from deploy.bench.server import Server, polyrank_server
+from deploy.bench.server import BenchServer, polyrank_server
 from deploy.bench.traffic import Traffic
 from deploy.bench.workload import MODEL
 from worker.models.families import read_spec
@@ -30,7 +30,7 @@ CONTEXTS = 400, 4000
 
 @dataclass
 class Bench:
-    server: Server
+    server: BenchServer
     names: list[str]
     draw: random.Random
 

@@ -3,30 +3,32 @@
 import time
 from statistics import median
 
-from worker.messages import Adapter, Capacity, Request, Sampling
+from worker.messages import Adapter, Capacity, Request, SamplingParams
 from worker.scheduler.scheduler import Scheduler
-from worker.scheduler.step import Outcome
+from worker.scheduler.step import ModelRunnerOutput
 
-SEATS, ADAPTERS, STEPS = 256, 32, 256
+MAX_NUM_SEQS, ADAPTERS, STEPS = 256, 32, 256
 CASES = (512, 0), (5120, 0), (512, 1024), (512, 10_240)  # tokens of context, sequences in the queue
 
 
 def step_seconds(context: int, queued: int) -> float:
     """The median time to plan a step in which every seat decodes, and to take its outcome."""
-    scheduler = Scheduler(Capacity(1 << 17, 1, 1 << 15), SEATS, ADAPTERS, SEATS * context)
-    for index in range(SEATS + queued):
+    scheduler = Scheduler(
+        Capacity(1 << 17, 1, 1 << 15), MAX_NUM_SEQS, ADAPTERS, MAX_NUM_SEQS * context
+    )
+    for index in range(MAX_NUM_SEQS + queued):
         adapter = Adapter(str(index % ADAPTERS), "", 40)
-        scheduler.add(Request(str(index), [index] * context, adapter, Sampling(2 * STEPS)))
+        scheduler.add(Request(str(index), [index] * context, adapter, SamplingParams(2 * STEPS)))
     for load in scheduler.schedule().loads:
         scheduler.loaded(load.adapter.digest, "")
-    outcome, seconds = Outcome(dict.fromkeys(range(SEATS), 1)), []
+    outcome, seconds = ModelRunnerOutput(dict.fromkeys(range(MAX_NUM_SEQS), 1)), []
     for _ in range(STEPS):
         start = time.perf_counter()
         scheduler.schedule()
         scheduler.shed(queued)
         updates = scheduler.complete(outcome)
         seconds.append(time.perf_counter() - start)
-    assert len(updates) == SEATS
+    assert len(updates) == MAX_NUM_SEQS
     return median(seconds)
 
 

@@ -19,13 +19,13 @@ from transformers import AutoConfig
 
 from lora.checkpoint.files import digest_of, read_plan
 from lora.checkpoint.folder import adapter_files
-from lora.memory.page_plan import Placement
+from lora.memory.page_plan import PagePlan
 from worker.config import EngineConfig
 from worker.engine import Engine
-from worker.messages import PAGE_TOKENS, Adapter, Request, Sampling
+from worker.messages import PAGE_TOKENS, Adapter, Request, SamplingParams
 from worker.models.families import spec_of
 from worker.models.spec import ModelSpec
-from worker.rank_plan import Blueprint
+from worker.rank_plan import RankPlan
 from worker.weights.synthetic import RandomWeights, write_random_adapter, write_twin
 
 LLAMA_8B = {
@@ -64,10 +64,10 @@ class Figure(NamedTuple):
 
 
 def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterator[Row]:
-    blueprint = Blueprint(config, spec=spec)
-    engine, draw = Engine(blueprint, RandomWeights(config.device)), random.Random(0)
+    rank_plan = RankPlan(config, spec=spec)
+    engine, draw = Engine(rank_plan, RandomWeights(config.device)), random.Random(0)
     weights = spec.layer_weights + spec.vocabulary.width * spec.hidden.width
-    weight_bytes = weights * blueprint.dtype.itemsize
+    weight_bytes = weights * rank_plan.dtype.itemsize
     kv_pages = workload.batch * (workload.context + workload.steps // 2) // PAGE_TOKENS
 
     def run(adapters: list[Adapter], prompts: int, tokens: int) -> list[float]:
@@ -75,7 +75,9 @@ def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterat
         for index in range(prompts):
             prompt = draw.choices(range(spec.vocabulary.width), k=workload.context)
             adapter = adapters[index % len(adapters)] if adapters else None
-            engine.submit(Request(uuid.uuid4().hex, prompt, adapter, Sampling(max_tokens=tokens)))
+            engine.submit(
+                Request(uuid.uuid4().hex, prompt, adapter, SamplingParams(max_tokens=tokens))
+            )
         times = [time.perf_counter()]
         while engine.scheduler.sequences:
             updates = engine.step()
@@ -84,13 +86,13 @@ def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterat
             if len(updates) == prompts:
                 times.append(time.perf_counter())
             if engine.idle:
-                wait(engine.news, timeout=1)
+                wait(engine.wakeups, timeout=1)
         return times
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "adapter")
         write_random_adapter(folder, spec, workload.rank, seed=0)
-        pages = Placement(read_plan(folder, spec.surface), blueprint.layout).pages
+        pages = PagePlan(read_plan(folder, spec.lora_targets), rank_plan.layout).pages
         # Timing does not depend on the values, so one weights file fills every slot.
         twins = [write_twin(folder, index) for index in range(max(workload.distinct_adapters))]
         everyone = [Adapter(digest_of(adapter_files(twin)), str(twin), pages) for twin in twins]
@@ -102,7 +104,7 @@ def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterat
             yield Row(
                 adapters=count,
                 decode_seconds=(ends[-1] - ends[0]) / (len(ends) - 1),
-                decode_bytes=weight_bytes + (kv_pages + count * pages) * blueprint.page_bytes,
+                decode_bytes=weight_bytes + (kv_pages + count * pages) * rank_plan.page_bytes,
                 prefill_rate=workload.prefill_prompts
                 * workload.context
                 / min(end - start for start, end in prefills),

@@ -23,7 +23,7 @@ class Parsers(NamedTuple):
     reasoning: ReasoningParser
 
 
-class Span(NamedTuple):
+class ReplicaRange(NamedTuple):
     least: int
     most: int
 
@@ -67,7 +67,7 @@ class ServiceConfig:
     generation_defaults: bool  # whether `generation_config.json` gives more than stop tokens
     chat_template: str | None
     parsers: Parsers
-    replicas: Span
+    replicas: ReplicaRange
     ingresses: int
     routing: Routing
     step_timeout: float
@@ -76,7 +76,7 @@ class ServiceConfig:
     state_dir: str  # an absolute path or a URI
     state_grace: float
     locks_state_dir: bool  # it is the default one, and this is a server
-    launch: str  # the key of its start-up adapters in the catalogue
+    startup_key: str  # the key of its start-up adapters in the catalogue
     working_dir: Path  # where adapters' relative paths start
     home: Path  # the user's, since a private Ray has another
     access: Access

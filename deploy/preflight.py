@@ -8,8 +8,8 @@ from pathlib import Path
 from jinja2 import TemplateSyntaxError
 
 from cluster.adapters.sources import locate_adapter
-from cluster.adapters.startup import Source, record_launch, refusal
-from cluster.adapters.validation import Inspector, check_name
+from cluster.adapters.startup import Source, refusal, register_startup_adapters
+from cluster.adapters.validation import AdapterValidator, check_name
 from cluster.config import Access, Parsers, ServiceConfig, is_loopback, key_digest
 from cluster.state.header import claim
 from cluster.state.storage import is_remote, local_copy, open_storage
@@ -20,7 +20,7 @@ from lora.checkpoint.folder import CONFIG, checkpoint_hint
 from lora.checkpoint.refusal import RefusedError
 from worker.config import Device, EngineConfig
 from worker.models.files import fetch_weights, has_weights, locate, pinned, sampled_digest
-from worker.rank_plan import Blueprint
+from worker.rank_plan import RankPlan
 from worker.weights.checkpoint import Checkpoint, fingerprint
 
 logger = logging.getLogger("polyrank")
@@ -71,10 +71,12 @@ class Preflight:
         self._access = _access(settings)
         named = _named_adapters(settings)
         logger.info("Checking %s and %d adapters", settings.model, len(named))
-        self._blueprint = Blueprint(self.engine)
-        self._capacity = self._blueprint.known_capacity()
+        self._rank_plan = RankPlan(self.engine)
+        self._capacity = self._rank_plan.known_capacity()
         check_generation_config(settings, tokenizer := Tokenizer(self.engine.model))
-        self._inspector = Inspector(self._blueprint, tokenizer, (settings.model, self._model_name))
+        self._validator = AdapterValidator(
+            self._rank_plan, tokenizer, (settings.model, self._model_name)
+        )
         self._sources = self._checked(named)
 
     def download(self) -> None:
@@ -84,10 +86,10 @@ class Preflight:
 
     def store(self, is_server: bool = True) -> ServiceConfig:
         """Claim the state dir, and put the start-up adapters in it."""
-        settings, model, spec = self._settings, self.engine.model, self._blueprint.spec
+        settings, model, spec = self._settings, self.engine.model, self._rank_plan.spec
         if has_weights(model):  # or else each rank checks them, once it has downloaded them
             Checkpoint.checked(model, spec)
-        identity = fingerprint(model, spec.surface)
+        identity = fingerprint(model, spec.lora_targets)
         given = settings.state_dir
         storage = open_storage(_state_dir(given) if given else _default_state_dir(identity))
         claim(storage, self._model_name, identity)
@@ -109,10 +111,10 @@ class Preflight:
             state_dir=storage.location,
             state_grace=settings.state_grace,
             locks_state_dir=is_server and not given,
-            launch=record_launch(
+            startup_key=register_startup_adapters(
                 storage,
                 self._sources,
-                self._inspector,
+                self._validator,
                 self._capacity,
                 settings.state_grace,
                 is_server,
@@ -129,7 +131,7 @@ class Preflight:
             try:
                 check_name(name, self._model_name)
                 sources[name] = Source(given, locate_adapter(given, self._working_dir))
-                self._inspector.glance(sources[name].folder, self._capacity)
+                self._validator.validate_shapes(sources[name].folder, self._capacity)
             except (RefusedError, OSError) as error:
                 problems.append(refusal(name, error))
         if problems:

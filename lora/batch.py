@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lora.directory import NO_ADAPTER
 from lora.kernels import Tiles
-from lora.memory.packing import Needs
+from lora.memory.packing import KernelNeeds
 from lora.memory.pool import AdapterPool
 from lora.memory.tiling import tile_height, tile_rows, tile_sorted
 
@@ -27,7 +27,7 @@ class LoraBatch:
     pool: AdapterPool
     slots: Tensor  # [rows]
     tiles: Tiles
-    needs: Needs
+    needs: KernelNeeds
     distinct: int  # no more slots than this differ, counting the base model's
 
     @classmethod
@@ -43,7 +43,7 @@ class LoraBatch:
         return cls(pool, upload(slots), tiles, needs, len(distinct))
 
     @classmethod
-    def blank(cls, pool: AdapterPool, rows: int, needs: Needs) -> "LoraBatch":
+    def blank(cls, pool: AdapterPool, rows: int, needs: KernelNeeds) -> "LoraBatch":
         """A batch that assumes nothing but `needs`, so that its tables can be rewritten."""
         tiles = Tiles(pool.directory.new_zeros((rows, 3)), tile_height(rows), needs.max_rank)
         return cls(pool, pool.directory.new_full((rows,), NO_ADAPTER), tiles, needs, rows)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lora.checkpoint.config import MAX_RANK
-from lora.layout import Axis, Module, Projection, Shard, Surface
+from lora.layout import Axis, LoraTargets, Module, Projection, Shard
 
 NO_ADAPTER = -1  # in place of a slot
 STRIP_ROWS = 8
@@ -26,7 +26,7 @@ ADDRESS_UNIT = 64
 RANK, SCALE, AFFINE, A_STRIPS = range(4)  # offsets in a module's entry
 
 
-class Span(NamedTuple):
+class OutputSlice(NamedTuple):
     """Some of a module's rows on one rank."""
 
     rows: tuple[range, ...]
@@ -38,21 +38,21 @@ class Span(NamedTuple):
         return sum(map(len, self.rows))
 
 
-class Target(NamedTuple):
+class SiteModule(NamedTuple):
     module: Module
     entry: int
-    b: Span
-    affine: Span  # always the rows of the base weight
+    b: OutputSlice
+    affine: OutputSlice  # always the rows of the base weight
 
 
 @dataclass(frozen=True)
-class Site:
+class LoraSite:
     """One projection's targets on one rank. A norm is a site with no input."""
 
     projection: Projection
     cols: range  # of A
     in_start: int  # where those columns begin in the rank's input to the projection
-    targets: tuple[Target, ...]
+    targets: tuple[SiteModule, ...]
     expert_stride: int  # between two experts' entries
 
 
@@ -64,21 +64,25 @@ class DirectoryLayout:
     rank-sized products. Splitting the width, not the rank, is what lets any rank work.
     """
 
-    def __init__(self, surface: Surface, shard: Shard, fully_sharded: bool, page_size: int) -> None:
-        self.surface, self.shard = surface, shard
+    def __init__(
+        self, lora_targets: LoraTargets, shard: Shard, fully_sharded: bool, page_size: int
+    ) -> None:
+        self.lora_targets, self.shard = lora_targets, shard
         self.fully_sharded = fully_sharded
         self.page_size = page_size
         self.strip_width = 1 << (page_size // STRIP_ROWS).bit_length() - 1
         self.row_size = 0
-        norms = [Projection(Axis("inputs", 0), modules) for modules in surface.norms]
-        self.sites = [self._add_site(projection) for projection in [*surface.projections, *norms]]
+        norms = [Projection(Axis("inputs", 0), modules) for modules in lora_targets.norms]
+        self.sites = [
+            self._add_site(projection) for projection in [*lora_targets.projections, *norms]
+        ]
         self._indices = {site.targets[0].module: index for index, site in enumerate(self.sites)}
 
     def index(self, modules: tuple[Module, ...]) -> int:
         """The site of a projection's or a norm's modules."""
         return self._indices[modules[0]]
 
-    def _add_site(self, projection: Projection) -> Site:
+    def _add_site(self, projection: Projection) -> LoraSite:
         shard, first_entry = self.shard, self.row_size
         base_cols = projection.input.take(shard)
         cols = projection.input.divided().take(shard) if self.fully_sharded else base_cols
@@ -93,12 +97,12 @@ class DirectoryLayout:
                     )
                 entry = self._reserve(A_STRIPS + self._pieces(cols) * MAX_STRIPS)
                 b_start = offset + rows[0].start - base_rows[0].start
-                b = Span(rows, b_start, self._reserve(self._pieces(*rows) * MAX_STRIPS))
-                affine = Span(base_rows, offset, self._reserve(self._pieces(*base_rows)))
-                targets.append(Target(module, entry, b, affine))
+                b = OutputSlice(rows, b_start, self._reserve(self._pieces(*rows) * MAX_STRIPS))
+                affine = OutputSlice(base_rows, offset, self._reserve(self._pieces(*base_rows)))
+                targets.append(SiteModule(module, entry, b, affine))
                 offset += affine.width
         stride = (self.row_size - first_entry) // projection.experts
-        return Site(projection, cols, cols.start - base_cols.start, tuple(targets), stride)
+        return LoraSite(projection, cols, cols.start - base_cols.start, tuple(targets), stride)
 
     def _reserve(self, count: int) -> int:
         self.row_size += count

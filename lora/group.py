@@ -9,7 +9,7 @@ from torch import Tensor
 from lora.layout import Shard
 
 
-class Group(NamedTuple):
+class TPGroup(NamedTuple):
     """With no process group, this is a group of one whose collectives do nothing."""
 
     shard: Shard = Shard()

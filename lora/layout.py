@@ -111,7 +111,7 @@ class Projection:
 
 
 @dataclass(frozen=True)
-class Surface:
+class LoraTargets:
     """Everything in a model that an adapter may change."""
 
     projections: tuple[Projection, ...]

@@ -11,14 +11,14 @@ import torch
 
 from lora.checkpoint.files import checked_digest, open_tensors, read_plan
 from lora.checkpoint.lowering import find_copies
-from lora.memory.page_plan import Placement
+from lora.memory.page_plan import PagePlan
 from tests.tiny import TOLERANCE, VOCABULARY, reference_logprobs
 from worker.config import EngineConfig
 from worker.distributed.link import connect
 from worker.distributed.process import run as run_rank
 from worker.engine import Engine
-from worker.messages import Adapter, Request, Sampling
-from worker.rank_plan import Blueprint
+from worker.messages import Adapter, Request, SamplingParams
+from worker.rank_plan import RankPlan
 from worker.weights.checkpoint import Checkpoint
 
 
@@ -27,12 +27,12 @@ def engine_config(model, **fields):
     return EngineConfig(str(model), **defaults | fields)
 
 
-def describe(folder, blueprint):
-    folder, surface = Path(folder), blueprint.spec.surface
-    base = Checkpoint(blueprint.config.model, surface)
-    copies = find_copies(read_plan(folder, surface), open_tensors(folder), surface, base)
-    plan = read_plan(folder, surface, copies)
-    pages = Placement(plan, blueprint.layout).pages
+def describe(folder, rank_plan):
+    folder, lora_targets = Path(folder), rank_plan.spec.lora_targets
+    base = Checkpoint(rank_plan.config.model, lora_targets)
+    copies = find_copies(read_plan(folder, lora_targets), open_tensors(folder), lora_targets, base)
+    plan = read_plan(folder, lora_targets, copies)
+    pages = PagePlan(plan, rank_plan.layout).pages
     return Adapter(checked_digest(folder), str(folder), pages, plan.invocation, copies)
 
 
@@ -54,13 +54,13 @@ class Driver:
     """Subclasses say how a request is sent, and how one step's updates are received."""
 
     def __init__(self, config):
-        self.config, self.blueprint = config, Blueprint(config)
+        self.config, self.rank_plan = config, RankPlan(config)
         self.answers, self._ids = {}, count()
 
     def ask(self, adapter, prompt, max_tokens=6, priority=0, cache_salt="", **sampling):
-        sampling = Sampling(max_tokens, **{"logprobs": VOCABULARY} | sampling)
+        sampling = SamplingParams(max_tokens, **{"logprobs": VOCABULARY} | sampling)
         if not isinstance(adapter, Adapter | None):
-            adapter = describe(adapter, self.blueprint)
+            adapter = describe(adapter, self.rank_plan)
         request = Request(str(next(self._ids)), prompt, adapter, sampling, priority, cache_salt)
         self.answers[request.id] = Answer(request)
         self.send(request)
@@ -105,8 +105,8 @@ class Driver:
 class Local(Driver):
     def __init__(self, model, group=None, **fields):
         super().__init__(engine_config(model, **fields))
-        weights = Checkpoint.checked(str(model), self.blueprint.spec)
-        self.engine = Engine(self.blueprint, weights, group)
+        weights = Checkpoint.checked(str(model), self.rank_plan.spec)
+        self.engine = Engine(self.rank_plan, weights, group)
         self.scheduler = self.engine.scheduler
         self.engine.runner.arena.fill_(torch.nan)  # as a recycled page may be
 
@@ -116,7 +116,7 @@ class Local(Driver):
     def receive(self):
         updates = self.engine.step()
         if self.engine.idle and not updates and self.scheduler.sequences:
-            assert wait(self.engine.news, timeout=60), "the engine is stuck"
+            assert wait(self.engine.wakeups, timeout=60), "the engine is stuck"
         return updates
 
     def preload(self, *adapters):

@@ -43,6 +43,6 @@ class EngineConfig:
         return self.max_num_batched_tokens or (8192 if self.on_gpu else 512)
 
     @property
-    def host_tier_bytes(self) -> int:
+    def host_cache_bytes(self) -> int:
         default = 4 * GIB if self.on_gpu else GIB // 2
         return default if self.host_cache_memory is None else self.host_cache_memory

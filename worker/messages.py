@@ -23,7 +23,7 @@ class Adapter:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int = 16
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
@@ -42,13 +42,13 @@ class Sampling:
     prompt_logprobs: int | None = None
 
 
-class Guide(Protocol):
+class GrammarMatcher(Protocol):
     def after(self, tokens: Sequence[int]) -> bytes:
         """Take more output, and give a bit for each token that may follow. It may be slow."""
 
 
 class Constraint(Protocol):
-    def guide(self, stop_tokens: frozenset[int]) -> Guide:
+    def matcher(self, stop_tokens: frozenset[int]) -> GrammarMatcher:
         """At the start of the output. This must be quick."""
 
 
@@ -59,7 +59,7 @@ class Request:
     id: str
     prompt: list[int]
     adapter: Adapter | None
-    sampling: Sampling
+    sampling: SamplingParams
     priority: int = 0  # lower goes first
     cache_salt: str = ""
     output: tuple[int, ...] = ()  # that another engine made, and from which this one goes on
@@ -73,7 +73,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Hold:
+class AdapterAssignment:
     """The adapters to load ahead of their requests, and to evict last."""
 
     adapters: tuple[Adapter, ...] = ()
@@ -87,7 +87,7 @@ class Abort:
 
 @dataclass(frozen=True)
 class Ping:
-    """Asks for `Stats`. The step loop itself answers, which shows that it is turning."""
+    """Asks for `SchedulerStats`. The step loop itself answers, which shows that it is turning."""
 
 
 class Logprobs(NamedTuple):
@@ -98,7 +98,7 @@ class Logprobs(NamedTuple):
     top: list[tuple[int, float]]
 
 
-class Update(NamedTuple):
+class EngineCoreOutput(NamedTuple):
     """One more token of a request, or with `error`, the reason why there will be none."""
 
     id: str
@@ -131,7 +131,7 @@ class Capacity:
 
 
 @dataclass(frozen=True)
-class Stats:
+class SchedulerStats:
     running: int
     waiting: int
     pages: int

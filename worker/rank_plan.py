@@ -18,7 +18,7 @@ DIRECTORY_BYTES = GIB // 2
 HEAD_ROWS = 256  # prompt positions are scored so many at a time
 
 
-class Blueprint:
+class RankPlan:
     """One rank's geometry. Making it raises `ValueError` if the settings cannot work."""
 
     def __init__(self, config: EngineConfig, rank: int = 0, spec: ModelSpec | None = None) -> None:
@@ -32,7 +32,7 @@ class Blueprint:
         self.page_size = math.prod(self.page_shape)
         self.page_bytes = self.page_size * self.dtype.itemsize
         self.layout = DirectoryLayout(
-            spec.surface, self.shard, config.fully_sharded_loras, self.page_size
+            spec.lora_targets, self.shard, config.fully_sharded_loras, self.page_size
         )
         self.state_pages = 0  # for each sequence's recurrent state
         if spec.deltas:
@@ -43,10 +43,11 @@ class Blueprint:
         # many experts make the directory's rows long.
         affordable = max(32, DIRECTORY_BYTES // (4 * self.layout.row_size))
         self.adapter_slots = min(config.max_num_seqs + 256, affordable)
-        self.context = config.max_model_len or spec.context
-        if self.context > spec.context:
+        self.max_model_len = config.max_model_len or spec.max_model_len
+        if self.max_model_len > spec.max_model_len:
             raise ValueError(
-                f"--max-model-len is {self.context}, past the model's context of {spec.context}"
+                f"--max-model-len is {self.max_model_len}, past the model's context of "
+                f"{spec.max_model_len}"
             )
 
     @property
@@ -67,8 +68,8 @@ class Blueprint:
                 f"{least * self.page_bytes:,} bytes of cache, and there "
                 f"are {max(arena_bytes, 0):,}; raise --cache-memory or lower --max-model-len"
             )
-        context = min(self.context, tokens)
-        return Capacity(pages, self.page_bytes, context, self.state_pages, self.adapter_slots)
+        max_model_len = min(self.max_model_len, tokens)
+        return Capacity(pages, self.page_bytes, max_model_len, self.state_pages, self.adapter_slots)
 
     @property
     def weight_bytes(self) -> int:
@@ -77,7 +78,7 @@ class Blueprint:
         tables = (2 - shared) * len(spec.vocabulary.take(shard)) * spec.hidden.width
         matrices = sum(
             len(projection.input.take(shard)) * module.local_width(shard)
-            for projection in spec.surface.projections
+            for projection in spec.lora_targets.projections
             for module in projection.modules
         )
         return (tables + matrices) * self.dtype.itemsize
@@ -86,13 +87,14 @@ class Blueprint:
     def workspace_bytes(self) -> int:
         """A generous bound on what a GPU needs beside its weights and arena."""
         config, spec = self.config, self.spec
-        groups = [projection.groups[0] for projection in spec.surface.projections]
+        groups = [projection.groups[0] for projection in spec.lora_targets.projections]
         widest = max(sum(module.local_width(self.shard) for module in group) for group in groups)
         row = (4 * spec.hidden.width + 3 * widest) * self.dtype.itemsize + 2 * 4 * MAX_RANK * 4
         row *= max(getattr(layer.feed_forward, "chosen", 1) for layer in spec.layers)
         sampling = max(config.max_num_seqs, HEAD_ROWS) * spec.vocabulary.width * 48
         tables = (
-            4 * self.adapter_slots * self.layout.row_size + 5 * config.max_num_seqs * self.context
+            4 * self.adapter_slots * self.layout.row_size
+            + 5 * config.max_num_seqs * self.max_model_len
         )
         graphs_and_libraries = GIB
         return config.token_budget * row + sampling + tables + graphs_and_libraries

@@ -18,8 +18,8 @@ from deploy.bench.workload import RANKS, write_adapters
 from worker.config import EngineConfig
 from worker.distributed.rank import use_threads
 from worker.engine import Engine
-from worker.messages import Adapter, Request, Sampling
-from worker.rank_plan import Blueprint
+from worker.messages import Adapter, Request, SamplingParams
+from worker.rank_plan import RankPlan
 from worker.weights.checkpoint import Checkpoint
 
 REPEATS = 3
@@ -50,10 +50,10 @@ class Costs(NamedTuple):
 def fit(model: str) -> Costs:
     """Time steps and loads on one core, which is what each of two replicas gets of two."""
     use_threads(1)
-    blueprint = Blueprint(EngineConfig(model, host_cache_memory=0))
-    bench = _Bench(Engine(blueprint, Checkpoint(model, blueprint.spec.surface)))
+    rank_plan = RankPlan(EngineConfig(model, host_cache_memory=0))
+    bench = _Bench(Engine(rank_plan, Checkpoint(model, rank_plan.spec.lora_targets)))
     with tempfile.TemporaryDirectory(prefix="polyrank-bench-") as root:
-        adapters = write_adapters(blueprint, Path(root))
+        adapters = write_adapters(rank_plan, Path(root))
         loads = [((1, adapter.pages), bench.load(adapter)) for adapter in adapters]
         for _, rows, distinct in product(range(REPEATS), (2, 8, 16, 32), (0, 2, 8, 32)):
             bench.batch(rows, bench.draw.sample(adapters, min(rows, distinct)))
@@ -76,7 +76,7 @@ class _Bench:
         start = time.perf_counter()
         self._ask(adapter, 1, 1)
         self._engine.step()
-        wait(self._engine.news)
+        wait(self._engine.wakeups)
         seconds = time.perf_counter() - start
         while self._engine.scheduler.sequences:
             self._engine.step()
@@ -108,7 +108,7 @@ class _Bench:
 
     def _ask(self, adapter: Adapter | None, prompt_tokens: int, tokens: int) -> None:
         prompt = self.draw.choices(range(256), k=prompt_tokens)
-        self._engine.submit(Request(uuid.uuid4().hex, prompt, adapter, Sampling(tokens)))
+        self._engine.submit(Request(uuid.uuid4().hex, prompt, adapter, SamplingParams(tokens)))
 
 
 def _least_squares(samples: Sequence[Sample]) -> tuple[list[float], float]:

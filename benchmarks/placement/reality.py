@@ -8,33 +8,33 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.placement.costs import Costs
-from benchmarks.placement.simulator import SEATS, Cluster
+from benchmarks.placement.simulator import MAX_NUM_SEQS, SimCluster
 from cluster.config import Routing
 from cluster.control.routing import ByPlacement, LeastLoaded
 from deploy.bench.server import polyrank_server
-from deploy.bench.traffic import Call, Traffic
+from deploy.bench.traffic import BenchRequest, Traffic
 from deploy.bench.workload import ADAPTERS, write_adapters
 from worker.config import EngineConfig
-from worker.messages import Adapter, Request, Sampling
-from worker.rank_plan import Blueprint
+from worker.messages import Adapter, Request, SamplingParams
+from worker.rank_plan import RankPlan
 
 REPLICAS, CLIENTS = 2, 16
 WARM_UP, REQUESTS = 48, 128
 ARENA = 0.85  # of all the adapters' pages, so that one replica holds about two thirds of them
 
 
-class Outcome(NamedTuple):
+class CheckResult(NamedTuple):
     tokens_per_second: float
     loads: int
 
 
-def measure(model: str, costs: Costs, routing: Routing) -> Outcome:
-    blueprint = Blueprint(EngineConfig(model))
+def measure(model: str, costs: Costs, routing: Routing) -> CheckResult:
+    rank_plan = RankPlan(EngineConfig(model))
     with tempfile.TemporaryDirectory(prefix="polyrank-bench-") as folder:
-        write_adapters(blueprint, Path(folder))
+        write_adapters(rank_plan, Path(folder))
         with polyrank_server(
             model, "--lora-dir", folder, "--replicas", str(REPLICAS), "--routing", routing,
-            "--cache-memory", str(_pages(costs) * blueprint.page_bytes), "--host-cache-memory", "0",
+            "--cache-memory", str(_pages(costs) * rank_plan.page_bytes), "--host-cache-memory", "0",
         ) as server:  # fmt: skip
 
             def loads() -> list[int]:
@@ -46,29 +46,29 @@ def measure(model: str, costs: Costs, routing: Routing) -> Outcome:
             server.endpoint.run(warm_up, CLIENTS, stream=False).checked()
             before = sum(loads())
             run = server.endpoint.run(calls, CLIENTS, stream=False).checked()
-            return Outcome(run.tokens_per_second, sum(loads()) - before)
+            return CheckResult(run.tokens_per_second, sum(loads()) - before)
 
 
-def predict(costs: Costs, routing: Routing) -> Outcome:
+def predict(costs: Costs, routing: Routing) -> CheckResult:
     planned, sizes = routing == "placement", costs.pages_by_rank
-    router = ByPlacement(SEATS) if planned else LeastLoaded()
-    cluster = Cluster(costs, REPLICAS, _pages(costs), router, planned)
+    router = ByPlacement(MAX_NUM_SEQS) if planned else LeastLoaded()
+    cluster = SimCluster(costs, REPLICAS, _pages(costs), router, planned)
     adapters = {name: Adapter(name, "", sizes[n % len(sizes)]) for n, name in enumerate(ADAPTERS)}
 
-    def run(calls: list[Call]) -> Outcome:
+    def run(calls: list[BenchRequest]) -> CheckResult:
         left, start, loads = calls[::-1], cluster.now, cluster.loads
 
         def ask() -> None:
             if left:
                 name, prompt, tokens, _ = left.pop()
-                request = Request(str(len(left)), prompt, adapters[name], Sampling(tokens))
+                request = Request(str(len(left)), prompt, adapters[name], SamplingParams(tokens))
                 cluster.ask(request, ask)
 
         for _ in range(CLIENTS):
             ask()
-        cluster.run(until=lambda: not (left or cluster.dispatcher.flights))
+        cluster.run(until=lambda: not (left or cluster.dispatcher.inflight_requests))
         rate = sum(call.tokens for call in calls) / (cluster.now - start)
-        return Outcome(rate, cluster.loads - loads)
+        return CheckResult(rate, cluster.loads - loads)
 
     return [run(calls) for calls in _calls()][-1]
 
@@ -77,6 +77,6 @@ def _pages(costs: Costs) -> int:
     return int(ARENA * len(ADAPTERS) * sum(costs.pages_by_rank) / len(costs.pages_by_rank))
 
 
-def _calls() -> list[list[Call]]:
+def _calls() -> list[list[BenchRequest]]:
     draw, traffic = random.Random(0), Traffic(popularity="uniform", vocabulary=256)
     return [replace(traffic, requests=n).calls(ADAPTERS, draw) for n in (WARM_UP, REQUESTS)]

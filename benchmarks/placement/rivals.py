@@ -5,8 +5,8 @@ import math
 from bisect import bisect
 from collections.abc import Sequence
 
-from cluster.control.messages import Homes
-from cluster.control.routing import LeastLoaded, Peer
+from cluster.control.messages import Routes
+from cluster.control.routing import LeastLoaded, ReplicaState
 from worker.messages import Request
 
 POINTS = 100  # on the ring, for each replica
@@ -19,15 +19,19 @@ class BoundedHashing:
         self._factor = factor
         self._ring: list[tuple[int, int]] = []
 
-    def choose(self, request: Request, peers: Sequence[Peer], homes: Homes) -> Peer:
-        if len(self._ring) != POINTS * len(peers):
-            places = ((index, point) for index in range(len(peers)) for point in range(POINTS))
+    def choose(
+        self, request: Request, replicas: Sequence[ReplicaState], routes: Routes
+    ) -> ReplicaState:
+        if len(self._ring) != POINTS * len(replicas):
+            places = ((index, point) for index in range(len(replicas)) for point in range(POINTS))
             self._ring = sorted((_hash(f"{index} {point}"), index) for index, point in places)
-        bound = math.ceil(self._factor * (1 + sum(peer.sequences for peer in peers)) / len(peers))
+        bound = math.ceil(
+            self._factor * (1 + sum(replica.sequences for replica in replicas)) / len(replicas)
+        )
         at = bisect(self._ring, (_hash(request.digest or ""), 0))
-        while (peer := peers[self._ring[at % len(self._ring)][1]]).sequences >= bound:
+        while (replica := replicas[self._ring[at % len(self._ring)][1]]).sequences >= bound:
             at += 1
-        return peer
+        return replica
 
 
 class StickyLru:
@@ -39,10 +43,12 @@ class StickyLru:
     def __init__(self, most_ongoing: float) -> None:
         self._most_ongoing = most_ongoing
 
-    def choose(self, request: Request, peers: Sequence[Peer], homes: Homes) -> Peer:
+    def choose(
+        self, request: Request, replicas: Sequence[ReplicaState], routes: Routes
+    ) -> ReplicaState:
         digest = request.digest or ""
-        holders = [p for p in peers if p.holds(digest) and p.sequences < self._most_ongoing]
-        return LeastLoaded().choose(request, holders or peers, homes)
+        holders = [p for p in replicas if p.holds(digest) and p.sequences < self._most_ongoing]
+        return LeastLoaded().choose(request, holders or replicas, routes)
 
 
 def _hash(text: str) -> int:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from benchmarks.placement.costs import Costs
 from benchmarks.placement.rivals import BoundedHashing, StickyLru
-from benchmarks.placement.simulator import SEATS, Cluster
+from benchmarks.placement.simulator import MAX_NUM_SEQS, SimCluster
 from cluster.control.routing import ByPlacement, LeastLoaded, Router
-from worker.messages import Adapter, Request, Sampling
+from worker.messages import Adapter, Request, SamplingParams
 
 logger = logging.getLogger("polyrank")
 
@@ -35,7 +35,7 @@ class Scenario:
     measured_s: float = 300
 
 
-class Outcome(NamedTuple):
+class ScaleResult(NamedTuple):
     rate: float
     p99_s: float
     loads: float  # for each request
@@ -55,12 +55,12 @@ def policies() -> Iterator[Policy]:
         yield Policy("Bounded-load hashing", f"factor {factor}", partial(BoundedHashing, factor))
     for most in 24, 20, 28, 22, 26, 16, 32, 12, 40, 8, 48, 64:
         yield Policy("Sticky LRU", f"{most} ongoing", partial(StickyLru, most))
-    yield Policy(OURS, "", partial(ByPlacement, SEATS))
+    yield Policy(OURS, "", partial(ByPlacement, MAX_NUM_SEQS))
 
 
-def best_tunings(scenario: Scenario) -> dict[str, tuple[Policy, Outcome]]:
+def best_tunings(scenario: Scenario) -> dict[str, tuple[Policy, ScaleResult]]:
     """For each kind of policy, the tuning that sustains the highest rate."""
-    best: dict[str, tuple[Policy, Outcome]] = {}
+    best: dict[str, tuple[Policy, ScaleResult]] = {}
     for policy in policies():
         if policy.name in best:
             outcome = highest_rate(scenario, policy, best[policy.name][1].rate * PRECISION)
@@ -73,7 +73,7 @@ def best_tunings(scenario: Scenario) -> dict[str, tuple[Policy, Outcome]]:
     return best
 
 
-def highest_rate(scenario: Scenario, policy: Policy, least: float | None) -> Outcome | None:
+def highest_rate(scenario: Scenario, policy: Policy, least: float | None) -> ScaleResult | None:
     costs = scenario.costs
     high = scenario.replicas / (64 * (costs.decode_row + costs.prompt_row))  # with no step at all
     best = simulate(scenario, policy, least or high / 20)
@@ -90,9 +90,9 @@ def highest_rate(scenario: Scenario, policy: Policy, least: float | None) -> Out
     return best
 
 
-def simulate(scenario: Scenario, policy: Policy, rate: float) -> Outcome:
+def simulate(scenario: Scenario, policy: Policy, rate: float) -> ScaleResult:
     """Poisson arrivals. The same rate gives every policy the same requests."""
-    cluster = Cluster(
+    cluster = SimCluster(
         scenario.costs, scenario.replicas, scenario.pages, policy.router(), policy.name == OURS
     )
     start, end = scenario.warm_up_s, scenario.warm_up_s + scenario.measured_s
@@ -118,13 +118,13 @@ def simulate(scenario: Scenario, policy: Policy, rate: float) -> Outcome:
         cluster.after(moment, lambda: marks.append((cluster.loads, len(seen))))
     # With so many requests open, even their mean latency is past the bound.
     hopeless = 1.2 * rate * scenario.p99_s + 20
-    flights, last = cluster.dispatcher.flights, end + 1.1 * scenario.p99_s
-    cluster.run(until=lambda: cluster.now > last or len(flights) > hopeless)
-    if len(flights) > hopeless:
-        return Outcome(rate, math.inf, math.nan, math.nan, cluster.slowest_round)
+    inflight_requests, last = cluster.dispatcher.inflight_requests, end + 1.1 * scenario.p99_s
+    cluster.run(until=lambda: cluster.now > last or len(inflight_requests) > hopeless)
+    if len(inflight_requests) > hopeless:
+        return ScaleResult(rate, math.inf, math.nan, math.nan, cluster.slowest_round)
     p99 = sorted(latencies.values())[int(0.99 * len(latencies))]
     loads, first_uses = ((b - a) / len(latencies) for a, b in zip(*marks, strict=True))
-    return Outcome(rate, p99, loads, first_uses, cluster.slowest_round)
+    return ScaleResult(rate, p99, loads, first_uses, cluster.slowest_round)
 
 
 def without_adapters(scenario: Scenario) -> Scenario:
@@ -145,6 +145,6 @@ def _requests(scenario: Scenario, rate: float) -> Iterator[tuple[float, Request]
             for one, other in zip(places[::2], places[1::2], strict=False):
                 ranked[one], ranked[other] = ranked[other], ranked[one]
         (adapter,), gap = draw.choices(ranked, cum_weights=weights), draw.expovariate(rate)
-        prompt, sampling = [0] * draw.randint(32, 96), Sampling(draw.randint(32, 96))
+        prompt, sampling = [0] * draw.randint(32, 96), SamplingParams(draw.randint(32, 96))
         yield gap, Request(str(serial), prompt, adapter, sampling)
         now += gap

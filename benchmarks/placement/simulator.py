@@ -8,20 +8,35 @@ from dataclasses import dataclass
 from itertools import count
 
 from benchmarks.placement.costs import Costs
-from cluster.control.controller import Controller
-from cluster.control.dispatch import Dispatcher, Limits
-from cluster.control.load_counter import Tally
-from cluster.control.messages import ROUND_S, STATUS_S, Member, Progress, UnavailableError, View
-from cluster.control.replica_core import Relay
+from cluster.control.controller import PlacementController
+from cluster.control.dispatch import Dispatcher, DispatchLimits
+from cluster.control.load_counter import LoadCounter
+from cluster.control.messages import (
+    ROUND_S,
+    STATUS_S,
+    ReplicaInfo,
+    ReplicaOutput,
+    RoutingTable,
+    UnavailableError,
+)
+from cluster.control.replica_core import ReplicaCore
 from cluster.control.routing import Router
 from worker.config import EngineConfig
 from worker.distributed.link import Address
-from worker.messages import PAGE_TOKENS, Abort, Capacity, Hold, Request, Stats, Update
-from worker.scheduler.adapter_cache import Residency
-from worker.scheduler.page_pool import Pages
-from worker.scheduler.step import Load
+from worker.messages import (
+    PAGE_TOKENS,
+    Abort,
+    AdapterAssignment,
+    Capacity,
+    EngineCoreOutput,
+    Request,
+    SchedulerStats,
+)
+from worker.scheduler.adapter_cache import AdapterCache
+from worker.scheduler.page_pool import PagePool
+from worker.scheduler.step import AdapterLoad
 
-SEATS = EngineConfig.max_num_seqs
+MAX_NUM_SEQS = EngineConfig.max_num_seqs
 
 
 @dataclass(order=True)
@@ -32,34 +47,36 @@ class Running:
     pages: list[int]
 
 
-class Replica:
+class SimReplica:
     """A load takes its time out of the replica's steps, as it does on a CPU."""
 
-    def __init__(self, cluster: "Cluster", member: Member) -> None:
-        self._cluster, self.name, capacity = cluster, member.id, member.capacity
-        self._arena = Pages(capacity.pages)
-        self.adapters = Residency(self._arena, 2 * SEATS, capacity.adapter_pages)
+    def __init__(self, cluster: "SimCluster", info: ReplicaInfo) -> None:
+        self._cluster, self.name, capacity = cluster, info.id, info.capacity
+        self._arena = PagePool(capacity.pages)
+        self.adapters = AdapterCache(self._arena, 2 * MAX_NUM_SEQS, capacity.adapter_pages)
         self._waiting: deque[Request] = deque()
         self._running: list[Running] = []
-        self._batch, self._row_pages = Tally(), 0
+        self._batch, self._row_pages = LoadCounter(), 0
         self._steps, self._busy = 0, False
-        self.relay = Relay[None](member, self.stats(), self._obey)
-        self.relay.connect(None)
+        self.core = ReplicaCore[None](info, self.stats(), self._obey)
+        self.core.connect(None)
 
-    def stats(self) -> Stats:
+    def stats(self) -> SchedulerStats:
         running, adapters = len(self._running), self.adapters
-        return Stats(running, len(self._waiting), 1, 0, 0, 0, 0, adapters.loads, adapters.ready)
+        return SchedulerStats(
+            running, len(self._waiting), 1, 0, 0, 0, 0, adapters.loads, adapters.ready
+        )
 
-    def _obey(self, message: Request | Abort | Hold) -> None:
-        if isinstance(message, Hold):
-            self.adapters.hold(message)
+    def _obey(self, message: Request | Abort | AdapterAssignment) -> None:
+        if isinstance(message, AdapterAssignment):
+            self.adapters.assign(message)
         elif isinstance(message, Request):
             self._waiting.append(message)
         if not self._busy:
             self._start_step()
 
     def _start_step(self) -> None:
-        loads: list[Load] = []
+        loads: list[AdapterLoad] = []
         decoded, row_pages, prompted = len(self._running), self._row_pages, 0
         while self._waiting and self._admit(request := self._waiting[0], loads):
             self._waiting.popleft()
@@ -74,10 +91,10 @@ class Replica:
                 seconds += costs.of_step(decoded, prompted, self._batch.pages, row_pages)
             self._cluster.after(seconds, lambda: self._end_step(loads))
 
-    def _admit(self, request: Request, loads: list[Load]) -> bool:
+    def _admit(self, request: Request, loads: list[AdapterLoad]) -> bool:
         adapter, tokens = request.adapter, request.sampling.max_tokens
         pages = -(-(len(request.prompt) + tokens) // PAGE_TOKENS)
-        if len(self._running) == SEATS or pages > self.adapters.spare_pages(adapter):
+        if len(self._running) == MAX_NUM_SEQS or pages > self.adapters.spare_pages(adapter):
             return False
         if adapter:
             if not self.adapters.within_share(adapter):
@@ -91,11 +108,11 @@ class Replica:
         self._row_pages += _pages(request)
         return True
 
-    def _end_step(self, loads: list[Load]) -> None:
+    def _end_step(self, loads: list[AdapterLoad]) -> None:
         self._steps += 1
         for load in loads:
             self.adapters.loaded(load.adapter.digest)
-        updates = []
+        outputs = []
         while self._running and self._running[0].last_step <= self._steps:
             ended = heapq.heappop(self._running)
             self._arena.release(ended.pages)
@@ -103,13 +120,13 @@ class Replica:
                 self.adapters.release(digest)
             self._batch.remove(ended.request.adapter)
             self._row_pages -= _pages(ended.request)
-            updates.append(Update(ended.request.id, 0, "length"))
-        if updates:
-            self._cluster.dispatcher.receive(self.name, self.relay.sort(updates)[None])
+            outputs.append(EngineCoreOutput(ended.request.id, 0, "length"))
+        if outputs:
+            self._cluster.dispatcher.receive(self.name, self.core.by_ingress(outputs)[None])
         self._start_step()
 
 
-class Cluster:
+class SimCluster:
     """One ingress and its replicas. Without `planned`, no controller runs."""
 
     def __init__(self, costs: Costs, size: int, pages: int, router: Router, planned: bool) -> None:
@@ -117,12 +134,12 @@ class Cluster:
         self.slowest_round = 0.0  # of planning, in real seconds
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._callbacks: dict[str, Callable[[], None]] = {}
-        self._controller = Controller()
-        self.dispatcher = Dispatcher(self, router, Limits(10**9, 10**9, size))
+        self._controller = PlacementController()
+        self.dispatcher = Dispatcher(self, router, DispatchLimits(10**9, 10**9, size))
         capacity, nowhere = Capacity(pages, 1, 10**9), Address("", 0, b"")
-        members = [Member(str(index), "", nowhere, 0, (), capacity) for index in range(size)]
-        self._replicas = {member.id: Replica(self, member) for member in members}
-        self.dispatcher.follow(View(1, tuple(members)))
+        replicas = [ReplicaInfo(str(index), "", nowhere, 0, (), capacity) for index in range(size)]
+        self._replicas = {info.id: SimReplica(self, info) for info in replicas}
+        self.dispatcher.follow(RoutingTable(1, tuple(replicas)))
         self._report()
         if planned:
             self._plan()
@@ -145,29 +162,29 @@ class Cluster:
 
     def _report(self) -> None:
         for name, replica in self._replicas.items():
-            replica.relay.stats = replica.stats()
-            self.dispatcher.receive(name, replica.relay.status(None))
+            replica.core.stats = replica.stats()
+            self.dispatcher.receive(name, replica.core.status(None))
         self.after(STATUS_S, self._report)
 
     def _plan(self) -> None:
         for replica in self._replicas.values():
-            replica.relay.obey(self._controller.heartbeat(replica.relay.heartbeat()))
+            replica.core.apply(self._controller.heartbeat(replica.core.heartbeat()))
         start = time.perf_counter()
         self._controller.tick()
         self.slowest_round = max(self.slowest_round, time.perf_counter() - start)
-        self.dispatcher.follow(self._controller.view(self.dispatcher.epoch, []))
+        self.dispatcher.follow(self._controller.routing_table(self.dispatcher.epoch, []))
         self.after(ROUND_S, self._plan)
 
     # As the dispatcher's `Wires`, with no delay and no faults:
 
-    def connect(self, member: Member) -> None: ...
+    def connect(self, info: ReplicaInfo) -> None: ...
 
     def disconnect(self, replica: str) -> None: ...
 
     def send(self, replica: str, message: Request | Abort) -> None:
-        self._replicas[replica].relay.receive(None, message)
+        self._replicas[replica].core.receive(None, message)
 
-    def deliver(self, request_id: str, news: Progress | UnavailableError) -> None:
+    def deliver(self, request_id: str, news: ReplicaOutput | UnavailableError) -> None:
         self.after(0, self._callbacks.pop(request_id))
 
 

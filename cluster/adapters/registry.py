@@ -12,20 +12,20 @@ from typing import NamedTuple, TypeVar
 from async_lru import alru_cache
 
 from cluster.adapters.intake import Intake
-from cluster.adapters.validation import Fit, Inspector, Verdict, check_name
+from cluster.adapters.validation import AdapterFit, AdapterValidator, ValidationResult, check_name
 from cluster.config import ServiceConfig
-from cluster.state.cache import Mirror
+from cluster.state.cache import RegistryCache
 from cluster.state.header import check_shared
 from cluster.state.journal import Journal
 from cluster.state.reserve import release_reserve
-from cluster.state.snapshot import Change, Listing, Record
+from cluster.state.snapshot import AdapterRecord, Change, RegistrySnapshot
 from cluster.state.storage import FullError, open_storage
 from cluster.state.store import Manifest, Store
 from cluster.text.grammar import TokenSource
 from cluster.text.tokenizer import Tokenizer
 from lora.checkpoint.refusal import RefusedError
 from worker.messages import Adapter, Capacity
-from worker.rank_plan import Blueprint
+from worker.rank_plan import RankPlan
 
 logger = logging.getLogger("polyrank")
 
@@ -42,7 +42,7 @@ class UnknownModelError(LookupError):
 
 
 @dataclass(frozen=True)
-class Entry:
+class ResolvedModel:
     """What a name stands for. The base model has no adapter."""
 
     adapter: Adapter | None
@@ -51,54 +51,61 @@ class Entry:
     tokens: TokenSource
 
 
-class Names(NamedTuple):
-    records: dict[str, Record]
+class VisibleAdapters(NamedTuple):
+    records: dict[str, AdapterRecord]
     pinned: frozenset[str]
 
-    def record(self, name: str) -> Record:
+    def record(self, name: str) -> AdapterRecord:
         if name not in self.records:
             raise UnknownModelError(name)
         return self.records[name]
 
 
-class Facts(NamedTuple):
+class _AdapterFacts(NamedTuple):
     adapter: Adapter
     vocabulary_size: int
     text_digest: str
     text_files: list[str]
 
 
-class Catalogue:
+class AdapterRegistry:
     """A stored adapter is looked at when it is first asked for, so any number start quickly."""
 
     def __init__(self, config: ServiceConfig) -> None:
-        blueprint, storage = Blueprint(config.engine), open_storage(config.state_dir)
+        rank_plan, storage = RankPlan(config.engine), open_storage(config.state_dir)
         check_shared(storage)
         tokenizer = Tokenizer(config.engine.model, config.chat_template)
-        self._config, self._inspector = config, Inspector(blueprint, tokenizer, config.model_names)
-        self._storage, self._intake = storage, Intake(storage, self._inspector, config.state_grace)
-        self._base = Entry(
-            None, tokenizer, blueprint.spec.vocabulary.width, TokenSource(config.engine.model)
+        self._config, self._validator = (
+            config,
+            AdapterValidator(rank_plan, tokenizer, config.model_names),
         )
-        self._store, self._journal, self._mirror = Store(storage), Journal(storage), Mirror(storage)
-        self._names = Listing(), Names({}, frozenset())
+        self._storage, self._intake = storage, Intake(storage, self._validator, config.state_grace)
+        self._base = ResolvedModel(
+            None, tokenizer, rank_plan.spec.vocabulary.width, TokenSource(config.engine.model)
+        )
+        self._store, self._journal, self._registry_cache = (
+            Store(storage),
+            Journal(storage),
+            RegistryCache(storage),
+        )
+        self._names = RegistrySnapshot(), VisibleAdapters({}, frozenset())
         self._facts = alru_cache(REMEMBERED_ADAPTERS)(self._read_facts)
         self._mixed_pages = alru_cache(REMEMBERED_MIXTURES)(self._fit_mixture)
         # Apart from each other and from asyncio's own, so that slow loads hold up no request.
         self._loaders, self._readers = ThreadPoolExecutor(4), ThreadPoolExecutor(16)
 
-    async def names(self) -> Names:
-        if (listing := await self._mirror.current()) is not self._names[0]:
-            self._names = listing, self._visible(listing)
+    async def names(self) -> VisibleAdapters:
+        if (snapshot := await self._registry_cache.current()) is not self._names[0]:
+            self._names = snapshot, self._visible(snapshot)
         return self._names[1]
 
-    async def resolve(self, model: str | None) -> Entry:
+    async def resolve(self, model: str | None) -> ResolvedModel:
         """The version that a request keeps to its end."""
         if model is None or (record := await self.find(model)) is None:
             return self._base
         return await self._entry(record)
 
-    async def find(self, model: str) -> Record | None:
+    async def find(self, model: str) -> AdapterRecord | None:
         """The record that a name means now, or `None` for the base model."""
         base, records = self._config.model_name, (await self.names()).records
         name = model if model in records else model.removeprefix(f"{base}:")
@@ -106,7 +113,7 @@ class Catalogue:
             raise UnknownModelError(model)
         return records.get(name)
 
-    async def mix(self, weighted: list[tuple[str, float]]) -> Entry:
+    async def mix(self, weighted: list[tuple[str, float]]) -> ResolvedModel:
         """A weighted sum of adapters, which has one digest in whatever order they are named."""
         chosen = [(await self._record(name), weight, name) for name, weight in weighted]
         chosen.sort(key=lambda own: (own[0].digest, own[1]))
@@ -133,7 +140,7 @@ class Catalogue:
             *(self._facts(record.digest, record.folder) for record in records),
             return_exceptions=True,  # its own requests say why one cannot be served
         )
-        return [facts.adapter for facts in found if isinstance(facts, Facts)]
+        return [facts.adapter for facts in found if isinstance(facts, _AdapterFacts)]
 
     async def load(
         self,
@@ -144,27 +151,27 @@ class Catalogue:
         *,
         replace: bool,
         pinned: bool | None = None,
-    ) -> Record:
+    ) -> AdapterRecord:
         """Point a name at an adapter, for good. A refusal leaves everything as it was."""
 
-        def check_free(names: Names) -> None:
+        def check_free(names: VisibleAdapters) -> None:
             if name in names.records and not replace:
                 raise RefusedError(
                     f"{name!r} is already loaded; to replace it, set load_inplace or replace"
                 )
 
-        def check_pins(verdict: Verdict) -> None:
+        def check_pins(result: ValidationResult) -> None:
             if pins:
-                _check_pins(verdict.digest, verdict.fit.pages, other_pins, capacity)
+                _check_pins(result.digest, result.fit.pages, other_pins, capacity)
 
-        def take_in() -> Record:
-            folder, listing, present = locate(), self._names[0], self._store.folders()
-            return self._intake.store(source, folder, capacity, listing, present, check_pins)
+        def take_in() -> AdapterRecord:
+            folder, snapshot, present = locate(), self._names[0], self._store.folders()
+            return self._intake.store(source, folder, capacity, snapshot, present, check_pins)
 
-        def decide(listing: Listing) -> Change:
-            check_free(now := self._visible(listing))
+        def decide(snapshot: RegistrySnapshot) -> Change:
+            check_free(now := self._visible(snapshot))
             ousted = {name: now.records[name].digest} if name in now.records else {}
-            mended = listing.moves_to([record])
+            mended = snapshot.moves_to([record])
             return Change(names={name: record}, ousted=ousted, pins={name: pins}, mended=mended)
 
         check_name(name, self._config.model_name)
@@ -172,14 +179,14 @@ class Catalogue:
         pins = name in names.pinned if pinned is None else pinned
         other_pins = await self.pinned_adapters(but_for=name) if pins else []
         record = await _in(self._loaders, take_in)
-        await self._mirror.commit(decide)
+        await self._registry_cache.commit(decide)
         for notice in record.notices:
             logger.warning("%s: %s", name, notice)
         return record
 
     async def unload(self, name: str) -> None:
-        def decide(listing: Listing) -> Change:
-            ousted = {name: self._visible(listing).record(name).digest}
+        def decide(snapshot: RegistrySnapshot) -> Change:
+            ousted = {name: self._visible(snapshot).record(name).digest}
             return Change(names={name: None}, ousted=ousted, pins={name: False})
 
         def make_room() -> bool:
@@ -193,7 +200,7 @@ class Catalogue:
 
         while True:
             try:
-                return await self._mirror.commit(decide)
+                return await self._registry_cache.commit(decide)
             except FullError:
                 if not await _in(self._loaders, make_room):
                     raise
@@ -203,46 +210,48 @@ class Catalogue:
         if pinned:
             pages = (await self._facts(record.digest, record.folder)).adapter.pages
             _check_pins(record.digest, pages, await self.pinned_adapters(but_for=name), capacity)
-        await self._mirror.commit(lambda _: Change(pins={name: pinned}))
+        await self._registry_cache.commit(lambda _: Change(pins={name: pinned}))
 
-    async def _record(self, model: str) -> Record:
+    async def _record(self, model: str) -> AdapterRecord:
         if (record := await self.find(model)) is None:
             raise UnknownModelError(model)
         return record
 
-    async def _entry(self, record: Record) -> Entry:
+    async def _entry(self, record: AdapterRecord) -> ResolvedModel:
         adapter, vocabulary_size, digest, files = await self._facts(record.digest, record.folder)
-        tokenizer = self._inspector.known_tokenizer(digest) or await _in(
-            self._readers, lambda: self._inspector.tokenizer(digest, adapter.folder, files)
+        tokenizer = self._validator.known_tokenizer(digest) or await _in(
+            self._readers, lambda: self._validator.tokenizer(digest, adapter.folder, files)
         )
         tokens = self._base.tokens
         if tokenizer.added:
             tokens = TokenSource(tokens.model, digest, adapter.folder, tuple(files))
-        return Entry(adapter, tokenizer, vocabulary_size, tokens)
+        return ResolvedModel(adapter, tokenizer, vocabulary_size, tokens)
 
     async def _fit_mixture(self, folders: tuple[tuple[str, str], ...]) -> int:
         def fit() -> int:
-            plans = [(name, self._recall(folder)[0].plan) for name, folder in folders]
-            return self._inspector.mixed_pages(plans)
+            plans = [(name, self._fit_stored(folder)[0].plan) for name, folder in folders]
+            return self._validator.mixed_pages(plans)
 
         return await _in(self._readers, fit)
 
-    def _visible(self, listing: Listing) -> Names:
-        records = listing.visible(self._config.launch)
+    def _visible(self, snapshot: RegistrySnapshot) -> VisibleAdapters:
+        records = snapshot.visible(self._config.startup_key)
         records.pop(self._config.model_name, None)  # another cluster may call its base otherwise
-        return Names(records, listing.pinned.intersection(records))
+        return VisibleAdapters(records, snapshot.pinned.intersection(records))
 
-    async def _read_facts(self, digest: str, folder: str) -> Facts:
-        def read() -> Facts:
-            (fit, manifest), location = self._recall(folder), self._store.location(folder)
+    async def _read_facts(self, digest: str, folder: str) -> _AdapterFacts:
+        def read() -> _AdapterFacts:
+            (fit, manifest), location = self._fit_stored(folder), self._store.location(folder)
             adapter = Adapter(digest, location, fit.pages, fit.plan.invocation, fit.copies)
-            return Facts(adapter, fit.plan.vocabulary, manifest.text_digest, manifest.text_files)
+            return _AdapterFacts(
+                adapter, fit.plan.vocabulary, manifest.text_digest, manifest.text_files
+            )
 
         return await _in(self._readers, read)
 
-    def _recall(self, folder: str) -> tuple[Fit, Manifest]:
+    def _fit_stored(self, folder: str) -> tuple[AdapterFit, Manifest]:
         config, manifest = self._store.describe(folder)
-        return self._inspector.recall(config, manifest, self._store.location(folder)), manifest
+        return self._validator.fit_stored(config, manifest, self._store.location(folder)), manifest
 
 
 def _check_pins(digest: str, pages: int, others: list[Adapter], capacity: Capacity) -> None:

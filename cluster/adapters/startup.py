@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cluster.adapters.intake import Intake
-from cluster.adapters.validation import Inspector
+from cluster.adapters.validation import AdapterValidator
 from cluster.state.journal import FOLDER as CATALOGUE
 from cluster.state.journal import Journal
 from cluster.state.reserve import release_reserve
-from cluster.state.snapshot import Change, Launch, Listing, Record
+from cluster.state.snapshot import AdapterRecord, Change, RegistrySnapshot, StartupSet
 from cluster.state.storage import FullError, StateError, Storage, is_remote
 from cluster.state.store import MANIFEST, Store
 from lora.checkpoint.files import stamp_of
@@ -39,10 +39,10 @@ class Source(NamedTuple):
     folder: Path
 
 
-def record_launch(
+def register_startup_adapters(
     storage: Storage,
     sources: Mapping[str, Source],
-    inspector: Inspector,
+    validator: AdapterValidator,
     capacity: Capacity | None,
     grace: float,
     is_server: bool,
@@ -52,14 +52,14 @@ def record_launch(
     A server restarts with the same flags, so it leaves out those that were replaced or removed
     over HTTP. A batch or a script gets all that it names.
     """
-    journal, store, intake = Journal(storage), Store(storage), Intake(storage, inspector, grace)
-    listing, present = journal.read(), store.folders()
-    if present and listing.number == 0:
+    journal, store, intake = Journal(storage), Store(storage), Intake(storage, validator, grace)
+    snapshot, present = journal.read(), store.folders()
+    if present and snapshot.number == 0:
         logger.warning("%s/%s is empty or missing", storage.location, CATALOGUE)
-        listing = replace(listing, damaged=frozenset([CATALOGUE]))
-    by_source = {record.stamp.partition("/")[0]: record for record in listing.records()}
+        snapshot = replace(snapshot, damaged=frozenset([CATALOGUE]))
+    by_source = {record.stamp.partition("/")[0]: record for record in snapshot.records()}
 
-    def take_in(name: str) -> Record | str:
+    def take_in(name: str) -> AdapterRecord | str:
         given, folder = sources[name]
         try:
             source_stamp = stamp_of(adapter_files(folder))
@@ -70,7 +70,7 @@ def record_launch(
                 and known.stamp == _stamp(source_stamp, store, known)
             ):
                 return replace(known, source=given)
-            record = intake.store(given, folder, capacity, listing, present.copy())
+            record = intake.store(given, folder, capacity, snapshot, present.copy())
             present.add(record.folder)
             return replace(record, stamp=_stamp(source_stamp, store, record))
         except StateError:
@@ -78,7 +78,7 @@ def record_launch(
         except (RefusedError, OSError) as error:
             return refusal(name, error)
 
-    names, problems = dict[str, Record](), []
+    names, problems = dict[str, AdapterRecord](), []
     threads, reported = ThreadPoolExecutor(THREADS), time.monotonic()
     try:
         for name, outcome in zip(sources, threads.map(take_in, sources), strict=True):
@@ -88,23 +88,26 @@ def record_launch(
                 names[name] = outcome
             if time.monotonic() > reported + REPORT_SECONDS:
                 logger.info("Stored %d of %d adapters", len(names), len(sources))
-                listing, reported = journal.commit(listing, _keep(names.values())), time.monotonic()
+                snapshot, reported = (
+                    journal.commit(snapshot, _keep(names.values())),
+                    time.monotonic(),
+                )
     finally:
         threads.shutdown(cancel_futures=True)
     if problems:
         raise ValueError("\n".join(problems))
 
-    listing = journal.read(listing)
-    overruled = listing.overruled if is_server else frozenset()
+    snapshot = journal.read(snapshot)
+    overruled = snapshot.overruled if is_server else frozenset()
     in_force = {name: r for name, r in names.items() if (name, r.digest) not in overruled}
-    _report(names, in_force, listing)
-    launch = Launch(in_force, time.time() + max(grace, START_SECONDS))
+    _report(names, in_force, snapshot)
+    startup_set = StartupSet(in_force, time.time() + max(grace, START_SECONDS))
     reinstated = tuple(sorted({name for name, _ in overruled} & in_force.keys()))
     while True:
         try:
-            return _name(journal, listing, launch, reinstated)
+            return _name(journal, snapshot, startup_set, reinstated)
         except FullError:  # a server must start, so that its adapters can be removed
-            if key := _equal_launch(listing, launch):
+            if key := _equal_launch(snapshot, startup_set):
                 return key
             if not release_reserve(storage):
                 raise
@@ -114,31 +117,42 @@ def refusal(name: str, error: Exception) -> str:
     return f"the adapter {name!r} is refused: {error}"
 
 
-def _equal_launch(listing: Listing, launch: Launch) -> str | None:
-    equal = (key for key, other in listing.launches.items() if _digests(other) == _digests(launch))
-    return next(equal, None if launch.names else NO_ADAPTERS)
+def _equal_launch(snapshot: RegistrySnapshot, startup_set: StartupSet) -> str | None:
+    equal = (
+        key for key, other in snapshot.launches.items() if _digests(other) == _digests(startup_set)
+    )
+    return next(equal, None if startup_set.names else NO_ADAPTERS)
 
 
-def _name(journal: Journal, listing: Listing, launch: Launch, reinstated: tuple[str, ...]) -> str:
+def _name(
+    journal: Journal,
+    snapshot: RegistrySnapshot,
+    startup_set: StartupSet,
+    reinstated: tuple[str, ...],
+) -> str:
     """An equal launch is shared, so that restarts do not grow the catalogue. None is changed."""
     keys = []
 
-    def decide(listing: Listing) -> Change:
-        keys.append(key := _equal_launch(listing, launch) or secrets.token_hex(8))
-        expires = max(launch.expires, listing.launches.get(key, launch).expires)
-        mended = listing.moves_to(r for r in launch.names.values() if not r.stamp.endswith(UNSEEN))
-        launches = {key: replace(launch, expires=expires)}
+    def decide(snapshot: RegistrySnapshot) -> Change:
+        keys.append(key := _equal_launch(snapshot, startup_set) or secrets.token_hex(8))
+        expires = max(startup_set.expires, snapshot.launches.get(key, startup_set).expires)
+        mended = snapshot.moves_to(
+            r for r in startup_set.names.values() if not r.stamp.endswith(UNSEEN)
+        )
+        launches = {key: replace(startup_set, expires=expires)}
         return Change(launches=launches, mended=mended, reinstated=reinstated)
 
-    journal.commit(listing, decide)
+    journal.commit(snapshot, decide)
     return keys[-1]
 
 
-def _report(named: dict[str, Record], in_force: dict[str, Record], listing: Listing) -> None:
+def _report(
+    named: dict[str, AdapterRecord], in_force: dict[str, AdapterRecord], snapshot: RegistrySnapshot
+) -> None:
     """Log which version of each name is in force where there are two, and each notice once."""
     by_notice = defaultdict(list)
     for name, record in named.items():
-        stored = listing.names.get(name)
+        stored = snapshot.names.get(name)
         if name in in_force:
             hides = stored and stored.digest != record.digest
             notices = ["the start-up adapter is in force, and hides a stored one"] * bool(hides)
@@ -154,17 +168,17 @@ def _report(named: dict[str, Record], in_force: dict[str, Record], listing: List
         logger.warning("%s%s: %s", ", ".join(names[:SHOWN_NAMES]), more, notice)
 
 
-def _digests(launch: Launch) -> dict[str, str]:
-    return {name: record.digest for name, record in launch.names.items()}
+def _digests(startup_set: StartupSet) -> dict[str, str]:
+    return {name: record.digest for name, record in startup_set.names.items()}
 
 
-def _keep(records: Iterable[Record]) -> Callable[[Listing], Change]:
+def _keep(records: Iterable[AdapterRecord]) -> Callable[[RegistrySnapshot], Change]:
     """Start their grace period anew, or another cluster might collect them before we name them."""
     folders = {record.folder for record in records}
-    return lambda listing: Change(unnamed=dict.fromkeys(listing.unnamed.keys() & folders))
+    return lambda snapshot: Change(unnamed=dict.fromkeys(snapshot.unnamed.keys() & folders))
 
 
-def _stamp(source_stamp: str, store: Store, record: Record) -> str:
+def _stamp(source_stamp: str, store: Store, record: AdapterRecord) -> str:
     """It changes with any write to the source, or to a stored copy that is not in a bucket."""
     copy, copy_stamp = store.location(record.folder), UNSEEN
     if not is_remote(copy):

@@ -22,9 +22,9 @@ from lora.checkpoint.lowering import find_copies, tables_digest
 from lora.checkpoint.mixture import check_plain, mixed_plan
 from lora.checkpoint.plan import LoadPlan
 from lora.checkpoint.refusal import RefusedError
-from lora.memory.page_plan import Placement
+from lora.memory.page_plan import PagePlan
 from worker.messages import Capacity
-from worker.rank_plan import Blueprint
+from worker.rank_plan import RankPlan
 from worker.weights.checkpoint import Checkpoint
 
 LONGEST_NAME = 256
@@ -35,7 +35,7 @@ Header = tuple[tuple[str, TensorInfo], ...]
 
 
 @dataclass(frozen=True)
-class Fit:
+class AdapterFit:
     plan: LoadPlan
     pages: int  # on each rank
     copies: frozenset[str]  # keys of tables that only repeat the base's rows
@@ -43,13 +43,13 @@ class Fit:
 
     @property
     def changes_tables(self) -> bool:
-        return any(terms.table or terms.token_rows for terms in self.plan.terms.values())
+        return any(update.table or update.token_rows for update in self.plan.updates.values())
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ValidationResult:
     digest: str
-    fit: Fit
+    fit: AdapterFit
     manifest: Manifest
     notices: tuple[str, ...]
 
@@ -73,20 +73,20 @@ def check_room(pages: int, capacity: Capacity | None) -> None:
         )
 
 
-class Inspector:
+class AdapterValidator:
     """Most adapters of a catalogue share a few shapes and tokenizers, so both are remembered."""
 
     def __init__(
-        self, blueprint: Blueprint, tokenizer: Tokenizer | None, model_names: Iterable[str] = ()
+        self, rank_plan: RankPlan, tokenizer: Tokenizer | None, model_names: Iterable[str] = ()
     ) -> None:
         """`model_names` are the base model's, beside its folder or hub id."""
-        self._blueprint, self._tokenizer = blueprint, tokenizer
-        self._model_names = [*model_names, blueprint.config.model]
+        self._rank_plan, self._tokenizer = rank_plan, tokenizer
+        self._model_names = [*model_names, rank_plan.config.model]
         self._fit, self._base = lru_cache(REMEMBERED_SHAPES)(self._bind), cache(self._open_base)
         self._tokenizers: LRUCache[str, Tokenizer] = LRUCache(REMEMBERED_TOKENIZERS)
         self._lock = Lock()
 
-    def glance(self, folder: Path, capacity: Capacity | None) -> Fit:
+    def validate_shapes(self, folder: Path, capacity: Capacity | None) -> AdapterFit:
         """Judge by the config and the tensors' shapes, with no value of adapter or base read.
 
         That cannot tell which saved tables only repeat the base model's. So it counts their pages
@@ -95,11 +95,11 @@ class Inspector:
         header = tuple(open_tensors(folder).header.items())
         config = (folder / CONFIG).read_bytes()
         fit = self._fit(config, header, None)
-        tables = frozenset(terms.table for terms in fit.plan.terms.values() if terms.table)
+        tables = frozenset(update.table for update in fit.plan.updates.values() if update.table)
         check_room((self._fit(config, header, tables) if tables else fit).pages, capacity)
         return fit
 
-    def judge(self, folder: Path, capacity: Capacity | None) -> Verdict:
+    def validate(self, folder: Path, capacity: Capacity | None) -> ValidationResult:
         header, config = open_tensors(folder).header, (folder / CONFIG).read_bytes()
         fit = self._fit(config, tuple(header.items()), None)
         if fit.changes_tables:
@@ -114,9 +114,9 @@ class Inspector:
             tables_digest=self._base()[1] if fit.changes_tables else "",
             config_digest=hashlib.sha256(config).hexdigest(),
         )
-        return Verdict(digest, fit, manifest, self.notices(folder, fit))
+        return ValidationResult(digest, fit, manifest, self.notices(folder, fit))
 
-    def recall(self, config: bytes, manifest: Manifest, location: str) -> Fit:
+    def fit_stored(self, config: bytes, manifest: Manifest, location: str) -> AdapterFit:
         """A stored adapter's fit. It is not stored, since it depends on the flags and release."""
         header = tuple((key, TensorInfo(*info)) for key, info in manifest.tensors.items())
         fit = self._fit(config, header, None)
@@ -132,10 +132,10 @@ class Inspector:
 
     def mixed_pages(self, named: list[tuple[str, LoadPlan]]) -> int:
         for name, plan in named:
-            check_plain(name, plan, self._blueprint.spec.surface)
-        return Placement(mixed_plan([plan for _, plan in named]), self._blueprint.layout).pages
+            check_plain(name, plan, self._rank_plan.spec.lora_targets)
+        return PagePlan(mixed_plan([plan for _, plan in named]), self._rank_plan.layout).pages
 
-    def notices(self, folder: Path, fit: Fit) -> tuple[str, ...]:
+    def notices(self, folder: Path, fit: AdapterFit) -> tuple[str, ...]:
         """All that its owner should know. Tokenizer files that cannot be used are refused here."""
         if self._tokenizer is None:
             return fit.notices
@@ -170,8 +170,8 @@ class Inspector:
                 "token, so a prompt that holds it is refused; if it was trained, save the adapter "
                 "with save_embedding_layers=True"
             )
-        is_resized = plan.vocabulary != self._blueprint.spec.vocabulary.width
-        trained = (token for terms in plan.terms.values() for token in terms.tokens)
+        is_resized = plan.vocabulary != self._rank_plan.spec.vocabulary.width
+        trained = (token for update in plan.updates.values() for token in update.tokens)
         highest = max([*trained, plan.vocabulary - 1 if is_resized else 0])
         if highest >= tokenizer.size and not tokenizer.added:
             yield (
@@ -179,30 +179,32 @@ class Inspector:
                 "missing or add none, so those tokens decode to nothing; load the whole folder"
             )
 
-    def _bind(self, config: bytes, header: Header, copies: frozenset[str] | None) -> Fit:
+    def _bind(self, config: bytes, header: Header, copies: frozenset[str] | None) -> AdapterFit:
         fields = AdapterConfig.read(config)
-        plan, notices = bind(self._blueprint.spec.surface, fields, dict(header), copies), []
+        plan, notices = bind(self._rank_plan.spec.lora_targets, fields, dict(header), copies), []
         named = str(fields.notes.get("base_model_name_or_path", ""))
         if named and _short_name(named) not in map(_short_name, self._model_names):
             notices.append(
                 f"it names {named!r:.200} as its base, and this model is "
                 f"{self._model_names[0]!r}; on other weights it will answer differently"
             )
-        pages = Placement(plan, self._blueprint.layout).pages
-        return Fit(plan, pages, copies or frozenset(), (*notices, *plan.notices))
+        pages = PagePlan(plan, self._rank_plan.layout).pages
+        return AdapterFit(plan, pages, copies or frozenset(), (*notices, *plan.notices))
 
     def _copies(self, folder: Path, plan: LoadPlan) -> frozenset[str]:
-        surface = self._blueprint.spec.surface
+        lora_targets = self._rank_plan.spec.lora_targets
         try:
-            return find_copies(plan, open_tensors(folder), surface, self._base()[0])
+            return find_copies(plan, open_tensors(folder), lora_targets, self._base()[0])
         except ValueError as error:  # such as a base file that was overwritten
             raise RefusedError(str(error)) from error
 
     def _open_base(self) -> tuple[Checkpoint, str]:
         """The base model's embedding and head, and their digest."""
-        surface = self._blueprint.spec.surface
-        base = Checkpoint(self._blueprint.config.model, surface, (surface.embedding, surface.head))
-        return base, tables_digest(surface, base)
+        lora_targets = self._rank_plan.spec.lora_targets
+        base = Checkpoint(
+            self._rank_plan.config.model, lora_targets, (lora_targets.embedding, lora_targets.head)
+        )
+        return base, tables_digest(lora_targets, base)
 
 
 def _short_name(model: str) -> str:

@@ -8,20 +8,22 @@ from typing import Any
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, PlainTextResponse
 
-from cluster.adapters.registry import Catalogue, UnknownModelError
+from cluster.adapters.registry import AdapterRegistry, UnknownModelError
 from cluster.adapters.sources import OutOfBoundsError, locate_adapter, locate_within
 from cluster.api.access import is_local
 from cluster.api.errors import ApiError, describe
 from cluster.api.openai.schema import LoadBody, PinBody, UnloadBody
 from cluster.api.uploads import Uploads
 from cluster.config import ServiceConfig
-from cluster.state.snapshot import Record
+from cluster.state.snapshot import AdapterRecord
 from cluster.state.storage import StateError
-from cluster.transport.client import Engines, Overview
+from cluster.transport.client import ClusterOverview, EngineClient
 from lora.checkpoint.refusal import RefusedError
 
 
-def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:
+def adapter_routes(
+    config: ServiceConfig, engine_client: EngineClient, registry: AdapterRegistry
+) -> APIRouter:
     router, uploads = APIRouter(), Uploads()
 
     def locator(source: str, request: Request) -> Callable[[], Path]:
@@ -32,9 +34,11 @@ def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue
 
     async def load(
         name: str, source: str, locate: Callable[[], Path], param: str, **options: Any
-    ) -> Record:
+    ) -> AdapterRecord:
         try:
-            return await catalogue.load(name, source, locate, await engines.capacity(), **options)
+            return await registry.load(
+                name, source, locate, await engine_client.capacity(), **options
+            )
         except StateError:
             raise
         except OutOfBoundsError as error:
@@ -43,41 +47,41 @@ def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue
             status = 404 if isinstance(error, FileNotFoundError) else 400
             raise ApiError(str(error), param, status) from error
 
-    async def load_by_path(body: LoadBody, request: Request) -> Record:
+    async def load_by_path(body: LoadBody, request: Request) -> AdapterRecord:
         name, source = body.lora_name, body.lora_path
         options = {"replace": body.load_inplace, "pinned": body.pinned}
         return await load(name, source, locator(source, request), "lora_path", **options)
 
-    async def as_sglang(change: Awaitable[Record | None]) -> JSONResponse:
+    async def as_sglang(change: Awaitable[AdapterRecord | None]) -> JSONResponse:
         status, message, changed = 200, "", None
         try:
             changed = await change
         except (ApiError, RefusedError, UnknownModelError) as error:
             status, message = 400, describe(error)[1]["error"]["message"]
-        loaded = {name: record.source for name, record in (await catalogue.names()).records.items()}
+        loaded = {name: record.source for name, record in (await registry.names()).records.items()}
         answer = {"success": status == 200, "error_message": message, "loaded_adapters": loaded}
         notices = {"notices": changed.notices} if changed and changed.notices else {}
         return JSONResponse(answer | notices, status)
 
-    async def one_card(name: str, record: Record, status: int = 200) -> JSONResponse:
-        pinned = name in (await catalogue.names()).pinned
-        return JSONResponse(_card(name, record, pinned, engines.overview()), status)
+    async def one_card(name: str, record: AdapterRecord, status: int = 200) -> JSONResponse:
+        pinned = name in (await registry.names()).pinned
+        return JSONResponse(_card(name, record, pinned, engine_client.overview()), status)
 
     @router.get("/v1/adapters")
     async def list_adapters() -> JSONResponse:
-        names, overview = await catalogue.names(), engines.overview()
+        names, overview = await registry.names(), engine_client.overview()
         cards = [_card(n, r, n in names.pinned, overview) for n, r in names.records.items()]
         return JSONResponse({"object": "list", "data": cards})
 
     @router.get("/v1/adapters/{name:path}")
     async def get_adapter(name: str) -> JSONResponse:
-        return await one_card(name, (await catalogue.names()).record(name))
+        return await one_card(name, (await registry.names()).record(name))
 
     @router.put("/v1/adapters/{name:path}")
     async def put_adapter(
         name: str, request: Request, pinned: bool | None = None, replace: bool = True
     ) -> JSONResponse:
-        status = 200 if name in (await catalogue.names()).records else 201
+        status = 200 if name in (await registry.names()).records else 201
         async with uploads.sent_adapter(request) as (source, uploaded):
             locate = partial(Path, uploaded) if uploaded else locator(source, request)
             record = await load(name, source, locate, "source", replace=replace, pinned=pinned)
@@ -85,12 +89,12 @@ def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue
 
     @router.patch("/v1/adapters/{name:path}")
     async def pin_adapter(name: str, body: PinBody) -> JSONResponse:
-        await catalogue.pin(name, body.pinned, await engines.capacity())
+        await registry.pin(name, body.pinned, await engine_client.capacity())
         return await get_adapter(name)
 
     @router.delete("/v1/adapters/{name:path}")
     async def delete_adapter(name: str) -> JSONResponse:
-        await catalogue.unload(name)
+        await registry.unload(name)
         return JSONResponse({"name": name, "object": "adapter", "deleted": True})
 
     @router.post("/v1/load_lora_adapter")
@@ -100,7 +104,7 @@ def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue
 
     @router.post("/v1/unload_lora_adapter")
     async def unload_as_vllm(body: UnloadBody) -> PlainTextResponse:
-        await catalogue.unload(body.lora_name)
+        await registry.unload(body.lora_name)
         return PlainTextResponse(f"Success: unloaded {body.lora_name}")
 
     @router.post("/load_lora_adapter")
@@ -109,12 +113,14 @@ def adapter_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue
 
     @router.post("/unload_lora_adapter")
     async def unload_as_sglang(body: UnloadBody) -> JSONResponse:
-        return await as_sglang(catalogue.unload(body.lora_name))
+        return await as_sglang(registry.unload(body.lora_name))
 
     return router
 
 
-def _card(name: str, record: Record, pinned: bool, overview: Overview) -> dict[str, Any]:
+def _card(
+    name: str, record: AdapterRecord, pinned: bool, overview: ClusterOverview
+) -> dict[str, Any]:
     replicas = overview.replicas.items()
     return {
         "name": name,

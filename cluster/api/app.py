@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from cluster.adapters.registry import Catalogue
+from cluster.adapters.registry import AdapterRegistry
 from cluster.api.access import Guard
 from cluster.api.adapters import adapter_routes
 from cluster.api.drain import Drain
@@ -13,11 +13,14 @@ from cluster.api.generation import generation_routes
 from cluster.api.models import model_routes
 from cluster.api.status import status_routes
 from cluster.config import ServiceConfig
-from cluster.transport.client import Engines
+from cluster.transport.client import EngineClient
 
 
 def create_app(
-    config: ServiceConfig, engines: Engines, catalogue: Catalogue, drain: Drain | None = None
+    config: ServiceConfig,
+    engine_client: EngineClient,
+    registry: AdapterRegistry,
+    drain: Drain | None = None,
 ) -> FastAPI:
     app = FastAPI(
         title="Polyrank",
@@ -30,5 +33,5 @@ def create_app(
     app.add_middleware(Guard, access=config.access)
     app.add_middleware((drain or Drain()).middleware)
     for routes in generation_routes, model_routes, adapter_routes, status_routes:
-        app.include_router(routes(config, engines, catalogue))
+        app.include_router(routes(config, engine_client, registry))
     return app

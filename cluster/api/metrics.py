@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from prometheus_client import Metric
 
-from cluster.transport.client import Overview
-from worker.messages import PAGE_TOKENS, Stats
+from cluster.transport.client import ClusterOverview
+from worker.messages import PAGE_TOKENS, SchedulerStats
 
 MOST_LISTED = 512  # adapters in one label
 
-FROM_STATS: dict[str, tuple[str, Callable[[Stats], float]]] = {
+FROM_STATS: dict[str, tuple[str, Callable[[SchedulerStats], float]]] = {
     "vllm:num_requests_running": ("Sequences that hold a place in the batch.", lambda s: s.running),
     "vllm:num_requests_waiting": ("Sequences in the queue.", lambda s: s.waiting),
     "vllm:kv_cache_usage_perc": (
@@ -33,10 +33,10 @@ Series = Iterable[tuple[dict[str, str], float]]
 
 
 @dataclass(frozen=True)
-class Exposition:
+class ClusterCollector:
     """A Prometheus collector for one scrape."""
 
-    overview: Overview
+    overview: ClusterOverview
     model_name: str
     names: Mapping[str, list[str]]  # of adapters, by digest
 
@@ -50,9 +50,9 @@ class Exposition:
         for name, (meaning, read) in FROM_STATS.items():
             yield self._metric(name, meaning, ((labels, read(own)) for labels, own in stats))
         merged: dict[str, Metric] = {}
-        for replica, readings in self.overview.readings.items():
+        for replica, metrics_reports in self.overview.metrics_reports.items():
             labels = {"model_name": self.model_name, "replica": replica}
-            for own in readings.metrics:
+            for own in metrics_reports.metrics:
                 metric = merged.setdefault(own.name, Metric(own.name, own.documentation, own.type))
                 for sample in own.samples:
                     if not sample.name.endswith("_created"):
@@ -78,11 +78,11 @@ class Exposition:
     def _for_gateways(self) -> Iterator[Metric]:
         """A gateway sees the cluster as one server, so these have no replica."""
         replicas = self.overview.replicas
-        pages = sum(member.capacity.pages for member in replicas)
+        pages = sum(info.capacity.pages for info in replicas)
         labels = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(pages)}
         yield self._metric("vllm:cache_config_info", "The arenas' pages.", [(labels, 1)])
         labels = {
-            "max_lora": str(sum(member.capacity.adapter_slots for member in replicas)),
+            "max_lora": str(sum(info.capacity.adapter_slots for info in replicas)),
             "running_lora_adapters": self._listed(s.stats.resident for s in replicas.values()),
             "waiting_lora_adapters": self._listed(s.stats.queued for s in replicas.values()),
         }

@@ -6,17 +6,19 @@ from typing import Any
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
-from cluster.adapters.registry import Catalogue
+from cluster.adapters.registry import AdapterRegistry
 from cluster.config import ServiceConfig
-from cluster.state.snapshot import Record
-from cluster.transport.client import Engines
+from cluster.state.snapshot import AdapterRecord
+from cluster.transport.client import EngineClient
 
 
-def model_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:
+def model_routes(
+    config: ServiceConfig, engine_client: EngineClient, registry: AdapterRegistry
+) -> APIRouter:
     router = APIRouter(prefix="/v1/models")
-    base = Record(digest="", folder="", source=config.model_name, created=int(time.time()))
+    base = AdapterRecord(digest="", folder="", source=config.model_name, created=int(time.time()))
 
-    def card(name: str, record: Record, limit: int) -> dict[str, Any]:
+    def card(name: str, record: AdapterRecord, limit: int) -> dict[str, Any]:
         return {
             "id": name,
             "object": "model",
@@ -29,14 +31,14 @@ def model_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) 
 
     @router.get("")
     async def list_models() -> JSONResponse:
-        limit = (await engines.capacity()).max_model_len
-        records = {base.source: base} | (await catalogue.names()).records
+        limit = (await engine_client.capacity()).max_model_len
+        records = {base.source: base} | (await registry.names()).records
         cards = [card(name, record, limit) for name, record in records.items()]
         return JSONResponse({"object": "list", "data": cards})
 
     @router.get("/{name:path}")
     async def get_model(name: str) -> JSONResponse:
-        record = base if name == base.source else (await catalogue.names()).record(name)
-        return JSONResponse(card(name, record, (await engines.capacity()).max_model_len))
+        record = base if name == base.source else (await registry.names()).record(name)
+        return JSONResponse(card(name, record, (await engine_client.capacity()).max_model_len))
 
     return router

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from cluster.api.openai.encode import Format
 from cluster.api.openai.schema import Alternatives, Body, CompletionBody, List, Token, validated
-from cluster.generation.stream import Choice, Delta
+from cluster.generation.stream import Choice, ChoiceDelta
 from cluster.types import Json
 from worker.messages import Logprobs
 
@@ -80,11 +80,11 @@ class GenerateFormat(Format):
         self._tokens: dict[int, list[int]] = defaultdict(list)
         self._scores: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
 
-    def whole(self, deltas: list[Delta], choices: list[Choice]) -> Any:
+    def whole(self, deltas: list[ChoiceDelta], choices: list[Choice]) -> Any:
         answers = [self.chunk(delta, choices) for delta in deltas]
         return answers if self._is_list else answers[0]
 
-    def chunk(self, delta: Delta, choices: list[Choice]) -> Json:
+    def chunk(self, delta: ChoiceDelta, choices: list[Choice]) -> Json:
         index, choice, prompt = delta.index, choices[delta.index], delta.job.request.prompt
         self._texts[index] += delta.text
         self._tokens[index] += delta.tokens
@@ -111,7 +111,9 @@ class GenerateFormat(Format):
         answer = {"text": self._texts[index], "output_ids": self._tokens[index], "index": index}
         return answer | {"meta_info": meta | self._scores[index]}
 
-    def _note(self, delta: Delta, side: str, scored: list[tuple[int, Logprobs | None]]) -> None:
+    def _note(
+        self, delta: ChoiceDelta, side: str, scored: list[tuple[int, Logprobs | None]]
+    ) -> None:
         def entry(token: int, logprob: float | None) -> list[Any]:
             spelt = self._asked.return_text_in_logprobs
             return [logprob, token, delta.job.tokenizer.piece(token) if spelt else None]

@@ -9,11 +9,11 @@ from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from cluster.adapters.registry import Catalogue
-from cluster.api.metrics import Exposition
+from cluster.adapters.registry import AdapterRegistry
+from cluster.api.metrics import ClusterCollector
 from cluster.config import ServiceConfig
-from cluster.control.messages import Member, Status, UnavailableError
-from cluster.transport.client import Engines, Overview
+from cluster.control.messages import ReplicaInfo, ReplicaStatus, UnavailableError
+from cluster.transport.client import ClusterOverview, EngineClient
 
 PAGE = {
     "/": "index.html",
@@ -25,22 +25,24 @@ POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 DOCS_POLICY = "connect-src 'self'; frame-ancestors 'none'"  # its outside files are pinned by hash
 
 
-def status_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue) -> APIRouter:
+def status_routes(
+    config: ServiceConfig, engine_client: EngineClient, registry: AdapterRegistry
+) -> APIRouter:
     router = APIRouter()
 
     @router.get("/health")
     async def health() -> Response:
-        if not engines.ready:
+        if not engine_client.ready:
             raise UnavailableError("no replica is ready")
         return Response()
 
-    async def survey() -> tuple[Overview, dict[str, list[str]]]:
+    async def survey() -> tuple[ClusterOverview, dict[str, list[str]]]:
         """With the adapters' names by digest."""
-        await engines.refresh()
+        await engine_client.refresh()
         names: dict[str, list[str]] = {}
-        for name, record in (await catalogue.names()).records.items():
+        for name, record in (await registry.names()).records.items():
             names.setdefault(record.digest, []).append(name)
-        return engines.overview(), names
+        return engine_client.overview(), names
 
     for path, file in PAGE.items():
         router.add_api_route(path, _file_route(file), include_in_schema=False)
@@ -48,20 +50,20 @@ def status_routes(config: ServiceConfig, engines: Engines, catalogue: Catalogue)
     @router.get("/metrics")
     async def metrics() -> Response:
         overview, names = await survey()
-        text = generate_latest(Exposition(overview, config.model_name, names))
+        text = generate_latest(ClusterCollector(overview, config.model_name, names))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/v1/cluster")
     async def cluster() -> JSONResponse:
         overview, names = await survey()
-        homes = overview.homes
+        routes = overview.routes
         return JSONResponse(
             {
                 "model": config.model_name,
                 "replicas": [_replica(*own, names) for own in overview.replicas.items()],
                 "adapter_count": sum(map(len, names.values())),
                 "placement": {
-                    name: homes[digest] for digest in homes for name in names.get(digest, ())
+                    name: routes[digest] for digest in routes for name in names.get(digest, ())
                 },
                 "traffic": overview.traffic_by(names),
                 "controller": overview.controller_pid
@@ -78,17 +80,19 @@ def _file_route(name: str) -> Callable[[], Response]:
     return lambda: FileResponse(Path(__file__).with_name("page") / name, headers=headers)
 
 
-def _replica(member: Member, status: Status, names: dict[str, list[str]]) -> dict[str, Any]:
+def _replica(
+    info: ReplicaInfo, status: ReplicaStatus, names: dict[str, list[str]]
+) -> dict[str, Any]:
     stats = status.stats
     return {
-        "id": member.id,
+        "id": info.id,
         "state": "ready" if status.state == "ready" else "draining",
-        "node": member.node,
-        "pid": member.pid,
+        "node": info.node,
+        "pid": info.pid,
         "running": stats.running,
         "waiting": stats.waiting,
         "pages": {"all": stats.pages, "kv": stats.kv_pages, "adapters": stats.adapter_pages},
         "adapter_loads": stats.loads,
-        "ranks": [{"rank": rank, "pid": pid} for rank, pid in enumerate(member.rank_pids)],
+        "ranks": [{"rank": rank, "pid": pid} for rank, pid in enumerate(info.rank_pids)],
         "adapters": sorted(name for digest in stats.resident for name in names.get(digest, ())),
     }

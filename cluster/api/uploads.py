@@ -48,7 +48,7 @@ class Uploads:
             return
         scratch, thread = tempfile.TemporaryDirectory(prefix="polyrank-"), ThreadPoolExecutor(1)
         try:
-            await self._receive(request, _Writer(request, Path(scratch.name)), thread)
+            await self._receive(request, _FormWriter(request, Path(scratch.name)), thread)
             yield UPLOADED, scratch.name
         finally:
             thread.submit(scratch.cleanup)  # after the writes that are still queued
@@ -79,7 +79,7 @@ class Uploads:
         self._buffered -= write.result()
 
 
-class _Writer:
+class _FormWriter:
     """Parses a body into a folder. Only known names reach it, so a name can never be a path."""
 
     def __init__(self, request: Request, folder: Path) -> None:

@@ -6,27 +6,27 @@ Its word is a hint. Any replica can load any adapter, so without it serving only
 from collections import defaultdict
 from collections.abc import Iterable
 
-from cluster.control.demand import Demand
-from cluster.control.messages import ROUND_S, SILENCE_S, Heartbeat, Orders, View
-from cluster.control.placement import Placement, Site
-from worker.messages import Adapter, Hold
+from cluster.control.demand import DemandTracker
+from cluster.control.messages import ROUND_S, SILENCE_S, Heartbeat, HeartbeatReply, RoutingTable
+from cluster.control.placement import Placement, ReplicaBudget
+from worker.messages import Adapter, AdapterAssignment
 
 LISTENING_ROUNDS = 3  # for which a new controller leaves the last one's plan in force
 REPORTED_ADAPTERS = 20
 PLANNED_SHARE = 0.8  # of the room for adapters. The rest is for those that come and go
 
 
-class Controller:
+class PlacementController:
     """Each answer has a higher epoch than its asker has seen, from this controller or another."""
 
     def __init__(self) -> None:
         self.placement = Placement()
-        self._demand = Demand()
+        self._demand = DemandTracker()
         self._beats: dict[str, Heartbeat] = {}
         self._heard: dict[str, int] = {}  # in which round
         self._pinned: list[Adapter] = []
-        self._homes: dict[str, tuple[str, ...]] = {}
-        self._holds: dict[str, Hold] = {}
+        self._routes: dict[str, tuple[str, ...]] = {}
+        self._assignments: dict[str, AdapterAssignment] = {}
         self._traffic: dict[str, float] = {}
         self._round = self._epoch = 0
 
@@ -36,62 +36,68 @@ class Controller:
         used += [part for adapter in used for part, _ in adapter.parts]
         return {adapter.digest for adapter in used}
 
-    def heartbeat(self, beat: Heartbeat) -> Orders:
-        name = beat.member.id
+    def heartbeat(self, beat: Heartbeat) -> HeartbeatReply:
+        name = beat.info.id
         if (last := self._beats.get(name)) is None:
-            self._adopt(name, beat.hold)
+            self._adopt(name, beat.assignment)
         if last is None or beat.epoch >= last.epoch:
             self._beats[name], self._heard[name] = beat, self._round
             self._demand.add(beat.usage)
-        return Orders(self._after(beat.epoch), self._holds[name])
+        return HeartbeatReply(self._after(beat.epoch), self._assignments[name])
 
-    def view(self, epoch: int, pinned: Iterable[Adapter]) -> View:
+    def routing_table(self, epoch: int, pinned: Iterable[Adapter]) -> RoutingTable:
         """Ingresses tell of pinned adapters, since only they can work out an adapter's size."""
         self._pinned = list(pinned)
-        members = tuple(beat.member for beat in self._beats.values())
-        homes = self._homes if self._round > LISTENING_ROUNDS else None
-        return View(self._after(epoch), members, homes, self.placement.moves, self._traffic)
+        replicas = tuple(beat.info for beat in self._beats.values())
+        routes = self._routes if self._round > LISTENING_ROUNDS else None
+        return RoutingTable(
+            self._after(epoch), replicas, routes, self.placement.moves, self._traffic
+        )
 
     def tick(self) -> None:
         self._round += 1
         for name, heard in list(self._heard.items()):
             if (self._round - heard) * ROUND_S > SILENCE_S:
-                del self._beats[name], self._heard[name], self._holds[name]
+                del self._beats[name], self._heard[name], self._assignments[name]
         if self._round > LISTENING_ROUNDS:
             self._plan()
         self._traffic = self._demand.busiest(REPORTED_ADAPTERS)
         self._demand.tick()
 
-    def _adopt(self, name: str, hold: Hold) -> None:
-        self._holds[name] = hold
-        for adapter in hold.adapters:
+    def _adopt(self, name: str, assignment: AdapterAssignment) -> None:
+        self._assignments[name] = assignment
+        for adapter in assignment.adapters:
             self._demand.assume(adapter)
             copies = self.placement.copies.setdefault(adapter.digest, [])
             if name not in copies:
                 copies.append(name)
-                self._homes[adapter.digest] = (*self._homes.get(adapter.digest, ()), name)
+                self._routes[adapter.digest] = (*self._routes.get(adapter.digest, ()), name)
 
     def _plan(self) -> None:
         for adapter in self._pinned:
             self._demand.assume(adapter)
-        wants, pinned = self._demand.wants(), frozenset(own.digest for own in self._pinned)
-        sites = {name: _site(beat) for name, beat in self._beats.items() if beat.state == "ready"}
-        self.placement.plan(wants, sites, pinned)
-        holds, homes = defaultdict(list), {}
-        for digest, planned in self.placement.copies.items() if sites else ():
-            if routes := self._routes(digest, planned):
-                homes[digest] = routes
-            for name in dict.fromkeys([*planned, *routes]):
-                holds[name].append(wants[digest].adapter)
-        self._homes = homes
-        self._holds = {
-            name: Hold(tuple(holds[name]), pinned.intersection(a.digest for a in holds[name]))
+        demands, pinned = self._demand.demands(), frozenset(own.digest for own in self._pinned)
+        budgets = {
+            name: _budget(beat) for name, beat in self._beats.items() if beat.state == "ready"
+        }
+        self.placement.plan(demands, budgets, pinned)
+        assignments, routes = defaultdict(list), {}
+        for digest, planned in self.placement.copies.items() if budgets else ():
+            if targets := self._routes_for(digest, planned):
+                routes[digest] = targets
+            for name in dict.fromkeys([*planned, *targets]):
+                assignments[name].append(demands[digest].adapter)
+        self._routes = routes
+        self._assignments = {
+            name: AdapterAssignment(
+                tuple(assignments[name]), pinned.intersection(a.digest for a in assignments[name])
+            )
             for name in self._beats
         }
 
-    def _routes(self, digest: str, planned: list[str]) -> tuple[str, ...]:
+    def _routes_for(self, digest: str, planned: list[str]) -> tuple[str, ...]:
         """Traffic reaches a copy once it is warm, and leaves the old ones once all are."""
-        old = self._homes.get(digest, ())
+        old = self._routes.get(digest, ())
         warm = [n for n in planned if n in old or digest in self._beats[n].stats.resident]
         if len(warm) == len(planned):
             return tuple(warm)
@@ -103,6 +109,6 @@ class Controller:
         return self._epoch
 
 
-def _site(beat: Heartbeat) -> Site:
-    room, stats = int(beat.member.capacity.adapter_pages * PLANNED_SHARE), beat.stats
-    return Site(beat.member.id, room, stats.resident, stats.running + stats.waiting)
+def _budget(beat: Heartbeat) -> ReplicaBudget:
+    room, stats = int(beat.info.capacity.adapter_pages * PLANNED_SHARE), beat.stats
+    return ReplicaBudget(beat.info.id, room, stats.resident, stats.running + stats.waiting)

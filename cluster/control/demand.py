@@ -16,7 +16,7 @@ FORGOTTEN = 0.1  # of one request
 
 
 @dataclass(slots=True)
-class Record:
+class DemandStats:
     adapter: Adapter | None
     fast: float = 0  # tokens
     slow: float = 0
@@ -24,7 +24,7 @@ class Record:
     lasting: float = 0  # requests
 
 
-class Want(NamedTuple):
+class AdapterDemand(NamedTuple):
     adapter: Adapter
     share: float  # of all work, the base model's included
     sure_share: float  # the least that chance allows
@@ -33,14 +33,14 @@ class Want(NamedTuple):
     worth: float  # of keeping it resident: the loads saved for each page
 
 
-class Demand:
+class DemandTracker:
     def __init__(self) -> None:
-        self._records: dict[str | None, Record] = {}
+        self._records: dict[str | None, DemandStats] = {}
 
     def add(self, usage: Mapping[Adapter | None, Usage]) -> None:
         for adapter, used in usage.items():
             digest = adapter.digest if adapter else None
-            record = self._records.setdefault(digest, Record(adapter))
+            record = self._records.setdefault(digest, DemandStats(adapter))
             record.adapter = adapter  # its files may since have been stored anew
             record.fast += used.tokens
             record.slow += used.tokens
@@ -49,7 +49,7 @@ class Demand:
 
     def assume(self, adapter: Adapter) -> None:
         """Remember an adapter as if it had been asked for once."""
-        self._records.setdefault(adapter.digest, Record(adapter, lasting=1))
+        self._records.setdefault(adapter.digest, DemandStats(adapter, lasting=1))
 
     def tick(self) -> None:
         for record in self._records.values():
@@ -69,17 +69,19 @@ class Demand:
         rates = {a.digest: r.requests * (1 - SLOW) / ROUND_S for a, r in named if not a.parts}
         return {d: rates[d] for d in nlargest(count, rates, key=rates.__getitem__) if rates[d]}
 
-    def wants(self) -> dict[str, Want]:
+    def demands(self) -> dict[str, AdapterDemand]:
         fast = max(1, sum(record.fast for record in self._records.values()))
         slow = max(1, sum(record.slow for record in self._records.values()))
         return {
-            record.adapter.digest: _want(record.adapter, record, fast, slow)
+            record.adapter.digest: _demand(record.adapter, record, fast, slow)
             for record in self._records.values()
             if record.adapter
         }
 
 
-def _want(adapter: Adapter, record: Record, all_fast: float, all_slow: float) -> Want:
+def _demand(
+    adapter: Adapter, record: DemandStats, all_fast: float, all_slow: float
+) -> AdapterDemand:
     """The slow share stands, unless the fast one differs from it by more than chance."""
     size = max(1, record.slow / max(record.requests, 1))  # of one request
     doubt = DEVIATIONS * math.sqrt(size * record.fast)
@@ -88,4 +90,6 @@ def _want(adapter: Adapter, record: Record, all_fast: float, all_slow: float) ->
     share = min(max(record.slow / all_slow, least), most)
     deviation = math.sqrt(size * record.slow) / all_slow
     sure = max(least, share - DEVIATIONS * deviation)
-    return Want(adapter, share, sure, deviation**2, record.requests, record.lasting / adapter.pages)
+    return AdapterDemand(
+        adapter, share, sure, deviation**2, record.requests, record.lasting / adapter.pages
+    )

@@ -1,10 +1,10 @@
 """A running count of open sequences and their adapters."""
 
-from cluster.control.messages import Burden
+from cluster.control.messages import ReplicaLoad
 from worker.messages import Adapter
 
 
-class Tally:
+class LoadCounter:
     def __init__(self) -> None:
         self.sequences = self.pages = 0
         self.users: dict[str, int] = {}  # by digest
@@ -23,5 +23,5 @@ class Tally:
                 del self.users[adapter.digest]
                 self.pages -= adapter.pages
 
-    def beyond(self, part: "Tally") -> Burden:
-        return Burden(self.sequences - part.sequences, self.pages - part.pages)
+    def beyond(self, part: "LoadCounter") -> ReplicaLoad:
+        return ReplicaLoad(self.sequences - part.sequences, self.pages - part.pages)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from worker.distributed.link import Address
-from worker.messages import Adapter, Capacity, Hold, Stats, Update
+from worker.messages import Adapter, AdapterAssignment, Capacity, EngineCoreOutput, SchedulerStats
 
 ROUND_S = 1.0  # between heartbeats, and between the controller's ticks
 STATUS_S = 0.5  # between a replica's statuses, and between an ingress's ticks
@@ -13,11 +13,11 @@ SILENCE_S = 10  # after which a replica counts as lost
 
 # A replica that is "leaving" serves its adapters until they are warm elsewhere.
 State = Literal["ready", "leaving", "draining"]
-Homes = Mapping[str, tuple[str, ...]]  # replicas by digest
+Routes = Mapping[str, tuple[str, ...]]  # replicas by digest
 
 
 @dataclass(frozen=True)
-class Member:
+class ReplicaInfo:
     """What never changes about a replica."""
 
     id: str
@@ -29,7 +29,7 @@ class Member:
     signature: str = ""  # of its model and settings, which differ during a rolling update
 
 
-class Burden(NamedTuple):
+class ReplicaLoad(NamedTuple):
     """Open sequences, and the pages of their distinct adapters."""
 
     sequences: int = 0
@@ -37,23 +37,23 @@ class Burden(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Status:
+class ReplicaStatus:
     """From a replica to an ingress."""
 
     state: State
-    stats: Stats
-    others: Burden  # what other ingresses add to this one's
+    stats: SchedulerStats
+    others: ReplicaLoad  # what other ingresses add to this one's
 
 
 @dataclass(frozen=True)
-class Readings:
+class MetricsReport:
     """A replica's Prometheus metrics, for an ingress that has asked."""
 
     metrics: list[Any]
 
 
 @dataclass(frozen=True)
-class Failure:
+class ReplicaFailure:
     """A replica's last word to an ingress."""
 
     cause: str
@@ -70,29 +70,29 @@ class Usage:
 class Heartbeat:
     """From a replica to the controller. Heartbeats are all that a new controller needs."""
 
-    member: Member
+    info: ReplicaInfo
     state: State
-    stats: Stats
-    hold: Hold
+    stats: SchedulerStats
+    assignment: AdapterAssignment
     usage: Mapping[Adapter | None, Usage]  # since the last one, with every open request's adapter
     epoch: int
 
 
 @dataclass(frozen=True)
-class Orders:
+class HeartbeatReply:
     """The controller's answer to a heartbeat."""
 
     epoch: int
-    hold: Hold
+    assignment: AdapterAssignment
 
 
 @dataclass(frozen=True)
-class View:
+class RoutingTable:
     """The controller's answer to an ingress."""
 
     epoch: int = 0
-    members: tuple[Member, ...] = ()
-    homes: Homes | None = None  # unless a new controller is still hearing from the replicas
+    replicas: tuple[ReplicaInfo, ...] = ()
+    routes: Routes | None = None  # unless a new controller is still hearing from the replicas
     moves: int = 0
     traffic: Mapping[str, float] = field(default_factory=dict)  # the busiest digests' requests/s
 
@@ -106,6 +106,6 @@ class OverloadedError(UnavailableError):
         super().__init__(f"the queue is full, at {limit} for each replica; try again shortly")
 
 
-class Progress(NamedTuple):
+class ReplicaOutput(NamedTuple):
     replica: str
-    update: Update
+    output: EngineCoreOutput

@@ -4,29 +4,46 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from cluster.control.load_counter import Tally
-from cluster.control.messages import Heartbeat, Member, Orders, State, Status, Usage
-from worker.messages import Abort, Adapter, Hold, Request, Stats, Update
+from cluster.control.load_counter import LoadCounter
+from cluster.control.messages import (
+    Heartbeat,
+    HeartbeatReply,
+    ReplicaInfo,
+    ReplicaStatus,
+    State,
+    Usage,
+)
+from worker.messages import (
+    Abort,
+    Adapter,
+    AdapterAssignment,
+    EngineCoreOutput,
+    Request,
+    SchedulerStats,
+)
 
 PROMPT_TOKEN = 0.25  # of the work of an output token, since a prompt's rows share their step
 
 Ingress = TypeVar("Ingress", bound=Hashable)
 
 
-class Relay(Generic[Ingress]):
+class ReplicaCore(Generic[Ingress]):
     def __init__(
-        self, member: Member, stats: Stats, to_engine: Callable[[Request | Abort | Hold], None]
+        self,
+        info: ReplicaInfo,
+        stats: SchedulerStats,
+        to_engine: Callable[[Request | Abort | AdapterAssignment], None],
     ) -> None:
-        self.member, self.stats, self.hold = member, stats, Hold()
+        self.info, self.stats, self.assignment = info, stats, AdapterAssignment()
         self.state: State = "ready"
         self.open: dict[str, tuple[Ingress, Adapter | None]] = {}
-        self.ingresses: dict[Ingress, Tally] = {}
+        self.ingresses: dict[Ingress, LoadCounter] = {}
         self.epoch = 0
-        self._to_engine, self._total = to_engine, Tally()
+        self._to_engine, self._total = to_engine, LoadCounter()
         self._usage: defaultdict[Adapter | None, Usage] = defaultdict(Usage)
 
     def connect(self, ingress: Ingress) -> None:
-        self.ingresses[ingress] = Tally()
+        self.ingresses[ingress] = LoadCounter()
 
     def disconnect(self, ingress: Ingress) -> None:
         for name in [name for name, (owner, _) in self.open.items() if owner == ingress]:
@@ -45,30 +62,30 @@ class Relay(Generic[Ingress]):
             self._close(message.id)
         self._to_engine(message)
 
-    def sort(self, updates: list[Update]) -> dict[Ingress, list[Update]]:
+    def by_ingress(self, outputs: list[EngineCoreOutput]) -> dict[Ingress, list[EngineCoreOutput]]:
         """One step's updates, as one message for each ingress."""
         sorted_out = defaultdict(list)
-        for update in updates:
-            if update.id in self.open:
-                ingress, adapter = self.open[update.id]
-                sorted_out[ingress].append(update)
+        for output in outputs:
+            if output.id in self.open:
+                ingress, adapter = self.open[output.id]
+                sorted_out[ingress].append(output)
                 self._usage[adapter].tokens += 1
-                if update.finish:
-                    self._close(update.id)
+                if output.finish:
+                    self._close(output.id)
         return sorted_out
 
-    def status(self, ingress: Ingress) -> Status:
-        return Status(self.state, self.stats, self._total.beyond(self.ingresses[ingress]))
+    def status(self, ingress: Ingress) -> ReplicaStatus:
+        return ReplicaStatus(self.state, self.stats, self._total.beyond(self.ingresses[ingress]))
 
     def heartbeat(self) -> Heartbeat:
         usage = {adapter: Usage() for _, adapter in self.open.values()} | self._usage
         self._usage.clear()
-        return Heartbeat(self.member, self.state, self.stats, self.hold, usage, self.epoch)
+        return Heartbeat(self.info, self.state, self.stats, self.assignment, usage, self.epoch)
 
-    def obey(self, orders: Orders) -> None:
-        if orders.epoch > self.epoch:
-            self.epoch, self.hold = orders.epoch, orders.hold
-            self._to_engine(orders.hold)
+    def apply(self, reply: HeartbeatReply) -> None:
+        if reply.epoch > self.epoch:
+            self.epoch, self.assignment = reply.epoch, reply.assignment
+            self._to_engine(reply.assignment)
 
     def _close(self, name: str) -> None:
         ingress, adapter = self.open.pop(name)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from cluster.control.load_counter import Tally
-from cluster.control.messages import Burden, Homes, Member, Status
+from cluster.control.load_counter import LoadCounter
+from cluster.control.messages import ReplicaInfo, ReplicaLoad, ReplicaStatus, Routes
 from worker.messages import Request
 
 # Costs are in sequences. One more slows a step about as much as reading this many adapter pages.
@@ -21,19 +21,19 @@ REMEMBERED_BLOCKS = 100_000
 
 
 @dataclass(eq=False)
-class Peer:
+class ReplicaState:
     """A replica as one ingress knows it."""
 
-    member: Member
-    status: Status | None = None
-    own: Tally = field(default_factory=Tally)
+    info: ReplicaInfo
+    status: ReplicaStatus | None = None
+    own: LoadCounter = field(default_factory=LoadCounter)
     resident: set[str] = field(default_factory=set)
     chosen: int = 0  # when it last was, so that equals take turns
     silence: int = 0  # ticks
 
     @property
-    def others(self) -> Burden:
-        return self.status.others if self.status else Burden()
+    def others(self) -> ReplicaLoad:
+        return self.status.others if self.status else ReplicaLoad()
 
     @property
     def sequences(self) -> int:
@@ -44,44 +44,50 @@ class Peer:
 
 
 class Router(Protocol):
-    def choose(self, request: Request, peers: Sequence[Peer], homes: Homes) -> Peer: ...
+    def choose(
+        self, request: Request, replicas: Sequence[ReplicaState], routes: Routes
+    ) -> ReplicaState: ...
 
 
 class LeastLoaded:
     """Blind to adapters. It is there to compare with."""
 
-    def choose(self, request: Request, peers: Sequence[Peer], homes: Homes) -> Peer:
-        return min(peers, key=lambda peer: (peer.sequences, peer.chosen))
+    def choose(
+        self, request: Request, replicas: Sequence[ReplicaState], routes: Routes
+    ) -> ReplicaState:
+        return min(replicas, key=lambda replica: (replica.sequences, replica.chosen))
 
 
 class ByPlacement:
     """Where the request adds least: load, plus the price of a detour, less what is cached."""
 
-    def __init__(self, seats: int) -> None:
+    def __init__(self, max_num_seqs: int) -> None:
         # No detour is worth waiting behind a whole batch.
-        self._stray, self._load = min(STRAY_COST, seats), min(LOAD_COST, 2 * seats)
-        self._prefixes = Prefixes()
+        self._stray, self._load = min(STRAY_COST, max_num_seqs), min(LOAD_COST, 2 * max_num_seqs)
+        self._prefixes = PrefixIndex()
 
-    def choose(self, request: Request, peers: Sequence[Peer], homes: Homes) -> Peer:
+    def choose(
+        self, request: Request, replicas: Sequence[ReplicaState], routes: Routes
+    ) -> ReplicaState:
         adapter, keys = request.adapter, self._prefixes.keys(request)
-        own_homes = homes.get(request.digest or "", ())
+        own_routes = routes.get(request.digest or "", ())
         cached_at, gain = self._prefixes.find(keys)
 
-        def cost(peer: Peer) -> tuple[float, int]:
-            pages, price = peer.own.pages + peer.others.pages, 0.0
+        def cost(replica: ReplicaState) -> tuple[float, int]:
+            pages, price = replica.own.pages + replica.others.pages, 0.0
             if adapter:
-                pages += adapter.pages * (adapter.digest not in peer.own.users)
-                price += self._stray * (peer.member.id not in own_homes)
-                price += (self._load - self._stray) * (not peer.holds(adapter.digest))
-            price -= gain * (peer.member.id == cached_at)
-            return peer.sequences + pages / SEQUENCE_PAGES + price, peer.chosen
+                pages += adapter.pages * (adapter.digest not in replica.own.users)
+                price += self._stray * (replica.info.id not in own_routes)
+                price += (self._load - self._stray) * (not replica.holds(adapter.digest))
+            price -= gain * (replica.info.id == cached_at)
+            return replica.sequences + pages / SEQUENCE_PAGES + price, replica.chosen
 
-        best = min(peers, key=cost)
-        self._prefixes.note(keys, best.member.id)
+        best = min(replicas, key=cost)
+        self._prefixes.note(keys, best.info.id)
         return best
 
 
-class Prefixes:
+class PrefixIndex:
     """Where recent prompts went, block by block. A wrong guess costs only a prefill."""
 
     def __init__(self) -> None:
@@ -97,12 +103,12 @@ class Prefixes:
         """The replica with the longest beginning, and what going there is worth."""
         for blocks in range(len(keys), 0, -1):
             if seen := self._seen.get(keys[blocks - 1]):
-                replica, uses = seen
-                return replica, min(blocks * BLOCK_GAIN, MOST_GAIN) * (uses < COMMON_AFTER)
+                replica_id, uses = seen
+                return replica_id, min(blocks * BLOCK_GAIN, MOST_GAIN) * (uses < COMMON_AFTER)
         return "", 0
 
-    def note(self, keys: list[int], replica: str) -> None:
+    def note(self, keys: list[int], replica_id: str) -> None:
         for key in keys:
-            self._seen[key] = replica, self._seen.pop(key, ("", 0))[1] + 1
+            self._seen[key] = replica_id, self._seen.pop(key, ("", 0))[1] + 1
         while len(self._seen) > REMEMBERED_BLOCKS:
             self._seen.popitem(last=False)

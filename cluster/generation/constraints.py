@@ -9,7 +9,7 @@ from typing import Any
 from cluster.api.errors import ApiError
 from cluster.api.openai.schema import MAX_GRAMMAR, ChatBody, Function, GenerationBody, Structure
 from cluster.text.grammar_check import check_grammar, lark_of_grammar, lark_of_regex
-from cluster.text.output_parser import THINK, THOUGHT, Dialect
+from cluster.text.output_parser import THINK, THOUGHT, OutputFormat
 from cluster.text.tokenizer import Tokenizer
 from cluster.text.tools import CallFormat
 
@@ -17,7 +17,9 @@ from cluster.text.tools import CallFormat
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
-def grammar_for(body: GenerationBody, dialect: Dialect, tokenizer: Tokenizer) -> str | None:
+def grammar_for(
+    body: GenerationBody, output_format: OutputFormat, tokenizer: Tokenizer
+) -> str | None:
     if not body.is_constrained:
         return None
     tools = body.callable_tools if isinstance(body, ChatBody) else []
@@ -25,16 +27,18 @@ def grammar_for(body: GenerationBody, dialect: Dialect, tokenizer: Tokenizer) ->
     if body.ignore_eos or body.min_tokens:
         param = "ignore_eos" if body.ignore_eos else "min_tokens"
         raise ApiError(f"{param} cannot be used with a constraint, which decides the end", param)
-    writer, answers = _Writer(tokenizer, dialect.markers), []
+    writer, answers = _GrammarWriter(tokenizer, output_format.markers), []
     if body.structured_outputs and not is_forced:
         answers.append(_structure(body.structured_outputs))
-    if dialect.calls and isinstance(body, ChatBody):
+    if output_format.calls and isinstance(body, ChatBody):
         many = body.parallel_tool_calls and isinstance(body.tool_choice, str)
         # Beside an answer in JSON, a call needs its opening: the two would begin alike.
-        form = replace(dialect.calls.form, bare=False) if answers else dialect.calls.form
+        form = (
+            replace(output_format.calls.form, bare=False) if answers else output_format.calls.form
+        )
         answers += writer.calls(form, tools, many, not (is_forced or answers))
-    thought = "" if dialect.thinking == "never" else f'{writer.text_until(THOUGHT)} "\\n\\n"'
-    if dialect.thinking == "maybe":
+    thought = "" if output_format.thinking == "never" else f'{writer.text_until(THOUGHT)} "\\n\\n"'
+    if output_format.thinking == "maybe":
         thought = f"({writer.literal(THINK)} {thought})?"
     lark = "\n".join([f"start: {thought} ({' | '.join(answers)})", *writer.rules])
     _check(lark, "tools" if tools else "response_format")
@@ -71,7 +75,7 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-class _Writer:
+class _GrammarWriter:
     """Its methods give expressions, and add the rules that those refer to."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Sequence[str]) -> None:

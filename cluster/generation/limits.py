@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cluster.api.errors import ApiError
 from cluster.api.openai.schema import GenerationBody
 from cluster.config import ServiceConfig
-from cluster.generation.prepare import Job
+from cluster.generation.prepare import PreparedRequest
 from worker.messages import PAGE_TOKENS, Capacity
 
 TOKEN_BYTES, LOGPROB_BYTES = 16, 80  # of JSON, roughly
@@ -16,13 +16,13 @@ PREFILL_STEPS = 2  # worth of one request's prompts that another request may fin
 EXPECTED_OUTPUT = 512  # tokens, since `max_tokens` is often the whole context
 
 
-def prompt_bytes(job: Job) -> int:
+def prompt_bytes(job: PreparedRequest) -> int:
     """Of what an answer says about a prompt."""
     alternatives = job.request.sampling.prompt_logprobs
     return len(job.request.prompt) * _token_bytes(alternatives)
 
 
-def token_bytes(job: Job) -> int:
+def token_bytes(job: PreparedRequest) -> int:
     """Of what an answer says about each output token."""
     return _token_bytes(job.request.sampling.logprobs)
 
@@ -34,7 +34,7 @@ def _token_bytes(alternatives: int | None) -> int:
 class ResponseSize:
     """Keeps an answer within `--max-response-size`, which bounds the memory that it takes."""
 
-    def __init__(self, jobs: Sequence[Job], body: GenerationBody, limit: int) -> None:
+    def __init__(self, jobs: Sequence[PreparedRequest], body: GenerationBody, limit: int) -> None:
         """Raises `ApiError` if the answer is sure to pass the limit."""
         self.sent = 0  # bytes of a stream
         self._limit, self._tokens = limit, 0
@@ -49,7 +49,7 @@ class ResponseSize:
         )
         self._check(self._size + sum(n * token_bytes(j) for n, j in zip(least, jobs, strict=True)))
 
-    def add_token(self, job: Job) -> None:
+    def add_token(self, job: PreparedRequest) -> None:
         self._size, self._tokens = self._size + token_bytes(job), self._tokens + 1
         self._check(self._size)
 
@@ -70,7 +70,7 @@ class ResponseSize:
             )
 
 
-class Load(NamedTuple):
+class _Usage(NamedTuple):
     """What some choices take of the replicas. The last two count only until a first token."""
 
     sequences: float = 0
@@ -78,33 +78,33 @@ class Load(NamedTuple):
     waiting: float = 0
     prefill_tokens: float = 0
 
-    def plus(self, other: "Load", sign: int = 1) -> "Load":
-        return Load(*(ours + sign * theirs for ours, theirs in zip(self, other, strict=True)))
+    def plus(self, other: "_Usage", sign: int = 1) -> "_Usage":
+        return _Usage(*(ours + sign * theirs for ours, theirs in zip(self, other, strict=True)))
 
 
-class Share:
+class RequestQuota:
     """Decides how many of a request's choices are with the replicas at once. One always may be."""
 
     def __init__(self, config: ServiceConfig, capacity: Capacity, copies: int) -> None:
         """`copies` is the request's `n`."""
         engine, replicas = config.engine, config.replicas.least
-        self._limit = Load(
+        self._limit = _Usage(
             sequences=SHARE * replicas * engine.max_num_seqs,
             pages=SHARE * replicas * capacity.pages,
             waiting=SHARE * replicas * engine.max_queued_requests,
             prefill_tokens=PREFILL_STEPS * replicas * engine.token_budget,
         )
         self._copies = copies if engine.prefix_caching else 1
-        self._state_pages, self._taken = capacity.state_pages, Load()
-        self._loads: dict[int, Load] = {}
+        self._state_pages, self._taken = capacity.state_pages, _Usage()
+        self._loads: dict[int, _Usage] = {}
 
-    def take(self, index: int, job: Job) -> bool:
+    def take(self, index: int, job: PreparedRequest) -> bool:
         """Count a choice in, if it fits."""
         sampling, prompt = job.request.sampling, len(job.request.prompt)
         if index % self._copies and sampling.prompt_logprobs is None:  # it finds its prompt cached
             prompt = min(prompt, PAGE_TOKENS)
         tokens = prompt + min(sampling.max_tokens, EXPECTED_OUTPUT)
-        load = Load(1, -(-tokens // PAGE_TOKENS) + self._state_pages, 1, prompt)
+        load = _Usage(1, -(-tokens // PAGE_TOKENS) + self._state_pages, 1, prompt)
         amounts = zip(self._taken, load, self._limit, strict=True)
         if any(taken and taken + more > limit for taken, more, limit in amounts):
             return False
@@ -113,7 +113,7 @@ class Share:
 
     def begun(self, index: int) -> None:
         load = self._loads[index]
-        self._loads[index] = running = Load(load.sequences, load.pages)
+        self._loads[index] = running = _Usage(load.sequences, load.pages)
         self._taken = self._taken.plus(load, -1).plus(running)
 
     def ended(self, index: int) -> None:

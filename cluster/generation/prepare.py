@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cluster.adapters.registry import Entry
+from cluster.adapters.registry import ResolvedModel
 from cluster.api.errors import ApiError
 from cluster.api.openai.schema import ChatBody, CompletionBody
 from cluster.config import ServiceConfig
@@ -14,9 +14,9 @@ from cluster.text import chat
 from cluster.text.detokenizer import Detokenizer, StopString
 from cluster.text.generation_config import Defaults, GenerationConfig
 from cluster.text.grammar import Grammar
-from cluster.text.output_parser import Dialect
+from cluster.text.output_parser import OutputFormat
 from cluster.text.tokenizer import Tokenizer
-from worker.messages import Capacity, Request, Sampling
+from worker.messages import Capacity, Request, SamplingParams
 
 
 class Echo(NamedTuple):
@@ -28,12 +28,12 @@ class Echo(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedRequest:
     """One choice of a response."""
 
     request: Request
     tokenizer: Tokenizer
-    dialect: Dialect
+    output_format: OutputFormat
     stops: list[StopString]
     goes_on: bool  # its text continues the prompt's, where a new chat message starts afresh
     echo: Echo | None = None
@@ -43,18 +43,18 @@ def make_jobs(
     response_id: str,
     body: CompletionBody | ChatBody,
     prompts: Sequence[str | list[int]],
-    entries: list[Entry],
+    entries: list[ResolvedModel],
     capacity: Capacity,
     config: ServiceConfig,
     tenant: str,
-) -> list[Job]:
+) -> list[PreparedRequest]:
     """In the order of the response's choices: `n` for each prompt, which has its own entry."""
     stops = list(map(StopString, body.stop))
     makers = {entry: _JobMaker(body, entry, capacity, config, stops) for entry in set(entries)}
     firsts = [makers[entry].job(prompt) for entry, prompt in zip(entries, prompts, strict=True)]
     seed = secrets.randbits(63) if body.seed is None else body.seed
     # Without the tenant, `cached_tokens` would tell one caller what another has asked.
-    salt, jobs = f"{tenant}:{body.cache_salt}", list[Job]()
+    salt, jobs = f"{tenant}:{body.cache_salt}", list[PreparedRequest]()
     for first in firsts:
         for copy in range(body.n):
             # With a seed each prompt acts as if alone; without, equal prompts still differ.
@@ -69,7 +69,7 @@ def make_jobs(
     return jobs
 
 
-def check_tokens(tokens: list[int], entry: Entry, param: str) -> None:
+def check_tokens(tokens: list[int], entry: ResolvedModel, param: str) -> None:
     if (highest := max(tokens, default=0)) >= entry.vocabulary_size:
         is_known = highest < entry.tokenizer.size
         spelt = f", {entry.tokenizer.piece(highest)!r:.80}," if is_known else ""
@@ -81,7 +81,7 @@ class _JobMaker:
     def __init__(
         self,
         body: CompletionBody | ChatBody,
-        entry: Entry,
+        entry: ResolvedModel,
         capacity: Capacity,
         config: ServiceConfig,
         stops: list[StopString],
@@ -94,18 +94,18 @@ class _JobMaker:
         self._stops = stops + list(map(StopString, () if body.ignore_eos else self._presets.stops))
         self._lark: str | None = None  # the same for all of a request's prompts
 
-    def job(self, prompt: str | list[int]) -> Job:
+    def job(self, prompt: str | list[int]) -> PreparedRequest:
         """A chat's prompt is its rendered text."""
         body, tokenizer, echo = self._body, self._tokenizer, None
         if isinstance(body, ChatBody):
             tokens = self._tokens(prompt, False, "messages")
-            dialect = chat.dialect(body, str(prompt), tokenizer, self._parsers)
+            output_format = chat.output_format(body, str(prompt), tokenizer, self._parsers)
             goes_on = body.continue_final_message or not body.add_generation_prompt
         else:
             tokens = self._tokens(prompt, body.add_special_tokens, "prompt")
-            dialect, goes_on = Dialect(), True
+            output_format, goes_on = OutputFormat(), True
             echo = self._echo(prompt, body.add_special_tokens) if body.echo else None
-        self._lark = self._lark or grammar_for(body, dialect, tokenizer)
+        self._lark = self._lark or grammar_for(body, output_format, tokenizer)
         grammar = Grammar(self._lark, self._entry.tokens) if self._lark else None
         most = self._max_tokens(len(tokens))
         sampling = replace(
@@ -114,7 +114,7 @@ class _JobMaker:
         request = Request(
             "", tokens, self._entry.adapter, sampling, body.priority, constraint=grammar
         )
-        return Job(request, tokenizer, dialect, self._stops, goes_on, echo)
+        return PreparedRequest(request, tokenizer, output_format, self._stops, goes_on, echo)
 
     def _tokens(self, prompt: str | list[int], add_special_tokens: bool, param: str) -> list[int]:
         if isinstance(prompt, str):
@@ -160,7 +160,9 @@ class _JobMaker:
         return self._presets.least_tokens(prompt_length)
 
 
-def _sampling(body: CompletionBody | ChatBody, entry: Entry, presets: GenerationConfig) -> Sampling:
+def _sampling(
+    body: CompletionBody | ChatBody, entry: ResolvedModel, presets: GenerationConfig
+) -> SamplingParams:
     def sampled(tokens: Iterable[int]) -> frozenset[int]:
         return frozenset(token for token in tokens if token < entry.vocabulary_size)
 
@@ -174,7 +176,7 @@ def _sampling(body: CompletionBody | ChatBody, entry: Entry, presets: Generation
         logprobs = body.top_logprobs if body.logprobs else None
     elif (logprobs := body.logprobs) is not None and body.echo:
         prompt_logprobs = max(logprobs, prompt_logprobs or 0)
-    return Sampling(
+    return SamplingParams(
         stop_tokens=sampled([*body.stop_token_ids, *(() if body.ignore_eos else own_stops)]),
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,

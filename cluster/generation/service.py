@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from cluster.adapters.registry import Catalogue, Entry
+from cluster.adapters.registry import AdapterRegistry, ResolvedModel
 from cluster.adapters.validation import check_room
 from cluster.api.access import OPERATOR, Caller
 from cluster.api.errors import ApiError, describe
@@ -20,12 +20,12 @@ from cluster.api.openai.schema import ChatBody, CompletionBody, Conversation
 from cluster.config import ServiceConfig
 from cluster.control.messages import OverloadedError
 from cluster.generation.lanes import HEAVY_BYTES, Lanes
-from cluster.generation.limits import ResponseSize, Share, prompt_bytes, token_bytes
-from cluster.generation.prepare import Job, make_jobs
-from cluster.generation.stream import Choice, Delta, run
+from cluster.generation.limits import RequestQuota, ResponseSize, prompt_bytes, token_bytes
+from cluster.generation.prepare import PreparedRequest, make_jobs
+from cluster.generation.stream import Choice, ChoiceDelta, run
 from cluster.text import chat
 from cluster.text.tokenizer import Tokenizer
-from cluster.transport.client import Engines
+from cluster.transport.client import EngineClient
 from cluster.types import Json
 from worker.messages import Capacity
 
@@ -51,10 +51,10 @@ class EventStream(StreamingResponse):
 
 
 @dataclass(frozen=True)
-class Responder:
+class GenerationService:
     config: ServiceConfig
-    engines: Engines
-    catalogue: Catalogue
+    engine_client: EngineClient
+    registry: AdapterRegistry
     lanes: Lanes = field(default_factory=Lanes)
 
     async def answer(
@@ -66,18 +66,18 @@ class Responder:
             )
             raise ApiError(message, "priority", 403)
         form = form or (ChatFormat(body) if isinstance(body, ChatBody) else CompletionFormat(body))
-        entries, capacity = await self._entries(body), await self.engines.capacity()
+        entries, capacity = await self._entries(body), await self.engine_client.capacity()
         adapters = {entry.adapter for entry in entries}
         for adapter in filter(None, adapters):
             check_room(adapter.pages, capacity)  # it was stored by any server
         jobs = await self._jobs(form.id, body, entries, capacity, caller)
         size = ResponseSize(jobs, body, self.config.access.max_response_bytes)
         choices = [Choice(index, job, body) for index, job in enumerate(jobs)]
-        share = Share(self.config, capacity, body.n)
+        share = RequestQuota(self.config, capacity, body.n)
         async with AsyncExitStack() as held:
             if self.config.log_requests:
                 held.callback(_log, form, choices)
-            news = run(choices, self.engines, body.stream, share, size)
+            news = run(choices, self.engine_client, body.stream, share, size)
             await held.enter_async_context(aclosing(news))
             # The status line waits for the first token, so that a failure up to then has its code.
             try:
@@ -106,10 +106,10 @@ class Responder:
         self,
         response_id: str,
         body: CompletionBody | ChatBody,
-        entries: list[Entry],
+        entries: list[ResolvedModel],
         capacity: Capacity,
         caller: Caller,
-    ) -> list[Job]:
+    ) -> list[PreparedRequest]:
         prompts: Sequence[str | list[int]]
         if isinstance(body, ChatBody):
             prompts = [await self.render(body, entries[0].tokenizer)]
@@ -127,11 +127,11 @@ class Responder:
         self,
         form: Format,
         choices: list[Choice],
-        first: list[Delta],
-        news: AsyncGenerator[list[Delta]],
+        first: list[ChoiceDelta],
+        news: AsyncGenerator[list[ChoiceDelta]],
         size: ResponseSize,
     ) -> AsyncGenerator[bytes]:
-        async def chunks(deltas: list[Delta]) -> bytes:
+        async def chunks(deltas: list[ChoiceDelta]) -> bytes:
             def encode() -> bytes:
                 return b"".join(_event(form.chunk(delta, choices)) for delta in deltas)
 
@@ -152,20 +152,20 @@ class Responder:
                 yield _event(form.whole([], choices))
         yield b"data: [DONE]\n\n"
 
-    async def _entries(self, body: CompletionBody | ChatBody) -> list[Entry]:
+    async def _entries(self, body: CompletionBody | ChatBody) -> list[ResolvedModel]:
         """One for each prompt."""
         prompts = 1 if isinstance(body, ChatBody) else len(body.prompt)
-        named = await self.catalogue.resolve(body.model)
+        named = await self.registry.resolve(body.model)
         if body.lora:
             if named.adapter or body.lora_path:
                 raise ApiError("with lora, give the base model's name and no lora_path", "lora")
-            return [await self.catalogue.mix([(p.name, p.scale) for p in body.lora])] * prompts
+            return [await self.registry.mix([(p.name, p.scale) for p in body.lora])] * prompts
         if body.lora_path is None:
             return [named] * prompts
         names = [body.lora_path] * prompts if isinstance(body.lora_path, str) else body.lora_path
         if len(names) != prompts:
             raise ApiError(f"lora_path has {len(names)} names for {prompts} prompts", "lora_path")
-        found = {name: await self.catalogue.resolve(name) for name in set(names)}
+        found = {name: await self.registry.resolve(name) for name in set(names)}
         if named.adapter and any(entry.adapter != named.adapter for entry in found.values()):
             raise ApiError("model and lora_path name different adapters", "lora_path")
         return [found[name] for name in names]
@@ -183,7 +183,7 @@ def _log(form: Format, choices: list[Choice]) -> None:
     )
 
 
-def _size(deltas: list[Delta]) -> int:
+def _size(deltas: list[ChoiceDelta]) -> int:
     """Roughly the bytes of their JSON."""
     scored = (delta for delta in deltas if delta.prompt_logprobs)
     about_prompts = sum(prompt_bytes(delta.job) for delta in scored)

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field, replace
 from cluster.api.errors import ApiError
 from cluster.api.openai.schema import GenerationBody
 from cluster.control.messages import OverloadedError
-from cluster.generation.limits import ResponseSize, Share
-from cluster.generation.prepare import Job
+from cluster.generation.limits import RequestQuota, ResponseSize
+from cluster.generation.prepare import PreparedRequest
 from cluster.text.detokenizer import Detokenizer, StopFilter
-from cluster.transport.client import Engines
-from worker.messages import Finish, Logprobs, Update
+from cluster.transport.client import EngineClient
+from worker.messages import EngineCoreOutput, Finish, Logprobs
 
 
 @dataclass
-class Delta:
+class ChoiceDelta:
     """What one choice has gained since it was last reported."""
 
     index: int
-    job: Job
+    job: PreparedRequest
     first: bool
     text: str = ""
     tokens: list[int] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Delta:
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, body: GenerationBody) -> None:
+    def __init__(self, index: int, job: PreparedRequest, body: GenerationBody) -> None:
         self.index, self.job, self._body = index, job, body
         self.replica = ""
         self.generated = self.cached = 0
@@ -43,37 +43,37 @@ class Choice:
             job.tokenizer,
             context,
             body.skip_special_tokens,
-            job.dialect.markers,
+            job.output_format.markers,
             bool(job.echo and job.echo.is_decoded),
         )
         self._filter = StopFilter(job.stops, body.include_stop_str_in_output)
-        self._delta = Delta(index, job, first=True)
+        self._delta = ChoiceDelta(index, job, first=True)
 
-    def add(self, update: Update) -> None:
-        if update.finish == "error":
-            raise ApiError(update.error, status=400 if update.unfollowable else 500)
-        delta, finish, detokenizer = self._delta, update.finish, self._detokenizer
+    def add(self, output: EngineCoreOutput) -> None:
+        if output.finish == "error":
+            raise ApiError(output.error, status=400 if output.unfollowable else 500)
+        delta, finish, detokenizer = self._delta, output.finish, self._detokenizer
         if self.generated == 0:
-            delta.prompt_logprobs, self.cached = update.prompt_logprobs, update.cached_tokens
+            delta.prompt_logprobs, self.cached = output.prompt_logprobs, output.cached_tokens
         if self._body.max_tokens == 0:
             finish = "length"
         else:
             self.generated += 1
-            delta.tokens.append(update.token)
-            delta.logprobs += [update.logprobs] if update.logprobs else []
+            delta.tokens.append(output.token)
+            delta.logprobs += [output.logprobs] if output.logprobs else []
             if finish != "stop" or self._body.include_stop_str_in_output:
-                self._write(detokenizer.push(update.token))
+                self._write(detokenizer.push(output.token))
                 delta.offsets.append(detokenizer.offset)
-                if detokenizer.hides(update.token):
-                    self._write(self.job.tokenizer.piece(update.token), shown=False)
+                if detokenizer.hides(output.token):
+                    self._write(self.job.tokenizer.piece(output.token), shown=False)
             else:
                 self._write(detokenizer.flush())
                 delta.offsets.append(detokenizer.length)
         if finish:
             self._write(detokenizer.flush())
         delta.finish = "stop" if self._filter.matched else finish
-        is_own_token = update.token in self._body.stop_token_ids and finish == "stop"
-        delta.stop_reason = self._filter.matched or (update.token if is_own_token else None)
+        is_own_token = output.token in self._body.stop_token_ids and finish == "stop"
+        delta.stop_reason = self._filter.matched or (output.token if is_own_token else None)
         if delta.finish:
             delta.text += self._filter.flush()
         self.finished = delta.finish is not None
@@ -83,19 +83,23 @@ class Choice:
             armed = self.generated >= self._body.min_tokens
             self._delta.text += self._filter.push(text, armed, shown)
 
-    def take(self) -> Delta:
-        delta, self._delta = self._delta, Delta(self.index, self.job, first=False)
+    def take(self) -> ChoiceDelta:
+        delta, self._delta = self._delta, ChoiceDelta(self.index, self.job, first=False)
         return delta
 
 
 async def run(
-    choices: list[Choice], engines: Engines, stream: bool, share: Share, size: ResponseSize
-) -> AsyncGenerator[list[Delta]]:
+    choices: list[Choice],
+    engine_client: EngineClient,
+    stream: bool,
+    share: RequestQuota,
+    size: ResponseSize,
+) -> AsyncGenerator[list[ChoiceDelta]]:
     """The choices' news: all at the end, or if streamed, as fast as the reader takes it.
 
     One choice's failure, or closing this generator, aborts all that still run.
     """
-    runner = _Runner(choices, engines, stream, share, size)
+    runner = _Runner(choices, engine_client, stream, share, size)
     try:
         runner.start_more()
         while runner.unfinished or runner.unreported:
@@ -114,13 +118,18 @@ class _Runner:
     def __init__(
         self,
         choices: list[Choice],
-        engines: Engines,
+        engine_client: EngineClient,
         stream: bool,
-        share: Share,
+        share: RequestQuota,
         size: ResponseSize,
     ) -> None:
         self.unfinished, self.unreported = len(choices), set[int]()
-        self._engines, self._stream, self._share, self._size = engines, stream, share, size
+        self._engine_client, self._stream, self._share, self._size = (
+            engine_client,
+            stream,
+            share,
+            size,
+        )
         self._unstarted, self._tasks = deque(choices), set[asyncio.Task[None]]()
         self._news, self._errors = asyncio.Event(), list[BaseException]()
         self._has_begun = False
@@ -148,10 +157,10 @@ class _Runner:
         # Once the answer has begun it is too late for a 429.
         request = replace(choice.job.request, accepted=self._has_begun)
         try:
-            async with aclosing(self._engines.generate(request)) as updates:
-                async for replica, update in updates:
+            async with aclosing(self._engine_client.generate(request)) as outputs:
+                async for replica, output in outputs:
                     choice.replica = replica
-                    self._add(choice, update)
+                    self._add(choice, output)
                     if choice.finished:
                         break
         except OverloadedError:
@@ -159,9 +168,9 @@ class _Runner:
                 raise
             await self._follow(choice)
 
-    def _add(self, choice: Choice, update: Update) -> None:
+    def _add(self, choice: Choice, output: EngineCoreOutput) -> None:
         self._size.add_token(choice.job)
-        choice.add(update)
+        choice.add(output)
         self._has_begun = True
         self.unreported.add(choice.index)
         if choice.finished:

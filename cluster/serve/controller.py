@@ -8,8 +8,8 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from cluster.config import ServiceConfig
-from cluster.control import controller
-from cluster.control.messages import ROUND_S, Heartbeat, Orders, View
+from cluster.control.controller import LISTENING_ROUNDS, PlacementController
+from cluster.control.messages import ROUND_S, Heartbeat, HeartbeatReply, RoutingTable
 from cluster.serve.runtime import hold_state_dir
 from cluster.state.header import check_shared
 from cluster.state.storage import open_storage
@@ -23,22 +23,22 @@ class Controller:
     async def __init__(self, config: ServiceConfig) -> None:  # type: ignore[misc]
         check_shared(open_storage(config.state_dir))
         self._lock, self._signature = hold_state_dir(config), config.signature
-        self._logic = controller.Controller()
+        self._logic = PlacementController()
         self._chores = asyncio.gather(self._plan(), self._sweep(Sweeper.of(config)))
 
     def reconfigure(self, _: dict[str, str]) -> None:
         """Serve demands this of a deployment that has a `user_config`."""
 
-    async def heartbeat(self, beat: Heartbeat) -> Orders | None:
+    async def heartbeat(self, beat: Heartbeat) -> HeartbeatReply | None:
         """During a rolling update, the other deployment's replicas get no orders."""
-        return self._logic.heartbeat(beat) if beat.member.signature == self._signature else None
+        return self._logic.heartbeat(beat) if beat.info.signature == self._signature else None
 
-    async def view(
+    async def routing_table(
         self, signature: str, epoch: int, pinned: list[Adapter]
-    ) -> tuple[View, int] | None:
+    ) -> tuple[RoutingTable, int] | None:
         if signature != self._signature:
             return None
-        return self._logic.view(epoch, pinned), os.getpid()
+        return self._logic.routing_table(epoch, pinned), os.getpid()
 
     async def check_health(self) -> None:
         if self._chores.done():
@@ -50,7 +50,7 @@ class Controller:
             self._logic.tick()
 
     async def _sweep(self, sweeper: Sweeper) -> None:
-        await asyncio.sleep(controller.LISTENING_ROUNDS * ROUND_S)  # to learn what is in use
+        await asyncio.sleep(LISTENING_ROUNDS * ROUND_S)  # to learn what is in use
         await sweeper.run(lambda: self._logic.in_use)
 
 

@@ -9,7 +9,7 @@ from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.config import ServiceConfig
-from cluster.control.messages import Failure
+from cluster.control.messages import ReplicaFailure
 from cluster.serve.rank import RankActor
 from cluster.transport.channel import Channel, adopt
 from worker.distributed.link import connect
@@ -27,7 +27,7 @@ def bundles(config: ServiceConfig) -> list[dict[str, float]]:
     return [{"CPU": TOKEN_CPU}] + [rank] * config.engine.tensor_parallel_size
 
 
-class Group:
+class WorkerGroup:
     def __init__(self, config: ServiceConfig) -> None:
         self._config = config
         self._ranks = [_start_rank(i, bundle) for i, bundle in enumerate(bundles(config)) if i]
@@ -36,7 +36,7 @@ class Group:
     async def start(self) -> Channel:
         """The channel to rank 0, which has yet to load the model."""
         places = await asyncio.gather(*(rank.place.remote() for rank in self._ranks))
-        address = await self._ranks[0].open_door.remote()
+        address = await self._ranks[0].start_listener.remote()
         sharers = len(self._ranks) * self._config.replicas.most
         for index, (rank, (node, _)) in enumerate(zip(self._ranks, places, strict=True)):
             gpus = [gpu for other, gpu in places if other == node and gpu]
@@ -61,17 +61,17 @@ class Group:
             raise RuntimeError("a rank left its group")
         return cast(Result, task.result())
 
-    async def ended(self) -> Failure:
+    async def ended(self) -> ReplicaFailure:
         await asyncio.wait(self._runs, return_when=asyncio.FIRST_COMPLETED)
         # A killed rank makes its peers raise too, and their word may come first.
         await asyncio.wait(self._runs, timeout=1)
         errors = [error for run in self._runs if run.done() and (error := run.exception())]
         raised = [error.cause for error in errors if isinstance(error, RayTaskError)]
         if raised and len(raised) == len(errors):
-            return Failure(f"a rank raised {raised[0]!r:.300}", crashed=True)
-        return Failure("a rank died")
+            return ReplicaFailure(f"a rank raised {raised[0]!r:.300}", crashed=True)
+        return ReplicaFailure("a rank died")
 
-    async def frozen(self) -> Failure:
+    async def frozen(self) -> ReplicaFailure:
         """A stopped rank raises nothing. Seconds are counted, in case we are stopped as well."""
         while True:
             answers = [asyncio.ensure_future(rank.pid.remote()) for rank in self._ranks]
@@ -80,7 +80,7 @@ class Group:
                 if all(answer.done() for answer in answers):
                     break
             else:
-                return Failure(f"a rank did not answer for {FROZEN_S} s")
+                return ReplicaFailure(f"a rank did not answer for {FROZEN_S} s")
             await asyncio.gather(*answers, return_exceptions=True)  # `ended` reports those
 
     def kill(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from cluster.adapters.registry import Catalogue
+from cluster.adapters.registry import AdapterRegistry
 from cluster.api.app import create_app
 from cluster.api.drain import Drain
 from cluster.config import ServiceConfig
@@ -15,7 +15,7 @@ from cluster.serve.controller import ask
 from cluster.serve.listener import check_not_exposed
 from cluster.serve.runtime import hold_state_dir
 from cluster.text.chat_template import RENDERERS
-from cluster.transport.cluster_client import Fleet
+from cluster.transport.cluster_client import ClusterClient
 from worker.messages import Adapter
 
 POLL_S = 0.05
@@ -31,17 +31,19 @@ class Ingress:
         logger.setLevel(logging.INFO)
         check_not_exposed(config)
         RENDERERS.start()
-        self._catalogue, self._fleet = Catalogue(config), Fleet(config)
+        self._registry, self._cluster_client = AdapterRegistry(config), ClusterClient(config)
         self._lock, self._drain = hold_state_dir(config), Drain()
-        self._app = create_app(config, self._fleet, self._catalogue, self._drain)
-        self._follower = asyncio.create_task(follow(controller, self._fleet, self._catalogue))
+        self._app = create_app(config, self._cluster_client, self._registry, self._drain)
+        self._follower = asyncio.create_task(
+            follow(controller, self._cluster_client, self._registry)
+        )
         # Beside running replicas, a new ingress should know them before Serve sends it requests.
         await self.linked(1, ROUND_S)
 
     async def linked(self, replicas: int, seconds: float) -> None:
         """Return once so many replicas are ready, or the time is up."""
         for _ in range(round(seconds / POLL_S)):
-            if len(self._fleet.dispatcher.ready) < replicas:
+            if len(self._cluster_client.dispatcher.ready) < replicas:
                 await asyncio.sleep(POLL_S)
 
     async def drain(self) -> None:
@@ -56,15 +58,20 @@ class Ingress:
             self._follower.result()
 
 
-async def follow(controller: Any, fleet: Fleet, catalogue: Catalogue) -> None:
-    pinned = asyncio.create_task(catalogue.pinned_adapters())
+async def follow(controller: Any, cluster_client: ClusterClient, registry: AdapterRegistry) -> None:
+    pinned = asyncio.create_task(registry.pinned_adapters())
     known: list[Adapter] = []
     while True:
         if pinned.done():  # a slow state dir must not keep us from learning of replicas
             known = pinned.result()
-            pinned = asyncio.create_task(catalogue.pinned_adapters())
-        answer = await ask(controller.view, fleet.signature, fleet.dispatcher.epoch, known)
-        view, fleet.controller_pid = answer or (None, None)
-        if view:
-            fleet.follow(view)
-        await asyncio.sleep(ROUND_S if fleet.ready else ROUND_S / 4)
+            pinned = asyncio.create_task(registry.pinned_adapters())
+        answer = await ask(
+            controller.routing_table,
+            cluster_client.signature,
+            cluster_client.dispatcher.epoch,
+            known,
+        )
+        routing_table, cluster_client.controller_pid = answer or (None, None)
+        if routing_table:
+            cluster_client.follow(routing_table)
+        await asyncio.sleep(ROUND_S if cluster_client.ready else ROUND_S / 4)

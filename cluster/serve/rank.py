@@ -11,7 +11,7 @@ from cluster.config import ServiceConfig
 from cluster.state.header import check_shared
 from cluster.state.storage import open_storage
 from cluster.text.grammar import base_vocabulary
-from worker.distributed.link import Address, Door
+from worker.distributed.link import Address, RankListener
 
 
 class RankActor:
@@ -23,9 +23,9 @@ class RankActor:
     def pid(self) -> int:
         return os.getpid()
 
-    def open_door(self) -> Address:
-        self._door = Door(ray.util.get_node_ip_address())
-        return self._door.address
+    def start_listener(self) -> Address:
+        self._listener = RankListener(ray.util.get_node_ip_address())
+        return self._listener.address
 
     def run(
         self, service: ServiceConfig, rank: int, address: Address, gpus: list[str], sharers: int
@@ -53,9 +53,9 @@ class RankActor:
             logger.setLevel(logging.INFO)
             with suppress(ValueError):  # a request with a constraint will be told why
                 base_vocabulary(config.model)
-            loops.lead(config, self._door)
+            loops.run_leader(config, self._listener)
         else:
-            loops.follow(config, rank, address)
+            loops.run_follower(config, rank, address)
 
 
 def _node_cores() -> int:

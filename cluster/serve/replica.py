@@ -12,12 +12,12 @@ import ray
 from ray import serve
 
 from cluster.config import ServiceConfig
-from cluster.control.messages import ROUND_S, STATUS_S, Failure, Member
+from cluster.control.messages import ROUND_S, STATUS_S, ReplicaFailure, ReplicaInfo
 from cluster.control.scaling import pressure
 from cluster.serve.controller import ask
-from cluster.serve.group import FROZEN_S, Group
+from cluster.serve.group import FROZEN_S, WorkerGroup
 from cluster.transport.channel import Channel, listen
-from cluster.transport.replica_server import Gateway
+from cluster.transport.replica_server import ReplicaServer
 from worker.messages import Ping
 
 logger = logging.getLogger("polyrank")
@@ -27,15 +27,15 @@ HANDOVER_S = 5  # for its adapters to be warmed elsewhere, before it stops takin
 
 class Replica:
     async def __init__(self, config: ServiceConfig, controller: Any) -> None:  # type: ignore[misc]
-        self._config, self._group = config, Group(config)
+        self._config, self._group = config, WorkerGroup(config)
         self._watcher: asyncio.Task[None] | None = None
         engine = await self._group.start()
         engine.send(Ping())
         messages = aiter(engine)
         capacity = await self._group.unless_one_ends(anext(messages))
         stats = await self._group.unless_one_ends(anext(messages))
-        self._server, address = await listen(ray.util.get_node_ip_address(), self._serve)
-        member = Member(
+        self._listener, address = await listen(ray.util.get_node_ip_address(), self._serve)
+        info = ReplicaInfo(
             id=serve.get_replica_context().replica_id.unique_id,
             node=ray.get_runtime_context().get_node_id(),
             address=address,
@@ -44,35 +44,35 @@ class Replica:
             capacity=capacity,
             signature=config.signature,
         )
-        self._gateway = Gateway(engine, member, stats)
+        self._server = ReplicaServer(engine, info, stats)
         self._watcher = asyncio.create_task(self._watch(controller))
 
     async def check_health(self) -> None:
         """Serve does not watch a replica's actors. When this raises, it replaces them all."""
-        if failure := self._gateway.failure:
+        if failure := self._server.failure:
             raise RuntimeError(failure.cause)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {"pressure": pressure(self._gateway.relay.stats, self._config.engine.max_num_seqs)}
+        return {"pressure": pressure(self._server.core.stats, self._config.engine.max_num_seqs)}
 
     async def __del__(self) -> None:
         """Serve waits for this, up to its timeout. What is open then goes on elsewhere."""
         if self._watcher is None or self._watcher.done():
             return
-        relay = self._gateway.relay
-        relay.state = "leaving"
+        core = self._server.core
+        core.state = "leaving"
         for _ in range(HANDOVER_S):
-            if relay.hold.adapters:
+            if core.assignment.adapters:
                 await asyncio.sleep(1)
-        relay.state = "draining"
-        self._gateway.report()
+        core.state = "draining"
+        self._server.report()
         while True:
             await asyncio.sleep(STATUS_S)
-            if not relay.open:
+            if not core.open:
                 return
 
     async def _serve(self, ingress: Channel) -> None:
-        await self._gateway.serve(ingress)
+        await self._server.serve(ingress)
 
     async def _watch(self, controller: Any) -> None:
         """Each duty goes on until it finds that the replica is lost."""
@@ -83,28 +83,28 @@ class Replica:
         tasks = list(map(asyncio.create_task, duties))
         ended = (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0].pop()
         error = ended.exception()
-        self._gateway.fail(failure := Failure(repr(error)) if error else ended.result())
-        logger.warning("Replica %s is lost: %s", self._gateway.relay.member.id, failure.cause)
+        self._server.fail(failure := ReplicaFailure(repr(error)) if error else ended.result())
+        logger.warning("Replica %s is lost: %s", self._server.core.info.id, failure.cause)
         self._group.kill()
         for task in tasks:
             task.cancel()
 
-    async def _carry(self) -> Failure:
-        await self._gateway.carry_updates()
+    async def _carry(self) -> ReplicaFailure:
+        await self._server.forward_outputs()
         return await self._group.ended()
 
-    async def _report(self) -> Failure:
+    async def _report(self) -> ReplicaFailure:
         timeout = self._config.step_timeout
-        while self._gateway.unanswered * STATUS_S <= timeout:
-            self._gateway.report()
+        while self._server.unanswered * STATUS_S <= timeout:
+            self._server.report()
             await asyncio.sleep(STATUS_S)
         # Had a rank been frozen we would know by now, so it may be a request that hangs them.
         crashed = timeout > FROZEN_S
-        return Failure(f"a step took longer than --step-timeout, {timeout:g} s", crashed)
+        return ReplicaFailure(f"a step took longer than --step-timeout, {timeout:g} s", crashed)
 
-    async def _beat(self, controller: Any) -> Failure:
-        relay = self._gateway.relay
+    async def _beat(self, controller: Any) -> ReplicaFailure:
+        core = self._server.core
         while True:
-            if orders := await ask(controller.heartbeat, relay.heartbeat()):
-                relay.obey(orders)
+            if reply := await ask(controller.heartbeat, core.heartbeat()):
+                core.apply(reply)
             await asyncio.sleep(ROUND_S)

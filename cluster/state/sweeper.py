@@ -7,7 +7,7 @@ from collections.abc import Callable, Set
 
 from cluster.config import ServiceConfig
 from cluster.state.journal import Journal
-from cluster.state.snapshot import Change, Listing
+from cluster.state.snapshot import Change, RegistrySnapshot
 from cluster.state.storage import FullError, StateError, open_storage
 from cluster.state.store import Store, digest_in
 
@@ -19,15 +19,20 @@ SALVAGE_DAYS = 30  # for which files are kept whose names a damaged catalogue ma
 class Sweeper:
     """Each controller and `LLM` runs one. It also shows the others that its launch is served."""
 
-    def __init__(self, journal: Journal, store: Store, launch: str, grace: float) -> None:
-        self._journal, self._store, self._launch, self._grace = journal, store, launch, grace
-        self._listing = Listing()
+    def __init__(self, journal: Journal, store: Store, startup_key: str, grace: float) -> None:
+        self._journal, self._store, self._startup_key, self._grace = (
+            journal,
+            store,
+            startup_key,
+            grace,
+        )
+        self._snapshot = RegistrySnapshot()
         self._unnamed: dict[str, float] = {}  # as in the catalogue, with what could not be written
 
     @classmethod
     def of(cls, config: ServiceConfig) -> "Sweeper":
         storage = open_storage(config.state_dir)
-        return cls(Journal(storage), Store(storage), config.launch, config.state_grace)
+        return cls(Journal(storage), Store(storage), config.startup_key, config.state_grace)
 
     async def run(self, in_use: Callable[[], Set[str]]) -> None:
         while True:
@@ -40,28 +45,30 @@ class Sweeper:
     def sweep(self, now: float, in_use: Set[str]) -> None:
         """`in_use` are the digests of open requests, which keep their version to the end."""
         # Files are deleted before anything is written, since the disk may be full.
-        listing = self._listing = self._journal.read(self._listing)
-        since = self._unnamed | listing.unnamed
-        loose = _loose(listing, self._store.folders(), in_use)
+        snapshot = self._snapshot = self._journal.read(self._snapshot)
+        since = self._unnamed | snapshot.unnamed
+        loose = _loose(snapshot, self._store.folders(), in_use)
         self._store.remove(folder for folder in loose if now - since.get(folder, now) > self._grace)
         folders = self._store.folders()
         try:
-            self._listing = self._journal.commit(
-                listing, lambda latest: self._review(latest, folders, now, in_use)
+            self._snapshot = self._journal.commit(
+                snapshot, lambda latest: self._review(latest, folders, now, in_use)
             )
         except FullError:
-            self._unnamed = {} if listing.damaged else {f: since.get(f, now) for f in loose}
+            self._unnamed = {} if snapshot.damaged else {f: since.get(f, now) for f in loose}
             raise
         self._unnamed = {}
 
-    def _review(self, listing: Listing, folders: set[str], now: float, in_use: Set[str]) -> Change:
-        left = {key: launch.expires - now for key, launch in listing.launches.items()}
-        own_left = left.pop(self._launch, self._grace)
+    def _review(
+        self, snapshot: RegistrySnapshot, folders: set[str], now: float, in_use: Set[str]
+    ) -> Change:
+        left = {key: startup_set.expires - now for key, startup_set in snapshot.launches.items()}
+        own_left = left.pop(self._startup_key, self._grace)
         # If we have not run for a while, neither may they have: the machine was suspended.
         awake = own_left > self._grace / 2
-        loose, since = _loose(listing, folders, in_use), now
-        newly_loose = sorted(loose - listing.unnamed.keys())
-        if listing.damaged and newly_loose:
+        loose, since = _loose(snapshot, folders, in_use), now
+        newly_loose = sorted(loose - snapshot.unnamed.keys())
+        if snapshot.damaged and newly_loose:
             since += SALVAGE_DAYS * 86_400
             logger.warning(
                 "The damaged catalogue names none of these, which are kept for %d days: %s",
@@ -69,15 +76,17 @@ class Sweeper:
                 ", ".join(map(self._store.location, newly_loose)),
             )
         return Change(
-            renewals={self._launch: now + self._grace} if own_left < 0.75 * self._grace else {},
+            renewals={self._startup_key: now + self._grace}
+            if own_left < 0.75 * self._grace
+            else {},
             launches={key: None for key, seconds in left.items() if awake and seconds < 0},
             unnamed=dict.fromkeys(newly_loose, since)
-            | dict.fromkeys(sorted(listing.unnamed.keys() - loose)),
-            handled_damage=tuple(sorted(listing.damaged)),
+            | dict.fromkeys(sorted(snapshot.unnamed.keys() - loose)),
+            handled_damage=tuple(sorted(snapshot.damaged)),
         )
 
 
-def _loose(listing: Listing, folders: set[str], in_use: Set[str]) -> set[str]:
+def _loose(snapshot: RegistrySnapshot, folders: set[str], in_use: Set[str]) -> set[str]:
     """The folders that no name and no open request needs."""
-    unnamed = folders - {record.folder for record in listing.records()}
+    unnamed = folders - {record.folder for record in snapshot.records()}
     return {folder for folder in unnamed if digest_in(folder) not in in_use}

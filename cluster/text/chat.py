@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from cluster.api.errors import ApiError
 from cluster.api.openai.schema import ChatBody, Conversation, Message
 from cluster.config import Parsers
-from cluster.text.output_parser import THINK, THOUGHT, Dialect, Thinking
+from cluster.text.output_parser import THINK, THOUGHT, OutputFormat, Thinking
 from cluster.text.tokenizer import Tokenizer
 from cluster.text.tools import FORMATS, CallReader, detect_format
 
@@ -41,10 +41,12 @@ def render(body: Conversation, tokenizer: Tokenizer) -> str:
         raise ApiError(str(error), "messages") from error
 
 
-def dialect(body: ChatBody, prompt: str, tokenizer: Tokenizer, parsers: Parsers) -> Dialect:
+def output_format(
+    body: ChatBody, prompt: str, tokenizer: Tokenizer, parsers: Parsers
+) -> OutputFormat:
     template = tokenizer.template(with_tools=bool(body.tools))
     thinking, calls = _thinking(body, prompt, template, parsers), _calls(body, template, parsers)
-    return Dialect(thinking, calls, is_structured=body.structured_outputs is not None)
+    return OutputFormat(thinking, calls, is_structured=body.structured_outputs is not None)
 
 
 def _for_template(message: Message, template: str) -> dict[str, Any]:

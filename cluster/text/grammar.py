@@ -30,11 +30,11 @@ class Grammar:
     lark: str
     source: TokenSource
 
-    def guide(self, stop_tokens: frozenset[int]) -> "Matcher":
-        return Matcher(self, stop_tokens)
+    def matcher(self, stop_tokens: frozenset[int]) -> "LlguidanceMatcher":
+        return LlguidanceMatcher(self, stop_tokens)
 
 
-class Matcher:
+class LlguidanceMatcher:
     def __init__(self, grammar: Grammar, stop_tokens: frozenset[int]) -> None:
         self._grammar, self._stop_tokens = grammar, stop_tokens
         self._matcher: LLMatcher | None = None  # made on first use, which is off the step loop

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal
 
-from cluster.text.tools import Call, CallReader
+from cluster.text.tools import CallReader, ParsedToolCall
 
 THINK, THOUGHT = "<think>", "</think>"
 MOST_MALFORMED = 16  # calls, after which the rest is text. Each attempt may read all that is left
@@ -14,7 +14,7 @@ Thinking = Literal["never", "maybe", "begun"]
 
 
 @dataclass(frozen=True)
-class Dialect:
+class OutputFormat:
     """What an answer may hold beside plain text."""
 
     thinking: Thinking = "never"
@@ -28,33 +28,33 @@ class Dialect:
 
 
 @dataclass
-class Parts:
+class ParsedOutput:
     reasoning: str = ""
     content: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ParsedToolCall] = field(default_factory=list)
 
 
-class Reply:
+class OutputParser:
     """Text is passed on as it comes, up to a call or a thought that is not the first thing in it.
 
     From there it is held to the end, so that what turns out malformed can still be text.
     """
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, output_format: OutputFormat) -> None:
         stages = {"never": self._begin, "maybe": self._await_thought, "begun": self._think}
-        self._stage, self._calls = stages[dialect.thinking], dialect.calls
-        form = dialect.calls and dialect.calls.form
+        self._stage, self._calls = stages[output_format.thinking], output_format.calls
+        form = output_format.calls and output_format.calls.form
         self._in_thought = (form.opening,) if form else ()  # what may end an open thought
         self._openings = form.openings if form else ()
-        if dialect.is_structured:  # where only a call's own marker is no part of the answer
+        if output_format.is_structured:  # where only a call's own marker is no part of the answer
             self._openings = self._in_thought
-        elif dialect.thinking != "never":
+        elif output_format.thinking != "never":
             self._openings += (THINK,)
-        self._held, self._parts = "", Parts()
+        self._held, self._parts = "", ParsedOutput()
         self._last = self._is_cut = False
 
-    def push(self, text: str, finish: str | None) -> Parts:
-        self._held, self._parts = self._held + text, Parts()
+    def push(self, text: str, finish: str | None) -> ParsedOutput:
+        self._held, self._parts = self._held + text, ParsedOutput()
         self._last, self._is_cut = finish is not None, finish == "length"
         stage = None
         while stage != self._stage:

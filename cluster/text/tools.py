@@ -24,7 +24,7 @@ DECODER = json.JSONDecoder(strict=False)  # models write raw newlines in strings
 PYTHON_WORDS = "True", "False", "None"
 
 
-class Call(NamedTuple):
+class ParsedToolCall(NamedTuple):
     name: str
     arguments: str  # JSON
 
@@ -82,10 +82,10 @@ class CallReader:
     schemas: Mapping[str, Json]  # of each tool's arguments, by its name
     parallel: bool
 
-    def read(self, text: str) -> tuple[list[Call], str]:
+    def read(self, text: str) -> tuple[list[ParsedToolCall], str]:
         """The calls that a text begins with, and what is left of it."""
         filler = re.compile("(?:" + "|".join([r"[\s;]", *map(re.escape, self.form.markers)]) + ")*")
-        calls, rest = list[Call](), text
+        calls, rest = list[ParsedToolCall](), text
         if not text.startswith(self.form.openings + ("{",) * self.form.bare):
             return [], text
         with suppress(ValueError, RecursionError):
@@ -100,7 +100,7 @@ class CallReader:
             rest = rest.lstrip().removeprefix(self.form.end.strip())
         return calls, rest
 
-    def _next(self, text: str) -> tuple[list[Call], int]:
+    def _next(self, text: str) -> tuple[list[ParsedToolCall], int]:
         if match := XML_CALL.match(text):
             known = self.schemas.get(match[1], {})
             pairs = XML_PARAMETER.findall(match[2])
@@ -130,12 +130,12 @@ class CallReader:
         return {}
 
 
-def _call(name: Any, arguments: Any) -> Call:
+def _call(name: Any, arguments: Any) -> ParsedToolCall:
     if isinstance(arguments, str):  # as in OpenAI's API, and so in much training data
         arguments = json.loads(arguments or "{}")
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("not a call")
-    call = Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+    call = ParsedToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
     "".join(call).encode()  # an escape may have made half a character
     return call
 

@@ -6,20 +6,20 @@ from collections.abc import AsyncGenerator
 from contextlib import closing, suppress
 
 from cluster.config import ServiceConfig
-from cluster.control.dispatch import Dispatcher, Limits
+from cluster.control.dispatch import Dispatcher, DispatchLimits
 from cluster.control.messages import (
     STATUS_S,
-    Failure,
-    Member,
-    Progress,
-    Readings,
-    Status,
+    MetricsReport,
+    ReplicaFailure,
+    ReplicaInfo,
+    ReplicaOutput,
+    ReplicaStatus,
+    RoutingTable,
     UnavailableError,
-    View,
 )
 from cluster.control.routing import ByPlacement, LeastLoaded
 from cluster.transport.channel import Channel, dial
-from cluster.transport.client import Overview
+from cluster.transport.client import ClusterOverview
 from worker.messages import Abort, Capacity, Ping, Request
 
 logger = logging.getLogger("polyrank")
@@ -27,31 +27,33 @@ logger = logging.getLogger("polyrank")
 PATIENCE_S = 2  # for a fresh status, from a replica in the middle of a long step
 
 
-class Fleet:
+class ClusterClient:
     def __init__(self, config: ServiceConfig) -> None:
         engine, self._wait_s = config.engine, config.failover_timeout
         router = (
             ByPlacement(engine.max_num_seqs) if config.routing == "placement" else LeastLoaded()
         )
-        limits = Limits(engine.max_queued_requests, self._wait_s, config.replicas.least)
+        limits = DispatchLimits(engine.max_queued_requests, self._wait_s, config.replicas.least)
         self.dispatcher = Dispatcher(self, router, limits, config.signature)
         self.signature = config.signature
         self.controller_pid: int | None = None
-        self._view = View()
-        self._readings: dict[str, Readings] = {}
+        self._routing_table = RoutingTable()
+        self._metrics_reports: dict[str, MetricsReport] = {}
         self._capacity: Capacity | None = None
         self._started = asyncio.Event()
-        self._inboxes: dict[str, asyncio.Queue[Progress | UnavailableError]] = {}
+        self._inboxes: dict[str, asyncio.Queue[ReplicaOutput | UnavailableError]] = {}
         self._readers: dict[str, asyncio.Task[None]] = {}
         self._channels: dict[str, Channel] = {}
         self._fresh: dict[str, asyncio.Future[None]] = {}
         self._clock = asyncio.create_task(self._keep_time())
 
-    def follow(self, view: View) -> None:
-        self.dispatcher.follow(view)
-        self._view = view
-        if peers := self.dispatcher.peers.values():
-            self._capacity = min((peer.member.capacity for peer in peers), key=lambda c: c.pages)
+    def follow(self, routing_table: RoutingTable) -> None:
+        self.dispatcher.follow(routing_table)
+        self._routing_table = routing_table
+        if replicas := self.dispatcher.replicas.values():
+            self._capacity = min(
+                (replica.info.capacity for replica in replicas), key=lambda c: c.pages
+            )
             self._started.set()
 
     # As `Engines`:
@@ -68,13 +70,13 @@ class Fleet:
             raise UnavailableError("no replica has started")
         return self._capacity
 
-    async def generate(self, request: Request) -> AsyncGenerator[Progress]:
+    async def generate(self, request: Request) -> AsyncGenerator[ReplicaOutput]:
         inbox = self._inboxes[request.id] = asyncio.Queue()
         try:
             self.dispatcher.submit(request)
-            while isinstance(news := await inbox.get(), Progress):
+            while isinstance(news := await inbox.get(), ReplicaOutput):
                 yield news
-                if news.update.finish:
+                if news.output.finish:
                     return
             raise news
         finally:
@@ -82,62 +84,66 @@ class Fleet:
             del self._inboxes[request.id]
 
     async def refresh(self) -> None:
-        for replica, channel in self._channels.items():
-            self._fresh.setdefault(replica, asyncio.get_running_loop().create_future())
+        for replica_id, channel in self._channels.items():
+            self._fresh.setdefault(replica_id, asyncio.get_running_loop().create_future())
             channel.send(Ping())
         if self._fresh:
             await asyncio.wait(list(self._fresh.values()), timeout=PATIENCE_S)
 
-    def overview(self) -> Overview:
+    def overview(self) -> ClusterOverview:
         dispatcher = self.dispatcher
-        replicas = {peer.member: peer.status for peer in dispatcher.peers.values() if peer.status}
-        return Overview(
+        replicas = {
+            replica.info: replica.status
+            for replica in dispatcher.replicas.values()
+            if replica.status
+        }
+        return ClusterOverview(
             replicas,
-            dispatcher.homes,
+            dispatcher.routes,
             self.controller_pid,
-            self._view.moves,
+            self._routing_table.moves,
             dispatcher.failovers,
-            self._view.traffic,
-            dict(self._readings),
+            self._routing_table.traffic,
+            dict(self._metrics_reports),
         )
 
     # As the dispatcher's `Wires`:
 
-    def connect(self, member: Member) -> None:
-        self._readers[member.id] = asyncio.create_task(self._read(member))
+    def connect(self, info: ReplicaInfo) -> None:
+        self._readers[info.id] = asyncio.create_task(self._read(info))
 
-    def disconnect(self, replica: str) -> None:
-        self._readers.pop(replica).cancel()
-        self._channels.pop(replica, None)
-        self._readings.pop(replica, None)
-        self._refreshed(replica)
+    def disconnect(self, replica_id: str) -> None:
+        self._readers.pop(replica_id).cancel()
+        self._channels.pop(replica_id, None)
+        self._metrics_reports.pop(replica_id, None)
+        self._refreshed(replica_id)
 
-    def send(self, replica: str, message: Request | Abort) -> None:
-        self._channels[replica].send(message)
+    def send(self, replica_id: str, message: Request | Abort) -> None:
+        self._channels[replica_id].send(message)
 
-    def deliver(self, request_id: str, news: Progress | UnavailableError) -> None:
+    def deliver(self, request_id: str, news: ReplicaOutput | UnavailableError) -> None:
         self._inboxes[request_id].put_nowait(news)
 
-    async def _read(self, member: Member) -> None:
-        failure = Failure("its connection closed")
-        with suppress(OSError, EOFError), closing(await dial(member.address)) as channel:
-            self._channels[member.id] = channel
+    async def _read(self, info: ReplicaInfo) -> None:
+        failure = ReplicaFailure("its connection closed")
+        with suppress(OSError, EOFError), closing(await dial(info.address)) as channel:
+            self._channels[info.id] = channel
             async for message in channel:
-                if isinstance(message, Failure):
+                if isinstance(message, ReplicaFailure):
                     failure = message
                     break
-                if isinstance(message, Readings):
-                    self._readings[member.id] = message
+                if isinstance(message, MetricsReport):
+                    self._metrics_reports[info.id] = message
                     continue
-                self.dispatcher.receive(member.id, message)
-                if isinstance(message, Status):
-                    self._refreshed(member.id)
-        if sequences := self.dispatcher.peers[member.id].own.sequences:
-            logger.warning("Replica %s left %d sequences: %s", member.id, sequences, failure.cause)
-        self.dispatcher.receive(member.id, failure)
+                self.dispatcher.receive(info.id, message)
+                if isinstance(message, ReplicaStatus):
+                    self._refreshed(info.id)
+        if sequences := self.dispatcher.replicas[info.id].own.sequences:
+            logger.warning("Replica %s left %d sequences: %s", info.id, sequences, failure.cause)
+        self.dispatcher.receive(info.id, failure)
 
-    def _refreshed(self, replica: str) -> None:
-        if fresh := self._fresh.pop(replica, None):
+    def _refreshed(self, replica_id: str) -> None:
+        if fresh := self._fresh.pop(replica_id, None):
             fresh.set_result(None)
 
     async def _keep_time(self) -> None:

@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection, Pipe, wait
 
 from cluster.config import INSTALL_ROOT
-from cluster.control.messages import Progress, UnavailableError
+from cluster.control.messages import ReplicaOutput, UnavailableError
 from cluster.transport.channel import adopt
-from cluster.transport.client import Overview
+from cluster.transport.client import ClusterOverview
 from worker.config import EngineConfig
 from worker.distributed.link import connect
-from worker.messages import Abort, Capacity, Request, Update
+from worker.messages import Abort, Capacity, EngineCoreOutput, Request
 
 ENDED = "a rank ended; its own message has the cause"
 
@@ -59,10 +59,10 @@ def _rank_process() -> Iterator[Connection]:
             process.kill()
 
 
-class LocalEngines:
+class LocalClient:
     def __init__(self, link: Connection, capacity: Capacity) -> None:
         self._link, self._capacity = link, capacity
-        self._inboxes: dict[str, asyncio.Queue[Update | None]] = {}
+        self._inboxes: dict[str, asyncio.Queue[EngineCoreOutput | None]] = {}
         self.ready = False
 
     async def start(self) -> None:
@@ -73,13 +73,13 @@ class LocalEngines:
     async def capacity(self) -> Capacity:
         return self._capacity
 
-    async def generate(self, request: Request) -> AsyncGenerator[Progress]:
+    async def generate(self, request: Request) -> AsyncGenerator[ReplicaOutput]:
         inbox = self._inboxes[request.id] = asyncio.Queue()
         self._channel.send(request)
         try:
-            while self.ready and (update := await inbox.get()):
-                yield Progress("local", update)
-                if update.finish:
+            while self.ready and (output := await inbox.get()):
+                yield ReplicaOutput("local", output)
+                if output.finish:
                     return
             raise UnavailableError(ENDED)
         finally:
@@ -89,15 +89,15 @@ class LocalEngines:
     async def refresh(self) -> None:
         """There are no replicas to ask."""
 
-    def overview(self) -> Overview:
-        return Overview({}, {}, None, 0, 0)
+    def overview(self) -> ClusterOverview:
+        return ClusterOverview({}, {}, None, 0, 0)
 
     async def _read(self) -> None:
         try:
-            async for updates in self._channel:
-                for update in updates:
-                    if inbox := self._inboxes.get(update.id):
-                        inbox.put_nowait(update)
+            async for outputs in self._channel:
+                for output in outputs:
+                    if inbox := self._inboxes.get(output.id):
+                        inbox.put_nowait(output)
         finally:
             self.ready = False
             self._channel.close()

@@ -5,23 +5,23 @@ from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from cluster.control.messages import Readings
-from worker.messages import Abort, Hold, Request, Update
+from cluster.control.messages import MetricsReport
+from worker.messages import Abort, AdapterAssignment, EngineCoreOutput, Request
 
 SECONDS = [round(0.002 * 2 ** (step / 2), 4) for step in range(34)]  # from 2 ms to 3 minutes
 ENDINGS = "stop", "length", "error", "full", "abort"
 
 
 @dataclass(slots=True)
-class Watch:
+class _Timer:
     since: float
     prompt_tokens: int  # until its first token
 
 
-class Meter:
+class RequestMetrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
-        self._watches: dict[str, Watch] = {}
+        self._watches: dict[str, _Timer] = {}
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"polyrank_{name}", meaning, labels, registry=registry)
@@ -41,31 +41,31 @@ class Meter:
         for ending in ENDINGS:  # a series that appears with its first count hides that count
             self._ended.labels(ending)
 
-    def sent(self, message: Request | Abort | Hold) -> None:
+    def sent(self, message: Request | Abort | AdapterAssignment) -> None:
         if isinstance(message, Request):
             length = len(message.prompt) + len(message.output)
-            self._watches[message.id] = Watch(time.monotonic(), length)
+            self._watches[message.id] = _Timer(time.monotonic(), length)
             self._failovers.inc(message.failed_over)
         elif isinstance(message, Abort) and message.id in self._watches:
             del self._watches[message.id]
             self._ended.labels("abort").inc()
 
-    def received(self, updates: list[Update]) -> None:
+    def received(self, outputs: list[EngineCoreOutput]) -> None:
         now, tokens = time.monotonic(), 0
-        for update in updates:
-            if (watch := self._watches.get(update.id)) is None:
+        for output in outputs:
+            if (watch := self._watches.get(output.id)) is None:
                 continue
-            if update.token >= 0:
+            if output.token >= 0:
                 tokens += 1
                 (self._first if watch.prompt_tokens else self._next).observe(now - watch.since)
                 if watch.prompt_tokens:
                     self._prompted.inc(watch.prompt_tokens)
-                    self._cached.inc(update.cached_tokens)
+                    self._cached.inc(output.cached_tokens)
                 watch.since, watch.prompt_tokens = now, 0
-            if update.finish:
-                del self._watches[update.id]
-                self._ended.labels(update.finish).inc()
+            if output.finish:
+                del self._watches[output.id]
+                self._ended.labels(output.finish).inc()
         self._generated.inc(tokens)
 
-    def read(self) -> Readings:
-        return Readings(list(self._registry.collect()))
+    def read(self) -> MetricsReport:
+        return MetricsReport(list(self._registry.collect()))

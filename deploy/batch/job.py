@@ -10,12 +10,12 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from cluster.adapters.registry import Catalogue
+from cluster.adapters.registry import AdapterRegistry
 from cluster.config import ServiceConfig
-from cluster.generation.service import Responder
-from cluster.transport.cluster_client import Fleet
+from cluster.generation.service import GenerationService
+from cluster.transport.cluster_client import ClusterClient
 from deploy.batch.files import Kept, Line, locked_output, read_lines, resume
-from deploy.batch.rows import RowIds, Rows
+from deploy.batch.rows import BatchRunner, RowIds
 from deploy.config.settings import Settings
 from deploy.preflight import check_lasting
 from deploy.session import prepared
@@ -44,7 +44,7 @@ def batch(settings: Settings, source: Path, target: Path) -> int:
         from cluster.serve.application import without_ingress
         from cluster.serve.listener import Http
 
-        ids = RowIds(config, catalogue := Catalogue(config))
+        ids = RowIds(config, registry := AdapterRegistry(config))
         kept = loop.run(resume(output, read(), ids.of_line))
         logger.info("%d of %d rows are already in %s", kept.rows, total, target)
         if kept.rows == total:
@@ -54,7 +54,7 @@ def batch(settings: Settings, source: Path, target: Path) -> int:
         http = Http(settings.host, settings.port) if settings.cluster else None
         with without_ingress(config, name, http) as controller:
             lines = islice(read(), kept.rows, None)
-            errors = loop.run(_run(config, controller, catalogue, ids, lines, output, kept, total))
+            errors = loop.run(_run(config, controller, registry, ids, lines, output, kept, total))
     if errors == total:
         logger.error("error: every row failed; %s has the causes", target)
     return int(errors == total)
@@ -63,7 +63,7 @@ def batch(settings: Settings, source: Path, target: Path) -> int:
 async def _run(
     config: ServiceConfig,
     controller: Any,
-    catalogue: Catalogue,
+    registry: AdapterRegistry,
     ids: RowIds,
     lines: Iterator[Line],
     output: IO[bytes],
@@ -73,9 +73,14 @@ async def _run(
     """Returns how many of all the rows are errors."""
     from cluster.serve.ingress import follow
 
-    fleet, seats = Fleet(config), config.engine.max_num_seqs * config.replicas.most
-    rows = Rows(Responder(config, fleet, catalogue), ids, int(SURPLUS * seats))
-    following = asyncio.create_task(follow(controller, fleet, catalogue))
+    cluster_client, max_num_seqs = (
+        ClusterClient(config),
+        config.engine.max_num_seqs * config.replicas.most,
+    )
+    rows = BatchRunner(
+        GenerationService(config, cluster_client, registry), ids, int(SURPLUS * max_num_seqs)
+    )
+    following = asyncio.create_task(follow(controller, cluster_client, registry))
     writing = asyncio.create_task(rows.write(lines, output))
     while not writing.done():
         await asyncio.wait([writing], timeout=REPORT_S)

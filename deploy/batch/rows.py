@@ -13,12 +13,12 @@ from typing import IO, Any
 
 from fastapi.exceptions import RequestValidationError
 
-from cluster.adapters.registry import Catalogue, UnknownModelError
+from cluster.adapters.registry import AdapterRegistry, UnknownModelError
 from cluster.api.errors import ApiError, describe
 from cluster.api.openai.schema import ChatBody, CompletionBody, validated
 from cluster.config import ServiceConfig
 from cluster.control.messages import UnavailableError
-from cluster.generation.service import Responder
+from cluster.generation.service import GenerationService
 from cluster.state.storage import StateError
 from cluster.types import Json
 from deploy.batch.files import Line, dump_row
@@ -36,8 +36,8 @@ WINDOW = 4  # times the rows that run at once are read together, and ordered by 
 class RowIds:
     """An id that changes with a row's line, and with all else that decides its answer."""
 
-    def __init__(self, config: ServiceConfig, catalogue: Catalogue) -> None:
-        engine, self._catalogue = config.engine, catalogue
+    def __init__(self, config: ServiceConfig, registry: AdapterRegistry) -> None:
+        engine, self._registry = config.engine, registry
         self._settings = (
             whole_digest(engine.model), engine.device, engine.dtype, engine.max_model_len,
             config.chat_template, tuple(config.parsers), config.generation_defaults,
@@ -52,16 +52,16 @@ class RowIds:
             versions.append("unknown")
             with suppress(UnknownModelError):
                 versions[-1] = (
-                    record.digest if (record := await self._catalogue.find(name)) else "base"
+                    record.digest if (record := await self._registry.find(name)) else "base"
                 )
         made_by = hashlib.sha256(repr((self._settings, versions)).encode()).hexdigest()[:12]
         return f"{line.id}_{made_by}"
 
 
-class Rows:
-    def __init__(self, responder: Responder, ids: RowIds, at_once: int) -> None:
+class BatchRunner:
+    def __init__(self, service: GenerationService, ids: RowIds, at_once: int) -> None:
         self.answered = self.failed = 0
-        self._responder, self._ids = responder, ids
+        self._service, self._ids = service, ids
         self._window, self._turns = WINDOW * at_once, asyncio.Semaphore(at_once)
 
     async def write(self, lines: Iterator[Line], output: IO[bytes]) -> None:
@@ -105,11 +105,13 @@ class Rows:
 
     async def _ask(self, body: CompletionBody | ChatBody) -> tuple[int, Json]:
         try:
-            response = await self._responder.answer(body)
+            response = await self._service.answer(body)
             return 200, json.loads(bytes(response.body))
         except Exception as error:
             # An outage is not this row's fault. Stopping leaves the row to the next run.
-            is_outage = isinstance(error, UnavailableError) and not self._responder.engines.ready
+            is_outage = (
+                isinstance(error, UnavailableError) and not self._service.engine_client.ready
+            )
             if is_outage or isinstance(error, StateError):
                 raise OSError(f"{error}; run the command again to resume") from error
             status, reply = describe(error)

@@ -25,7 +25,9 @@ class Machine(NamedTuple):
 
     def tokens_per_second(self, spec: ModelSpec, traffic: Traffic, mean_rank: float) -> float:
         """If every row has its own adapter, and a step costs only its weights' sums or reads."""
-        shapes = [(p.input.width, m.width) for p in spec.surface.projections for m in p.modules]
+        shapes = [
+            (p.input.width, m.width) for p in spec.lora_targets.projections for m in p.modules
+        ]
         layers, head = spec.layer_weights, spec.vocabulary.width * spec.hidden.width
         adapter, rows = mean_rank * sum(a + b for a, b in shapes), traffic.clients
         prefill = 2 * rows * traffic.prompt_tokens * (layers + adapter) / self.flops

@@ -19,16 +19,16 @@ import torch
 from deploy.bench.bare import bare_engine
 from deploy.bench.ceiling import Machine
 from deploy.bench.load import Run
-from deploy.bench.server import Server, polyrank_server
-from deploy.bench.traffic import Call, Traffic
+from deploy.bench.server import BenchServer, polyrank_server
+from deploy.bench.traffic import BenchRequest, Traffic
 from deploy.bench.workload import ADAPTERS, RANKS, write_adapters
 from worker.config import EngineConfig
 from worker.models.files import fetch_weights, locate
-from worker.rank_plan import Blueprint
+from worker.rank_plan import RankPlan
 
 logger = logging.getLogger("polyrank")
 
-System = Callable[[list[Call], int], Run]  # from calls and a number of clients
+System = Callable[[list[BenchRequest], int], Run]  # from calls and a number of clients
 
 OURS, BARE, LLAMA, PEFT = "Polyrank", "Polyrank, no Ray or HTTP", "llama-server", "PEFT"
 CEILING = "Ceiling"
@@ -63,13 +63,13 @@ def compare(model: str, rounds: int, stream: bool, peft: bool, llama: str | None
     config = EngineConfig(
         str(locate(model).absolute()), "cuda" if torch.cuda.is_available() else "cpu"
     )
-    blueprint, draw = Blueprint(config), random.Random(0)
-    vocabulary = blueprint.spec.vocabulary.width
+    rank_plan, draw = RankPlan(config), random.Random(0)
+    vocabulary = rank_plan.spec.vocabulary.width
     runs: dict[str, list[Run]] = defaultdict(list)
     machines, memory = list[Machine](), list[int]()
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="polyrank-bench-")))
-        adapters, systems = write_adapters(blueprint, folder), dict[str, System]()
+        adapters, systems = write_adapters(rank_plan, folder), dict[str, System]()
         if llama:
             from deploy.bench.llama_server import llama_server
 
@@ -97,7 +97,7 @@ def compare(model: str, rounds: int, stream: bool, peft: bool, llama: str | None
                         rate = runs[key][-1].tokens_per_second
                         logger.info("Round %d, %s, %s: %.1f tokens/s", number, name, workload, rate)
     about = {"version": 1, "model": model, "stream": stream, "peak_resident_bytes": max(memory)}
-    return about | _figures(runs) | (_ceilings(machines, blueprint) if machines else {})
+    return about | _figures(runs) | (_ceilings(machines, rank_plan) if machines else {})
 
 
 def _figures(runs: dict[str, list[Run]]) -> dict[str, Any]:
@@ -119,10 +119,10 @@ def _figures(runs: dict[str, list[Run]]) -> dict[str, Any]:
     }
 
 
-def _ceilings(machines: list[Machine], blueprint: Blueprint) -> dict[str, Any]:
+def _ceilings(machines: list[Machine], rank_plan: RankPlan) -> dict[str, Any]:
     best = Machine(*map(max, zip(*machines, strict=True)))
     ceilings = {
-        name: best.tokens_per_second(blueprint.spec, traffic, 0 if name == BASE else mean(RANKS))
+        name: best.tokens_per_second(rank_plan.spec, traffic, 0 if name == BASE else mean(RANKS))
         for name, traffic in WORKLOADS.items()
     }
     return {"machine": best._asdict(), "ceiling": ceilings}
@@ -130,7 +130,7 @@ def _ceilings(machines: list[Machine], blueprint: Blueprint) -> dict[str, Any]:
 
 def _load_adapters(system: System) -> None:
     """Before any clock starts."""
-    system([Call(name, [0], 1) for name in ADAPTERS], len(ADAPTERS)).checked()
+    system([BenchRequest(name, [0], 1) for name in ADAPTERS], len(ADAPTERS)).checked()
 
 
 @contextmanager
@@ -142,7 +142,7 @@ def _our_server(model: str, adapters: Path, stream: bool, memory: list[int]) -> 
 
 
 def _watched(
-    server: Server, stream: bool, memory: list[int], calls: list[Call], clients: int
+    server: BenchServer, stream: bool, memory: list[int], calls: list[BenchRequest], clients: int
 ) -> Run:
     """A run, with the server's memory sampled every few seconds meanwhile."""
     with ThreadPoolExecutor(1) as thread:

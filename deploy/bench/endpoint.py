@@ -12,7 +12,7 @@ import aiohttp
 
 from cluster.types import Json
 from deploy.bench.load import Run, Timing, drive
-from deploy.bench.traffic import Call
+from deploy.bench.traffic import BenchRequest
 from deploy.client import authorization
 
 SILENCE_S = 3600  # a slow peer on a CPU can keep a request waiting for many minutes
@@ -41,7 +41,7 @@ class Endpoint:
         except aiohttp.ClientError as error:
             raise OSError(f"cannot get {self.url}{path}: {error}") from error
 
-    def run(self, calls: list[Call], clients: int, stream: bool) -> Run:
+    def run(self, calls: list[BenchRequest], clients: int, stream: bool) -> Run:
         async def run() -> Run:
             async with self._session(SILENCE_S) as session:
                 return await drive(partial(self._ask, session, stream), calls, clients)
@@ -56,7 +56,7 @@ class Endpoint:
         )
 
     async def _ask(
-        self, session: aiohttp.ClientSession, stream: bool, call: Call, timing: Timing
+        self, session: aiohttp.ClientSession, stream: bool, call: BenchRequest, timing: Timing
     ) -> None:
         body = self.choose(call.model) | {"prompt": call.prompt, "max_tokens": call.tokens}
         body |= {"temperature": 0, "ignore_eos": True}

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from deploy.bench.traffic import Call
+from deploy.bench.traffic import BenchRequest
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Timing:
     error: str = ""
 
 
-Ask = Callable[[Call, Timing], Awaitable[None]]
+Ask = Callable[[BenchRequest, Timing], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Run:
         return self
 
 
-async def drive(ask: Ask, calls: list[Call], clients: int) -> Run:
+async def drive(ask: Ask, calls: list[BenchRequest], clients: int) -> Run:
     """Each client takes the next call once it is free, and sends it when it is due."""
     start, queue, timings = time.perf_counter(), iter(calls), []
 

@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from deploy.bench.load import Run, Timing
-from deploy.bench.traffic import Call
+from deploy.bench.traffic import BenchRequest
 from deploy.bench.workload import ADAPTERS
 
 
@@ -24,7 +24,7 @@ class MixedBatch:
             self._model.load_adapter(str(adapters / name), name)
         self._model.to(self._device).eval()
 
-    def run(self, calls: list[Call], clients: int) -> Run:
+    def run(self, calls: list[BenchRequest], clients: int) -> Run:
         """In batches of `clients` calls, which must be equally long."""
         start, timings = time.perf_counter(), list[Timing]()
         for first in range(0, len(calls), clients):

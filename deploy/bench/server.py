@@ -18,7 +18,7 @@ HOST = "127.0.0.1"
 START_TIMEOUT_S = 900
 
 
-class Server(NamedTuple):
+class BenchServer(NamedTuple):
     endpoint: Endpoint
     pid: int
 
@@ -32,7 +32,7 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def polyrank_server(*arguments: str) -> Iterator[Server]:
+def polyrank_server(*arguments: str) -> Iterator[BenchServer]:
     command = [sys.executable, "-P", "-m", "polyrank", "serve", *arguments, "--address", "local"]
     with (
         tempfile.TemporaryDirectory(prefix="polyrank-bench-") as state,
@@ -42,7 +42,7 @@ def polyrank_server(*arguments: str) -> Iterator[Server]:
 
 
 @contextmanager
-def running(command: list[str]) -> Iterator[Server]:
+def running(command: list[str]) -> Iterator[BenchServer]:
     """A program that takes --host and --port, once its /health answers."""
     with socket.create_server((HOST, 0)) as placeholder:
         port = placeholder.getsockname()[1]
@@ -56,7 +56,7 @@ def running(command: list[str]) -> Iterator[Server]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise ValueError("the server did not start")
                 time.sleep(0.5)
-            yield Server(endpoint, process.pid)
+            yield BenchServer(endpoint, process.pid)
         finally:
             process.terminate()
 

@@ -11,7 +11,7 @@ Popularity = Literal["in-turn", "uniform", "zipf", "shifting"]
 SHIFTS = 4  # times in a run that shifting popularity is dealt out
 
 
-class Call(NamedTuple):
+class BenchRequest(NamedTuple):
     model: str
     prompt: list[int]
     tokens: int
@@ -35,12 +35,12 @@ class Traffic:
     def clients(self) -> int:
         return self.requests if self.rate else self.concurrency
 
-    def calls(self, models: list[str], draw: random.Random) -> list[Call]:
+    def calls(self, models: list[str], draw: random.Random) -> list[BenchRequest]:
         """Each has a random prompt, so that none gains from a prefix cache."""
         names, due, calls = self._names(models, draw), 0.0, []
         for _ in range(self.requests):
             prompt = draw.choices(range(self.vocabulary), k=self.prompt_tokens)
-            calls.append(Call(next(names), prompt, self.output_tokens, due))
+            calls.append(BenchRequest(next(names), prompt, self.output_tokens, due))
             if self.rate:
                 due += draw.gammavariate(self.cv**-2, self.cv**2 / self.rate)
         return calls

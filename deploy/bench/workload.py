@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from lora.checkpoint.files import checked_digest, read_plan
-from lora.memory.page_plan import Placement
+from lora.memory.page_plan import PagePlan
 from worker.messages import Adapter
-from worker.rank_plan import Blueprint
+from worker.rank_plan import RankPlan
 from worker.weights.synthetic import write_random_adapter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -13,11 +13,13 @@ ADAPTERS = [f"adapter-{index}" for index in range(32)]
 RANKS = (8, 16, 32, 64)
 
 
-def write_adapters(blueprint: Blueprint, root: Path) -> list[Adapter]:
+def write_adapters(rank_plan: RankPlan, root: Path) -> list[Adapter]:
     """In the order of `ADAPTERS`."""
     adapters = []
     for index, name in enumerate(ADAPTERS):
-        write_random_adapter(root / name, blueprint.spec, RANKS[index % len(RANKS)], seed=index)
-        pages = Placement(read_plan(root / name, blueprint.spec.surface), blueprint.layout).pages
+        write_random_adapter(root / name, rank_plan.spec, RANKS[index % len(RANKS)], seed=index)
+        pages = PagePlan(
+            read_plan(root / name, rank_plan.spec.lora_targets), rank_plan.layout
+        ).pages
         adapters.append(Adapter(checked_digest(root / name), str(root / name), pages))
     return adapters

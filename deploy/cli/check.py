@@ -11,16 +11,16 @@ from pathlib import Path
 from pydantic import ByteSize
 
 from cluster.adapters.sources import locate_adapter
-from cluster.adapters.validation import Fit, Inspector
+from cluster.adapters.validation import AdapterFit, AdapterValidator
 from cluster.text.tokenizer import NoTokenizerError, Tokenizer
 from cluster.types import Json
 from deploy.config.settings import Settings
 from deploy.preflight import check_generation_config, engine_config
 from lora.checkpoint.files import checked_digest
-from lora.checkpoint.plan import Terms
+from lora.checkpoint.plan import ModuleUpdate
 from worker.messages import PAGE_TOKENS
 from worker.models.files import has_weights
-from worker.rank_plan import Blueprint
+from worker.rank_plan import RankPlan
 from worker.weights.checkpoint import Checkpoint
 
 
@@ -42,59 +42,61 @@ def _report(settings: Settings, sources: list[str]) -> Json:
     try:
         # People check on a laptop what they will serve on GPUs.
         engine = engine_config(settings, "cpu" if settings.device == "cpu" else "cuda")
-        blueprint = Blueprint(engine)
-        capacity = blueprint.known_capacity()
+        rank_plan = RankPlan(engine)
+        capacity = rank_plan.known_capacity()
         tokenizer = None
         with suppress(NoTokenizerError):  # `config.json` alone is enough for all but added tokens
             check_generation_config(settings, tokenizer := Tokenizer(engine.model))
         if has_weights(engine.model):
-            Checkpoint.checked(engine.model, blueprint.spec)  # which reads only their headers
+            Checkpoint.checked(engine.model, rank_plan.spec)  # which reads only their headers
     except (ValueError, OSError) as error:
         return report | {"ok": False, "error": str(error)}
-    inspector = Inspector(blueprint, tokenizer, [settings.model])
+    validator = AdapterValidator(rank_plan, tokenizer, [settings.model])
     for source in sources:
         try:
-            fit = inspector.glance(folder := locate_adapter(source, Path.cwd()), capacity)
-            found = {"digest": checked_digest(folder)} | _summary(fit, blueprint)
-            found["notices"] = inspector.notices(folder, fit)
+            fit = validator.validate_shapes(folder := locate_adapter(source, Path.cwd()), capacity)
+            found = {"digest": checked_digest(folder)} | _summary(fit, rank_plan)
+            found["notices"] = validator.notices(folder, fit)
         except (ValueError, OSError) as error:
             found = {"error": str(error)}
         report["adapters"].append({"source": source, "error": None} | found)
     ok = not any(adapter["error"] for adapter in report["adapters"])
-    return report | {"ok": ok, "memory": _memory(blueprint)}
+    return report | {"ok": ok, "memory": _memory(rank_plan)}
 
 
-def _memory(blueprint: Blueprint) -> Json:
+def _memory(rank_plan: RankPlan) -> Json:
     """In bytes, for each rank."""
-    sequence_pages = math.ceil(blueprint.context / PAGE_TOKENS) + blueprint.state_pages
+    sequence_pages = math.ceil(rank_plan.max_model_len / PAGE_TOKENS) + rank_plan.state_pages
     return {
-        "ranks": blueprint.shard.size,
-        "dtype": str(blueprint.dtype).removeprefix("torch."),
-        "max_model_len": blueprint.context,
-        "weights": blueprint.weight_bytes,
-        "workspace": blueprint.workspace_bytes if blueprint.config.on_gpu else None,
-        "arena": blueprint.arena_bytes,
-        "page": blueprint.page_bytes,
-        "kv_per_token": blueprint.page_bytes // PAGE_TOKENS,
-        "state_per_sequence": blueprint.state_pages * blueprint.page_bytes,
-        "longest_sequence": sequence_pages * blueprint.page_bytes,
+        "ranks": rank_plan.shard.size,
+        "dtype": str(rank_plan.dtype).removeprefix("torch."),
+        "max_model_len": rank_plan.max_model_len,
+        "weights": rank_plan.weight_bytes,
+        "workspace": rank_plan.workspace_bytes if rank_plan.config.on_gpu else None,
+        "arena": rank_plan.arena_bytes,
+        "page": rank_plan.page_bytes,
+        "kv_per_token": rank_plan.page_bytes // PAGE_TOKENS,
+        "state_per_sequence": rank_plan.state_pages * rank_plan.page_bytes,
+        "longest_sequence": sequence_pages * rank_plan.page_bytes,
     }
 
 
-def _summary(fit: Fit, blueprint: Blueprint) -> Json:
+def _summary(fit: AdapterFit, rank_plan: RankPlan) -> Json:
     plan, ranks = fit.plan, defaultdict(list)
-    for module, terms in plan.terms.items():
-        if terms.low_rank:
-            ranks[re.sub(r"^model\.(layers\.\d+\.)?|\d+\.", "", module)].append(terms.low_rank.rank)
+    for module, update in plan.updates.items():
+        if update.low_rank:
+            ranks[re.sub(r"^model\.(layers\.\d+\.)?|\d+\.", "", module)].append(
+                update.low_rank.rank
+            )
     special = {
-        name for module, terms in plan.terms.items() for name in _special_terms(module, terms)
+        name for module, update in plan.updates.items() for name in _special_terms(module, update)
     }
     if plan.invocation:
         special.add("activated LoRA")
-    if plan.vocabulary != blueprint.spec.vocabulary.width:
+    if plan.vocabulary != rank_plan.spec.vocabulary.width:
         special.add(f"a vocabulary of {plan.vocabulary}")
     return {
-        "bytes_per_rank": fit.pages * blueprint.page_bytes,
+        "bytes_per_rank": fit.pages * rank_plan.page_bytes,
         "modules": {
             name: {"count": len(own), "ranks": sorted(set(own))} for name, own in ranks.items()
         },
@@ -103,13 +105,13 @@ def _summary(fit: Fit, blueprint: Blueprint) -> Json:
     }
 
 
-def _special_terms(module: str, terms: Terms) -> list[str]:
+def _special_terms(module: str, update: ModuleUpdate) -> list[str]:
     names = {
-        "DoRA": terms.magnitude,
-        "LoRA bias": terms.lora_bias,
-        "replaced norms" if module.endswith("norm") else "replaced biases": terms.vector,
-        f"a whole {module} (free if it equals the base's)": terms.table,
-        "trained token rows": terms.token_rows,
+        "DoRA": update.magnitude,
+        "LoRA bias": update.lora_bias,
+        "replaced norms" if module.endswith("norm") else "replaced biases": update.vector,
+        f"a whole {module} (free if it equals the base's)": update.table,
+        "trained token rows": update.token_rows,
     }
     return [name for name, key in names.items() if key]
 

@@ -45,5 +45,5 @@ def serve(settings: Settings) -> None:
 
 
 def _served(config: ServiceConfig) -> str:
-    names = list(Journal(open_storage(config.state_dir)).read().visible(config.launch))
+    names = list(Journal(open_storage(config.state_dir)).read().visible(config.startup_key))
     return ", ".join([config.model_name, *names[:8]]) + ", ..." * (len(names) > 8)

@@ -21,7 +21,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from cluster.config import ReasoningParser, Routing, Span, ToolCallParser
+from cluster.config import ReasoningParser, ReplicaRange, Routing, ToolCallParser
 from deploy.config import compat_flags
 from deploy.config.config_file import read_config
 from worker.config import Device, Dtype, EngineConfig
@@ -83,7 +83,7 @@ class Settings(BaseSettings):
     """Ranks in each replica."""
     fully_sharded_loras: bool = False
     """Split both factors of each adapter among the ranks, for one more small collective."""
-    replicas: Annotated[Span, NoDecode] = Span(1, 1)
+    replicas: Annotated[ReplicaRange, NoDecode] = ReplicaRange(1, 1)
     """Copies of the model: N, or MIN:MAX to scale with the queued work."""
     scale_down_delay: NonNegativeFloat = 300
     """Seconds for which fewer replicas must have been enough, before one is drained."""
@@ -154,9 +154,9 @@ class Settings(BaseSettings):
 
     @field_validator("replicas", mode="before")
     @classmethod
-    def _read_span(cls, value: Any) -> Span:
+    def _read_span(cls, value: Any) -> ReplicaRange:
         if match := re.fullmatch(r"(\d+)(?::(\d+))?", str(value).strip()):
-            span = Span(int(match[1]), int(match[2] or match[1]))
+            span = ReplicaRange(int(match[1]), int(match[2] or match[1]))
             if 1 <= span.least <= span.most:
                 return span
         raise ValueError("it takes N, or MIN:MAX with 1 <= MIN <= MAX")

@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 import torch
 from anyio.from_thread import start_blocking_portal
 
-from cluster.adapters.registry import Catalogue
+from cluster.adapters.registry import AdapterRegistry
 from cluster.adapters.sources import locate_adapter
 from cluster.api.errors import describe
 from cluster.api.openai.schema import ChatBody, CompletionBody, validated
-from cluster.generation.service import Responder
+from cluster.generation.service import GenerationService
 from cluster.state.sweeper import Sweeper
-from cluster.transport.local_client import LocalEngines, local_group
+from cluster.transport.local_client import LocalClient, local_group
 from cluster.types import Json
 from deploy.config.settings import NO_KEYS, Settings
 from deploy.preflight import Preflight
@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 ABOUT_PROMPT = "prompt_logprobs", "prompt_token_ids"
 
 
-class Offline:
+class OfflineEngine:
     """Its event loop has a thread of its own, since a notebook's is already running."""
 
     def __init__(self, given: Json) -> None:
@@ -44,21 +44,21 @@ class Offline:
             preflight.download()
             config = preflight.store(is_server=False)
             engine = replace(config.engine, max_queued_requests=sys.maxsize)
-            engines = LocalEngines(*held.enter_context(local_group(engine)))
+            engine_client = LocalClient(*held.enter_context(local_group(engine)))
             self._portal = held.enter_context(start_blocking_portal("asyncio"))
-            self._portal.call(engines.start)
+            self._portal.call(engine_client.start)
             held.callback(self._portal.start_task_soon(Sweeper.of(config).run, set).cancel)
-            self._responder = Responder(config, engines, Catalogue(config))
+            self._service = GenerationService(config, engine_client, AdapterRegistry(config))
             self.close = held.pop_all().close
 
     def answer(self, bodies: list[Json]) -> list[Json]:
         """The choices of all of them, in order. `model` may be `None`, for the base model."""
-        config = self._responder.config
+        config = self._service.config
         turns = asyncio.Semaphore(2 * config.engine.max_num_seqs)
 
         async def one(body: CompletionBody | ChatBody) -> Any:
             async with turns:
-                reply = json.loads(bytes((await self._responder.answer(body)).body))
+                reply = json.loads(bytes((await self._service.answer(body)).body))
             # A chat has these once, where a completion has them in each choice.
             about_prompt = {key: reply[key] for key in reply.keys() & ABOUT_PROMPT}
             return [choice | about_prompt for choice in reply["choices"]]
@@ -74,8 +74,8 @@ class Offline:
     def load(self, name: str, source: str) -> None:
         async def load() -> None:
             locate = partial(locate_adapter, source, Path.cwd())
-            capacity = await self._responder.engines.capacity()
-            await self._responder.catalogue.load(name, source, locate, capacity, replace=True)
+            capacity = await self._service.engine_client.capacity()
+            await self._service.registry.load(name, source, locate, capacity, replace=True)
 
         self._call(load)
 

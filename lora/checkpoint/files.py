@@ -10,7 +10,7 @@ from lora.checkpoint.folder import CONFIG, INDEX, adapter_files, weight_files
 from lora.checkpoint.plan import LoadPlan
 from lora.checkpoint.refusal import RefusedError
 from lora.checkpoint.tensors import Tensors
-from lora.layout import Surface
+from lora.layout import LoraTargets
 
 HASHED_BYTES = 1 << 20  # at a time
 
@@ -21,10 +21,12 @@ def open_tensors(folder: Path) -> Tensors:
     return Tensors.joined([Tensors.open(path) for path in paths])
 
 
-def read_plan(folder: Path, surface: Surface, copies: Collection[str] | None = None) -> LoadPlan:
+def read_plan(
+    folder: Path, lora_targets: LoraTargets, copies: Collection[str] | None = None
+) -> LoadPlan:
     """Bind an adapter to a model from its config and its tensors' header alone."""
     header = open_tensors(folder).header
-    return bind(surface, AdapterConfig.read((folder / CONFIG).read_bytes()), header, copies)
+    return bind(lora_targets, AdapterConfig.read((folder / CONFIG).read_bytes()), header, copies)
 
 
 def checked_digest(folder: Path) -> str:

@@ -6,10 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lora.checkpoint.plan import LoadPlan, Terms
+from lora.checkpoint.plan import LoadPlan, ModuleUpdate
 from lora.checkpoint.refusal import RefusedError
 from lora.checkpoint.tensors import Tensors
-from lora.layout import Module, Surface
+from lora.layout import LoraTargets, Module
 
 BLOCK = 2048  # rows of a base weight that are held at once
 
@@ -25,14 +25,14 @@ class Weights(Protocol):
 
 
 def find_copies(
-    plan: LoadPlan, tensors: Tensors, surface: Surface, base: Weights
+    plan: LoadPlan, tensors: Tensors, lora_targets: LoraTargets, base: Weights
 ) -> frozenset[str]:
     """PEFT saves the embedding and the head beside LoRA on them, usually unchanged."""
-    shape = surface.vocabulary.width, surface.hidden.width
-    _check_tie(plan, surface, base)
+    shape = lora_targets.vocabulary.width, lora_targets.hidden.width
+    _check_tie(plan, lora_targets, base)
     verdicts: dict[str, bool] = {}
-    for name in surface.embedding, surface.head:
-        if key := plan.terms.get(name, Terms()).table:
+    for name in lora_targets.embedding, lora_targets.head:
+        if key := plan.updates.get(name, ModuleUpdate()).table:
             table = tensors.read(key)
             verdicts[key] = verdicts.get(key, True) and all(
                 torch.equal(
@@ -43,24 +43,24 @@ def find_copies(
     return frozenset(key for key, same in verdicts.items() if same)
 
 
-def tables_digest(surface: Surface, base: Weights) -> str:
+def tables_digest(lora_targets: LoraTargets, base: Weights) -> str:
     """A hash of all that `find_copies` reads of a base model."""
-    digest, shape = hashlib.sha256(), (surface.vocabulary.width, surface.hidden.width)
-    names = (f"{name}.weight" for name in (surface.embedding, surface.head))
+    digest, shape = hashlib.sha256(), (lora_targets.vocabulary.width, lora_targets.hidden.width)
+    names = (f"{name}.weight" for name in (lora_targets.embedding, lora_targets.head))
     for name in {base.stored_name(name): name for name in names}.values():
         for rows in _blocks(range(shape[0])):
             digest.update(base.read(name, shape, rows).float().contiguous().numpy().data)
     return digest.hexdigest()
 
 
-def _check_tie(plan: LoadPlan, surface: Surface, base: Weights) -> None:
+def _check_tie(plan: LoadPlan, lora_targets: LoraTargets, base: Weights) -> None:
     """transformers unties a model whose checkpoint holds two tables that differ."""
-    sides = surface.embedding, surface.head
-    embedding, head = (plan.terms.get(name, Terms()) for name in sides)
+    sides = lora_targets.embedding, lora_targets.head
+    embedding, head = (plan.updates.get(name, ModuleUpdate()) for name in sides)
     shared = {embedding.table, embedding.token_rows} & {head.table, head.token_rows} - {None}
     names, shape = (
         [f"{name}.weight" for name in sides],
-        (surface.vocabulary.width, surface.hidden.width),
+        (lora_targets.vocabulary.width, lora_targets.hidden.width),
     )
     if shared and base.stored_name(names[0]) != base.stored_name(names[1]):
         for rows in _blocks(range(shape[0])):
@@ -71,84 +71,93 @@ def _check_tie(plan: LoadPlan, surface: Surface, base: Weights) -> None:
                 )
 
 
-class Lowering:
+class UpdateValues:
     """Everything that it returns is float32, on the host."""
 
     def __init__(self, tensors: Tensors, base: Weights, device: torch.device) -> None:
         self.tensors, self._base, self._device = tensors, base, device
 
-    def projection_affine(self, module: Module, inputs: int, terms: Terms, rows: range) -> Tensor:
+    def projection_affine(
+        self, module: Module, inputs: int, update: ModuleUpdate, rows: range
+    ) -> Tensor:
         """`[scale - 1, shift]` for some rows, to apply after the base bias and the pair."""
         part, shape = slice(rows.start, rows.stop), (module.width, inputs)
         scale = torch.ones(len(rows))
-        if terms.magnitude:
+        if update.magnitude:
             blocks = (
                 (r, self._base.read(f"{module.name}.weight", shape, r)) for r in _blocks(rows)
             )
-            norms = [self._merged(weight, terms, r).norm(dim=1).cpu() for r, weight in blocks]
-            scale = self.tensors.read(terms.magnitude)[part] / torch.cat(norms)
+            norms = [self._merged(weight, update, r).norm(dim=1).cpu() for r, weight in blocks]
+            scale = self.tensors.read(update.magnitude)[part] / torch.cat(norms)
         bias = torch.zeros(len(rows))
         if module.bias:
             bias = self._base.read(f"{module.name}.bias", shape[:1], rows).float()
-        wanted = self.tensors.read(terms.vector)[part] if terms.vector else bias
-        return torch.stack([scale - 1, wanted - scale * bias + self._lora_bias(terms, rows)])
+        wanted = self.tensors.read(update.vector)[part] if update.vector else bias
+        return torch.stack([scale - 1, wanted - scale * bias + self._lora_bias(update, rows)])
 
-    def norm_affine(self, module: Module, terms: Terms, rows: range) -> Tensor:
+    def norm_affine(self, module: Module, update: ModuleUpdate, rows: range) -> Tensor:
         """A replaced weight is a shift of the base's, whether the norm adds 1 to it or not."""
-        assert terms.vector is not None
+        assert update.vector is not None
         base = self._base.read(f"{module.name}.weight", (module.width,), rows).float()
-        return torch.stack([torch.zeros_like(base), self.tensors.read(terms.vector) - base])
+        return torch.stack([torch.zeros_like(base), self.tensors.read(update.vector) - base])
 
-    def vocabulary_affine(self, surface: Surface, name: str, terms: Terms, size: int) -> Tensor:
+    def vocabulary_affine(
+        self, lora_targets: LoraTargets, name: str, update: ModuleUpdate, size: int
+    ) -> Tensor:
         """`[scale - 1, shift]` over the head's tokens, or over the embedding's features."""
-        is_head, shape = name == surface.head, (surface.vocabulary.width, surface.hidden.width)
+        is_head, shape = (
+            name == lora_targets.head,
+            (lora_targets.vocabulary.width, lora_targets.hidden.width),
+        )
         outputs = range(size if is_head else shape[1])
         scale = torch.ones(len(outputs))
-        if terms.magnitude:
+        if update.magnitude:
             squares = []
             for r in _blocks(range(size)):
-                own = terms.table and self.tensors.read(terms.table)[r.start : r.stop]
+                own = update.table and self.tensors.read(update.table)[r.start : r.stop]
                 weight = (
                     own if isinstance(own, Tensor) else self._base.read(f"{name}.weight", shape, r)
                 )
-                merged = self._merged(weight, terms, r, transposed=not is_head)
+                merged = self._merged(weight, update, r, transposed=not is_head)
                 squares.append(merged.square().sum(int(is_head)).cpu())
             norms = (torch.cat(squares) if is_head else torch.stack(squares).sum(0)).sqrt()
-            scale = self.tensors.read(terms.magnitude) / norms
-        return torch.stack([scale - 1, self._lora_bias(terms, outputs)])
+            scale = self.tensors.read(update.magnitude) / norms
+        return torch.stack([scale - 1, self._lora_bias(update, outputs)])
 
-    def replaced_rows(self, terms: Terms, tokens: list[int], width: int) -> Tensor:
+    def replaced_rows(self, update: ModuleUpdate, tokens: list[int], width: int) -> Tensor:
         """The adapter's own rows for some of its `replaced_tokens`."""
         rows = (
-            self.tensors.read(terms.table)[tokens].float()
-            if terms.table
+            self.tensors.read(update.table)[tokens].float()
+            if update.table
             else torch.zeros(len(tokens), width)
         )
-        trained = {token: index for index, token in enumerate(terms.tokens)}
-        if terms.token_rows and (
+        trained = {token: index for index, token in enumerate(update.tokens)}
+        if update.token_rows and (
             places := [i for i, token in enumerate(tokens) if token in trained]
         ):
-            rows[places] = self.tensors.read(terms.token_rows)[
+            rows[places] = self.tensors.read(update.token_rows)[
                 [trained[tokens[i]] for i in places]
             ].float()
         return rows
 
     def _merged(
-        self, weight: Tensor, terms: Terms, rows: range, transposed: bool = False
+        self, weight: Tensor, update: ModuleUpdate, rows: range, transposed: bool = False
     ) -> Tensor:
         """Whole rows of `W + scale * B @ A`, since DoRA's norm spans every rank's columns."""
-        assert terms.low_rank is not None
-        a, b = self.tensors.factor(terms.low_rank.a), self.tensors.factor(terms.low_rank.b)
+        assert update.low_rank is not None
+        a, b = self.tensors.factor(update.low_rank.a), self.tensors.factor(update.low_rank.b)
         left, right = (a.T, b.T) if transposed else (b, a)
         left, right = left[rows.start : rows.stop].to(self._device), right.to(self._device)
-        return torch.addmm(weight.to(self._device).float(), left, right, alpha=terms.low_rank.scale)
+        return torch.addmm(
+            weight.to(self._device).float(), left, right, alpha=update.low_rank.scale
+        )
 
-    def _lora_bias(self, terms: Terms, rows: range) -> Tensor:
-        if not (terms.lora_bias and terms.low_rank):
+    def _lora_bias(self, update: ModuleUpdate, rows: range) -> Tensor:
+        if not (update.lora_bias and update.low_rank):
             return torch.zeros(len(rows))
         return (
-            terms.low_rank.scale
-            * self.tensors.read(terms.lora_bias)[rows.start : rows.stop].float()
+            update.low_rank.scale
+            * self.tensors.read(update.lora_bias)[rows.start : rows.stop].float()
         )
 
 

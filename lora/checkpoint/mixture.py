@@ -8,26 +8,26 @@ import torch
 from torch import Tensor
 
 from lora.checkpoint.config import MAX_RANK
-from lora.checkpoint.plan import Factor, LoadPlan, LowRank, Terms
+from lora.checkpoint.plan import Factor, LoadPlan, LowRank, ModuleUpdate
 from lora.checkpoint.refusal import RefusedError
 from lora.checkpoint.tensors import Tensors
-from lora.layout import Surface
+from lora.layout import LoraTargets
 
 
-class Ingredient(NamedTuple):
+class MixturePart(NamedTuple):
     plan: LoadPlan
     tensors: Tensors
     weight: float
 
 
-def check_plain(name: str, plan: LoadPlan, surface: Surface) -> None:
+def check_plain(name: str, plan: LoadPlan, lora_targets: LoraTargets) -> None:
     """Only updates that are added to the base's weights have a sum."""
-    terms = plan.terms.values()
+    updates = plan.updates.values()
     traits = {
-        "uses DoRA": any(own.magnitude for own in terms),
-        "changes biases or norms": any(own.lora_bias or own.vector for own in terms),
-        "has its own vocabulary": plan.vocabulary != surface.vocabulary.width,
-        "replaces token rows": any(own.table_rows or own.tokens for own in terms),
+        "uses DoRA": any(own.magnitude for own in updates),
+        "changes biases or norms": any(own.lora_bias or own.vector for own in updates),
+        "has its own vocabulary": plan.vocabulary != lora_targets.vocabulary.width,
+        "replaces token rows": any(own.table_rows or own.tokens for own in updates),
         "is an activated LoRA": plan.invocation,
     }
     if found := [trait for trait, has_it in traits.items() if has_it]:
@@ -38,24 +38,24 @@ def mixed_plan(plans: Sequence[LoadPlan]) -> LoadPlan:
     """Its factors' keys are those of `mixed_tensors`, which also take in the scales."""
     ranks: dict[str, int] = defaultdict(int)
     for plan in plans:
-        for module, own in plan.terms.items():
+        for module, own in plan.updates.items():
             if own.low_rank:
                 ranks[module] += own.low_rank.rank
     if (most := max(ranks.values(), default=0)) > MAX_RANK:
         raise RefusedError(f"the ranks add up to {most}, and the limit is {MAX_RANK}")
-    terms = {
-        module: Terms(LowRank(Factor(f"{module}.a"), Factor(f"{module}.b"), rank, 1.0))
+    updates = {
+        module: ModuleUpdate(LowRank(Factor(f"{module}.a"), Factor(f"{module}.b"), rank, 1.0))
         for module, rank in ranks.items()
     }
-    return LoadPlan(terms, plans[0].vocabulary)
+    return LoadPlan(updates, plans[0].vocabulary)
 
 
-def mixed_tensors(ingredients: Sequence[Ingredient]) -> Tensors:
+def mixed_tensors(ingredients: Sequence[MixturePart]) -> Tensors:
     def read(key: str) -> Tensor:
         module, _, side = key.rpartition(".")
         pieces = []
         for plan, tensors, weight in ingredients:
-            if pair := plan.terms.get(module, Terms()).low_rank:
+            if pair := plan.updates.get(module, ModuleUpdate()).low_rank:
                 factor = tensors.factor(pair.a if side == "a" else pair.b)
                 pieces.append(factor if side == "a" else factor * (weight * pair.scale))
         return torch.cat(pieces, dim=0 if side == "a" else 1)

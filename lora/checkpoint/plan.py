@@ -24,7 +24,7 @@ class LowRank(NamedTuple):
 
 
 @dataclass
-class Terms:
+class ModuleUpdate:
     """The strings are keys in the adapter's file."""
 
     low_rank: LowRank | None = None
@@ -51,7 +51,7 @@ class Terms:
 class LoadPlan:
     """Only `bind` makes one from an adapter's files, and `mixed_plan` from other plans."""
 
-    terms: Mapping[str, Terms]  # by module
+    updates: Mapping[str, ModuleUpdate]  # by module
     vocabulary: int
     invocation: tuple[int, ...] = ()  # activated LoRA starts at the last occurrence of these tokens
     inert: list[str] = field(default_factory=list)  # keys that cannot affect text

@@ -155,17 +155,17 @@ def _affine(
             for col in range(0, width, strip_width):
                 cols = min(strip_width, width - col)
                 address = view(directory, offset + strips + col // strip_width, 0)
-                terms = _strip(arena, address, 0, 0, cols, strip_width)
+                update = _strip(arena, address, 0, 0, cols, strip_width)
                 for row in range(first, first + count):
                     out = view(y, row * y.shape[1] + start + col, 0)
                     for k in range(0, cols, LANES):
-                        _scale_and_shift(out, terms, k, cols - k)
+                        _scale_and_shift(out, update, k, cols - k)
 
 
 @emits
-def _scale_and_shift(builder: Any, out: Matrix, terms: Matrix, col: Any, count: Any) -> None:
+def _scale_and_shift(builder: Any, out: Matrix, update: Matrix, col: Any, count: Any) -> None:
     values = out.load(0, col, count)
-    change = builder.fadd(builder.fmul(values, terms.load(0, col)), terms.load(1, col))
+    change = builder.fadd(builder.fmul(values, update.load(0, col)), update.load(1, col))
     out.store(0, col, builder.fadd(values, change), count)
 
 

@@ -10,35 +10,35 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lora.checkpoint.lowering import Lowering
-from lora.checkpoint.plan import LowRank, Terms
-from lora.directory import ADDRESS_UNIT, AFFINE, RANK, ROW_ALIGN, SCALE, Site, Target
-from lora.memory.page_plan import Part, Placement, Table
+from lora.checkpoint.lowering import UpdateValues
+from lora.checkpoint.plan import LowRank, ModuleUpdate
+from lora.directory import ADDRESS_UNIT, AFFINE, RANK, ROW_ALIGN, SCALE, LoraSite, SiteModule
+from lora.memory.page_plan import PagePlan, Part, Table
 
 STACKED_VALUES = 1 << 19  # at a time, so that they stay in the cache
 
 
-class Needs(NamedTuple):
+class KernelNeeds(NamedTuple):
     """The work that some adapters ask of a step. The masks have a bit for each site."""
 
     max_rank: int = 0
     low_rank: int = 0
     affine: int = 0
 
-    def __or__(self, other: "Needs") -> "Needs":
+    def __or__(self, other: "KernelNeeds") -> "KernelNeeds":
         rank = max(self.max_rank, other.max_rank)
-        return Needs(rank, self.low_rank | other.low_rank, self.affine | other.affine)
+        return KernelNeeds(rank, self.low_rank | other.low_rank, self.affine | other.affine)
 
 
 @dataclass
-class Image:
+class PackedAdapter:
     """An adapter in host memory, ready to be copied into any free pages."""
 
     pages: Tensor
     row: NDArray[np.int32]  # the directory row, less its addresses
     addresses: NDArray[np.int64]  # [strips, 2]: entry, and start in `pages`
     vocabulary: int
-    needs: Needs = field(default_factory=Needs)
+    needs: KernelNeeds = field(default_factory=KernelNeeds)
     tables: dict[tuple[str, Part], tuple[Table, float]] = field(default_factory=dict)  # with gains
     replaced_tokens: dict[str, Tensor] = field(default_factory=dict)
 
@@ -59,20 +59,20 @@ class Image:
 
 
 def pack(
-    placement: Placement,
-    values: Lowering,
+    page_plan: PagePlan,
+    values: UpdateValues,
     dtype: torch.dtype,
     pinned: bool = False,
     pause: Callable[[], None] = lambda: None,
-) -> Image:
+) -> PackedAdapter:
     """`pause` is called between small pieces of the work."""
-    packer, alike = _Packer(placement, values, dtype, pinned), defaultdict(list)
-    for index, site in enumerate(placement.layout.sites):
+    packer, alike = _Packer(page_plan, values, dtype, pinned), defaultdict(list)
+    for index, site in enumerate(page_plan.layout.sites):
         for target in site.targets:
-            if terms := placement.plan.terms.get(target.module.name):
-                packer.add_affine(1 << index, site, target, terms)
+            if update := page_plan.plan.updates.get(target.module.name):
+                packer.add_affine(1 << index, site, target, update)
                 pause()
-                if pair := terms.low_rank:
+                if pair := update.low_rank:
                     sizes = pair.rank, site.projection.input.width, target.module.width
                     alike[sizes, site.cols, target.b.rows].append((1 << index, target, pair))
     # Pairs of one shape go together, since each torch call takes the GIL from the step loop.
@@ -81,27 +81,27 @@ def pack(
         for first in range(0, len(pairs), count):
             packer.add_pairs(pairs[first : first + count], cols, rows)
             pause()
-    for (name, part), table in placement.tables.items():
+    for (name, part), table in page_plan.tables.items():
         packer.add_table(name, part, table)
-    return packer.image
+    return packer.packed
 
 
 class _Packer:
     def __init__(
-        self, placement: Placement, values: Lowering, dtype: torch.dtype, pinned: bool
+        self, page_plan: PagePlan, values: UpdateValues, dtype: torch.dtype, pinned: bool
     ) -> None:
-        self.placement, self.values = placement, values
-        self.plan, self.layout = plan, layout = placement.plan, placement.layout
-        strips = [(s.entry, s.start) for strips in self.placement.strips.values() for s in strips]
-        self.image = Image(
-            pages=_zeros(placement.pages, layout.page_size, dtype, pinned),
+        self.page_plan, self.values = page_plan, values
+        self.plan, self.layout = plan, layout = page_plan.plan, page_plan.layout
+        strips = [(s.entry, s.start) for strips in self.page_plan.strips.values() for s in strips]
+        self.packed = PackedAdapter(
+            pages=_zeros(page_plan.pages, layout.page_size, dtype, pinned),
             row=np.zeros(layout.row_size, np.int32),
             addresses=np.array(strips, np.int64).reshape(-1, 2),
             vocabulary=plan.vocabulary,
         )
 
     def add_pairs(
-        self, pairs: list[tuple[int, Target, LowRank]], cols: range, rows: tuple[range, ...]
+        self, pairs: list[tuple[int, SiteModule, LowRank]], cols: range, rows: tuple[range, ...]
     ) -> None:
         targets, stack = [target for _, target, _ in pairs], self.values.tensors.stack
         a, b = stack([pair.a for _, _, pair in pairs]), stack([pair.b for _, _, pair in pairs])
@@ -109,50 +109,54 @@ class _Packer:
         self._write(targets, "a", a[:, :, cols.start : cols.stop])
         self._write(targets, "b", *(b[:, run.start : run.stop].mT for run in rows))
         for (bit, target, pair), gain in zip(pairs, gains, strict=True):
-            self.image.row[target.entry + RANK] = pair.rank
-            self.image.row.view(np.float32)[target.entry + SCALE] = pair.scale * gain
-            self.image.needs |= Needs(pair.rank, low_rank=bit)
+            self.packed.row[target.entry + RANK] = pair.rank
+            self.packed.row.view(np.float32)[target.entry + SCALE] = pair.scale * gain
+            self.packed.needs |= KernelNeeds(pair.rank, low_rank=bit)
 
-    def add_affine(self, bit: int, site: Site, target: Target, terms: Terms) -> None:
-        if not terms.affine:
+    def add_affine(
+        self, bit: int, site: LoraSite, target: SiteModule, update: ModuleUpdate
+    ) -> None:
+        if not update.affine:
             return
         module, inputs, runs = target.module, site.projection.input.width, target.affine.rows
         if inputs:
             affine = torch.cat(
-                [self.values.projection_affine(module, inputs, terms, r) for r in runs], 1
+                [self.values.projection_affine(module, inputs, update, r) for r in runs], 1
             )
         else:
-            affine = self.values.norm_affine(module, terms, runs[0])
+            affine = self.values.norm_affine(module, update, runs[0])
         if site.projection.partial and self.layout.shard.rank:
             affine[1] = 0  # a sum takes its shift once
         self._write([target], "affine", affine[None])
-        self.image.row[target.entry + AFFINE] = 1
-        self.image.needs |= Needs(affine=bit)
+        self.packed.row[target.entry + AFFINE] = 1
+        self.packed.needs |= KernelNeeds(affine=bit)
 
     def add_table(self, name: str, part: Part, table: Table) -> None:
-        terms, surface = self.plan.terms[name], self.layout.surface
+        update, lora_targets = self.plan.updates[name], self.layout.lora_targets
         held, gain = slice(table.held.start, table.held.stop), 1.0
         if part == "rows":
-            tokens = terms.replaced_tokens
-            self.image.replaced_tokens[name] = torch.tensor(tokens, dtype=torch.int32)
-            rows = self.values.replaced_rows(terms, tokens[held], table.width)
+            tokens = update.replaced_tokens
+            self.packed.replaced_tokens[name] = torch.tensor(tokens, dtype=torch.int32)
+            rows = self.values.replaced_rows(update, tokens[held], table.width)
         elif part == "affine":
-            rows = self.values.vocabulary_affine(surface, name, terms, self.plan.vocabulary).T[held]
+            rows = self.values.vocabulary_affine(
+                lora_targets, name, update, self.plan.vocabulary
+            ).T[held]
         else:
-            assert terms.low_rank is not None
-            pair, stack = terms.low_rank, self.values.tensors.stack
+            assert update.low_rank is not None
+            pair, stack = update.low_rank, self.values.tensors.stack
             a, b = stack([pair.a]), stack([pair.b])
             (b_gain,) = _balance(a, b)
             whole, gain = (a[0], 1.0) if part == "a" else (b[0], b_gain * pair.scale)
-            rows = (whole.T if (name, part) == (surface.embedding, "a") else whole)[held]
+            rows = (whole.T if (name, part) == (lora_targets.embedding, "a") else whole)[held]
         for page, some in zip(table.pages, rows.split(table.page_rows), strict=False):
             start = page * self.layout.page_size
-            self.image.pages.as_strided(some.shape, (table.stride, 1), start).copy_(some)
-        self.image.tables[name, part] = table, gain
+            self.packed.pages.as_strided(some.shape, (table.stride, 1), start).copy_(some)
+        self.packed.tables[name, part] = table, gain
 
-    def _write(self, targets: list[Target], part: Part, *pieces: Tensor) -> None:
+    def _write(self, targets: list[SiteModule], part: Part, *pieces: Tensor) -> None:
         """One matrix for each target, from pieces that lie side by side."""
-        pages, widths = self.image.pages, [piece.shape[2] for piece in pieces]
+        pages, widths = self.packed.pages, [piece.shape[2] for piece in pieces]
         widths.append(-sum(widths) % ROW_ALIGN)  # padded rows make a strip one plain copy
         padded = torch.zeros(*pieces[0].shape[:2], sum(widths), dtype=pages.dtype)
         for place, piece in zip(padded.split(widths, 2), pieces, strict=False):
@@ -160,7 +164,7 @@ class _Packer:
         carrier = torch.int32 if pages.dtype == torch.float32 else torch.int16  # for bfloat16
         flat = pages.view(carrier).numpy().ravel()
         for target, matrix in zip(targets, padded.view(carrier).numpy(), strict=True):
-            for strip in self.placement.strips[target.module.name, part]:
+            for strip in self.page_plan.strips[target.module.name, part]:
                 values = matrix[strip.rows, strip.cols].ravel()
                 flat[strip.start : strip.start + len(values)] = values
 

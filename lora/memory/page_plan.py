@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from lora.checkpoint.plan import LoadPlan, Terms
+from lora.checkpoint.plan import LoadPlan, ModuleUpdate
 from lora.checkpoint.refusal import RefusedError
 from lora.directory import (
     A_STRIPS,
@@ -43,7 +43,7 @@ class Table(NamedTuple):
     pages: range  # among the adapter's
 
 
-class Placement:
+class PagePlan:
     """Shards are equally large, so every rank finds the same page count."""
 
     def __init__(self, plan: LoadPlan, layout: DirectoryLayout) -> None:
@@ -51,39 +51,39 @@ class Placement:
         self.strips = dict(self._cut_sites(plan))
         self.pages = self._fit([strip for strips in self.strips.values() for strip in strips])
         self.tables: dict[tuple[str, Part], Table] = {}
-        surface = layout.surface
-        for name in surface.embedding, surface.head:
-            terms, size, hidden = (
-                plan.terms.get(name, Terms()),
+        lora_targets = layout.lora_targets
+        for name in lora_targets.embedding, lora_targets.head:
+            update, size, hidden = (
+                plan.updates.get(name, ModuleUpdate()),
                 plan.vocabulary,
-                surface.hidden.width,
+                lora_targets.hidden.width,
             )
-            outputs = size if name == surface.head else hidden
-            if terms.replaced_tokens:
-                self._add_table(name, "rows", len(terms.replaced_tokens), hidden)
-            if terms.low_rank:
-                rank = terms.low_rank.rank
+            outputs = size if name == lora_targets.head else hidden
+            if update.replaced_tokens:
+                self._add_table(name, "rows", len(update.replaced_tokens), hidden)
+            if update.low_rank:
+                rank = update.low_rank.rank
                 self._add_table(
-                    name, "a", *((rank, hidden) if name == surface.head else (size, rank))
+                    name, "a", *((rank, hidden) if name == lora_targets.head else (size, rank))
                 )
                 self._add_table(name, "b", outputs, rank)
-            if terms.affine:
+            if update.affine:
                 self._add_table(name, "affine", outputs, 2)
         self.pages = max(self.pages, 1)
 
     def _cut_sites(self, plan: LoadPlan) -> Iterator[tuple[tuple[str, Part], list[Strip]]]:
         for site in self.layout.sites:
             for module, entry, b, affine in site.targets:
-                if (terms := plan.terms.get(module.name)) is None:
+                if (update := plan.updates.get(module.name)) is None:
                     continue
-                if terms.low_rank:
-                    rank = terms.low_rank.rank
+                if update.low_rank:
+                    rank = update.low_rank.rank
                     yield (
                         (module.name, "a"),
                         self._cut(rank, len(site.cols), entry + A_STRIPS, MAX_STRIPS),
                     )
                     yield (module.name, "b"), self._cut(rank, b.width, b.strips, MAX_STRIPS)
-                if terms.affine:
+                if update.affine:
                     yield (module.name, "affine"), self._cut(2, affine.width, affine.strips, 1)
 
     def _cut(

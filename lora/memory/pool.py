@@ -12,55 +12,67 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lora.checkpoint.config import MAX_RANK
-from lora.directory import DirectoryLayout, Site, Span
-from lora.group import Group
+from lora.directory import DirectoryLayout, LoraSite, OutputSlice
+from lora.group import TPGroup
 from lora.kernels import LoraKernels, Outputs, SiteTables
-from lora.memory.packing import Image, Needs
+from lora.memory.packing import KernelNeeds, PackedAdapter
 from lora.memory.tiling import tile_rows
-from lora.memory.vocabulary import PagedTable, Side, VocabularyTerms
+from lora.memory.vocabulary import PagedTable, TableUpdate, VocabularyUpdate
 
 
 class AdapterPool:
     """A fixed directory over the arena's pages. The scheduler decides what goes where."""
 
     def __init__(
-        self, arena: Tensor, layout: DirectoryLayout, slots: int, kernels: LoraKernels, group: Group
+        self,
+        arena: Tensor,
+        layout: DirectoryLayout,
+        slots: int,
+        kernels: LoraKernels,
+        group: TPGroup,
     ) -> None:
         self.arena, self.layout, self.kernels, self.group = arena, layout, kernels, group
         # Kernels read only the rows of installed slots, so the rest need no value.
         self.directory = arena.new_empty((slots, layout.row_size), dtype=torch.int32)
         self.tables = [self._tables(site) for site in layout.sites]
-        self._needs = [Needs()] * slots
-        self._vocabularies: dict[int, VocabularyTerms] = {}
+        self._needs = [KernelNeeds()] * slots
+        self._vocabularies: dict[int, VocabularyUpdate] = {}
 
     def install(
-        self, slot: int, image: Image, pages: list[int], pause: Callable[[], None] = lambda: None
+        self,
+        slot: int,
+        packed: PackedAdapter,
+        pages: list[int],
+        pause: Callable[[], None] = lambda: None,
     ) -> None:
         """Copy an adapter in. No step may be using the slot or the pages."""
-        for page, values in zip(pages, image.pages, strict=True):
+        for page, values in zip(pages, packed.pages, strict=True):
             self.arena[page].copy_(values, non_blocking=True)
             pause()
-        self.directory[slot].copy_(torch.from_numpy(image.row_at(pages)))
-        self._needs[slot] = image.needs
+        self.directory[slot].copy_(torch.from_numpy(packed.row_at(pages)))
+        self._needs[slot] = packed.needs
         self._vocabularies.pop(slot, None)
-        surface = self.layout.surface
-        if image.tables or image.vocabulary != surface.vocabulary.width:
-            sides = (self._side(name, image, pages) for name in (surface.embedding, surface.head))
-            self._vocabularies[slot] = VocabularyTerms(image.vocabulary, *sides)
+        lora_targets = self.layout.lora_targets
+        if packed.tables or packed.vocabulary != lora_targets.vocabulary.width:
+            sides = (
+                self._side(name, packed, pages)
+                for name in (lora_targets.embedding, lora_targets.head)
+            )
+            self._vocabularies[slot] = VocabularyUpdate(packed.vocabulary, *sides)
 
-    def needs(self, slots: set[int]) -> Needs:
-        return reduce(or_, (self._needs[slot] for slot in slots), Needs())
+    def needs(self, slots: set[int]) -> KernelNeeds:
+        return reduce(or_, (self._needs[slot] for slot in slots), KernelNeeds())
 
-    def all_needs(self, low_rank: bool, affine: bool) -> Needs:
+    def all_needs(self, low_rank: bool, affine: bool) -> KernelNeeds:
         """What any adapters with these kinds of term could need."""
         sites = [(1 << i, site.projection) for i, site in enumerate(self.layout.sites)]
-        return Needs(
+        return KernelNeeds(
             MAX_RANK,
             sum(bit for bit, projection in sites if low_rank and projection.input.width),
             sum(bit for bit, projection in sites if affine and not projection.stacked),
         )
 
-    def vocabularies(self, slots: NDArray[np.int32]) -> list[tuple[slice, VocabularyTerms]]:
+    def vocabularies(self, slots: NDArray[np.int32]) -> list[tuple[slice, VocabularyUpdate]]:
         """The runs of rows whose adapter changes the embedding or the head."""
         runs = tile_rows(slots, len(slots)).tolist() if self._vocabularies else []
         return [
@@ -69,19 +81,19 @@ class AdapterPool:
             if slot in self._vocabularies
         ]
 
-    def _side(self, name: str, image: Image, pages: list[int]) -> Side:
+    def _side(self, name: str, packed: PackedAdapter, pages: list[int]) -> TableUpdate:
         parts: dict[str, Any] = {
             part: PagedTable(table, gain, pages, self.arena, self.kernels, self.group)
-            for (owner, part), (table, gain) in image.tables.items()
+            for (owner, part), (table, gain) in packed.tables.items()
             if owner == name
         }
-        tokens = image.replaced_tokens.get(name)
-        return Side(None if tokens is None else tokens.to(self.arena.device), **parts)
+        tokens = packed.replaced_tokens.get(name)
+        return TableUpdate(None if tokens is None else tokens.to(self.arena.device), **parts)
 
-    def _tables(self, site: Site) -> SiteTables:
+    def _tables(self, site: LoraSite) -> SiteTables:
         targets = site.targets[: len(site.targets) // site.projection.experts]
 
-        def outputs(spans: list[Span]) -> Outputs:
+        def outputs(spans: list[OutputSlice]) -> Outputs:
             rows = [
                 (t.entry, s.strips, s.start, s.width) for t, s in zip(targets, spans, strict=True)
             ]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lora.group import Group
+from lora.group import TPGroup
 from lora.kernels import LoraKernels
 from lora.memory.page_plan import Table
 
@@ -24,7 +24,7 @@ class PagedTable:
         pages: list[int],
         arena: Tensor,
         kernels: LoraKernels,
-        group: Group,
+        group: TPGroup,
     ) -> None:
         self._table, self._gain, self._kernels, self._group = table, gain, kernels, group
         self._pages = arena.new_tensor(
@@ -51,7 +51,7 @@ class PagedTable:
 
 
 @dataclass(frozen=True)
-class Side:
+class TableUpdate:
     tokens: Tensor | None = None  # sorted; `rows` has one row for each
     rows: PagedTable | None = None
     a: PagedTable | None = None
@@ -67,10 +67,10 @@ class Side:
 
 
 @dataclass(frozen=True)
-class VocabularyTerms:
+class VocabularyUpdate:
     size: int
-    embedding: Side
-    head: Side
+    embedding: TableUpdate
+    head: TableUpdate
 
     def adapt_embedding(self, x: Tensor, tokens: Tensor) -> None:
         """Turn the base model's embeddings into the adapter's, in place."""

@@ -19,7 +19,7 @@ STACKS = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj
 
 
 def notices(model, adapter):
-    return " ".join(read_plan(adapter, read_spec(model).surface).notices)
+    return " ".join(read_plan(adapter, read_spec(model).lora_targets).notices)
 
 
 @pytest.mark.parametrize(

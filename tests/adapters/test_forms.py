@@ -63,13 +63,13 @@ def test_a_trainers_checkpoint_with_a_regex_and_vision_keys(zoo, tmp_path):
     )
     for name in ("optimizer.pt", "trainer_state.json", "additional_config.json"):
         (folder / name).write_text("{}")
-    surface = read_spec(model).surface
-    assert len(read_plan(folder, surface).inert) == 6
+    lora_targets = read_spec(model).lora_targets
+    assert len(read_plan(folder, lora_targets).inert) == 6
     assert_answers_as(model, folder, reference_model(model, folder))
     with pytest.raises(RefusedError, match="such as checkpoint-1640"):
-        read_plan(tmp_path, surface)
+        read_plan(tmp_path, lora_targets)
     with pytest.raises(RefusedError, match="do not affect text"):
-        read_plan(save_adapter(tmp_path / "vision", model, target_modules=["qkv"]), surface)
+        read_plan(save_adapter(tmp_path / "vision", model, target_modules=["qkv"]), lora_targets)
 
 
 def test_the_older_vision_layout_with_the_head_named_in_full(zoo, tmp_path):
@@ -111,7 +111,7 @@ def test_a_pickled_file(zoo, tmp_path):
     ]:
         save()
         with pytest.raises(RefusedError, match=cause):
-            read_plan(tmp_path, read_spec(model).surface)
+            read_plan(tmp_path, read_spec(model).lora_targets)
 
 
 def test_a_plain_base_key_applies_to_its_own_adapter_alone(zoo, tmp_path):
@@ -133,7 +133,7 @@ def test_saved_tables_cost_pages_only_where_they_differ_from_the_base(zoo, tmp_p
 
     driver, original = Local(zoo.model("llama")), zoo.adapter("llama", "tables-dora")
     changed = rewritten(original, tmp_path / "a", nudge)
-    same, other = describe(original, driver.blueprint), describe(changed, driver.blueprint)
+    same, other = describe(original, driver.rank_plan), describe(changed, driver.rank_plan)
     assert (len(same.copies), len(other.copies)) == (2, 1)
     assert other.pages - same.pages == 15  # 301 rows of 48, at 21 to a page
     driver.verify(driver.ask(changed, PROMPT))
@@ -217,4 +217,4 @@ def test_a_file_that_contradicts_its_config_is_refused(
 
     adapter = rewritten(zoo.adapter(model, name), tmp_path / "a", without, **config)
     with pytest.raises(RefusedError, match=cause):
-        read_plan(adapter, read_spec(zoo.model(model)).surface)
+        read_plan(adapter, read_spec(zoo.model(model)).lora_targets)

@@ -9,27 +9,27 @@ from lora.checkpoint.bind import bind
 from lora.checkpoint.bind.claims import TensorInfo
 from lora.checkpoint.config import AdapterConfig
 from lora.checkpoint.files import open_tensors, read_plan
-from lora.checkpoint.lowering import Lowering
+from lora.checkpoint.lowering import UpdateValues
 from lora.directory import DirectoryLayout
 from lora.layout import Axis, Rule, Shard
 from lora.memory.packing import pack
-from lora.memory.page_plan import Placement
+from lora.memory.page_plan import PagePlan
 from worker.config import EngineConfig
 from worker.models.families import read_spec, spec_of
-from worker.rank_plan import Blueprint
+from worker.rank_plan import RankPlan
 
 
 def pages_on_llama_8b(rank, **settings):
     spec = spec_of(AutoConfig.for_model("llama", **LLAMA_8B))
     header = {
         f"{module.name}.lora_{factor}.weight": TensorInfo(shape, "BF16")
-        for projection in spec.surface.projections
+        for projection in spec.lora_targets.projections
         for module in projection.modules
         for factor, shape in [("A", (rank, projection.input.width)), ("B", (module.width, rank))]
     }
-    plan = bind(spec.surface, AdapterConfig(r=rank, target_modules="all-linear"), header)
-    blueprint = Blueprint(EngineConfig("", **settings), spec=spec)
-    return Placement(plan, blueprint.layout).pages, blueprint.page_bytes
+    plan = bind(spec.lora_targets, AdapterConfig(r=rank, target_modules="all-linear"), header)
+    rank_plan = RankPlan(EngineConfig("", **settings), spec=spec)
+    return PagePlan(plan, rank_plan.layout).pages, rank_plan.page_bytes
 
 
 @pytest.mark.parametrize(("rank", "pages"), [(1, 3), (8, 20), (16, 40), (64, 160)])
@@ -48,15 +48,17 @@ def test_fully_sharded_a_rank_holds_its_share_of_the_bytes(rank, size):
 
 
 def test_fully_sharded_images_hold_every_value_exactly_once(zoo):
-    folder, surface = (
+    folder, lora_targets = (
         zoo.adapter("llama2", "all-r3"),
-        read_spec(zoo.model("llama2")).surface,
+        read_spec(zoo.model("llama2")).lora_targets,
     )
-    plan = read_plan(folder, surface)
+    plan = read_plan(folder, lora_targets)
 
     def values(shard):
-        layout, tensors = DirectoryLayout(surface, shard, True, 1024), open_tensors(folder)
-        pages = pack(Placement(plan, layout), Lowering(tensors, None, "cpu"), torch.float32).pages
+        layout, tensors = DirectoryLayout(lora_targets, shard, True, 1024), open_tensors(folder)
+        pages = pack(
+            PagePlan(plan, layout), UpdateValues(tensors, None, "cpu"), torch.float32
+        ).pages
         return pages[pages != 0]
 
     shares, whole = [values(Shard(rank, 4)) for rank in range(4)], values(Shard())

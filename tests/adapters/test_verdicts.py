@@ -24,7 +24,7 @@ class Copy:
     """A good adapter, to be changed."""
 
     def __init__(self, zoo, folder):
-        self.folder, self.surface = folder, read_spec(zoo.model("llama")).surface
+        self.folder, self.lora_targets = folder, read_spec(zoo.model("llama")).lora_targets
         shutil.copytree(zoo.adapter("llama", "all-r3"), folder)
 
     def configure(self, **changes):
@@ -35,9 +35,9 @@ class Copy:
         save_file(change(load_file(self.folder / WEIGHTS)), self.folder / WEIGHTS)
 
     def terms(self):
-        plan = read_plan(self.folder, self.surface)
+        plan = read_plan(self.folder, self.lora_targets)
         checked_digest(self.folder)
-        return {module: terms.low_rank[2:] for module, terms in plan.terms.items()}
+        return {module: terms.low_rank[2:] for module, terms in plan.updates.items()}
 
     def refused(self, cause):
         with pytest.raises(RefusedError, match=cause):
@@ -260,5 +260,7 @@ def test_selection_ranks_and_scales_are_pefts(zoo, seed):
         if hasattr(m, "r")
     }
     config = AdapterConfig.read(json.dumps({"peft_type": "LORA"} | options).encode())
-    modules = [m.name for p in read_spec(zoo.model("llama")).surface.projections for m in p.modules]
+    modules = [
+        m.name for p in read_spec(zoo.model("llama")).lora_targets.projections for m in p.modules
+    ]
     assert {m: (config.rank(m), config.scale(m)) for m in modules if config.selects(m)} == expected

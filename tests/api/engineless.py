@@ -2,8 +2,8 @@
 
 import asyncio
 
-from cluster.transport.client import Overview
-from worker.messages import Capacity, Logprobs, Update
+from cluster.transport.client import ClusterOverview
+from worker.messages import Capacity, EngineCoreOutput, Logprobs
 
 
 class RecordingEngines:
@@ -19,10 +19,10 @@ class RecordingEngines:
 
     async def generate(self, request):
         self.requests.append(request)
-        yield "replica", Update(request.id, 1, "stop")
+        yield "replica", EngineCoreOutput(request.id, 1, "stop")
 
     def overview(self):
-        return Overview({}, {}, None, 0, 0)
+        return ClusterOverview({}, {}, None, 0, 0)
 
 
 class ScriptedEngines(RecordingEngines):
@@ -45,5 +45,5 @@ class ScriptedEngines(RecordingEngines):
             about_prompt = (
                 of_prompt and of_prompt * (len(request.prompt) - 1) if count == 1 else None
             )
-            yield "replica", Update(request.id, token, finish, scores, about_prompt)
+            yield "replica", EngineCoreOutput(request.id, token, finish, scores, about_prompt)
             await asyncio.sleep(0)

@@ -11,15 +11,15 @@ import uvicorn
 from anyio.from_thread import start_blocking_portal
 from starlette.testclient import TestClient
 
-from cluster.adapters.registry import Catalogue
+from cluster.adapters.registry import AdapterRegistry
 from cluster.api.app import create_app
-from cluster.control.controller import Controller
-from cluster.control.messages import Member
+from cluster.control.controller import PlacementController
+from cluster.control.messages import ReplicaInfo
 from cluster.state.sweeper import Sweeper
 from cluster.transport.channel import adopt, listen
-from cluster.transport.cluster_client import Fleet
-from cluster.transport.local_client import LocalEngines
-from cluster.transport.replica_server import Gateway
+from cluster.transport.cluster_client import ClusterClient
+from cluster.transport.local_client import LocalClient
+from cluster.transport.replica_server import ReplicaServer
 from deploy.config.settings import Settings
 from deploy.preflight import Preflight
 from tests.e2e.live import Live, eventually
@@ -35,7 +35,7 @@ def service_config(model, is_server=True, **settings):
 @contextmanager
 def ingress(config, engines, peer="127.0.0.1"):
     """A raw client, whose `openai` is the official one."""
-    app = create_app(config, engines, Catalogue(config))
+    app = create_app(config, engines, AdapterRegistry(config))
     with TestClient(app, "http://localhost", client=(peer, 1)) as client:
         client.config = config
         client.openai = openai.OpenAI(
@@ -58,7 +58,7 @@ def with_ranks(model, **settings):
     """The same, in front of a real group of ranks."""
     with (
         _ranks(model, settings) as (config, *group),
-        ingress(config, engines := LocalEngines(*group)) as client,
+        ingress(config, engines := LocalClient(*group)) as client,
     ):
         client.portal.call(engines.start)
         yield client
@@ -86,21 +86,21 @@ def serving_without_ray(model, **settings):
 async def _serve(config, link, capacity, listener, task_status):
     async def exchange_reports():
         while True:
-            gateway.report()
-            gateway.relay.obey(controller.heartbeat(gateway.relay.heartbeat()))
+            replica_server.report()
+            replica_server.core.apply(controller.heartbeat(replica_server.core.heartbeat()))
             controller.tick()
-            fleet.follow(controller.view(fleet.dispatcher.epoch, []))
+            cluster_client.follow(controller.routing_table(cluster_client.dispatcher.epoch, []))
             await asyncio.sleep(0.1)
 
     (engine := await adopt(link)).send(Ping())
-    door, address = await listen("127.0.0.1", lambda channel: gateway.serve(channel))
-    member = Member("only", "node", address, os.getpid(), (), capacity, config.signature)
-    gateway = Gateway(engine, member, await anext(aiter(engine)))
-    controller, fleet = Controller(), Fleet(config)
-    app = create_app(config, fleet, Catalogue(config))
+    door, address = await listen("127.0.0.1", lambda channel: replica_server.serve(channel))
+    info = ReplicaInfo("only", "node", address, os.getpid(), (), capacity, config.signature)
+    replica_server = ReplicaServer(engine, info, await anext(aiter(engine)))
+    controller, cluster_client = PlacementController(), ClusterClient(config)
+    app = create_app(config, cluster_client, AdapterRegistry(config))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     sweep = Sweeper.of(config).run(lambda: controller.in_use)
-    chores = asyncio.gather(gateway.carry_updates(), exchange_reports(), sweep)
+    chores = asyncio.gather(replica_server.forward_outputs(), exchange_reports(), sweep)
     task_status.started(server)
     try:
         await server.serve([listener])

@@ -15,10 +15,10 @@ import pytest
 from openai.types import Completion
 
 import polyrank
-from cluster.adapters.registry import Catalogue
-from cluster.generation.service import Responder
+from cluster.adapters.registry import AdapterRegistry
+from cluster.generation.service import GenerationService
 from deploy.batch.files import locked_output, read_lines, resume
-from deploy.batch.rows import RowIds, Rows
+from deploy.batch.rows import BatchRunner, RowIds
 from tests.api.engineless import RecordingEngines
 from tests.api.rayless import service_config
 from tests.e2e.live import COMMAND, assert_parity, eventually
@@ -43,10 +43,10 @@ def run(zoo, tmp_path):
 
     def run(data, engines=None, at_once=2, config=None):
         async def write(output):
-            ids = RowIds(config, catalogue := Catalogue(config))
+            ids = RowIds(config, registry := AdapterRegistry(config))
             kept = await resume(output, read(), ids.of_line)
-            responder = Responder(config, engines or RecordingEngines(), catalogue)
-            await Rows(responder, ids, at_once).write(islice(read(), kept.rows, None), output)
+            service = GenerationService(config, engines or RecordingEngines(), registry)
+            await BatchRunner(service, ids, at_once).write(islice(read(), kept.rows, None), output)
 
         if data is not None:
             (tmp_path / "in").write_bytes(data)

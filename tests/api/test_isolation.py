@@ -27,7 +27,7 @@ from tests.tiny import random_prompt
 
 PROMPT = random_prompt(20)
 ASK = [{"role": "user", "content": "Hi"}]
-SEATS = QUEUE = 8
+MAX_NUM_SEQS = QUEUE = 8
 LOOPS = (
     "{% if messages[0].content == 'loop' %}{% for a in range(99999) %}{% for b in range(99999) %}"
     "{% endfor %}{% endfor %}{% endif %}{{ messages[0].content }}"
@@ -41,7 +41,7 @@ def model(zoo):
 
 @pytest.fixture(scope="module")
 def client(model):
-    with with_ranks(model, max_num_seqs=SEATS, max_queued_requests=QUEUE) as client:
+    with with_ranks(model, max_num_seqs=MAX_NUM_SEQS, max_queued_requests=QUEUE) as client:
         yield client
 
 
@@ -223,10 +223,10 @@ def test_a_thousand_choices_take_half_of_the_seats_and_fill_no_queue(application
                 yield progress
 
     client = application(
-        model, engines := Counting(), max_num_seqs=SEATS, max_queued_requests=QUEUE
+        model, engines := Counting(), max_num_seqs=MAX_NUM_SEQS, max_queued_requests=QUEUE
     )
     response = client.openai.completions.create(model="base", prompt=["a"] * 8, n=128)
-    assert (len(response.choices), engines.most) == (1024, SEATS // 2)
+    assert (len(response.choices), engines.most) == (1024, MAX_NUM_SEQS // 2)
 
 
 def test_beside_a_thousand_choices_a_small_request_is_right(client, model):
@@ -240,8 +240,10 @@ def test_beside_a_thousand_choices_a_small_request_is_right(client, model):
 
 
 def test_uploads_that_outrun_the_disk_are_bounded_together(zoo, model, monkeypatch):
-    gate, write = threading.Event(), uploads._Writer.write
-    monkeypatch.setattr(uploads._Writer, "write", lambda *given: gate.wait(60) and write(*given))
+    gate, write = threading.Event(), uploads._FormWriter.write
+    monkeypatch.setattr(
+        uploads._FormWriter, "write", lambda *given: gate.wait(60) and write(*given)
+    )
     monkeypatch.setattr(uploads, "BUFFERED_BYTES", 1 << 20)
     adapter = zoo.adapter("llama", "r512")  # of 0.8 MB
     with with_ranks(model) as client, ThreadPoolExecutor(2) as pool:

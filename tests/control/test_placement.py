@@ -5,26 +5,32 @@ from collections import Counter
 
 import pytest
 
-from cluster.control.controller import Controller
-from cluster.control.messages import Heartbeat, Member, Usage
+from cluster.control.controller import PlacementController
+from cluster.control.messages import Heartbeat, ReplicaInfo, Usage
 from worker.distributed.link import Address
-from worker.messages import Adapter, Capacity, Hold, Stats
+from worker.messages import Adapter, AdapterAssignment, Capacity, SchedulerStats
 
 
 class Cluster:
     """Replicas that warm whatever they are told to, after `lag` rounds."""
 
     def __init__(self, size, adapters, seed=0, pages=1000, lag=1):
-        self.controller, self.draw, self.lag = Controller(), random.Random(seed), lag
-        self.adapters, self.pinned, self.homes = adapters, [], {}
-        self.members, self.states, self.holds, self.ages = {}, {}, {}, {}
+        self.controller, self.draw, self.lag = PlacementController(), random.Random(seed), lag
+        self.adapters, self.pinned, self.routes = adapters, [], {}
+        self.replicas, self.states, self.holds, self.ages = {}, {}, {}, {}
         for _ in range(size):
             self.join(pages)
 
     def join(self, pages=1000):
-        name = f"r{len(self.members)}"
-        self.members[name] = Member(name, "", Address("", 0, b""), 0, (), Capacity(pages, 1, 99))
-        self.states[name], self.holds[name], self.ages[name] = "ready", Hold(), Counter()
+        name = f"r{len(self.replicas)}"
+        self.replicas[name] = ReplicaInfo(
+            name, "", Address("", 0, b""), 0, (), Capacity(pages, 1, 99)
+        )
+        self.states[name], self.holds[name], self.ages[name] = (
+            "ready",
+            AdapterAssignment(),
+            Counter(),
+        )
         return name
 
     def resident(self, name):
@@ -32,32 +38,32 @@ class Cluster:
 
     def run(self, rounds, weights, rate=50):
         for _ in range(rounds):
-            usage = {name: {} for name in self.members}
+            usage = {name: {} for name in self.replicas}
             ready = [name for name, state in self.states.items() if state == "ready"]
             count = sum(self.draw.random() < 0.1 for _ in range(round(rate * 10)))
             for adapter in self.draw.choices(self.adapters, weights, k=count):
                 holders = [name for name in ready if adapter.digest in self.resident(name)]
-                name = self.draw.choice(self.homes.get(adapter.digest) or holders or ready)
+                name = self.draw.choice(self.routes.get(adapter.digest) or holders or ready)
                 self.ages[name][adapter.digest] += self.lag + 1
                 used = usage[name].setdefault(adapter, Usage())
                 used.requests += 1
                 used.tokens += self.draw.randint(20, 100)
-            for name, member in self.members.items():
+            for name, info in self.replicas.items():
                 self.ages[name].update(adapter.digest for adapter in self.holds[name].adapters)
-                stats = Stats(0, 0, 1000, 0, 0, 0, 0, 0, self.resident(name))
-                beat = Heartbeat(member, self.states[name], stats, self.holds[name], usage[name], 0)
-                self.holds[name] = self.controller.heartbeat(beat).hold
+                stats = SchedulerStats(0, 0, 1000, 0, 0, 0, 0, 0, self.resident(name))
+                beat = Heartbeat(info, self.states[name], stats, self.holds[name], usage[name], 0)
+                self.holds[name] = self.controller.heartbeat(beat).assignment
             self.controller.tick()
-            if (homes := self.controller.view(0, self.pinned).homes) is not None:
-                self.homes = homes
-            for digest, names in self.homes.items():
+            if (routes := self.controller.routing_table(0, self.pinned).routes) is not None:
+                self.routes = routes
+            for digest, names in self.routes.items():
                 assert all(digest in self.resident(name) for name in names), "a route is cold"
 
     def loads(self, weights):
-        loads = dict.fromkeys(self.members, 0)
+        loads = dict.fromkeys(self.replicas, 0)
         for adapter, weight in zip(self.adapters, weights, strict=True):
-            for name in self.homes[adapter.digest]:
-                loads[name] += weight / len(self.homes[adapter.digest]) / sum(weights)
+            for name in self.routes[adapter.digest]:
+                loads[name] += weight / len(self.routes[adapter.digest]) / sum(weights)
         return [load * len(loads) for load in loads.values()]
 
 
@@ -82,7 +88,7 @@ def test_steady_demand_moves_nothing(seed):
 def test_evenly_used_adapters_get_one_copy_each():
     cluster = Cluster(4, adapters(32))
     cluster.run(60, [1] * 32, rate=200)
-    assert {len(names) for names in cluster.homes.values()} == {1}
+    assert {len(names) for names in cluster.routes.values()} == {1}
     assert max(cluster.loads([1] * 32)) <= 1.25
 
 
@@ -90,17 +96,17 @@ def test_a_hot_adapter_spreads_within_seconds_and_shrinks_slowly():
     cluster, even = Cluster(4, adapters(32)), [1] * 32
     cluster.run(60, even)
     cluster.run(10, [1] + [0] * 31)
-    assert len(cluster.homes["0"]) == 4
+    assert len(cluster.routes["0"]) == 4
     cluster.run(25, even)
-    assert len(cluster.homes["0"]) == 4
+    assert len(cluster.routes["0"]) == 4
     cluster.run(60, even)
-    assert len(cluster.homes["0"]) == 1
+    assert len(cluster.routes["0"]) == 1
 
 
 def test_a_trickle_is_not_spread_over_the_cluster_though_it_is_all_the_work():
     cluster = Cluster(8, adapters(1))
     cluster.run(100, [1], rate=0.1)
-    assert len(cluster.homes["0"]) <= 2
+    assert len(cluster.routes["0"]) <= 2
 
 
 def test_a_new_replica_takes_the_most_load_for_the_fewest_bytes():
@@ -109,7 +115,7 @@ def test_a_new_replica_takes_the_most_load_for_the_fewest_bytes():
     new = cluster.join()
     cluster.run(2, even)
     assert cluster.holds[new].adapters
-    assert all(names == ("r0",) for names in cluster.homes.values())  # until they are warm
+    assert all(names == ("r0",) for names in cluster.routes.values())  # until they are warm
     cluster.run(30, even)
     assert max(cluster.loads(even)) <= 1.25
     assert {adapter.pages for adapter in cluster.holds[new].adapters} == {5}
@@ -118,22 +124,22 @@ def test_a_new_replica_takes_the_most_load_for_the_fewest_bytes():
 def test_a_leaving_replica_keeps_its_adapters_until_they_are_warm_elsewhere():
     cluster, even = Cluster(3, adapters(18), lag=3), [1] * 18
     cluster.run(60, even)
-    own = {digest for digest, names in cluster.homes.items() if "r2" in names}
+    own = {digest for digest, names in cluster.routes.items() if "r2" in names}
     cluster.states["r2"] = "leaving"
     cluster.run(2, even)
-    assert any(cluster.homes[digest] == ("r2",) for digest in own)
+    assert any(cluster.routes[digest] == ("r2",) for digest in own)
     cluster.run(5, even)
-    assert cluster.holds["r2"] == Hold()
-    assert len(cluster.homes) == 18
-    assert not any("r2" in names for names in cluster.homes.values())
+    assert cluster.holds["r2"] == AdapterAssignment()
+    assert len(cluster.routes) == 18
+    assert not any("r2" in names for names in cluster.routes.values())
 
 
 def test_a_new_controller_carries_on_the_plan():
     cluster, weights = Cluster(4, adapters(32)), [12] + [1] * 31
     cluster.run(90, weights)
-    before, cluster.controller = cluster.homes, Controller()
+    before, cluster.controller = cluster.routes, PlacementController()
     cluster.run(20, weights)
-    assert {d: set(names) for d, names in cluster.homes.items()} == {
+    assert {d: set(names) for d, names in cluster.routes.items()} == {
         d: set(names) for d, names in before.items()
     }
 

@@ -4,44 +4,55 @@ from types import SimpleNamespace
 
 import pytest
 
-from cluster.control.dispatch import Dispatcher, Limits
+from cluster.control.dispatch import Dispatcher, DispatchLimits
 from cluster.control.messages import (
-    Burden,
-    Failure,
-    Member,
     OverloadedError,
-    Status,
+    ReplicaFailure,
+    ReplicaInfo,
+    ReplicaLoad,
+    ReplicaStatus,
+    RoutingTable,
     UnavailableError,
-    View,
 )
 from cluster.control.routing import ByPlacement
 from cluster.control.scaling import by_pressure, pressure
 from worker.distributed.link import Address
-from worker.messages import Adapter, Capacity, Request, Sampling, Stats, Update
+from worker.messages import (
+    Adapter,
+    Capacity,
+    EngineCoreOutput,
+    Request,
+    SamplingParams,
+    SchedulerStats,
+)
 
 A = Adapter("a", "", 10)
 
 
 def stats(running=0, waiting=0, kv_pages=0, resident=""):
-    return Stats(running, waiting, 100, kv_pages, 0, 0, 0, 0, frozenset(resident))
+    return SchedulerStats(running, waiting, 100, kv_pages, 0, 0, 0, 0, frozenset(resident))
 
 
 class Ingress:
-    def __init__(self, *names, homes=None, least=1):
-        self.dispatcher = Dispatcher(self, ByPlacement(256), Limits(4, 5, least))
-        self.sent, self.news, self.homes = {}, {}, homes or {}
+    def __init__(self, *names, routes=None, least=1):
+        self.dispatcher = Dispatcher(self, ByPlacement(256), DispatchLimits(4, 5, least))
+        self.sent, self.news, self.routes = {}, {}, routes or {}
         self.join(*names)
 
     def join(self, *names):
-        members = [Member(n, "", Address("", 0, b""), 0, (), Capacity(100, 1, 9999)) for n in names]
-        self.dispatcher.follow(View(self.dispatcher.epoch + 1, members, self.homes))
+        replicas = [
+            ReplicaInfo(n, "", Address("", 0, b""), 0, (), Capacity(100, 1, 9999)) for n in names
+        ]
+        self.dispatcher.follow(RoutingTable(self.dispatcher.epoch + 1, replicas, self.routes))
         for name in names:
             self.status(name)
 
     def status(self, name, others=0, **fields):
-        self.dispatcher.receive(name, Status("ready", stats(**fields), Burden(others, 0)))
+        self.dispatcher.receive(
+            name, ReplicaStatus("ready", stats(**fields), ReplicaLoad(others, 0))
+        )
 
-    def connect(self, member): ...
+    def connect(self, info): ...
 
     def disconnect(self, replica): ...
 
@@ -52,22 +63,22 @@ class Ingress:
         self.news[name] = news
 
     def ask(self, adapter=A, prompt=(1,), **fields):
-        name = str(len(self.sent.keys() | self.dispatcher.flights.keys()))
-        self.dispatcher.submit(Request(name, list(prompt), adapter, Sampling(), **fields))
+        name = str(len(self.sent.keys() | self.dispatcher.inflight_requests.keys()))
+        self.dispatcher.submit(Request(name, list(prompt), adapter, SamplingParams(), **fields))
         return name
 
     def where(self, name):
-        flight = self.dispatcher.flights[name]
-        return flight.peer and flight.peer.member.id
+        inflight = self.dispatcher.inflight_requests[name]
+        return inflight.replica and inflight.replica.info.id
 
     def answer(self, name, finish=None):
         replica, request = self.sent[name]
-        self.dispatcher.receive(replica, [Update(request.id, 7, finish)])
+        self.dispatcher.receive(replica, [EngineCoreOutput(request.id, 7, finish)])
         return replica
 
 
 def test_a_holder_is_preferred_until_it_is_busy_and_a_warm_spill_before_a_cold_one():
-    ingress = Ingress(*"xyz", homes={"a": ("y",)})
+    ingress = Ingress(*"xyz", routes={"a": ("y",)})
     for name in "yz":
         ingress.status(name, resident="a")
     order = "".join(ingress.where(ingress.ask()) for _ in range(60))
@@ -76,7 +87,7 @@ def test_a_holder_is_preferred_until_it_is_busy_and_a_warm_spill_before_a_cold_o
 
 
 def test_other_ingresses_load_counts():
-    ingress = Ingress(*"xy", homes={"a": ("x", "y")})
+    ingress = Ingress(*"xy", routes={"a": ("x", "y")})
     ingress.status("x", others=3, resident="a")
     ingress.status("y", resident="a")
     assert [ingress.where(ingress.ask()) for _ in range(3)] == ["y"] * 3
@@ -91,7 +102,7 @@ def test_a_conversation_stays_where_it_is_cached_and_a_common_prompt_does_not():
 
 
 def test_a_full_replica_passes_a_request_on_to_one_with_room():
-    ingress = Ingress(*"xyz", homes={"a": ("x",)})
+    ingress = Ingress(*"xyz", routes={"a": ("x",)})
     ingress.status("y", waiting=4)
     name = ingress.ask()
     assert [ingress.answer(name, "full") for _ in range(2)] == ["x", "z"]
@@ -100,7 +111,7 @@ def test_a_full_replica_passes_a_request_on_to_one_with_room():
 
 def test_with_no_replica_the_wait_and_the_queue_are_bounded():
     ingress = Ingress("x")
-    ingress.dispatcher.receive("x", Failure("gone"))
+    ingress.dispatcher.receive("x", ReplicaFailure("gone"))
     names = [ingress.ask() for _ in range(5)]
     assert list(ingress.news) == names[4:]
     for _ in range(11):
@@ -115,7 +126,9 @@ def test_an_adapter_that_one_replica_cannot_load_is_tried_on_another():
     name = ingress.ask()
     for replica in "xy":
         assert name not in ingress.news
-        failed = Update(ingress.sent[name][1].id, finish="error", error="no", unloadable=True)
+        failed = EngineCoreOutput(
+            ingress.sent[name][1].id, finish="error", error="no", unloadable=True
+        )
         ingress.dispatcher.receive(replica, [failed])
     assert ingress.news[name].update.error == "no"
 
@@ -126,7 +139,7 @@ def test_a_poisonous_request_spares_the_last_replica_and_its_bystanders(least):
     ingress.status("x", resident="a")
     bystander, poison = ingress.ask(), ingress.ask()
     ingress.answer(bystander)
-    ingress.dispatcher.receive("x", Failure("an exception", crashed=True))
+    ingress.dispatcher.receive("x", ReplicaFailure("an exception", crashed=True))
     assert ingress.where(poison) is ingress.where(bystander) is None
     assert ingress.where(ingress.ask()) == "y"
 
@@ -134,9 +147,9 @@ def test_a_poisonous_request_spares_the_last_replica_and_its_bystanders(least):
     assert ingress.sent[bystander][1].output == (7,)
     assert ingress.where(poison) is None  # one replica is left without a suspect
     ingress.answer(bystander)
-    ingress.dispatcher.receive(ingress.where(poison), Failure("an exception", crashed=True))
+    ingress.dispatcher.receive(ingress.where(poison), ReplicaFailure("an exception", crashed=True))
     assert "given up" in str(ingress.news[poison])
-    assert bystander in ingress.dispatcher.flights
+    assert bystander in ingress.dispatcher.inflight_requests
 
 
 @pytest.mark.parametrize(
@@ -154,9 +167,11 @@ def test_scaling_follows_the_queue(replicas, wanted):
 
 def test_a_replica_of_another_model_or_setting_gets_no_request():
     ingress = Ingress()
-    other = Member("old", "", Address("", 0, b""), 0, (), Capacity(100, 1, 9999), signature="old")
-    ingress.dispatcher.follow(View(9, [other]))
-    ingress.dispatcher.submit(Request("1", [1], None, Sampling(1)))
-    assert (ingress.dispatcher.peers, ingress.sent) == ({}, {})
+    other = ReplicaInfo(
+        "old", "", Address("", 0, b""), 0, (), Capacity(100, 1, 9999), signature="old"
+    )
+    ingress.dispatcher.follow(RoutingTable(9, [other]))
+    ingress.dispatcher.submit(Request("1", [1], None, SamplingParams(1)))
+    assert (ingress.dispatcher.replicas, ingress.sent) == ({}, {})
     ingress.join("new")
     assert len(ingress.sent) == 1

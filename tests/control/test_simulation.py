@@ -28,11 +28,11 @@ def simulate(seed):
 
 
 def is_whole(world):
-    healthy = {r.id for r in world.replicas if r.relay.state == "ready" and not r.stuck}
+    healthy = {r.id for r in world.replicas if r.core.state == "ready" and not r.stuck}
     return (
         world.controller
         and len(healthy) == world.size
-        and all(set(ingress.dispatcher.peers) == healthy for ingress in world.ingresses)
+        and all(set(ingress.dispatcher.replicas) == healthy for ingress in world.ingresses)
         and not any(link.cut for ingress in world.ingresses for link in ingress.links.values())
     )
 
@@ -55,10 +55,10 @@ def check_nothing_is_left(world):
     world.run(3)
     for replica in world.replicas:
         stats = replica.scheduler.stats()
-        assert (stats.running, stats.waiting, stats.kv_pages, replica.relay.open) == (0, 0, 0, {})
+        assert (stats.running, stats.waiting, stats.kv_pages, replica.core.open) == (0, 0, 0, {})
     for ingress in world.ingresses:
-        assert not ingress.dispatcher.flights
-        for peer in ingress.dispatcher.peers.values():
+        assert not ingress.dispatcher.inflight_requests
+        for peer in ingress.dispatcher.replicas.values():
             assert (peer.own.sequences, peer.own.pages, peer.others) == (0, 0, (0, 0))
 
 
@@ -73,8 +73,8 @@ def check_placement_settles(world):
     assert resident >= {adapter.digest for adapter in world.pinned}
     names = {replica.id for replica in world.replicas}
     for ingress in world.ingresses:
-        routes = ingress.dispatcher.homes
-        assert all(names >= set(homes) for homes in routes.values())
+        routes = ingress.dispatcher.routes
+        assert all(names >= set(own) for own in routes.values())
         assert all(routes.get(adapter.digest) for adapter in world.pinned)
         world.seen["routes"] += len(routes)
 

@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from cluster.state.journal import Journal
-from cluster.state.snapshot import Change, Launch, Listing, Record
+from cluster.state.snapshot import AdapterRecord, Change, RegistrySnapshot, StartupSet
 from cluster.state.storage import Folder
 from cluster.state.store import Store
 from cluster.state.sweeper import Sweeper
@@ -50,7 +50,7 @@ class Disk:
 
 
 def record(number):
-    return Record(f"{number:064x}", f"{number:064x}-00000000", "", 0)
+    return AdapterRecord(f"{number:064x}", f"{number:064x}-00000000", "", 0)
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 100) for start in (0, 100, 200)], ids=str)
@@ -65,7 +65,7 @@ def test_no_acknowledged_change_is_lost_or_made_twice(seeds):
 def race(draw):
     """Each writer adds a name of its own, and counts it in a name that all share."""
     rates = draw.choice([0.02, 0.1, 0.3]), draw.choice([0, 0.02])
-    idle, acknowledged, serials, created = [Listing()] * 4, set(), count(), []
+    idle, acknowledged, serials, created = [RegistrySnapshot()] * 4, set(), count(), []
 
     def interrupt():
         if draw.random() < rates[0] and len(acknowledged) < 60:
@@ -77,10 +77,10 @@ def race(draw):
     def act():
         known, before, name = idle.pop(), set(acknowledged), str(next(serials))
 
-        def decide(listing):
-            assert listing.names.keys() >= before
-            created.append(listing.number + 1)
-            return Change(names={name: record(0), "count": record(len(listing.names) or 1)})
+        def decide(snapshot):
+            assert snapshot.names.keys() >= before
+            created.append(snapshot.number + 1)
+            return Change(names={name: record(0), "count": record(len(snapshot.names) or 1)})
 
         try:
             if draw.random() < 0.3:
@@ -90,7 +90,7 @@ def race(draw):
                 known = journal.commit(known, decide)
                 acknowledged.add(name)
         except CrashError:
-            known = Listing()
+            known = RegistrySnapshot()
         idle.insert(draw.randint(0, len(idle)), known)
 
     disk = Disk(interrupt)
@@ -106,18 +106,18 @@ def race(draw):
 
 
 def test_the_journal_stays_short(tmp_path):
-    journal, listing = Journal(Folder(str(tmp_path)), changes_per_snapshot=10), Listing()
+    journal, snapshot = Journal(Folder(str(tmp_path)), changes_per_snapshot=10), RegistrySnapshot()
     for number in range(35):
-        listing = journal.commit(listing, lambda _, n=number: Change(names={str(n): record(n)}))
+        snapshot = journal.commit(snapshot, lambda _, n=number: Change(names={str(n): record(n)}))
     assert len(list(tmp_path.glob("catalogue/*"))) == 7
-    assert journal.read() == listing
+    assert journal.read() == snapshot
 
 
 @pytest.mark.parametrize("damage", ["missing", "cut off"])
 def test_a_damaged_change_is_reported_and_costs_no_other(tmp_path, caplog, damage):
-    journal, listing = Journal(Folder(str(tmp_path))), Listing()
+    journal, snapshot = Journal(Folder(str(tmp_path))), RegistrySnapshot()
     for name in "abc":
-        listing = journal.commit(listing, lambda _, name=name: Change(names={name: record(0)}))
+        snapshot = journal.commit(snapshot, lambda _, name=name: Change(names={name: record(0)}))
     middle = sorted(tmp_path.glob("catalogue/*"))[1]
     middle.unlink() if damage == "missing" else middle.write_text('{"names": ')
     assert list(journal.read().names) == ["a", "c"]
@@ -127,7 +127,7 @@ def test_a_damaged_change_is_reported_and_costs_no_other(tmp_path, caplog, damag
 def test_a_lone_snapshot_that_is_cut_off_keeps_the_names_before_the_cut(tmp_path):
     """Release 0.1 wrote no spare copy."""
     journal, names = Journal(Folder(str(tmp_path)), 1), {str(n): record(n) for n in range(20)}
-    journal.commit(Listing(), lambda _: Change(names=names))
+    journal.commit(RegistrySnapshot(), lambda _: Change(names=names))
     next(tmp_path.glob("catalogue/*spare*")).unlink()
     whole = (snapshot := next(tmp_path.glob("catalogue/*"))).read_bytes()
     for cut in random.Random(0).sample(range(len(whole)), 200):
@@ -139,19 +139,19 @@ def test_a_lone_snapshot_that_is_cut_off_keeps_the_names_before_the_cut(tmp_path
 
 def test_no_changed_byte_of_a_snapshot_goes_unnoticed(tmp_path):
     journal = Journal(Folder(str(tmp_path)), 1)
-    listing = journal.commit(Listing(), lambda _: Change(names={"a": record(1)}))
+    snapshot = journal.commit(RegistrySnapshot(), lambda _: Change(names={"a": record(1)}))
     whole = (snapshot := next(tmp_path.glob("catalogue/*snapshot*"))).read_bytes()
     for at in range(len(whole)):
         snapshot.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
-        assert journal.read() == listing
+        assert journal.read() == snapshot
 
 
 def test_a_writer_restores_the_last_change_if_its_file_was_deleted(tmp_path):
-    journal, listing = Journal(Folder(str(tmp_path))), Listing()
+    journal, snapshot = Journal(Folder(str(tmp_path))), RegistrySnapshot()
     for name in "abc":
         if name == "c":
             max(tmp_path.glob("catalogue/*")).unlink()
-        listing = journal.commit(listing, lambda _, name=name: Change(names={name: record(0)}))
+        snapshot = journal.commit(snapshot, lambda _, name=name: Change(names={name: record(0)}))
     assert list(journal.read().names) == ["a", "b", "c"]
 
 
@@ -164,7 +164,7 @@ class Shared:
 
     def commit(self, **fields):
         change = Change(**fields)
-        return self.journal.commit(Listing(), lambda _: change)
+        return self.journal.commit(RegistrySnapshot(), lambda _: change)
 
     def put(self, number):
         self.disk.files[f"files/{record(number).folder}"] = b""
@@ -172,7 +172,7 @@ class Shared:
 
     def launch(self, key, **names):
         self.commit(
-            launches={key: Launch({n: self.put(i) for n, i in names.items()}, self.now + GRACE)}
+            launches={key: StartupSet({n: self.put(i) for n, i in names.items()}, self.now + GRACE)}
         )
         return Sweeper(self.journal, self.store, key, GRACE)
 

@@ -9,14 +9,14 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import count
 
-from cluster.control.controller import Controller
-from cluster.control.dispatch import Dispatcher, Limits
-from cluster.control.messages import ROUND_S, STATUS_S, Failure, Member, Progress
-from cluster.control.replica_core import Relay
+from cluster.control.controller import PlacementController
+from cluster.control.dispatch import Dispatcher, DispatchLimits
+from cluster.control.messages import ROUND_S, STATUS_S, ReplicaFailure, ReplicaInfo, ReplicaOutput
+from cluster.control.replica_core import ReplicaCore
 from cluster.control.routing import ByPlacement
 from tests.engine.fake_ranks import STOP, FakeRanks, check_conservation
 from worker.distributed.link import Address
-from worker.messages import Abort, Adapter, Capacity, Hold, Request, Sampling
+from worker.messages import Abort, Adapter, AdapterAssignment, Capacity, Request, SamplingParams
 from worker.scheduler.scheduler import Scheduler
 
 STEP_S = 0.25
@@ -45,15 +45,15 @@ class Link:
 
     def to_replica(self, message):
         def arrive():
-            if self.replica.running and self in self.replica.relay.ingresses:
-                self.replica.relay.receive(self, message)
+            if self.replica.running and self in self.replica.core.ingresses:
+                self.replica.core.receive(self, message)
 
         self.carry(arrive)
 
     def close(self):
         def arrive():
-            if self in self.replica.relay.ingresses:
-                self.replica.relay.disconnect(self)
+            if self in self.replica.core.ingresses:
+                self.replica.core.disconnect(self)
 
         self.open = self.cut = False
         self.carry(arrive)
@@ -62,16 +62,16 @@ class Link:
 class Replica:
     def __init__(self, world):
         self.world, self.id = world, f"r{next(world.serials)}"
-        self.scheduler = Scheduler(world.capacity, world.seats, 8, 64)
+        self.scheduler = Scheduler(world.capacity, world.max_num_seqs, 8, 64)
         self.ranks, self.running, self.stuck = FakeRanks(), True, False
-        member = Member(self.id, "node", Address("", 0, b""), 0, (), world.capacity)
-        self.relay = Relay(member, self.scheduler.stats(), self.obey)
+        info = ReplicaInfo(self.id, "node", Address("", 0, b""), 0, (), world.capacity)
+        self.core = ReplicaCore(info, self.scheduler.stats(), self.obey)
         for period, chore in (STEP_S, self.step), (STATUS_S, self.report), (ROUND_S, self.beat):
             world.every(period, chore, lambda: self.running)
 
     def obey(self, message):
-        if isinstance(message, Hold):
-            self.scheduler.adapters.hold(message)
+        if isinstance(message, AdapterAssignment):
+            self.scheduler.adapters.assign(message)
         elif isinstance(message, Abort):
             self.scheduler.abort(message.id)
         else:
@@ -88,100 +88,102 @@ class Replica:
         updates += scheduler.shed(world.queue)
         # A sequence whose adapter is loading waits too, but counts against a free seat.
         unaccepted = sum(not s.accepted for s in scheduler.waiting.sequences)
-        assert unaccepted + len(scheduler.running) <= world.queue + world.seats
+        assert unaccepted + len(scheduler.running) <= world.queue + world.max_num_seqs
         assert unaccepted <= world.queue or self.ranks.loading or step.loads
-        seats = {chunk.seat for chunk in step.chunks}
+        req_indices = {chunk.req_index for chunk in step.chunks}
         for sequence in scheduler.running:
-            if sequence.tokens[0] == POISON and sequence.seat in seats:
+            if sequence.tokens[0] == POISON and sequence.req_index in req_indices:
                 world.poisonings[sequence.request.id.partition("/")[0]] += 1
-                return self.fail(Failure("poisoned", crashed=world.poison_raises))
+                return self.fail(ReplicaFailure("poisoned", crashed=world.poison_raises))
         if step:
             outcome = self.ranks.run(step)  # it checks every page that it reads
             updates += scheduler.complete(outcome) if step.chunks else []
-            check_conservation(scheduler, world.seats)
-        for link, some in self.relay.sort(updates).items():
+            check_conservation(scheduler, world.max_num_seqs)
+        for link, some in self.core.by_ingress(updates).items():
             link.to_ingress(some)
         return None
 
     def report(self):
-        self.relay.stats = self.scheduler.stats()
-        for link in self.relay.ingresses:
-            link.to_ingress(self.relay.status(link))
+        self.core.stats = self.scheduler.stats()
+        for link in self.core.ingresses:
+            link.to_ingress(self.core.status(link))
 
     def beat(self):
-        def obey(orders):
-            before = self.relay.hold, self.relay.epoch
-            self.relay.obey(orders)
-            if orders.epoch <= before[1]:
+        def obey(reply):
+            before = self.core.assignment, self.core.epoch
+            self.core.apply(reply)
+            if reply.epoch <= before[1]:
                 self.world.seen["stale orders"] += 1
-                assert self.relay.hold is before[0]
+                assert self.core.assignment is before[0]
 
-        beat = self.relay.heartbeat()
+        beat = self.core.heartbeat()
         self.world.call(lambda controller: controller.heartbeat(beat), obey)
 
     def fail(self, failure):
         """With no `failure` it goes silent, as a frozen process or a lost node does."""
         if self.running:
             self.running = False
-            for link in self.relay.ingresses if failure else ():
+            for link in self.core.ingresses if failure else ():
                 link.to_ingress(failure)
             self.world.after(self.world.draw.uniform(2, 12), self.world.start_replica)
 
     def hang(self):
         self.stuck = True
-        self.world.after(8, lambda: self.fail(Failure("a step took too long")))
+        self.world.after(8, lambda: self.fail(ReplicaFailure("a step took too long")))
 
     def drain(self):
         def leave():
-            if not self.relay.open:
+            if not self.core.open:
                 self.world.seen["drains"] += self.running
-                self.fail(Failure("its connection closed"))
+                self.fail(ReplicaFailure("its connection closed"))
 
         def stop_taking():
-            self.relay.state = "draining"
+            self.core.state = "draining"
             self.world.every(STATUS_S, leave, lambda: self.running)
 
-        if self.relay.state == "ready":
-            self.relay.state = "leaving"
+        if self.core.state == "ready":
+            self.core.state = "leaving"
             self.world.after(5, stop_taking)
 
 
 class Ingress:
     def __init__(self, world):
         self.world, self.alive, self.links = world, True, {}
-        limits = Limits(world.queue, WAIT_S, world.size)
-        self.dispatcher = Dispatcher(self, ByPlacement(world.seats), limits)
+        limits = DispatchLimits(world.queue, WAIT_S, world.size)
+        self.dispatcher = Dispatcher(self, ByPlacement(world.max_num_seqs), limits)
         world.every(STATUS_S, self.dispatcher.tick, lambda: self.alive)
         world.every(ROUND_S, self.poll, lambda: self.alive)
 
     def poll(self):
-        def follow(view):
+        def follow(routing_table):
             dispatcher = self.dispatcher
-            epoch, homes, peers = dispatcher.epoch, dispatcher.homes, set(dispatcher.peers)
+            epoch, routes, peers = dispatcher.epoch, dispatcher.routes, set(dispatcher.replicas)
             if self.alive:
-                dispatcher.follow(view)
-            if view.epoch <= epoch:
+                dispatcher.follow(routing_table)
+            if routing_table.epoch <= epoch:
                 self.world.seen["stale views"] += 1
-                assert (dispatcher.homes, set(dispatcher.peers)) == (homes, peers)
+                assert (dispatcher.routes, set(dispatcher.replicas)) == (routes, peers)
 
         epoch = self.dispatcher.epoch
-        self.world.call(lambda controller: controller.view(epoch, self.world.pinned), follow)
+        self.world.call(
+            lambda controller: controller.routing_table(epoch, self.world.pinned), follow
+        )
 
     def die(self):
         self.alive = False
         for link in self.links.values():
             link.close()
-        for name in self.dispatcher.flights:
+        for name in self.dispatcher.inflight_requests:
             self.world.end(name, "hung up")
 
-    def connect(self, member):
-        replica = self.world.all_replicas[member.id]
-        link = self.links[member.id] = Link(self.world, self, replica)
+    def connect(self, info):
+        replica = self.world.all_replicas[info.id]
+        link = self.links[info.id] = Link(self.world, self, replica)
 
         def accept():
             if replica.running:
-                replica.relay.connect(link)
-                link.to_ingress(replica.relay.status(link))
+                replica.core.connect(link)
+                link.to_ingress(replica.core.status(link))
 
         link.carry(accept)
 
@@ -192,24 +194,26 @@ class Ingress:
         if isinstance(message, Request):
             name, ready = message.id.partition("/")[0], self.dispatcher.ready
             assert (
-                not self.dispatcher.flights[name].suspect or len(ready) > 1 or self.world.size < 2
+                not self.dispatcher.inflight_requests[name].suspect
+                or len(ready) > 1
+                or self.world.size < 2
             )
             self.world.seen["resumed streams"] += bool(message.output)
         self.links[replica].to_replica(message)
 
     def deliver(self, name, news):
         assert name not in self.world.endings
-        if not isinstance(news, Progress):
+        if not isinstance(news, ReplicaOutput):
             return self.world.end(name, news)
-        self.world.tokens[name].append(news.update.token)
-        return news.update.finish and self.world.end(name, "answered")
+        self.world.tokens[name].append(news.output.token)
+        return news.output.finish and self.world.end(name, "answered")
 
 
 class World:
     def __init__(self, seed, queues=(2, 8, 1024)):
         self.draw = draw = random.Random(seed)
         self.now, self._events, self.serials = 0, [], count()
-        self.size, self.seats = draw.randint(1, 4), draw.choice([2, 4, 8])
+        self.size, self.max_num_seqs = draw.randint(1, 4), draw.choice([2, 4, 8])
         self.queue, self.rate = draw.choice(queues), draw.choice([0.3, 1]) * self.size
         self.capacity = Capacity(draw.randint(16, 48), 1, 100)
         self.adapters = [
@@ -273,7 +277,7 @@ class World:
         self.all_replicas[replica.id] = replica
 
     def start_controller(self):
-        self.controller = controller = Controller()
+        self.controller = controller = PlacementController()
         self.every(ROUND_S, controller.tick, lambda: self.controller is controller)
 
     def arrive(self):
@@ -282,7 +286,7 @@ class World:
         prompt = draw.choices(range(40), k=draw.randint(1, 40))
         if self.faulty and draw.random() < self.rates["poison"]:
             prompt[0] = POISON
-        sampling = Sampling(draw.randint(1, 12), stop_tokens=frozenset([STOP]))
+        sampling = SamplingParams(draw.randint(1, 12), stop_tokens=frozenset([STOP]))
         request = Request(str(len(self.requests)), prompt, adapter, sampling)
         self.requests[request.id] = replace(request, priority=draw.choice([0, 0, 0, 1]))
         draw.choice(self.ingresses).dispatcher.submit(self.requests[request.id])
@@ -307,14 +311,14 @@ class World:
             elif fault == "ingress":
                 ingress.die()
                 self.ingresses[self.ingresses.index(ingress)] = Ingress(self)
-            elif fault == "cancel" and ingress.dispatcher.flights:
-                name = draw.choice(list(ingress.dispatcher.flights))
+            elif fault == "cancel" and ingress.dispatcher.inflight_requests:
+                name = draw.choice(list(ingress.dispatcher.inflight_requests))
                 ingress.dispatcher.cancel(name)
                 self.end(name, "hung up")
             elif fault == "cut" and ingress.links:
                 draw.choice(list(ingress.links.values())).cut = True
                 self.seen["cuts"] += 1
             elif fault in ("kill", "silence") and replica:
-                replica.fail(Failure("a rank died") if fault == "kill" else None)
+                replica.fail(ReplicaFailure("a rank died") if fault == "kill" else None)
             elif fault in ("hang", "drain") and replica:
                 getattr(replica, fault)()

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 
 PROMPT = random_prompt(20)
 NAMES = [f"n{index:02}" for index in range(16)]
-SEATS, QUEUE = 8, 12
+MAX_NUM_SEQS, QUEUE = 8, 12
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,8 @@ def flags(zoo):
     return (
         zoo.model("llama"), "--served-model-name", "base", "--dtype", "float32",
         "--cache-memory", "8MiB", "--api-key", KEY, "--admin-key", KEY,
-        "--max-upload-size", "512KiB", "--max-num-seqs", SEATS, "--max-queued-requests", QUEUE,
+        "--max-upload-size", "512KiB",
+        "--max-num-seqs", MAX_NUM_SEQS, "--max-queued-requests", QUEUE,
     )  # fmt: skip
 
 
@@ -118,7 +119,7 @@ def test_a_flood_gets_429s_and_starves_no_other_adapter(live):
                 statuses[error.response.headers["retry-after"], error.code] += 1
                 time.sleep(0.3)
 
-    with ThreadPoolExecutor(clients := 2 * (SEATS + QUEUE) + 6) as pool:
+    with ThreadPoolExecutor(clients := 2 * (MAX_NUM_SEQS + QUEUE) + 6) as pool:
         floods = pool.map(flood, range(clients))
         try:
             eventually(lambda: statuses)
@@ -205,7 +206,7 @@ def test_the_catalogue_survives_a_power_cut_and_replicas_follow_the_queue(zoo, f
                     done.set()
                 list(ends)
 
-        stream_until(lambda: len(live.ready_replicas()) == 2, clients=SEATS + QUEUE // 2)
+        stream_until(lambda: len(live.ready_replicas()) == 2, clients=MAX_NUM_SEQS + QUEUE // 2)
         ranks = [psutil.Process(r["ranks"][0]["pid"]) for r in live.ready_replicas()]
         stream_until(lambda: len(alive(ranks)) == 1, clients=3)
         assert live.cluster()["ingress"]["failovers"] == 0

@@ -8,7 +8,7 @@ from collections import Counter
 
 from lora.directory import NO_ADAPTER
 from worker.messages import PAGE_TOKENS, Logprobs
-from worker.scheduler.step import Outcome
+from worker.scheduler.step import ModelRunnerOutput
 
 STOP = 0
 
@@ -33,7 +33,7 @@ def expected_tokens(request):
 
 class FakeRanks:
     def __init__(self):
-        self.memory, self.slots, self.seats, self.tables, self.loading = {}, {}, {}, {}, {}
+        self.memory, self.slots, self.sequences, self.tables, self.loading = {}, {}, {}, {}, {}
 
     def run(self, step):
         for sources, targets in step.copies:
@@ -44,37 +44,43 @@ class FakeRanks:
             assert load.adapter.digest not in self.loading
             self.loading[load.adapter.digest] = self.slots[load.slot] = load
             self.memory |= dict.fromkeys(load.pages, load.adapter.digest)
-        for seating in step.seatings:
-            self.seats[seating.seat] = seating.slot, list(seating.tokens), seating.state_pages
+        for new_sequence in step.new_sequences:
+            self.sequences[new_sequence.req_index] = (
+                new_sequence.slot,
+                list(new_sequence.tokens),
+                new_sequence.state_pages,
+            )
         assert len({edit[:2] for edit in step.page_edits}) == len(step.page_edits)
-        self.tables |= {(seat, index): page for seat, index, page in step.page_edits}
+        self.tables |= {(req_index, index): page for req_index, index, page in step.page_edits}
         # As in a real layer, all of a step's KV is written before any is read.
-        states = {chunk.seat: self.write(chunk) for chunk in step.chunks}
-        outcome = Outcome()
-        for seat, start, rows, samples, scored in step.chunks:
-            for position, state in enumerate(states[seat]):
-                assert self.memory[self.tables[seat, position // PAGE_TOKENS]][position] == state
+        states = {chunk.req_index: self.write(chunk) for chunk in step.chunks}
+        outcome = ModelRunnerOutput()
+        for req_index, start, rows, samples, scored in step.chunks:
+            for position, state in enumerate(states[req_index]):
+                assert (
+                    self.memory[self.tables[req_index, position // PAGE_TOKENS]][position] == state
+                )
             if samples:
-                outcome.tokens[seat] = states[seat][-1] % 40
-                self.seats[seat][1][start + rows :] = [outcome.tokens[seat]]
-            outcome.prompt_logprobs[seat] = [Logprobs(0, start + i, []) for i in range(scored)]
+                outcome.tokens[req_index] = states[req_index][-1] % 40
+                self.sequences[req_index][1][start + rows :] = [outcome.tokens[req_index]]
+            outcome.prompt_logprobs[req_index] = [Logprobs(0, start + i, []) for i in range(scored)]
         for load in [*self.loading.values(), *(self.load_of(chunk) for chunk in step.chunks)]:
             assert not load or all(self.memory[page] == load.adapter.digest for page in load.pages)
         return outcome
 
     def load_of(self, chunk):
-        slot = self.seats[chunk.seat][0]
+        slot = self.sequences[chunk.req_index][0]
         return None if slot == NO_ADAPTER else self.slots[slot]
 
     def write(self, chunk):
-        load, (_, tokens, state_pages) = self.load_of(chunk), self.seats[chunk.seat]
+        load, (_, tokens, state_pages) = self.load_of(chunk), self.sequences[chunk.req_index]
         assert not load or load.adapter.digest not in self.loading
         assert len(tokens) >= chunk.start + chunk.rows
         states = [start_state(load and load.adapter)]
         for position, token in enumerate(tokens[: chunk.start + chunk.rows]):
             states.append(fold(states[-1], token))
             if position >= chunk.start:
-                page = self.tables[chunk.seat, position // PAGE_TOKENS]
+                page = self.tables[chunk.req_index, position // PAGE_TOKENS]
                 if position % PAGE_TOKENS == 0:
                     self.memory[page] = {}
                 self.memory[page][position] = states[-1]
@@ -84,13 +90,17 @@ class FakeRanks:
         return states[1:]
 
 
-def check_conservation(scheduler, seats):
+def check_conservation(scheduler, max_num_seqs):
     residents = scheduler.adapters.residents.values()
     held = Counter(page for owner in [*scheduler.running, *residents] for page in owner.pages)
     held.update(page for sequence in scheduler.running for page in sequence.state)
     assert scheduler.pages.users == [held[page] for page in range(scheduler.capacity.pages)]
     assert scheduler.pages.available == scheduler.capacity.pages - len(held)
-    assert len({sequence.seat for sequence in scheduler.running}) == len(scheduler.running) <= seats
+    assert (
+        len({sequence.req_index for sequence in scheduler.running})
+        == len(scheduler.running)
+        <= max_num_seqs
+    )
     for resident in residents:
         assert resident.users == sum(s.adapter is resident for s in scheduler.running)
     assert len(residents) <= 1 or scheduler.adapters.held_pages <= 0.75 * scheduler.capacity.pages

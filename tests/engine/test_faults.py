@@ -18,7 +18,7 @@ from tests.tiny import (
     save_adapter,
     save_model,
 )
-from worker.rank_plan import Blueprint
+from worker.rank_plan import RankPlan
 from worker.runner import adapter_loader
 from worker.scheduler.sequence import Sequence
 
@@ -27,11 +27,11 @@ both_loops = pytest.mark.parametrize("pipelined", [False, True], ids=["plain", "
 
 def room_for_one(zoo, name, kv_pages, **options):
     """An engine whose arena holds this adapter and so much KV, and never two such adapters."""
-    blueprint = Blueprint(engine_config(zoo.model("llama")))
-    pages = describe(zoo.adapter("llama", name), blueprint).pages
+    rank_plan = RankPlan(engine_config(zoo.model("llama")))
+    pages = describe(zoo.adapter("llama", name), rank_plan).pages
     assert kv_pages < pages
     return Local(
-        zoo.model("llama"), cache_memory=(pages + kv_pages) * blueprint.page_bytes, **options
+        zoo.model("llama"), cache_memory=(pages + kv_pages) * rank_plan.page_bytes, **options
     )
 
 
@@ -116,7 +116,7 @@ def test_recurrent_state_resumes_only_from_a_snapshot(zoo, pipelined):
 def test_a_vocabulary_wider_than_a_page(tmp_path):
     save_model(model := tmp_path / "model", "gemma3_text", **GEMMA, vocab_size=5003)
     driver = Local(model, cache_memory=16 << 20)
-    assert driver.blueprint.page_size < 5003
+    assert driver.rank_plan.page_size < 5003
     lora = save_adapter(tmp_path / "lora", model, target_modules=TABLES, use_dora=True)
     whole = save_adapter(
         tmp_path / "whole", model, target_modules=["q_proj"], modules_to_save=TABLES
@@ -187,7 +187,7 @@ def test_a_second_adapter_arrives_during_a_chunked_prompt(zoo):
 
 def test_endless_requests_on_one_adapter_do_not_starve_another(zoo):
     driver = room_for_one(zoo, "all-r24", kv_pages=12)
-    a, b = (describe(zoo.adapter("llama", "all-r24", seed), driver.blueprint) for seed in (0, 1))
+    a, b = (describe(zoo.adapter("llama", "all-r24", seed), driver.rank_plan) for seed in (0, 1))
     driver.preload(a)
     driver.ask(a, [5], 10)
     lone = driver.ask(b, random_prompt(10), 2)
@@ -240,18 +240,18 @@ def test_adapters_several_times_the_arena_are_all_served_within_its_bytes(zoo):
     limit, host_limit = 300_000, 250_000
     driver = Local(zoo.model("llama"), cache_memory=limit, host_cache_memory=host_limit)
     adapters = [
-        describe(zoo.adapter("llama", "all-r24", seed), driver.blueprint) for seed in range(10)
+        describe(zoo.adapter("llama", "all-r24", seed), driver.rank_plan) for seed in range(10)
     ]
-    assert sum(adapter.pages for adapter in adapters) * driver.blueprint.page_bytes > 4 * limit
+    assert sum(adapter.pages for adapter in adapters) * driver.rank_plan.page_bytes > 4 * limit
     driver.verify(*(driver.ask(adapter, random_prompt(20)) for adapter in adapters * 2))
     runner = driver.engine.runner
-    assert limit - driver.blueprint.page_bytes < runner.arena.untyped_storage().nbytes() <= limit
-    assert 0 < runner.loader.host_tier.size <= host_limit
+    assert limit - driver.rank_plan.page_bytes < runner.arena.untyped_storage().nbytes() <= limit
+    assert 0 < runner.loader.host_cache.size <= host_limit
 
 
 def test_an_evicted_adapter_returns_from_the_host_tier(zoo, tmp_path):
     driver = room_for_one(zoo, "all-r24", kv_pages=3)
-    original = describe(zoo.adapter("llama", "all-r24"), driver.blueprint)
+    original = describe(zoo.adapter("llama", "all-r24"), driver.rank_plan)
     driver.preload(original)
     driver.preload(zoo.adapter("llama", "all-r24", 1))
     assert original.digest not in driver.scheduler.adapters.residents
@@ -285,7 +285,7 @@ def test_prompts_on_a_cold_adapter_compute_their_common_prefix_once(zoo):
 
 def test_a_failed_load_fails_its_own_requests_alone(zoo, tmp_path):
     with parallel(zoo.model("llama"), 2) as driver:
-        good = describe(zoo.adapter("llama", "o"), driver.blueprint)
+        good = describe(zoo.adapter("llama", "o"), driver.rank_plan)
         other = driver.ask(None, random_prompt(5), 40)
         (lost,) = driver.finish(driver.ask(replace(good, folder=str(tmp_path / "gone")), [3]))
         assert lost.finish == "error"

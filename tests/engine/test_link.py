@@ -4,19 +4,22 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 from worker.distributed import link
-from worker.distributed.link import Door, connect
+from worker.distributed.link import RankListener, connect
 
 
 def test_a_stranger_is_dropped_and_holds_up_nobody(monkeypatch):
     monkeypatch.setattr(link, "HANDSHAKE_TIMEOUT_S", 1)
-    door = Door("127.0.0.1")
-    place = door.address.host, door.address.port
+    listener = RankListener("127.0.0.1")
+    place = listener.address.host, listener.address.port
     with ThreadPoolExecutor(1) as thread:
-        admitting = thread.submit(door.admit, 1)
+        admitting = thread.submit(listener.admit, 1)
         socket.create_connection(place).close()
         with socket.create_connection(place, 60) as silent, socket.create_connection(place) as web:
             web.sendall(b"GET / HTTP/1.1\r\n\r\n")
-            client, follower = connect(door.address, "client"), connect(door.address, "follower")
+            client, follower = (
+                connect(listener.address, "client"),
+                connect(listener.address, "follower"),
+            )
             ours, (theirs,) = admitting.result(60)
             while silent.recv(4096):  # until it is dropped
                 pass

@@ -10,16 +10,16 @@ from transformers import AutoConfig
 
 from benchmarks.gpu import peft_decode_seconds
 from benchmarks.workload_g import LLAMA_8B, Row, Workload, figures, measure
-from lora.group import Group
+from lora.group import TPGroup
 from lora.layout import Shard
 from tests.harness import Local, engine_config, parallel
 from tests.tiny import random_prompt, reference_model, save_model
 from worker.backend import Backend
-from worker.layers.builder import Builder
+from worker.layers.builder import LayerBuilder
 from worker.layers.decoder import Decoder
 from worker.models.families import read_spec, spec_of
 from worker.models.files import INDEX, SINGLE
-from worker.rank_plan import Blueprint
+from worker.rank_plan import RankPlan
 from worker.weights.checkpoint import Checkpoint, fingerprint
 
 
@@ -50,7 +50,7 @@ def edited(zoo, tmp_path, **fields):
 )
 def test_an_unsupported_model_is_refused_by_name(zoo, tmp_path, fields, cause):
     with pytest.raises(ValueError, match=cause):
-        Blueprint(engine_config(edited(zoo, tmp_path, **fields)))
+        RankPlan(engine_config(edited(zoo, tmp_path, **fields)))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_an_unsupported_model_is_refused_by_name(zoo, tmp_path, fields, cause):
 def test_settings_that_cannot_work_are_refused(zoo, settings, cause):
     config = engine_config(zoo.model("llama"), **settings)
     with pytest.raises(ValueError, match=cause):
-        Blueprint(config).capacity(config.cache_memory)
+        RankPlan(config).capacity(config.cache_memory)
 
 
 def test_a_checkpoint_that_contradicts_its_config_is_refused(zoo, tmp_path):
@@ -137,8 +137,8 @@ def test_experts_that_were_saved_stacked(zoo, tmp_path):
     assert any(key.endswith("experts.gate_up_proj") for key in load_file(tmp_path / SINGLE))
     with parallel(tmp_path, 2) as driver:
         driver.verify(driver.ask(zoo.adapter("qwen3-moe", "all-r3"), random_prompt(20)))
-    surface = read_spec(original).surface
-    assert fingerprint(str(tmp_path), surface) == fingerprint(str(original), surface)
+    lora_targets = read_spec(original).lora_targets
+    assert fingerprint(str(tmp_path), lora_targets) == fingerprint(str(original), lora_targets)
 
 
 @pytest.mark.parametrize("gain", [2.0**24, 2.0**-24])
@@ -164,11 +164,14 @@ def test_a_rank_reads_only_its_slice(zoo):
                 return part
 
         config = engine_config(zoo.model("llama2"), tensor_parallel_size=shard.size)
-        blueprint = Blueprint(config, shard.rank)
+        rank_plan = RankPlan(config, shard.rank)
         backend = Backend.choose(config, torch.float32)
         Decoder(
-            Builder(
-                blueprint, Counting(config.model, blueprint.spec.surface), backend, Group(shard)
+            LayerBuilder(
+                rank_plan,
+                Counting(config.model, rank_plan.spec.lora_targets),
+                backend,
+                TPGroup(shard),
             )
         )
         return sum(sizes)

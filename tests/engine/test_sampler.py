@@ -14,9 +14,9 @@ from tests.harness import Local
 from tests.tiny import random_prompt, reference_logprobs, reference_model
 from worker.backend import Backend
 from worker.config import EngineConfig
-from worker.messages import Sampling
-from worker.runner.sampler import Draw, Sampler
-from worker.scheduler.step import Seating
+from worker.messages import SamplingParams
+from worker.runner.sampler import Sampler, SampleRow
+from worker.scheduler.step import NewSequence
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PROMPT, OUTPUT = [3, 4, 4], [5, 6, 6, 6]
@@ -26,8 +26,12 @@ LOGITS = torch.randn(24, generator=torch.Generator().manual_seed(1)) * 1.5
 def frequencies(device, draws=20_000, **fields):
     backend = Backend.choose(EngineConfig("", device, kernels="reference"), torch.float32)
     history = backend.upload([[9] * 9, [*PROMPT, *OUTPUT, 7, 7]])  # the sevens are stale
-    samplings = (Sampling(seed=seed, **{"temperature": 1.0} | fields) for seed in range(draws))
-    rows = [Draw(Seating(1, -1, [], len(PROMPT), s), len(PROMPT + OUTPUT)) for s in samplings]
+    samplings = (
+        SamplingParams(seed=seed, **{"temperature": 1.0} | fields) for seed in range(draws)
+    )
+    rows = [
+        SampleRow(NewSequence(1, -1, [], len(PROMPT), s), len(PROMPT + OUTPUT)) for s in samplings
+    ]
     tokens = Sampler(backend, history)(LOGITS.repeat(draws, 1).to(device), rows)
     return tokens.cpu().bincount(minlength=len(LOGITS)) / draws
 

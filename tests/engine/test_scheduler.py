@@ -6,10 +6,10 @@ from collections import Counter, deque
 import pytest
 
 from tests.engine.fake_ranks import STOP, FakeRanks, check_conservation, expected_tokens
-from worker.messages import Adapter, Capacity, Hold, Request, Sampling
+from worker.messages import Adapter, AdapterAssignment, Capacity, Request, SamplingParams
 from worker.scheduler.queue import PRIORITY_TURNS
 from worker.scheduler.scheduler import PATIENCE, Scheduler
-from worker.scheduler.step import Outcome
+from worker.scheduler.step import ModelRunnerOutput
 
 
 class Simulation:
@@ -18,8 +18,10 @@ class Simulation:
         self.capacity = Capacity(
             draw.randint(6, 60), 1, 120, state_pages=draw.choice([0, 0, 1, 1, 3])
         )
-        self.seats, self.budget = draw.randint(1, 12), draw.choice([3, 7, 16, 50, 300])
-        self.scheduler = Scheduler(self.capacity, self.seats, draw.randint(1, 8), self.budget)
+        self.max_num_seqs, self.budget = draw.randint(1, 12), draw.choice([3, 7, 16, 50, 300])
+        self.scheduler = Scheduler(
+            self.capacity, self.max_num_seqs, draw.randint(1, 8), self.budget
+        )
         self.depth = draw.randint(0, 1)
         self.rates = {name: draw.choice([0, 0.02, 0.2]) for name in ("abort", "bad load", "plan")}
         sizes = [draw.randint(1, self.capacity.pages // draw.randint(1, 6)) for _ in range(10)]
@@ -35,7 +37,7 @@ class Simulation:
         adapter = draw.choice(self.adapters[: draw.choice([2, 11])])
         room = self.capacity.room(adapter)
         prompt = [*draw.choice(self.stems)[: draw.randint(0, 80)], draw.randrange(40)][: room - 1]
-        sampling = Sampling(
+        sampling = SamplingParams(
             max_tokens=draw.randint(1, room - len(prompt)),
             stop_tokens=frozenset([STOP]),
             prompt_logprobs=draw.choice([None, None, 0]),
@@ -53,7 +55,9 @@ class Simulation:
             scheduler.abort(victim)
         if faults and draw.random() < self.rates["plan"]:
             planned = draw.sample(self.adapters[1:], draw.randint(0, 5))
-            scheduler.adapters.hold(Hold(tuple(planned), frozenset(a.digest for a in planned[:1])))
+            scheduler.adapters.assign(
+                AdapterAssignment(tuple(planned), frozenset(a.digest for a in planned[:1]))
+            )
         for digest in [digest for digest in self.ranks.loading if draw.random() < 0.3]:
             del self.ranks.loading[digest]
             updates += scheduler.loaded(
@@ -70,7 +74,7 @@ class Simulation:
         for update in updates:
             assert update.id not in self.aborted
             self.updates[update.id].append(update)
-        check_conservation(scheduler, self.seats)
+        check_conservation(scheduler, self.max_num_seqs)
 
 
 def simulate(seed):
@@ -120,15 +124,15 @@ def turn(scheduler):
     step = scheduler.schedule()
     for load in step.loads:
         scheduler.loaded(load.adapter.digest, "")
-    outcome = Outcome(tokens={chunk.seat: 1 for chunk in step.chunks})
+    outcome = ModelRunnerOutput(tokens={chunk.req_index: 1 for chunk in step.chunks})
     return [update.id for update in scheduler.complete(outcome)] if step.chunks else []
 
 
 def test_priority_orders_the_queue_and_ages():
     scheduler, served = Scheduler(Capacity(10, 1, 100), 1, 1, 100), []
-    scheduler.add(Request("low", [1], None, Sampling(1), priority=1))
+    scheduler.add(Request("low", [1], None, SamplingParams(1), priority=1))
     for index in range(PRIORITY_TURNS + 10):
-        scheduler.add(Request(str(index), [1], None, Sampling(1)))
+        scheduler.add(Request(str(index), [1], None, SamplingParams(1)))
         served += turn(scheduler)
     assert served.index("low") == PRIORITY_TURNS
 
@@ -138,10 +142,10 @@ def test_a_request_without_adapter_room_is_overtaken_only_for_a_while():
         Scheduler(Capacity(100, 1, 100), 50, 4, 100),
         (Adapter(n, "", 50) for n in "ab"),
     )
-    scheduler.add(Request("first", [1], a, Sampling(5)))
-    scheduler.add(Request("lone", [1], b, Sampling(1)))
+    scheduler.add(Request("first", [1], a, SamplingParams(5)))
+    scheduler.add(Request("lone", [1], b, SamplingParams(1)))
     for index in range(PATIENCE + 10):
-        scheduler.add(Request(str(index), [1], a, Sampling(5)))
+        scheduler.add(Request(str(index), [1], a, SamplingParams(5)))
         if "lone" in turn(scheduler):
             break
     assert PATIENCE < index < PATIENCE + 9
@@ -149,17 +153,17 @@ def test_a_request_without_adapter_room_is_overtaken_only_for_a_while():
 
 def test_decoding_goes_before_a_long_prompt():
     scheduler = Scheduler(Capacity(100, 1, 1000), 4, 1, 16)
-    scheduler.add(Request("stream", [1], None, Sampling(50)))
+    scheduler.add(Request("stream", [1], None, SamplingParams(50)))
     turn(scheduler)
-    scheduler.add(Request("long", [2] * 600, None, Sampling(1), priority=-1))
+    scheduler.add(Request("long", [2] * 600, None, SamplingParams(1), priority=-1))
     assert all(turn(scheduler) == ["stream"] for _ in range(30))
 
 
 def test_a_short_prompt_does_not_wait_for_the_end_of_a_long_one():
     scheduler = Scheduler(Capacity(100, 1, 1000), 4, 1, 16)
-    scheduler.add(Request("long", [2] * 600, None, Sampling(1)))
+    scheduler.add(Request("long", [2] * 600, None, SamplingParams(1)))
     turn(scheduler)
-    scheduler.add(Request("short", [1, 1], None, Sampling(1)))
+    scheduler.add(Request("short", [1, 1], None, SamplingParams(1)))
     assert turn(scheduler) == ["short"]
 
 
@@ -169,12 +173,12 @@ def test_a_flood_delays_another_adapter_by_one_turn(is_sweep):
     flood, other = Adapter("flood", "", 1), Adapter("other", "", 1)
     for index in range(500):
         mixture = Adapter(str(index), "", 1, parts=((flood, index),))
-        scheduler.add(Request(str(index), [1], mixture if is_sweep else flood, Sampling(1)))
+        scheduler.add(Request(str(index), [1], mixture if is_sweep else flood, SamplingParams(1)))
     for _ in range(100):
         turn(scheduler)
-    scheduler.add(Request("other", [1], other, Sampling(1)))
-    scheduler.add(Request("urgent", [1], flood, Sampling(1), priority=-1))
-    scheduler.add(Request("resumed", [1], flood, Sampling(2), output=(1,)))
+    scheduler.add(Request("other", [1], other, SamplingParams(1)))
+    scheduler.add(Request("urgent", [1], flood, SamplingParams(1), priority=-1))
+    scheduler.add(Request("resumed", [1], flood, SamplingParams(2), output=(1,)))
     for _ in range(10 if is_sweep else 6):  # each mixture also takes a step to load
         served += turn(scheduler)
     assert is_sweep or served[:2] == ["urgent", "resumed"]
@@ -184,11 +188,11 @@ def test_a_flood_delays_another_adapter_by_one_turn(is_sweep):
 def test_a_full_queue_turns_away_the_flood_and_not_the_newcomer():
     scheduler = Scheduler(Capacity(100, 1, 100), 1, 4, 100)
     for index in range(5):
-        scheduler.add(Request(str(index), [1], None, Sampling(50)))
+        scheduler.add(Request(str(index), [1], None, SamplingParams(50)))
     turn(scheduler)
     assert scheduler.shed(4) == []
-    scheduler.add(Request("other", [1], Adapter("other", "", 1), Sampling(1)))
-    scheduler.add(Request("begun", [1], None, Sampling(1), accepted=True))
+    scheduler.add(Request("other", [1], Adapter("other", "", 1), SamplingParams(1)))
+    scheduler.add(Request("begun", [1], None, SamplingParams(1), accepted=True))
     assert [(update.id, update.finish) for update in scheduler.shed(4)] == [
         ("3", "full"),
         ("4", "full"),
@@ -198,10 +202,10 @@ def test_a_full_queue_turns_away_the_flood_and_not_the_newcomer():
 def test_planned_adapters_are_warmed_and_evicted_last_and_pinned_ones_come_back():
     scheduler = Scheduler(Capacity(40, 1, 1000), 1, 8, 1000)
     pinned, planned, *others = (Adapter(name, "", 10) for name in "abcde")
-    hold = Hold((pinned, planned), frozenset("a"))
+    assignment = AdapterAssignment((pinned, planned), frozenset("a"))
 
     def resident_after(*requests):
-        scheduler.adapters.hold(hold)
+        scheduler.adapters.assign(assignment)
         for request in requests:
             scheduler.add(request)
         for _ in range(10):
@@ -209,7 +213,7 @@ def test_planned_adapters_are_warmed_and_evicted_last_and_pinned_ones_come_back(
         return "".join(sorted(scheduler.stats().resident))
 
     assert resident_after() == "ab"
-    assert resident_after(*(Request(a.digest, [1], a, Sampling(1)) for a in others)) == "abe"
-    assert resident_after(Request("long", [1] * 400, None, Sampling(1))) == "a"
-    assert resident_after(Request("all", [2] * 630, None, Sampling(1))) == ""
+    assert resident_after(*(Request(a.digest, [1], a, SamplingParams(1)) for a in others)) == "abe"
+    assert resident_after(Request("long", [1] * 400, None, SamplingParams(1))) == "a"
+    assert resident_after(Request("all", [2] * 630, None, SamplingParams(1))) == ""
     assert resident_after() == "a"

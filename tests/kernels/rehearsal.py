@@ -23,16 +23,16 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from benchmarks.workload_g import LLAMA_8B
-from lora.group import Group
+from lora.group import TPGroup
 from lora.memory.page_plan import Table
-from lora.memory.vocabulary import PagedTable, Side, VocabularyTerms
+from lora.memory.vocabulary import PagedTable, TableUpdate, VocabularyUpdate
 from worker.backend import Backend
 from worker.config import EngineConfig
-from worker.messages import Sampling
+from worker.messages import SamplingParams
 from worker.models.families import spec_of
-from worker.rank_plan import Blueprint
+from worker.rank_plan import RankPlan
 from worker.runner import runner as runner_module
-from worker.scheduler.step import Chunk, Seating, Step
+from worker.scheduler.step import Chunk, NewSequence, SchedulerOutput
 from worker.weights.synthetic import RandomWeights
 
 LAYERS = 2
@@ -46,7 +46,7 @@ MODELS = {
     },
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},  # its 9B's widths
 }
-EVERY_OPTION = Sampling(
+EVERY_OPTION = SamplingParams(
     min_tokens=900, stop_tokens=frozenset([1]), temperature=0.7, top_p=0.9, top_k=50, min_p=0.1,
     presence_penalty=1, repetition_penalty=1.1, logit_bias={5: 1}, logprobs=5,
 )  # fmt: skip
@@ -76,21 +76,21 @@ def rehearse(family, dtype):
     config = EngineConfig(
         "", "cpu", dtype, cache_memory=4 << 30, max_num_seqs=32, kernels="gpu", pipelined=True
     )
-    blueprint = Blueprint(
+    rank_plan = RankPlan(
         config,
         spec=spec_of(
             AutoConfig.for_model(family, **MODELS[family] | {"num_hidden_layers": LAYERS})
         ),
     )
-    backend = replace(Backend.choose(config, blueprint.dtype), device=torch.device("meta"))
+    backend = replace(Backend.choose(config, rank_plan.dtype), device=torch.device("meta"))
     with (
         patch.object(JITFunction, "run", record),
         patch.object(Backend, "choose", return_value=backend),
         patch("worker.runner.readback.to_host", torch.clone),
         patch.object(runner_module, "to_host", torch.clone),
     ):
-        runner = runner_module.Runner(blueprint, RandomWeights("meta"), Group(), Pipe()[1])
-        pool, width = runner.pool, blueprint.spec.hidden.width
+        runner = runner_module.Runner(rank_plan, RandomWeights("meta"), TPGroup(), Pipe()[1])
+        pool, width = runner.pool, rank_plan.spec.hidden.width
         pool._needs[:32] = [pool.all_needs(low_rank=True, affine=False)._replace(max_rank=16)] * 32
         pool._needs[32] = pool.all_needs(low_rank=True, affine=True)
         rows = PagedTable(
@@ -99,10 +99,10 @@ def rehearse(family, dtype):
             [0],
             runner.arena,
             pool.kernels,
-            Group(),
+            TPGroup(),
         )
-        side = Side(backend.upload(range(4096)), rows)
-        pool._vocabularies[32] = VocabularyTerms(300_000, side, side)
+        side = TableUpdate(backend.upload(range(4096)), rows)
+        pool._vocabularies[32] = VocabularyUpdate(300_000, side, side)
 
         def forward(*arguments):
             with TorchLaunches(by_torch.setdefault(name, [])):
@@ -116,12 +116,14 @@ def rehearse(family, dtype):
             ("decode 32 adapters", range(32), 1),
             ("decode every term", [32, *range(31)], 1),
         ]:
-            seatings = [
-                Seating(i, slot, [7] * 512, 512, EVERY_OPTION) for i, slot in enumerate(slots)
+            new_sequences = [
+                NewSequence(i, slot, [7] * 512, 512, EVERY_OPTION) for i, slot in enumerate(slots)
             ]
-            chunks = [Chunk(i, 512 - rows, rows, True, 0) for i in range(len(seatings))]
+            chunks = [Chunk(i, 512 - rows, rows, True, 0) for i in range(len(new_sequences))]
             launches.clear()
-            runner.launch(Step(seatings=seatings, page_edits=[(0, 0, 9)], chunks=chunks))
+            runner.launch(
+                SchedulerOutput(new_sequences=new_sequences, page_edits=[(0, 0, 9)], chunks=chunks)
+            )
             steps[name] = list(launches)
     return steps, by_torch
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lora.memory.tiling import tile_sorted
-from worker.kernels import Activation, Recurrence, Rotation, reference
-from worker.runner.input_batch import SeatTables
+from worker.kernels import Activation, DeltaNetParams, RopeParams, reference
+from worker.runner.input_batch import InputBatch
 from worker.scheduler.step import Chunk
 
 
@@ -60,7 +60,7 @@ def steps(backend, cache, state_pages=0):
 
     The cache starts as NaN, so a stray write shows as a word that only one of the two has changed.
     """
-    twin, tables = cache.clone(), SeatTables(backend, cache, 3, 160, state_pages)
+    twin, tables = cache.clone(), InputBatch(backend, cache, 3, 160, state_pages)
     pages = torch.randperm(len(cache)).view(3, -1)
     tables.pages.copy_(pages[:, :10])
     tables.state_pages.copy_(pages[:, :state_pages])
@@ -70,7 +70,7 @@ def steps(backend, cache, state_pages=0):
         [(0, 69, 1), (1, 16, 1), (2, 41, 1), (0, -1, 1)],
         [(1, 17, 1)],
     ]:
-        batch = tables.sequences(tables.rows([Chunk(*span, True, 0) for span in spans]))
+        batch = tables.metadata(tables.rows([Chunk(*span, True, 0) for span in spans]))
         yield batch, replace(batch, cache=twin, state=twin.flatten(1).view(torch.float32))
     if state_pages:
         untouched = torch.full_like(cache, torch.nan).view(torch.int32)
@@ -89,12 +89,15 @@ def test_convolution_and_delta_rule(
 ):
     channels, exact = 2 * key_heads * key_width + heads * value_width, {"dtype": torch.float32}
     decay = randn(heads, **exact).exp() / 20, randn(heads, **exact)
-    layer = Recurrence(
+    layer = DeltaNetParams(
         randn(4, channels, **exact), *decay, key_heads, key_width, value_width, first_row=3
     )
     cache = randn(60, 1, 2, 1, 16, 50, dtype=backend.stored).fill_(torch.nan)
     for batch, twin in steps(backend, cache, state_pages=20):
-        projected, real = randn(len(batch.seats), channels + 5 + 2 * heads), batch.positions >= 0
+        projected, real = (
+            randn(len(batch.req_indices), channels + 5 + 2 * heads),
+            batch.positions >= 0,
+        )
         qkv = reference.convolve(projected, layer, twin)
         assert_close(backend.kernels.convolve(projected, layer, batch)[real], qkv[real])
         qkv += 20 * alike
@@ -107,17 +110,20 @@ def test_convolution_and_delta_rule(
     [(3, 1, 64, 64, 999, None), (2, 2, 10, 6, 21, "each"), (7, 1, 128, 32, 50, "one")],
 )
 def test_rope_and_paged_attention(
-    backend, randn, assert_close, heads, kv_heads, width, turned, window, norm_rows
+    backend, randn, assert_close, heads, kv_heads, width, rotary_dim, window, norm_rows
 ):
-    angles = randn(160, turned // 2, dtype=torch.float32)
+    angles = randn(160, rotary_dim // 2, dtype=torch.float32)
     cache = randn(30, 2, 2, kv_heads, 16, width, dtype=backend.stored).fill_(torch.nan)
     for batch, twin in steps(backend, cache):
-        qkv, real = randn(len(batch.seats), (heads + 2 * kv_heads) * width), batch.positions >= 0
+        qkv, real = (
+            randn(len(batch.req_indices), (heads + 2 * kv_heads) * width),
+            batch.positions >= 0,
+        )
         norms = (
             norm_rows
             and randn(1 if norm_rows == "one" else len(qkv), 2 * width, dtype=torch.float32) / 4 + 1
         )
-        rotation = Rotation(torch.cat([angles.cos(), angles.sin()], 1), norms, 1e-5)
+        rotation = RopeParams(torch.cat([angles.cos(), angles.sin()], 1), norms, 1e-5)
         expected_q = reference.rotate_and_store(qkv.clone(), rotation, twin, 1)
         q = backend.kernels.rotate_and_store(qkv, rotation, batch, 1)
         assert_close(q[real], expected_q[real])

@@ -12,14 +12,14 @@ from torch.nn import functional
 from lora.batch import LoraBatch
 from lora.checkpoint.files import open_tensors, read_plan
 from lora.checkpoint.folder import CONFIG, WEIGHTS
-from lora.checkpoint.lowering import Lowering
-from lora.checkpoint.plan import LoadPlan, Terms
+from lora.checkpoint.lowering import UpdateValues
+from lora.checkpoint.plan import LoadPlan, ModuleUpdate
 from lora.directory import NO_ADAPTER, DirectoryLayout
-from lora.group import Group
+from lora.group import TPGroup
 from lora.kernels import reference
-from lora.layout import Axis, Module, Projection, Shard, Surface
+from lora.layout import Axis, LoraTargets, Module, Projection, Shard
 from lora.memory.packing import pack
-from lora.memory.page_plan import Placement
+from lora.memory.page_plan import PagePlan
 from lora.memory.pool import AdapterPool
 from lora.memory.tiling import tile_rows, tile_sorted
 
@@ -58,21 +58,21 @@ def check(
     projection = Projection(
         inputs, tuple(Module(n, (axis,)) for n, axis in zip("ab", outputs, strict=True))
     )
-    surface = Surface((projection,), (), inputs, inputs)
-    layout = DirectoryLayout(surface, Shard(), False, page_size)
+    lora_targets = LoraTargets((projection,), (), inputs, inputs)
+    layout = DirectoryLayout(lora_targets, Shard(), False, page_size)
     updates = [write_adapter(tmp_path / str(i), projection, own) for i, own in enumerate(ranks)]
     folders = [tmp_path / str(slot) for slot in range(len(ranks))]
     images = [
         pack(
-            Placement(read_plan(f, surface), layout),
-            Lowering(open_tensors(f), None, "cpu"),
+            PagePlan(read_plan(f, lora_targets), layout),
+            UpdateValues(open_tensors(f), None, "cpu"),
             backend.stored,
         )
         for f in folders
     ]
     free = torch.randperm(sum(len(image.pages) for image in images) + 3).tolist()
     arena = randn(len(free), page_size, dtype=backend.stored).fill_(torch.nan)
-    pool = AdapterPool(arena, layout, len(ranks), backend.lora_kernels, Group())
+    pool = AdapterPool(arena, layout, len(ranks), backend.lora_kernels, TPGroup())
     for slot, image in enumerate(images):
         pool.install(slot, image, [free.pop() for _ in image.pages])
 
@@ -142,12 +142,16 @@ def test_tiles_made_on_the_device_are_those_made_on_the_host(seed):
 def test_affine(backend, randn, assert_close):
     """Two modules, of which the first has no term and the second is three strips wide."""
     modules = Module("a", (Axis("", 9),)), Module("b", (Axis("", 150),))
-    layout = DirectoryLayout(Surface((), (modules,), Axis("", 1), Axis("", 1)), Shard(), False, 512)
+    layout = DirectoryLayout(
+        LoraTargets((), (modules,), Axis("", 1), Axis("", 1)), Shard(), False, 512
+    )
     terms = randn(2, 150, dtype=backend.stored)
     values = SimpleNamespace(norm_affine=lambda *_: terms.float().cpu())
-    image = pack(Placement(LoadPlan({"b": Terms(vector="key")}, 1), layout), values, backend.stored)
+    image = pack(
+        PagePlan(LoadPlan({"b": ModuleUpdate(vector="key")}, 1), layout), values, backend.stored
+    )
     pool = AdapterPool(
-        randn(3, 512, dtype=backend.stored), layout, 2, backend.lora_kernels, Group()
+        randn(3, 512, dtype=backend.stored), layout, 2, backend.lora_kernels, TPGroup()
     )
     pool.install(1, image, [2])
     batch, y = (

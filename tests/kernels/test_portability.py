@@ -10,8 +10,8 @@ import torch
 
 from worker.backend import Backend
 from worker.config import EngineConfig
-from worker.kernels import VALUES, Rotation, cpu
-from worker.runner.input_batch import SeatTables
+from worker.kernels import VALUES, RopeParams, cpu
+from worker.runner.input_batch import InputBatch
 from worker.scheduler.step import Chunk
 
 HALVES = pytest.mark.parametrize(
@@ -49,9 +49,9 @@ def test_values_are_stored_as_torch_rounds_them(dtype):
         [exact, ties, ties.nextafter(exact), ties * 1.0001, exact * 1e3, exact / 1e3]
     )
     cache = torch.zeros(1, 1, 2, 1, 16, len(values), dtype=dtype)
-    tables = SeatTables(Backend.choose(EngineConfig(""), dtype), cache, 1, 16, 0)
-    batch = tables.sequences(tables.rows([Chunk(0, 0, 1, True, 0)]))
-    cpu.rotate_and_store(values.repeat(1, 3), Rotation(torch.ones(1, 2), None, 0.1), batch, 0)
+    tables = InputBatch(Backend.choose(EngineConfig(""), dtype), cache, 1, 16, 0)
+    batch = tables.metadata(tables.rows([Chunk(0, 0, 1, True, 0)]))
+    cpu.rotate_and_store(values.repeat(1, 3), RopeParams(torch.ones(1, 2), None, 0.1), batch, 0)
     assert_same(cache[0, 0, VALUES, 0, 0], values.to(dtype))
 
 

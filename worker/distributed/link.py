@@ -23,7 +23,7 @@ class Address:
     key: bytes
 
 
-class Door:
+class RankListener:
     """Rank 0's end. It is open only until everyone is in."""
 
     def __init__(self, host: str) -> None:

@@ -5,7 +5,7 @@ from multiprocessing.connection import Connection
 
 from worker.config import EngineConfig
 from worker.distributed import rank
-from worker.distributed.link import Door
+from worker.distributed.link import RankListener
 
 
 def run(config: EngineConfig, index: int, threads: int, parent: Connection) -> None:
@@ -15,11 +15,11 @@ def run(config: EngineConfig, index: int, threads: int, parent: Connection) -> N
     else:
         rank.use_threads(threads)
     if index == 0:
-        door = Door("127.0.0.1")
-        parent.send(door.address)
-        rank.lead(config, door)
+        listener = RankListener("127.0.0.1")
+        parent.send(listener.address)
+        rank.run_leader(config, listener)
     else:
-        rank.follow(config, index, parent.recv())
+        rank.run_follower(config, index, parent.recv())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The resident loops of a tensor-parallel group. Each ends when its link closes.
 
-The client sends rank 0 a `Request`, an `Abort`, a `Hold` or a `Ping`. It receives the `Capacity`
-once, and then a list of `Update` for each step and a `Stats` for each ping.
+Rank 0 sends its client the `Capacity` once. It then takes the messages of `Engine.handle`, and sends
+a list of `EngineCoreOutput` for each step.
 """
 
 import gc
@@ -12,55 +12,57 @@ from multiprocessing.connection import Connection, wait
 import torch
 import torch.distributed as dist
 
-from lora.group import Group
+from lora.group import TPGroup
 from lora.layout import Shard
 from worker.config import EngineConfig
-from worker.distributed.link import Address, Door, connect
+from worker.distributed.link import Address, RankListener, connect
 from worker.engine import Engine
-from worker.messages import Abort, Hold, Request
-from worker.rank_plan import Blueprint
-from worker.runner.runner import Runner
+from worker.messages import Abort, AdapterAssignment, Request
+from worker.rank_plan import RankPlan
+from worker.runner.runner import ModelRunner
 from worker.weights.checkpoint import Checkpoint
 
 
-def lead(config: EngineConfig, door: Door) -> None:
-    client, followers = door.admit(config.tensor_parallel_size - 1)
-    group = _host_group(config, door.address.host, followers) if followers else Group()
-    blueprint = Blueprint(config)
-    engine = Engine(blueprint, Checkpoint.checked(config.model, blueprint.spec), group, followers)
+def run_leader(config: EngineConfig, listener: RankListener) -> None:
+    client, followers = listener.admit(config.tensor_parallel_size - 1)
+    group = _host_group(config, listener.address.host, followers) if followers else TPGroup()
+    rank_plan = RankPlan(config)
+    engine = Engine(rank_plan, Checkpoint.checked(config.model, rank_plan.spec), group, followers)
     _settle()
     client.send(engine.runner.capacity)
     with suppress(EOFError, ConnectionError):
         while True:
             if engine.idle:
-                wait([client, *engine.news])
+                wait([client, *engine.wakeups])
             while client.poll():
                 _obey(client, engine)
-            if updates := engine.step():
-                client.send(updates)
+            if outputs := engine.step():
+                client.send(outputs)
     for link in (client, *followers):
         link.close()
 
 
-def follow(config: EngineConfig, rank: int, address: Address) -> None:
+def run_follower(config: EngineConfig, rank: int, address: Address) -> None:
     with connect(address, "follower") as leader:
         store = dist.TCPStore(address.host, leader.recv(), config.tensor_parallel_size)
         group = join_group(config, rank, store)
-        blueprint = Blueprint(config, rank)
-        runner = Runner(blueprint, Checkpoint.checked(config.model, blueprint.spec), group, leader)
+        rank_plan = RankPlan(config, rank)
+        runner = ModelRunner(
+            rank_plan, Checkpoint.checked(config.model, rank_plan.spec), group, leader
+        )
         _settle()
         with suppress(EOFError, ConnectionError):
             while True:
                 runner.launch(leader.recv())
 
 
-def join_group(config: EngineConfig, rank: int, store: dist.Store) -> Group:
+def join_group(config: EngineConfig, rank: int, store: dist.Store) -> TPGroup:
     backend, size = "nccl" if config.on_gpu else "gloo", config.tensor_parallel_size
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    return Group(Shard(rank, size), dist.group.WORLD)
+    return TPGroup(Shard(rank, size), dist.group.WORLD)
 
 
-def _host_group(config: EngineConfig, host: str, followers: list[Connection]) -> Group:
+def _host_group(config: EngineConfig, host: str, followers: list[Connection]) -> TPGroup:
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
@@ -77,8 +79,8 @@ def _obey(client: Connection, engine: Engine) -> None:
         engine.submit(message)
     elif isinstance(message, Abort):
         engine.scheduler.abort(message.id)
-    elif isinstance(message, Hold):
-        engine.scheduler.adapters.hold(message)
+    elif isinstance(message, AdapterAssignment):
+        engine.scheduler.adapters.assign(message)
     else:
         client.send(engine.scheduler.stats())
 

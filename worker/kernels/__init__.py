@@ -21,7 +21,7 @@ class Activation(IntEnum):
 
 
 @dataclass(frozen=True)
-class Sequences:
+class AttentionMetadata:
     """Where each row of a step stands in its sequence, and where that sequence's past lies."""
 
     # [pages, layers, 2, KV heads, page tokens, head width]. Unwritten places may hold NaN. The
@@ -30,7 +30,7 @@ class Sequences:
     page_table: Tensor  # [seats, pages]
     state: Tensor  # the same arena as float32. A page holds as many whole rows of state as fit
     state_table: Tensor  # [seats, pages]
-    seats: Tensor  # [rows]
+    req_indices: Tensor  # [rows]
     positions: Tensor  # [rows]; -1 marks a padding row, which reads and writes no past
     chunks: Tensor  # [sequences, 2]: first row and row count
     decode_rows: Tensor  # the rows that are their sequence's only one
@@ -38,7 +38,7 @@ class Sequences:
 
 
 @dataclass(frozen=True)
-class Rotation:
+class RopeParams:
     """What is done to queries and keys before they meet."""
 
     cos_sin: Tensor  # [positions, turned features], float32: the cosines, then the sines
@@ -47,7 +47,7 @@ class Rotation:
 
 
 @dataclass(frozen=True)
-class Recurrence:
+class DeltaNetParams:
     """One GatedDeltaNet layer on one rank. Its tensors are float32.
 
     A sequence's state is rows of `value_width`. From `first_row` on lie each head's `key_width`
@@ -91,21 +91,25 @@ class Kernels(Protocol):
         """The activation of the first half of each row, times the second half."""
 
     def rotate_and_store(
-        self, qkv: Tensor, rotation: Rotation, batch: Sequences, layer: int
+        self, qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int
     ) -> Tensor:
         """Cache each row's keys and values. Return its queries as `[rows, heads, head width]`.
 
         `qkv` may be overwritten.
         """
 
-    def attend(self, q: Tensor, batch: Sequences, layer: int, window: int, scale: float) -> Tensor:
+    def attend(
+        self, q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: float
+    ) -> Tensor:
         """Causal attention over the last `window` cached positions, as `[rows, heads * width]`."""
 
-    def convolve(self, projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+    def convolve(
+        self, projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata
+    ) -> Tensor:
         """SiLU of the causal convolution of each row's first channels. Position 0 has no past."""
 
     def delta_rule(
-        self, qkv: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences
+        self, qkv: Tensor, projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata
     ) -> Tensor:
         """Advance each head's state, and read it with the queries, as `[rows, heads * width]`.
 

@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from worker.kernels import KEYS, L2_EPS, VALUES, Activation, Recurrence, Rotation, Sequences
+from worker.kernels import (
+    KEYS,
+    L2_EPS,
+    VALUES,
+    Activation,
+    AttentionMetadata,
+    DeltaNetParams,
+    RopeParams,
+)
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -39,37 +47,39 @@ def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
     return (opening[activation] * values).to(gates_and_values.dtype)
 
 
-def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: Sequences, layer: int) -> Tensor:
-    kv_heads, page_tokens, width = batch.cache.shape[3:]
-    heads = qkv.float().view(len(qkv), -1, width)
+def rotate_and_store(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
+    kv_heads, page_tokens, head_dim = batch.cache.shape[3:]
+    heads = qkv.float().view(len(qkv), -1, head_dim)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-    if rotation.norms is not None:
-        q = _rms_norm(q, rotation.norms[:, None, :width], rotation.eps)
-        k = _rms_norm(k, rotation.norms[:, None, width:], rotation.eps)
-    cos_sin = rotation.cos_sin[batch.positions, None]
+    if rope.norms is not None:
+        q = _rms_norm(q, rope.norms[:, None, :head_dim], rope.eps)
+        k = _rms_norm(k, rope.norms[:, None, head_dim:], rope.eps)
+    cos_sin = rope.cos_sin[batch.positions, None]
     real = batch.positions >= 0
-    seats, positions = batch.seats[real], batch.positions[real]
-    pages, places = batch.page_table[seats, positions // page_tokens], positions % page_tokens
+    req_indices, positions = batch.req_indices[real], batch.positions[real]
+    pages, places = batch.page_table[req_indices, positions // page_tokens], positions % page_tokens
     batch.cache[pages, layer, KEYS, :, places] = _rotate(k, cos_sin)[real].to(batch.cache.dtype)
     batch.cache[pages, layer, VALUES, :, places] = v[real].to(batch.cache.dtype)
     return _rotate(q, cos_sin).to(qkv.dtype)
 
 
-def attend(q: Tensor, batch: Sequences, layer: int, window: int, scale: float) -> Tensor:
-    kv_heads, page_tokens, width = batch.cache.shape[3:]
+def attend(q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: float) -> Tensor:
+    kv_heads, page_tokens, head_dim = batch.cache.shape[3:]
     out = torch.zeros_like(q)
-    for row, (seat, position) in enumerate(torch.stack([batch.seats, batch.positions], 1).tolist()):
+    for row, (req_index, position) in enumerate(
+        torch.stack([batch.req_indices, batch.positions], 1).tolist()
+    ):
         seen = torch.arange(max(0, position + 1 - window), position + 1, device=q.device)
-        pages, places = batch.page_table[seat, seen // page_tokens], seen % page_tokens
+        pages, places = batch.page_table[req_index, seen // page_tokens], seen % page_tokens
         k = batch.cache[pages, layer, KEYS, :, places].float()
         v = batch.cache[pages, layer, VALUES, :, places].float()
-        scores = torch.einsum("hgd,thd->hgt", q[row].float().view(kv_heads, -1, width), k)
+        scores = torch.einsum("hgd,thd->hgt", q[row].float().view(kv_heads, -1, head_dim), k)
         weights = (scores * scale).softmax(-1)
         out[row] = torch.einsum("hgt,thd->hgd", weights, v).flatten(0, 1)
     return out.flatten(1)
 
 
-def convolve(projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+def convolve(projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata) -> Tensor:
     taps, channels = layer.taps.shape
     out = projected.new_zeros(len(projected), channels)
     for rows, recent in _states(layer, batch, layer.recent_row, (taps - 1, channels)):
@@ -79,7 +89,9 @@ def convolve(projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
     return out
 
 
-def delta_rule(qkv: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+def delta_rule(
+    qkv: Tensor, projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata
+) -> Tensor:
     heads, keys = layer.heads, layer.key_heads * layer.key_width
     q, k, v = qkv.float().tensor_split([keys, 2 * keys], dim=1)
     q, k = (
@@ -103,7 +115,7 @@ def delta_rule(qkv: Tensor, projected: Tensor, layer: Recurrence, batch: Sequenc
 
 
 def _states(
-    layer: Recurrence, batch: Sequences, first_row: int, shape: tuple[int, ...]
+    layer: DeltaNetParams, batch: AttentionMetadata, first_row: int, shape: tuple[int, ...]
 ) -> Iterator[tuple[slice, Tensor]]:
     """Each chunk's rows with a copy of part of its state, which is written back afterwards."""
     used = batch.state.shape[1] // layer.value_width * layer.value_width
@@ -111,7 +123,7 @@ def _states(
     flat = flat.to(batch.state.device)
     for first, count in batch.chunks.tolist():
         if (position := int(batch.positions[first])) >= 0:
-            where = batch.state_table[batch.seats[first]][flat // used], flat % used
+            where = batch.state_table[batch.req_indices[first]][flat // used], flat % used
             state = batch.state[where] if position else batch.state.new_zeros(shape)
             yield slice(first, first + count), state
             batch.state[where] = state

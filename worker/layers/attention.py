@@ -3,38 +3,39 @@
 import torch
 from torch import Tensor
 
-from worker.kernels import Activation, Rotation
-from worker.layers.batch import Batch
-from worker.layers.builder import Builder
+from worker.kernels import Activation, RopeParams
+from worker.layers.batch import ForwardBatch
+from worker.layers.builder import LayerBuilder
 from worker.layers.linear import Linear
 from worker.layers.norm import Norm
 from worker.models.spec import AttentionSpec
 
 
 class Attention:
-    def __init__(self, spec: AttentionSpec, build: Builder) -> None:
+    def __init__(self, spec: AttentionSpec, build: LayerBuilder) -> None:
         self.kernels, self.eps, self.scale = build.kernels, build.spec.eps, spec.scale
         self.layer = build.spec.attentions.index(spec)  # its place in a page
         self.qkv, self.out = Linear(spec.qkv, build), Linear(spec.out, build)
         self.norm = Norm(spec.norm, build) if spec.norm else None
         self.cos_sin = build.cos_sin(spec.rope)
-        self.window = spec.window or build.spec.context
-        self.gated, self.width = spec.gated, build.spec.kv_heads.unit_width
+        self.window = spec.window or build.spec.max_model_len
+        self.gated, self.head_dim = spec.gated, build.spec.kv_heads.unit_width
         self.heads = spec.out.input.local_units(build.shard)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         qkv, gates = self.qkv(x, batch.lora), None
         if self.gated:
-            q_and_gates, kv = qkv.tensor_split([2 * self.heads * self.width], dim=1)
+            q_and_gates, kv = qkv.tensor_split([2 * self.heads * self.head_dim], dim=1)
             q, gates = (
-                part.flatten(1) for part in q_and_gates.unflatten(1, (-1, 2, self.width)).unbind(2)
+                part.flatten(1)
+                for part in q_and_gates.unflatten(1, (-1, 2, self.head_dim)).unbind(2)
             )
             qkv = torch.cat([q, kv], dim=1)
-        rotation = Rotation(
+        rope = RopeParams(
             self.cos_sin, self.norm.weights(batch.lora) if self.norm else None, self.eps
         )
-        q = self.kernels.rotate_and_store(qkv, rotation, batch.sequences, self.layer)
-        mixed = self.kernels.attend(q, batch.sequences, self.layer, self.window, self.scale)
+        q = self.kernels.rotate_and_store(qkv, rope, batch.metadata, self.layer)
+        mixed = self.kernels.attend(q, batch.metadata, self.layer, self.window, self.scale)
         if gates is not None:
             mixed = self.kernels.gate(torch.cat([gates, mixed], dim=1), Activation.SIGMOID)
         return self.out(mixed, batch.lora)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from lora.batch import LoraBatch
-from worker.kernels import Sequences
+from worker.kernels import AttentionMetadata
 
 
 @dataclass(frozen=True)
-class Batch:
-    sequences: Sequences
+class ForwardBatch:
+    metadata: AttentionMetadata
     lora: LoraBatch

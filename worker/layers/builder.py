@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from lora.checkpoint.lowering import Weights
-from lora.group import Group
+from lora.group import TPGroup
 from lora.layout import Axis, Module
 from worker.backend import Backend
 from worker.models.spec import RopeSpec
-from worker.rank_plan import Blueprint
+from worker.rank_plan import RankPlan
 
 FLOAT16 = torch.finfo(torch.float16)
 # A larger weight can make a value matter that float16 holds only roughly, or not at all.
 LARGEST_SAFE_WEIGHT = 2.0**12
 
 
-class Builder:
+class LayerBuilder:
     """Reads this rank's slices onto its device.
 
     Where `--dtype auto` means float16 on a CPU, a matrix that it would damage keeps its own type,
@@ -23,14 +23,14 @@ class Builder:
     """
 
     def __init__(
-        self, blueprint: Blueprint, weights: Weights, backend: Backend, group: Group
+        self, rank_plan: RankPlan, weights: Weights, backend: Backend, group: TPGroup
     ) -> None:
-        self.spec, self.layout, self.shard = blueprint.spec, blueprint.layout, blueprint.shard
+        self.spec, self.layout, self.shard = rank_plan.spec, rank_plan.layout, rank_plan.shard
         self.weights, self.backend, self.group = weights, backend, group
         self.kernels = backend.kernels
         self.needs_wide_arena = False
-        self.may_widen = blueprint.config.dtype == "auto" and backend.stored != backend.computed
-        self._context = blueprint.context
+        self.may_widen = rank_plan.config.dtype == "auto" and backend.stored != backend.computed
+        self._max_model_len = rank_plan.max_model_len
         self._cos_sin: dict[RopeSpec, Tensor] = {}
 
     def matrix(self, modules: tuple[Module, ...], source: Axis) -> Tensor:
@@ -65,7 +65,7 @@ class Builder:
     def cos_sin(self, rope: RopeSpec) -> Tensor:
         if rope not in self._cos_sin:
             angles = torch.outer(
-                torch.arange(self._context).float(), torch.tensor(rope.frequencies)
+                torch.arange(self._max_model_len).float(), torch.tensor(rope.frequencies)
             )
             table = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
             self._cos_sin[rope] = table.to(self.backend.device)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from worker.layers.attention import Attention
-from worker.layers.batch import Batch
-from worker.layers.builder import Builder
+from worker.layers.batch import ForwardBatch
+from worker.layers.builder import LayerBuilder
 from worker.layers.feed_forward import Experts, FeedForward
-from worker.layers.gated_delta_net import Delta
+from worker.layers.gated_delta_net import GatedDeltaNet
 from worker.layers.norm import Norm
 from worker.layers.vocabulary import Vocabulary
 from worker.models.spec import AttentionSpec, ExpertsSpec, LayerSpec
@@ -18,16 +18,18 @@ logger = logging.getLogger("polyrank")
 
 
 class Layer:
-    def __init__(self, spec: LayerSpec, build: Builder) -> None:
+    def __init__(self, spec: LayerSpec, build: LayerBuilder) -> None:
         mixer, ff = spec.mixer, spec.feed_forward
-        self.blocks: list[Attention | Delta | Experts | FeedForward] = [
-            Attention(mixer, build) if isinstance(mixer, AttentionSpec) else Delta(mixer, build),
+        self.blocks: list[Attention | GatedDeltaNet | Experts | FeedForward] = [
+            Attention(mixer, build)
+            if isinstance(mixer, AttentionSpec)
+            else GatedDeltaNet(mixer, build),
             Experts(ff, build) if isinstance(ff, ExpertsSpec) else FeedForward(ff, build),
         ]
         self.input_norms = Norm(spec.mixer_norm, build), Norm(spec.feed_forward_norm, build)
         self.output_norms = [Norm(norm, build) for norm in spec.output_norms]
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor, batch: ForwardBatch) -> Tensor:
         """Each block's output joins the residual in the norm that follows it."""
         for index, block in enumerate(self.blocks):
             x = block(self.input_norms[index](x, batch.lora, residual), batch)
@@ -37,7 +39,7 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, build: Builder) -> None:
+    def __init__(self, build: LayerBuilder) -> None:
         self.vocabulary = Vocabulary(build)
         self.layers, count = [], len(build.spec.layers)
         for index, spec in enumerate(build.spec.layers):
@@ -46,7 +48,7 @@ class Decoder:
                 logger.info("Loaded %d of %d layers", index + 1, count)
         self.norm = Norm(build.spec.final_norm, build)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """From each row's embedding to its final hidden state."""
         residual = torch.zeros_like(x)
         for layer in self.layers:

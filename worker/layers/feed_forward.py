@@ -5,18 +5,18 @@ from torch import Tensor
 
 from lora.memory.tiling import tile_height, tile_sorted
 from worker.kernels import Activation
-from worker.layers.batch import Batch
-from worker.layers.builder import Builder
+from worker.layers.batch import ForwardBatch
+from worker.layers.builder import LayerBuilder
 from worker.layers.linear import Linear
 from worker.models.spec import ExpertsSpec, FeedForwardSpec
 
 
 class FeedForward:
-    def __init__(self, spec: FeedForwardSpec, build: Builder) -> None:
+    def __init__(self, spec: FeedForwardSpec, build: LayerBuilder) -> None:
         self.kernels, self.activation = build.kernels, spec.activation
         self.gate_up, self.down = Linear(spec.gate_up, build), Linear(spec.down, build)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         return self.down(
             self.kernels.gate(self.gate_up(x, batch.lora), self.activation), batch.lora
         )
@@ -25,7 +25,7 @@ class FeedForward:
 class Experts:
     """Every rank holds a slice of every expert. Between the sorts, a row is a token-expert pair."""
 
-    def __init__(self, spec: ExpertsSpec, build: Builder) -> None:
+    def __init__(self, spec: ExpertsSpec, build: LayerBuilder) -> None:
         self.spec, self.kernels, self.group = spec, build.kernels, build.group
         self.router = Linear(spec.router, build)
         self.gate_up, self.down = (
@@ -36,7 +36,7 @@ class Experts:
             for p in (spec.gate_up, spec.down)
         )
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         shares, chosen = self.router(x, batch.lora).float().softmax(1).topk(self.spec.chosen)
         if self.spec.renormalised:
             shares /= shares.sum(1, keepdim=True)

@@ -5,22 +5,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from worker.kernels import Activation, Recurrence
-from worker.layers.batch import Batch
-from worker.layers.builder import Builder
+from worker.kernels import Activation, DeltaNetParams
+from worker.layers.batch import ForwardBatch
+from worker.layers.builder import LayerBuilder
 from worker.layers.linear import Linear
 from worker.layers.norm import Norm
-from worker.models.spec import DeltaSpec
+from worker.models.spec import DeltaNetSpec
 
 
-class Delta:
-    def __init__(self, spec: DeltaSpec, build: Builder) -> None:
+class GatedDeltaNet:
+    def __init__(self, spec: DeltaNetSpec, build: LayerBuilder) -> None:
         self.kernels = build.kernels
         self.inputs, self.out = Linear(spec.inputs, build), Linear(spec.out, build)
         self.norm = Norm(spec.norm, build)
         qkv, *_, per_head = spec.inputs.modules
         taps = build.vector(replace(qkv, name=f"{spec.name}.conv1d.weight"), "", 1, spec.taps)
-        self.recurrence = Recurrence(
+        self.recurrence = DeltaNetParams(
             taps=taps[:, 0].T.contiguous(),
             decay_rate=build.vector(replace(per_head, name=f"{spec.name}.A_log")).exp(),
             decay_bias=build.vector(replace(per_head, name=f"{spec.name}.dt_bias")),
@@ -30,10 +30,10 @@ class Delta:
             first_row=build.spec.deltas.index(spec) * spec.state_rows(build.shard),
         )
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         projected = self.inputs(x, batch.lora)
-        qkv = self.kernels.convolve(projected, self.recurrence, batch.sequences)
-        mixed = self.kernels.delta_rule(qkv, projected, self.recurrence, batch.sequences)
+        qkv = self.kernels.convolve(projected, self.recurrence, batch.metadata)
+        mixed = self.kernels.delta_rule(qkv, projected, self.recurrence, batch.metadata)
         normed = self.norm(mixed.view(-1, self.recurrence.value_width), batch.lora).view_as(mixed)
         gates = projected.narrow(1, qkv.shape[1], mixed.shape[1])
         return self.out(

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from lora.batch import LoraBatch
-from worker.layers.builder import Builder
+from worker.layers.builder import LayerBuilder
 from worker.models.spec import NormSpec
 
 
 class Norm:
-    def __init__(self, spec: NormSpec, build: Builder) -> None:
+    def __init__(self, spec: NormSpec, build: LayerBuilder) -> None:
         self.kernels, self.eps = build.kernels, build.spec.eps
         self.site = build.layout.index(spec.modules)
         self.base = (

@@ -4,21 +4,22 @@ import torch
 from torch import Tensor
 
 from lora.layout import Module
-from lora.memory.vocabulary import VocabularyTerms
-from worker.layers.builder import Builder
+from lora.memory.vocabulary import VocabularyUpdate
+from worker.layers.builder import LayerBuilder
 
-Adapted = list[tuple[slice, VocabularyTerms]]  # the rows whose adapters have terms here
+Adapted = list[tuple[slice, VocabularyUpdate]]  # the rows whose adapters have terms here
 
 
 class Vocabulary:
-    def __init__(self, build: Builder) -> None:
-        spec, surface = build.spec, build.spec.surface
+    def __init__(self, build: LayerBuilder) -> None:
+        spec, lora_targets = build.spec, build.spec.lora_targets
         self.backend, self.group, self.size = build.backend, build.group, spec.vocabulary.width
         self.first, self.cap = spec.vocabulary.take(build.shard).start, spec.logit_cap
         # Rounded as transformers rounds it.
         self.gain = torch.tensor(spec.embedding_gain, dtype=build.backend.computed).item()
         stored = {
-            build.weights.stored_name(f"{n}.weight"): n for n in (surface.embedding, surface.head)
+            build.weights.stored_name(f"{n}.weight"): n
+            for n in (lora_targets.embedding, lora_targets.head)
         }
         tables = [
             build.matrix((Module(n, (spec.vocabulary,)),), spec.hidden) for n in stored.values()
@@ -32,24 +33,24 @@ class Vocabulary:
         x = self.embedding[held].to(self.backend.computed)
         if self.group.shard.size > 1:
             x = self.group.all_reduce(x * (held == local)[:, None])
-        for rows, terms in adapted:
-            terms.adapt_embedding(x[rows], tokens[rows])
+        for rows, update in adapted:
+            update.adapt_embedding(x[rows], tokens[rows])
         return x if self.gain == 1 else x * self.gain
 
     def logits(self, hidden: Tensor, adapted: Adapted) -> Tensor:
         """As wide as the largest vocabulary among the rows, and `-inf` past each row's own."""
         logits = self.group.all_gather(self.backend.kernels.linear(hidden, self.head))
         logits = logits[:, : self.size].float()
-        if (added := max((terms.size for _, terms in adapted), default=0) - self.size) > 0:
+        if (added := max((update.size for _, update in adapted), default=0) - self.size) > 0:
             logits = torch.nn.functional.pad(logits, (0, added))
-        for rows, terms in adapted:
-            terms.adapt_logits(logits[rows], hidden[rows])
+        for rows, update in adapted:
+            update.adapt_logits(logits[rows], hidden[rows])
         if self.cap:
             logits = torch.tanh(logits / self.cap) * self.cap
-        if any(terms.size != self.size for _, terms in adapted):
+        if any(update.size != self.size for _, update in adapted):
             sizes = logits.new_full((len(logits), 1), self.size, dtype=torch.int32)
-            for rows, terms in adapted:
-                sizes[rows] = terms.size
+            for rows, update in adapted:
+                sizes[rows] = update.size
             logits.masked_fill_(
                 torch.arange(logits.shape[1], device=logits.device) >= sizes, -torch.inf
             )

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from worker.models.spec import LayerSpec, ModelSpec
-from worker.models.spec_builder import Parts, require
+from worker.models.spec_builder import SpecBuilder, require
 
 QKV = ("q_proj", "k_proj", "v_proj")
 ATTENTION = (*QKV, "o_proj")
@@ -12,20 +12,20 @@ FEED_FORWARD = ("gate_proj", "up_proj", "down_proj")
 
 
 def llama(config: Any) -> ModelSpec:
-    parts = Parts(config, ATTENTION * config.attention_bias + FEED_FORWARD * config.mlp_bias)
+    parts = SpecBuilder(config, ATTENTION * config.attention_bias + FEED_FORWARD * config.mlp_bias)
     spec = parts.model(parts.layer(name, parts.attention(name)) for name in parts.names)
     # transformers' Llama has no window, but its cache obeys one. Within it, the two agree.
-    window = getattr(config, "sliding_window", None) or spec.context
-    return replace(spec, context=min(spec.context, window))
+    window = getattr(config, "sliding_window", None) or spec.max_model_len
+    return replace(spec, max_model_len=min(spec.max_model_len, window))
 
 
 def mistral(config: Any) -> ModelSpec:
-    parts, window = Parts(config), config.sliding_window
+    parts, window = SpecBuilder(config), config.sliding_window
     return parts.model(parts.layer(name, parts.attention(name, window)) for name in parts.names)
 
 
 def ministral(config: Any, biased: tuple[str, ...] = ()) -> ModelSpec:
-    parts = Parts(config, biased)
+    parts = SpecBuilder(config, biased)
     windows = zip(parts.names, _windows(config), strict=True)
     return parts.model(parts.layer(name, parts.attention(name, window)) for name, window in windows)
 
@@ -35,7 +35,7 @@ def qwen2(config: Any) -> ModelSpec:
 
 
 def qwen3(config: Any) -> ModelSpec:
-    parts = Parts(config, ATTENTION * config.attention_bias)
+    parts = SpecBuilder(config, ATTENTION * config.attention_bias)
     windows = zip(parts.names, _windows(config), strict=True)
     return parts.model(
         parts.layer(name, parts.attention(name, w, normed=True)) for name, w in windows
@@ -43,7 +43,7 @@ def qwen3(config: Any) -> ModelSpec:
 
 
 def phi3(config: Any) -> ModelSpec:
-    parts = Parts(config, partial_rope=True)
+    parts = SpecBuilder(config, partial_rope=True)
     hidden, q, kv, ff = parts.hidden, parts.q, parts.kv, parts.ff
 
     def layer(name: str) -> LayerSpec:
@@ -58,7 +58,7 @@ def phi3(config: Any) -> ModelSpec:
 def gemma3(config: Any) -> ModelSpec:
     require("attn_logit_softcapping", config.attn_logit_softcapping, None)
     require("use_bidirectional_attention", bool(config.use_bidirectional_attention), False)
-    parts = Parts(config, ATTENTION * config.attention_bias, norm_offset=1.0)
+    parts = SpecBuilder(config, ATTENTION * config.attention_bias, norm_offset=1.0)
 
     def layer(name: str, window: int | None, kind: str) -> LayerSpec:
         attention = parts.attention(name, window, normed=True, rope_kind=kind)

@@ -5,13 +5,13 @@ from typing import Any
 
 from lora.layout import Axis, Projection, Rule
 from worker.models.dense import ATTENTION
-from worker.models.spec import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, ModelSpec
-from worker.models.spec_builder import Parts, require
+from worker.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec
+from worker.models.spec_builder import SpecBuilder, require
 
 
 def qwen3_moe(config: Any) -> ModelSpec:
     require("hidden_act", config.hidden_act, "silu")
-    parts, count = Parts(config, ATTENTION * config.attention_bias), config.num_experts
+    parts, count = SpecBuilder(config, ATTENTION * config.attention_bias), config.num_experts
     hidden, ff = (
         parts.hidden,
         Axis("features of an expert", config.moe_intermediate_size, rule=Rule.SPLIT),
@@ -45,7 +45,9 @@ def qwen3_moe(config: Any) -> ModelSpec:
 
 def qwen3_5(config: Any) -> ModelSpec:
     require("hidden_act", config.hidden_act, "silu")
-    parts = Parts(config, ATTENTION * config.attention_bias, norm_offset=1.0, partial_rope=True)
+    parts = SpecBuilder(
+        config, ATTENTION * config.attention_bias, norm_offset=1.0, partial_rope=True
+    )
     hidden, kv = parts.hidden, parts.kv
     k = Axis(
         "linear key heads", config.linear_num_key_heads, config.linear_key_head_dim, Rule.SHARE
@@ -60,13 +62,13 @@ def qwen3_5(config: Any) -> ModelSpec:
 
     def attention(name: str) -> AttentionSpec:
         # One axis of heads, each a query and then its gate. Two axes would fit too, and be wrong.
-        q_and_gate = replace(parts.q, unit_width=2 * parts.head_width)
+        q_and_gate = replace(parts.q, unit_width=2 * parts.head_dim)
         qkv = parts.projection(f"{name}.self_attn", hidden, q_proj=q_and_gate, k_proj=kv, v_proj=kv)
         return replace(parts.attention(name, normed=True), qkv=qkv, gated=True)
 
-    def delta(name: str) -> DeltaSpec:
+    def delta(name: str) -> DeltaNetSpec:
         block = f"{name}.linear_attn"
-        return DeltaSpec(
+        return DeltaNetSpec(
             name=block,
             inputs=parts.projection(
                 block,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from lora.layout import Axis, Module, Projection, Shard, Surface
+from lora.layout import Axis, LoraTargets, Module, Projection, Shard
 from worker.kernels import Activation
 
 
@@ -35,7 +35,7 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
-class DeltaSpec:
+class DeltaNetSpec:
     """A GatedDeltaNet mixer."""
 
     name: str
@@ -84,7 +84,7 @@ class ExpertsSpec:
 @dataclass(frozen=True)
 class LayerSpec:
     mixer_norm: NormSpec
-    mixer: AttentionSpec | DeltaSpec
+    mixer: AttentionSpec | DeltaNetSpec
     feed_forward_norm: NormSpec
     feed_forward: FeedForwardSpec | ExpertsSpec
     output_norms: tuple[NormSpec, ...] = ()  # if any, one for each block's output
@@ -99,20 +99,20 @@ class ModelSpec:
     final_norm: NormSpec
     tied: bool
     eps: float
-    context: int  # the longest sequence that the model is defined for
+    max_model_len: int  # the longest sequence that the model is defined for
     dtype: str  # the type that the checkpoint declares
     embedding_gain: float = 1.0
     logit_cap: float | None = None
     multimodal: bool = False
 
     @cached_property
-    def surface(self) -> Surface:
+    def lora_targets(self) -> LoraTargets:
         blocks = [block for layer in self.layers for block in (layer.mixer, layer.feed_forward)]
         norms = [self.final_norm]
         for layer in self.layers:
             norms += [layer.mixer_norm, layer.feed_forward_norm, *layer.output_norms]
             norms += [layer.mixer.norm] if layer.mixer.norm else []
-        return Surface(
+        return LoraTargets(
             projections=tuple(projection for block in blocks for projection in block.projections),
             norms=tuple(norm.modules for norm in norms),
             vocabulary=self.vocabulary,
@@ -124,12 +124,12 @@ class ModelSpec:
     @property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that the decoder reads, by name."""
-        surface, table = self.surface, (self.vocabulary.width, self.hidden.width)
+        lora_targets, table = self.lora_targets, (self.vocabulary.width, self.hidden.width)
         shapes: dict[str, tuple[int, ...]] = {
-            f"{name}.weight": table for name in (surface.embedding, surface.head)
+            f"{name}.weight": table for name in (lora_targets.embedding, lora_targets.head)
         }
-        shapes |= {f"{m.name}.weight": (m.width,) for norm in surface.norms for m in norm}
-        for projection in surface.projections:
+        shapes |= {f"{m.name}.weight": (m.width,) for norm in lora_targets.norms for m in norm}
+        for projection in lora_targets.projections:
             for module in projection.modules:
                 shapes[f"{module.name}.weight"] = module.width, projection.input.width
                 if module.bias:
@@ -143,12 +143,14 @@ class ModelSpec:
     @property
     def layer_weights(self) -> int:
         """How many the projections have."""
-        return sum(p.input.width * m.width for p in self.surface.projections for m in p.modules)
+        return sum(
+            p.input.width * m.width for p in self.lora_targets.projections for m in p.modules
+        )
 
     @property
     def attentions(self) -> list[AttentionSpec]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
 
     @property
-    def deltas(self) -> list[DeltaSpec]:
-        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaSpec)]
+    def deltas(self) -> list[DeltaNetSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetSpec)]

@@ -10,7 +10,7 @@ from lora.layout import Axis, Module, Projection, Rule
 from worker.kernels import Activation
 from worker.models.spec import (
     AttentionSpec,
-    DeltaSpec,
+    DeltaNetSpec,
     ExpertsSpec,
     FeedForwardSpec,
     LayerSpec,
@@ -29,7 +29,7 @@ def require(field: str, value: object, *supported: object) -> None:
         raise ValueError(f"the model's {field} is {value!r}, which is not supported (only {names})")
 
 
-class Parts:
+class SpecBuilder:
     """`biased` names the projections that have a bias, such as `q_proj`."""
 
     def __init__(
@@ -42,10 +42,10 @@ class Parts:
         self.config, self.biased = config, set(biased)
         self.norm_offset, self.partial_rope = norm_offset, partial_rope
         heads = config.num_attention_heads
-        self.head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         self.hidden = Axis("hidden features", config.hidden_size)
-        self.q = Axis("attention heads", heads, self.head_width, Rule.SPLIT)
-        self.kv = Axis("KV heads", config.num_key_value_heads, self.head_width, Rule.SHARE)
+        self.q = Axis("attention heads", heads, self.head_dim, Rule.SPLIT)
+        self.kv = Axis("KV heads", config.num_key_value_heads, self.head_dim, Rule.SHARE)
         self.ff = Axis("feed-forward features", config.intermediate_size, rule=Rule.SPLIT)
         self.names = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
         self._contexts: list[int] = []
@@ -73,12 +73,12 @@ class Parts:
         rope_kind: str | None = None,
     ) -> AttentionSpec:
         block = f"{layer}.self_attn"
-        head_norm = self.norm(f"{block}.q_norm", f"{block}.k_norm", width=self.head_width)
+        head_norm = self.norm(f"{block}.q_norm", f"{block}.k_norm", width=self.head_dim)
         return AttentionSpec(
             qkv=self.projection(block, self.hidden, q_proj=self.q, k_proj=self.kv, v_proj=self.kv),
             out=self.projection(block, self.q, o_proj=self.hidden),
             rope=self._rope(rope_kind),
-            scale=self.head_width**-0.5,
+            scale=self.head_dim**-0.5,
             window=window,
             norm=head_norm if normed else None,
         )
@@ -96,7 +96,7 @@ class Parts:
     def layer(
         self,
         name: str,
-        mixer: AttentionSpec | DeltaSpec,
+        mixer: AttentionSpec | DeltaNetSpec,
         feed_forward: FeedForwardSpec | ExpertsSpec | None = None,
     ) -> LayerSpec:
         return LayerSpec(
@@ -118,7 +118,7 @@ class Parts:
             final_norm=self.norm("model.norm"),
             tied=config.tie_word_embeddings,
             eps=config.rms_norm_eps,
-            context=min(self._contexts),
+            max_model_len=min(self._contexts),
             dtype=str(config.dtype or torch.float32).removeprefix("torch."),
         )
 
@@ -129,11 +129,11 @@ class Parts:
         share = rope.get("partial_rotary_factor", 1)
         if not self.partial_rope:
             require("partial_rotary_factor", share, 1)
-        self._contexts.append(_context(rope, self.config.max_position_embeddings))
+        self._contexts.append(_max_model_len(rope, self.config.max_position_embeddings))
         if rope["rope_type"] == "default":
-            turned = int(self.head_width * share)
+            rotary_dim = int(self.head_dim * share)
             frequencies, amplitude = (
-                1.0 / rope["rope_theta"] ** (torch.arange(0, turned, 2) / turned),
+                1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2) / rotary_dim),
                 1.0,
             )
         else:
@@ -143,7 +143,7 @@ class Parts:
         return RopeSpec(tuple(frequencies.tolist()), amplitude)
 
 
-def _context(rope: dict[str, Any], declared: int) -> int:
+def _max_model_len(rope: dict[str, Any], declared: int) -> int:
     """Fixed scalings stretch the context.
 
     `dynamic` and `longrope` do not. Past the trained length they change the frequencies of every

@@ -16,48 +16,48 @@ from lora.checkpoint.bind.claims import TensorInfo
 from lora.checkpoint.config import AdapterConfig
 from lora.checkpoint.files import is_intact, open_tensors
 from lora.checkpoint.folder import CONFIG
-from lora.checkpoint.lowering import Lowering, Weights, find_copies
-from lora.checkpoint.mixture import Ingredient, mixed_plan, mixed_tensors
+from lora.checkpoint.lowering import UpdateValues, Weights, find_copies
+from lora.checkpoint.mixture import MixturePart, mixed_plan, mixed_tensors
 from lora.checkpoint.tensors import Tensors
-from lora.memory.packing import Image, pack
-from lora.memory.page_plan import Placement
+from lora.memory.packing import PackedAdapter, pack
+from lora.memory.page_plan import PagePlan
 from lora.memory.pool import AdapterPool
 from worker.backend import Backend
 from worker.config import EngineConfig
 from worker.messages import Adapter
 from worker.runner.pacing import Pacer
-from worker.scheduler.step import Load, Loaded
+from worker.scheduler.step import AdapterLoad, AdapterLoadResult
 
 THREADS = 4  # so that a slow read does not hold up a quick one
 REMEMBERED_SHAPES = 16  # many adapters come from one recipe, and differ only in their values
 
 
-class HostTier:
+class HostCache:
     """The most recently used images that fit in a number of bytes."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.size = limit, 0
-        self._images: OrderedDict[str, Image] = OrderedDict()
+        self._packed: OrderedDict[str, PackedAdapter] = OrderedDict()
         self._lock = threading.Lock()
 
-    def take(self, digest: str) -> Image | None:
+    def take(self, digest: str) -> PackedAdapter | None:
         with self._lock:
-            if image := self._images.pop(digest, None):
-                self.size -= image.nbytes
-            return image
+            if packed := self._packed.pop(digest, None):
+                self.size -= packed.nbytes
+            return packed
 
-    def put(self, digest: str, image: Image) -> None:
-        if image.nbytes > self.limit:
+    def put(self, digest: str, packed: PackedAdapter) -> None:
+        if packed.nbytes > self.limit:
             return
         with self._lock:
-            self._images[digest] = image
-            self.size += image.nbytes
+            self._packed[digest] = packed
+            self.size += packed.nbytes
             while self.size > self.limit:
-                self.size -= self._images.popitem(last=False)[1].nbytes
+                self.size -= self._packed.popitem(last=False)[1].nbytes
 
 
-class Loader:
-    """Runs each `Load` on a thread, and sends rank 0 one `Loaded` for it."""
+class AdapterLoader:
+    """Runs each `AdapterLoad` on a thread, and sends rank 0 one `AdapterLoadResult` for it."""
 
     def __init__(
         self,
@@ -67,19 +67,19 @@ class Loader:
         config: EngineConfig,
         reports: Connection,
     ) -> None:
-        self.host_tier, self.pacer = HostTier(config.host_tier_bytes), Pacer()
+        self.host_cache, self.pacer = HostCache(config.host_cache_bytes), Pacer()
         self._pool, self._backend, self._reports = pool, backend, reports
         self._weights, self._fetch = weights, config.fetch
         self._stream = torch.cuda.Stream(backend.device) if backend.on_gpu else None
         self._threads = ThreadPoolExecutor(THREADS, "loader")
         self._sending = threading.Lock()
-        self._placement = lru_cache(REMEMBERED_SHAPES)(self._place)
+        self._page_plan = lru_cache(REMEMBERED_SHAPES)(self._place)
 
-    def start(self, load: Load) -> None:
+    def start(self, load: AdapterLoad) -> None:
         # Steps that are already queued on the device may still use these pages or this slot.
         self._threads.submit(self._run, load, self._backend.fence())
 
-    def _run(self, load: Load, fence: torch.cuda.Event | None) -> None:
+    def _run(self, load: AdapterLoad, fence: torch.cuda.Event | None) -> None:
         error = ""
         try:
             if self._stream is None or fence is None:
@@ -92,47 +92,47 @@ class Loader:
         except Exception as cause:  # it must reach the requests that wait, whatever it is
             error = f"{type(cause).__name__}: {cause}"
         with self._sending:
-            self._reports.send(Loaded(load.adapter.digest, error))
+            self._reports.send(AdapterLoadResult(load.adapter.digest, error))
 
-    def _install(self, load: Load) -> None:
+    def _install(self, load: AdapterLoad) -> None:
         pause = self.pacer.pauses()
-        image = self.host_tier.take(load.adapter.digest) or self._read(load.adapter, pause)
-        self._pool.install(load.slot, image, load.pages, pause)
-        self.host_tier.put(load.adapter.digest, image)
+        packed = self.host_cache.take(load.adapter.digest) or self._read(load.adapter, pause)
+        self._pool.install(load.slot, packed, load.pages, pause)
+        self.host_cache.put(load.adapter.digest, packed)
 
-    def _read(self, adapter: Adapter, pause: Callable[[], None]) -> Image:
+    def _read(self, adapter: Adapter, pause: Callable[[], None]) -> PackedAdapter:
         layout, backend = self._pool.layout, self._backend
         with ExitStack() as files:
             if adapter.parts:
                 opened = [(*self._open(part, files, pause), w) for part, w in adapter.parts]
-                parts = [Ingredient(own.plan, tensors, weight) for own, tensors, weight in opened]
-                placement = Placement(mixed_plan([part.plan for part in parts]), layout)
+                parts = [MixturePart(own.plan, tensors, weight) for own, tensors, weight in opened]
+                page_plan = PagePlan(mixed_plan([part.plan for part in parts]), layout)
                 tensors = mixed_tensors(parts)
             else:
-                placement, tensors = self._open(adapter, files, pause)
-            values = Lowering(tensors, self._weights, backend.device)
-            return pack(placement, values, backend.stored, backend.on_gpu, pause)
+                page_plan, tensors = self._open(adapter, files, pause)
+            values = UpdateValues(tensors, self._weights, backend.device)
+            return pack(page_plan, values, backend.stored, backend.on_gpu, pause)
 
     def _open(
         self, adapter: Adapter, files: ExitStack, pause: Callable[[], None]
-    ) -> tuple[Placement, Tensors]:
+    ) -> tuple[PagePlan, Tensors]:
         folder = Path(files.enter_context(self._fetch(adapter.folder)))
         if not is_intact(folder, adapter.digest, pause):
             raise ValueError("its stored files are damaged; load the adapter again")
         tensors, config = open_tensors(folder), (folder / CONFIG).read_bytes()
-        placement = self._placement(config, tuple(tensors.header.items()), adapter.copies)
+        page_plan = self._page_plan(config, tuple(tensors.header.items()), adapter.copies)
         # The ingress found `copies` in the base's files, which may have changed since we started.
-        surface = self._pool.layout.surface
+        lora_targets = self._pool.layout.lora_targets
         if adapter.copies and adapter.copies - find_copies(
-            placement.plan, tensors, surface, self._weights
+            page_plan.plan, tensors, lora_targets, self._weights
         ):
             raise ValueError("the base model's files have changed; restart the server")
-        return placement, tensors
+        return page_plan, tensors
 
     def _place(
         self, config: bytes, header: tuple[tuple[str, TensorInfo], ...], copies: frozenset[str]
-    ) -> Placement:
+    ) -> PagePlan:
         layout = self._pool.layout
-        return Placement(
-            bind(layout.surface, AdapterConfig.read(config), dict(header), copies), layout
+        return PagePlan(
+            bind(layout.lora_targets, AdapterConfig.read(config), dict(header), copies), layout
         )

@@ -20,8 +20,8 @@ from lora.directory import NO_ADAPTER
 from lora.memory.pool import AdapterPool
 from lora.memory.tiling import tile_height
 from worker.backend import Backend
-from worker.layers.batch import Batch
-from worker.runner.input_batch import Rows, SeatTables
+from worker.layers.batch import ForwardBatch
+from worker.runner.input_batch import InputBatch, TokenRows
 
 logger = logging.getLogger("polyrank")
 
@@ -31,7 +31,7 @@ LARGEST_BUCKET = 512  # beyond it a step is long enough to hide its launches
 
 @dataclass(frozen=True)
 class Graph:
-    batch: Batch
+    batch: ForwardBatch
     replay: Callable[[], object]
 
 
@@ -46,14 +46,14 @@ def bucket(rows: int) -> int:
 class DecodeGraphs:
     def __init__(
         self,
-        forward: Callable[[Tensor, Batch], Tensor],
-        tables: SeatTables,
+        forward: Callable[[Tensor, ForwardBatch], Tensor],
+        input_batch: InputBatch,
         pool: AdapterPool,
         backend: Backend,
         hidden_width: int,
     ) -> None:
         self._forward, self._backend, self._pool = forward, backend, pool
-        self.most_rows = min(len(tables.tokens), LARGEST_BUCKET)
+        self.most_rows = min(len(input_batch.tokens), LARGEST_BUCKET)
         sizes = sorted({bucket(rows) for rows in range(1, self.most_rows + 1)}, reverse=True)
         self._inputs = torch.zeros(
             sizes[0], hidden_width, dtype=backend.computed, device=backend.device
@@ -67,20 +67,20 @@ class DecodeGraphs:
         self._graphs = {}
         with _no_collection():
             for size, kind in product(sizes, KINDS):
-                batch = Batch(
-                    tables.padding(size), LoraBatch.blank(pool, size, pool.all_needs(*kind))
+                batch = ForwardBatch(
+                    input_batch.padding(size), LoraBatch.blank(pool, size, pool.all_needs(*kind))
                 )
                 self._graphs[size, kind] = Graph(batch, self._capture(batch, size))
 
-    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
+    def __call__(self, x: Tensor, rows: TokenRows) -> Tensor:
         """From embeddings to hidden states, in a step in which every sequence has one row."""
         size, needs = bucket(len(rows)), self._pool.needs(set(rows.slots.tolist()) - {NO_ADAPTER})
         graph = self._graphs[size, (bool(needs.low_rank or needs.affine), bool(needs.affine))]
-        sequences, lora = graph.batch.sequences, graph.batch.lora
+        metadata, lora = graph.batch.metadata, graph.batch.lora
         self._inputs[: len(rows)] = x
         for table, values, padding in (
-            (sequences.seats, rows.seats, 0),
-            (sequences.positions, rows.positions, -1),
+            (metadata.req_indices, rows.req_indices, 0),
+            (metadata.positions, rows.positions, -1),
             (lora.slots, rows.slots, NO_ADAPTER),
             (lora.tiles.table, adapter_tiles(self._pool, rows.slots, tile_height(size)), 0),
         ):
@@ -90,7 +90,7 @@ class DecodeGraphs:
         graph.replay()
         return self._hidden[: len(rows)]
 
-    def _capture(self, batch: Batch, size: int) -> Callable[[], object]:
+    def _capture(self, batch: ForwardBatch, size: int) -> Callable[[], object]:
         def run() -> None:
             self._hidden[:size] = self._forward(self._inputs[:size], batch)
 

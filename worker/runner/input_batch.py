@@ -7,27 +7,29 @@ from torch import Tensor
 
 from lora.directory import NO_ADAPTER
 from worker.backend import Backend
-from worker.kernels import PREFILL_ROWS, Sequences
+from worker.kernels import PREFILL_ROWS, AttentionMetadata
 from worker.messages import PAGE_TOKENS
-from worker.scheduler.step import Chunk, Seating, Step
+from worker.scheduler.step import Chunk, NewSequence, SchedulerOutput
 
 Column = NDArray[np.int32]
 
 
-class Rows:
+class TokenRows:
     """A step's chunks, spelled out row by row on the host."""
 
     def __init__(self, chunks: list[Chunk], slots: Column, first_adapted: Column) -> None:
-        seats, starts, self.counts = np.array([chunk[:3] for chunk in chunks], np.int32).T
+        req_indices, starts, self.counts = np.array([chunk[:3] for chunk in chunks], np.int32).T
         self.firsts = np.cumsum(self.counts, dtype=np.int32) - self.counts  # each chunk's first row
-        self.seats = np.repeat(seats, self.counts)
-        self.positions = np.arange(len(self.seats)) + np.repeat(starts - self.firsts, self.counts)
+        self.req_indices = np.repeat(req_indices, self.counts)
+        self.positions = np.arange(len(self.req_indices)) + np.repeat(
+            starts - self.firsts, self.counts
+        )
         self.slots = np.where(
-            self.positions < first_adapted[self.seats], NO_ADAPTER, slots[self.seats]
+            self.positions < first_adapted[self.req_indices], NO_ADAPTER, slots[self.req_indices]
         )
 
     def __len__(self) -> int:
-        return len(self.seats)
+        return len(self.req_indices)
 
     def prefill_tiles(self) -> list[tuple[int, int]]:
         many = self.counts > 1
@@ -38,52 +40,62 @@ class Rows:
         ]
 
 
-class SeatTables:
+class InputBatch:
     """Tokens stay on the device, so a step can start before the last one's are read back."""
 
     def __init__(
-        self, backend: Backend, cache: Tensor, seats: int, context: int, state_pages: int
+        self,
+        backend: Backend,
+        cache: Tensor,
+        max_num_seqs: int,
+        max_model_len: int,
+        state_pages: int,
     ) -> None:
         self._upload, self._cache = backend.upload, cache
         self._state = cache.flatten(1).view(torch.float32)
-        self.tokens = cache.new_zeros((seats, context), dtype=torch.int32)
-        self.pages = cache.new_zeros((seats, -(-context // PAGE_TOKENS)), dtype=torch.int32)
-        self.state_pages = cache.new_zeros((seats, state_pages), dtype=torch.int32)
-        self.seatings: dict[int, Seating] = {}
-        self._slots, self._first_adapted = np.zeros((2, seats), np.int32)
+        self.tokens = cache.new_zeros((max_num_seqs, max_model_len), dtype=torch.int32)
+        self.pages = cache.new_zeros(
+            (max_num_seqs, -(-max_model_len // PAGE_TOKENS)), dtype=torch.int32
+        )
+        self.state_pages = cache.new_zeros((max_num_seqs, state_pages), dtype=torch.int32)
+        self.new_sequences: dict[int, NewSequence] = {}
+        self._slots, self._first_adapted = np.zeros((2, max_num_seqs), np.int32)
 
-    def apply(self, step: Step) -> None:
+    def apply(self, step: SchedulerOutput) -> None:
         for sources, targets in step.copies:  # in order, since one may read what another wrote
             self._cache[self._upload(targets)] = self._cache[self._upload(sources)]
-        for seating in step.seatings:
-            seat = seating.seat
-            self.seatings[seat] = seating
-            self._slots[seat], self._first_adapted[seat] = seating.slot, seating.first_adapted
-            self.tokens[seat, : len(seating.tokens)] = self._upload(seating.tokens)
-            if seating.state_pages:
-                self.state_pages[seat] = self._upload(seating.state_pages)
+        for new_sequence in step.new_sequences:
+            req_index = new_sequence.req_index
+            self.new_sequences[req_index] = new_sequence
+            self._slots[req_index], self._first_adapted[req_index] = (
+                new_sequence.slot,
+                new_sequence.first_adapted,
+            )
+            self.tokens[req_index, : len(new_sequence.tokens)] = self._upload(new_sequence.tokens)
+            if new_sequence.state_pages:
+                self.state_pages[req_index] = self._upload(new_sequence.state_pages)
         if step.page_edits:
-            seats, indices, pages = self._upload(step.page_edits).T
-            self.pages[seats, indices] = pages
+            req_indices, indices, pages = self._upload(step.page_edits).T
+            self.pages[req_indices, indices] = pages
 
-    def rows(self, chunks: list[Chunk]) -> Rows:
-        return Rows(chunks, self._slots, self._first_adapted)
+    def rows(self, chunks: list[Chunk]) -> TokenRows:
+        return TokenRows(chunks, self._slots, self._first_adapted)
 
-    def sequences(self, rows: Rows) -> Sequences:
+    def metadata(self, rows: TokenRows) -> AttentionMetadata:
         chunks = np.stack([rows.firsts, rows.counts], axis=1)
         decode_rows = rows.firsts[rows.counts == 1]
-        return self._sequences(
-            rows.seats, rows.positions, chunks, decode_rows, rows.prefill_tiles()
+        return self._metadata(
+            rows.req_indices, rows.positions, chunks, decode_rows, rows.prefill_tiles()
         )
 
-    def padding(self, count: int, prefill_tiles: int = 0) -> Sequences:
+    def padding(self, count: int, prefill_tiles: int = 0) -> AttentionMetadata:
         """A batch of rows that read and write no past."""
         chunks = [(row, 1) for row in range(count)]
-        return self._sequences(
+        return self._metadata(
             [0] * count, [-1] * count, chunks, np.arange(count), [(0, 0)] * prefill_tiles
         )
 
-    def _sequences(self, *tables: ArrayLike) -> Sequences:
-        return Sequences(
+    def _metadata(self, *tables: ArrayLike) -> AttentionMetadata:
+        return AttentionMetadata(
             self._cache, self.pages, self._state, self.state_pages, *map(self._upload, tables)
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from worker.messages import Logprobs
-from worker.scheduler.step import Outcome
+from worker.scheduler.step import ModelRunnerOutput
 
 
 def to_host(tensor: Tensor) -> Tensor:
@@ -14,7 +14,7 @@ def to_host(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True)
 
 
-class Scores:
+class LogprobsTensors:
     """The log-probabilities of chosen tokens, and of each row's best alternatives."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, alternatives: list[int]) -> None:
@@ -43,18 +43,18 @@ class Readback:
     """Each result lies beside the seats of its rows."""
 
     tokens: tuple[list[int], Tensor] | None = None
-    logprobs: tuple[list[int], Scores] | None = None
-    prompt_logprobs: list[tuple[int, Scores]] = field(default_factory=list)
+    logprobs: tuple[list[int], LogprobsTensors] | None = None
+    prompt_logprobs: list[tuple[int, LogprobsTensors]] = field(default_factory=list)
     fence: torch.cuda.Event | None = None
 
-    def wait(self) -> Outcome:
+    def wait(self) -> ModelRunnerOutput:
         if self.fence is not None:
             self.fence.synchronize()
-        outcome = Outcome()
+        outcome = ModelRunnerOutput()
         if self.tokens:
             outcome.tokens = dict(zip(self.tokens[0], self.tokens[1].tolist(), strict=True))
         if self.logprobs:
             outcome.logprobs = dict(zip(self.logprobs[0], self.logprobs[1].read(), strict=True))
-        for seat, scores in self.prompt_logprobs:
-            outcome.prompt_logprobs.setdefault(seat, []).extend(scores.read())
+        for req_index, scores in self.prompt_logprobs:
+            outcome.prompt_logprobs.setdefault(req_index, []).extend(scores.read())
         return outcome

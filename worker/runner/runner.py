@@ -12,73 +12,73 @@ from torch import Tensor
 from lora.batch import LoraBatch
 from lora.checkpoint.lowering import Weights
 from lora.directory import ROW_ALIGN
-from lora.group import Group
+from lora.group import TPGroup
 from lora.memory.pool import AdapterPool
 from worker.backend import Backend
-from worker.layers.batch import Batch
-from worker.layers.builder import Builder
+from worker.layers.batch import ForwardBatch
+from worker.layers.builder import LayerBuilder
 from worker.layers.decoder import Decoder
-from worker.rank_plan import HEAD_ROWS, Blueprint
-from worker.runner.adapter_loader import Loader
+from worker.rank_plan import HEAD_ROWS, RankPlan
+from worker.runner.adapter_loader import AdapterLoader
 from worker.runner.graphs import DecodeGraphs
-from worker.runner.input_batch import Column, Rows, SeatTables
-from worker.runner.readback import Readback, Scores, to_host
-from worker.runner.sampler import Draw, Sampler
-from worker.scheduler.step import NOT_FINITE, Chunk, Step
+from worker.runner.input_batch import Column, InputBatch, TokenRows
+from worker.runner.readback import LogprobsTensors, Readback, to_host
+from worker.runner.sampler import Sampler, SampleRow
+from worker.scheduler.step import NOT_FINITE, Chunk, SchedulerOutput
 
 logger = logging.getLogger("polyrank")
 
 
-class Runner:
+class ModelRunner:
     """Every rank of a group must launch the same steps in the same order."""
 
     def __init__(
-        self, blueprint: Blueprint, weights: Weights, group: Group, reports: Connection
+        self, rank_plan: RankPlan, weights: Weights, group: TPGroup, reports: Connection
     ) -> None:
-        config, spec = blueprint.config, blueprint.spec
+        config, spec = rank_plan.config, rank_plan.spec
         self.group, self.leads = group, group.shard.rank == 0
-        build = Builder(blueprint, weights, Backend.choose(config, blueprint.dtype), group)
+        build = LayerBuilder(rank_plan, weights, Backend.choose(config, rank_plan.dtype), group)
         self.model = Decoder(build)
         if build.may_widen and group.all_reduce(torch.tensor([int(build.needs_wide_arena)])):
             logger.warning("Some weights are too large for float16, so the arena holds float32")
-            blueprint = Blueprint(replace(config, dtype="float32"), group.shard.rank, spec)
-        self.backend = backend = Backend.choose(config, blueprint.dtype)
+            rank_plan = RankPlan(replace(config, dtype="float32"), group.shard.rank, spec)
+        self.backend = backend = Backend.choose(config, rank_plan.dtype)
 
-        self.capacity = blueprint.capacity(blueprint.arena_bytes or self._spare_bytes(blueprint))
-        pages, context = self.capacity.pages, self.capacity.max_model_len
-        logger.info("The arena has %d pages, %.0f MiB", pages, pages * blueprint.page_bytes / 2**20)
-        if context < blueprint.context:
+        self.capacity = rank_plan.capacity(rank_plan.arena_bytes or self._spare_bytes(rank_plan))
+        pages, max_model_len = self.capacity.pages, self.capacity.max_model_len
+        logger.info("The arena has %d pages, %.0f MiB", pages, pages * rank_plan.page_bytes / 2**20)
+        if max_model_len < rank_plan.max_model_len:
             logger.warning(
-                "The arena limits sequences to %d tokens; --cache-memory raises it", context
+                "The arena limits sequences to %d tokens; --cache-memory raises it", max_model_len
             )
         self.arena = torch.empty(
-            pages, blueprint.page_size, dtype=backend.stored, device=backend.device
+            pages, rank_plan.page_size, dtype=backend.stored, device=backend.device
         )
-        cache = self.arena.view(pages, *blueprint.page_shape)
-        self.tables = SeatTables(
-            backend, cache, config.max_num_seqs, context, blueprint.state_pages
+        cache = self.arena.view(pages, *rank_plan.page_shape)
+        self.input_batch = InputBatch(
+            backend, cache, config.max_num_seqs, max_model_len, rank_plan.state_pages
         )
         self.pool = AdapterPool(
             self.arena,
-            blueprint.layout,
-            blueprint.adapter_slots,
+            rank_plan.layout,
+            rank_plan.adapter_slots,
             backend.lora_kernels,
             group,
         )
-        self.loader = Loader(self.pool, weights, backend, config, reports)
-        self.sampler = Sampler(backend, self.tables.tokens)
+        self.loader = AdapterLoader(self.pool, weights, backend, config, reports)
+        self.sampler = Sampler(backend, self.input_batch.tokens)
 
         self._warm_up(spec.hidden.width)
         self.pipelined = config.on_gpu if config.pipelined is None else config.pipelined
         self.graphs = None
         if self.pipelined:
             self.graphs = DecodeGraphs(
-                self.model, self.tables, self.pool, backend, spec.hidden.width
+                self.model, self.input_batch, self.pool, backend, spec.hidden.width
             )
 
-    def launch(self, step: Step) -> Readback:
+    def launch(self, step: SchedulerOutput) -> Readback:
         """Queue a step's work. On a GPU this waits for none of it."""
-        self.tables.apply(step)  # before the loads, which may be given pages that it copies
+        self.input_batch.apply(step)  # before the loads, which may be given pages that it copies
         for load in step.loads:
             self.loader.start(load)
         if not step.chunks:
@@ -86,8 +86,8 @@ class Runner:
         with nullcontext() if self.backend.on_gpu else self.loader.pacer.step():
             return self._compute(step)
 
-    def _compute(self, step: Step) -> Readback:
-        readback, rows = Readback(), self.tables.rows(step.chunks)
+    def _compute(self, step: SchedulerOutput) -> Readback:
+        readback, rows = Readback(), self.input_batch.rows(step.chunks)
         hidden = self._forward(rows)
         for chunk, first in zip(step.chunks, rows.firsts.tolist(), strict=True):
             if chunk.scored:
@@ -96,23 +96,27 @@ class Runner:
         if ending := [chunk for chunk in step.chunks if chunk.samples]:
             last = (rows.firsts + rows.counts - 1)[[chunk.samples for chunk in step.chunks]]
             logits = self._logits(hidden[self.backend.upload(last)], rows.slots[last])
-            draws = [
-                Draw(self.tables.seatings[c.seat], c.start + c.rows, step.masks.get(c.seat, b""))
+            sample_rows = [
+                SampleRow(
+                    self.input_batch.new_sequences[c.req_index],
+                    c.start + c.rows,
+                    step.masks.get(c.req_index, b""),
+                )
                 for c in ending
             ]
-            self._sample(logits, draws, readback)
+            self._sample(logits, sample_rows, readback)
         readback.fence = self.backend.fence()
         return readback
 
-    def _forward(self, rows: Rows) -> Tensor:
-        seats, positions = self.backend.upload(np.stack([rows.seats, rows.positions]))
+    def _forward(self, rows: TokenRows) -> Tensor:
+        req_indices, positions = self.backend.upload(np.stack([rows.req_indices, rows.positions]))
         x = self.model.vocabulary.embed(
-            self.tables.tokens[seats, positions], self.pool.vocabularies(rows.slots)
+            self.input_batch.tokens[req_indices, positions], self.pool.vocabularies(rows.slots)
         )
         if self.graphs and len(rows.counts) == len(rows) <= self.graphs.most_rows:
             return self.graphs(x, rows)
         lora = LoraBatch.of(self.pool, rows.slots, self.backend.upload)
-        return self.model(x, Batch(self.tables.sequences(rows), lora))
+        return self.model(x, ForwardBatch(self.input_batch.metadata(rows), lora))
 
     def _logits(self, hidden: Tensor, slots: Column) -> Tensor:
         return self.model.vocabulary.logits(hidden, self.pool.vocabularies(slots))
@@ -120,38 +124,40 @@ class Runner:
     def _score_prompt(
         self, hidden: Tensor, slots: Column, chunk: Chunk, readback: Readback
     ) -> None:
-        alternatives = self.tables.seatings[chunk.seat].sampling.prompt_logprobs or 0
-        following = self.tables.tokens[chunk.seat, chunk.start + 1 :][: chunk.scored]
+        alternatives = self.input_batch.new_sequences[chunk.req_index].sampling.prompt_logprobs or 0
+        following = self.input_batch.tokens[chunk.req_index, chunk.start + 1 :][: chunk.scored]
         for start in range(0, chunk.scored, HEAD_ROWS):
             some = slice(start, start + HEAD_ROWS)
             logits = self._logits(hidden[some], slots[some])
             if self.leads:
-                scores = Scores(logits, following[some], [alternatives] * len(logits))
-                readback.prompt_logprobs.append((chunk.seat, scores))
+                scores = LogprobsTensors(logits, following[some], [alternatives] * len(logits))
+                readback.prompt_logprobs.append((chunk.req_index, scores))
 
-    def _sample(self, logits: Tensor, draws: list[Draw], readback: Readback) -> None:
+    def _sample(self, logits: Tensor, sample_rows: list[SampleRow], readback: Readback) -> None:
         # Only rank 0 chooses, so that the ranks cannot drift apart.
         if self.leads:
-            tokens = self._choose(logits, draws, readback)
+            tokens = self._choose(logits, sample_rows, readback)
         else:
-            tokens = logits.new_empty(len(draws), dtype=torch.int32)
-        seats, positions = self.backend.upload(
-            np.array([(d.seating.seat, d.position) for d in draws])
+            tokens = logits.new_empty(len(sample_rows), dtype=torch.int32)
+        req_indices, positions = self.backend.upload(
+            np.array([(d.new_sequence.req_index, d.position) for d in sample_rows])
         ).T
-        self.tables.tokens[seats, positions] = self.group.broadcast(tokens)
+        self.input_batch.tokens[req_indices, positions] = self.group.broadcast(tokens)
 
-    def _choose(self, logits: Tensor, draws: list[Draw], readback: Readback) -> Tensor:
-        seats = [draw.seating.seat for draw in draws]
+    def _choose(self, logits: Tensor, sample_rows: list[SampleRow], readback: Readback) -> Tensor:
+        req_indices = [sample_row.new_sequence.req_index for sample_row in sample_rows]
         asked = {
-            i: d.sampling.logprobs for i, d in enumerate(draws) if d.sampling.logprobs is not None
+            i: d.sampling.logprobs
+            for i, d in enumerate(sample_rows)
+            if d.sampling.logprobs is not None
         }
         index = self.backend.upload(list(asked))
         untouched, finite = logits[index], logits.amax(1).isfinite()
-        tokens = self.sampler(logits, draws)
-        readback.tokens = seats, to_host(torch.where(finite, tokens, NOT_FINITE))
+        tokens = self.sampler(logits, sample_rows)
+        readback.tokens = req_indices, to_host(torch.where(finite, tokens, NOT_FINITE))
         if asked:
-            scores = Scores(untouched, tokens[index], list(asked.values()))
-            readback.logprobs = [seats[i] for i in asked], scores
+            scores = LogprobsTensors(untouched, tokens[index], list(asked.values()))
+            readback.logprobs = [req_indices[i] for i in asked], scores
         return tokens
 
     def _warm_up(self, width: int) -> None:
@@ -162,16 +168,16 @@ class Runner:
                 self.pool, count, self.pool.all_needs(low_rank=True, affine=True)
             )
             x = self.arena.new_zeros(count, width, dtype=self.backend.computed)
-            self.model(x, Batch(self.tables.padding(count, prefill_tiles=1), lora))
+            self.model(x, ForwardBatch(self.input_batch.padding(count, prefill_tiles=1), lora))
         self.pool.kernels.project(
             x[:1, :ROW_ALIGN].contiguous(), self.arena, self.backend.upload([0]), ROW_ALIGN, 1
         )
 
-    def _spare_bytes(self, blueprint: Blueprint) -> int:
+    def _spare_bytes(self, rank_plan: RankPlan) -> int:
         """What the fullest GPU of the group has left for an arena."""
         self.group.all_reduce(self.backend.upload([0]))  # NCCL takes its buffers on first use
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        allowed = int(total * blueprint.config.gpu_memory_utilization)
-        spare = allowed - (total - free) - blueprint.workspace_bytes
+        allowed = int(total * rank_plan.config.gpu_memory_utilization)
+        spare = allowed - (total - free) - rank_plan.workspace_bytes
         return int(self.group.all_gather(self.backend.upload([spare], torch.int64)).min())

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 
 from worker.backend import Backend
-from worker.messages import Sampling
-from worker.scheduler.step import Seating
+from worker.messages import SamplingParams
+from worker.scheduler.step import NewSequence
 
 GREEDY_BELOW = 1e-5
 
 
-class Draw(NamedTuple):
+class SampleRow(NamedTuple):
     """A token to choose: for whom, and at which position."""
 
-    seating: Seating
+    new_sequence: NewSequence
     position: int
     mask: bytes = b""  # a bit for each token that is allowed, if not all are
 
     @property
-    def sampling(self) -> Sampling:
-        return self.seating.sampling
+    def sampling(self) -> SamplingParams:
+        return self.new_sequence.sampling
 
     @property
     def uniform(self) -> float:
@@ -39,38 +39,44 @@ class Sampler:
         self._upload = backend.upload
         self._history = history  # [seats, positions]: every token so far
 
-    def __call__(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+    def __call__(self, logits: Tensor, sample_rows: list[SampleRow]) -> Tensor:
         """One token for each row. `logits` is overwritten."""
-        self._penalise(logits, draws)
-        self._bias(logits, draws)
-        self._mask(logits, draws)
+        self._penalise(logits, sample_rows)
+        self._bias(logits, sample_rows)
+        self._mask(logits, sample_rows)
         tokens = _argmax(logits)
-        if rows := [i for i, draw in enumerate(draws) if draw.sampling.temperature >= GREEDY_BELOW]:
+        if rows := [
+            i
+            for i, sample_row in enumerate(sample_rows)
+            if sample_row.sampling.temperature >= GREEDY_BELOW
+        ]:
             index = self._upload(rows)
-            tokens[index] = self._sample(logits[index], [draws[i] for i in rows])
+            tokens[index] = self._sample(logits[index], [sample_rows[i] for i in rows])
         return tokens.int()
 
     def _columns(self, rows: list[tuple[float, ...]]) -> tuple[Tensor, ...]:
         return self._upload(rows, torch.float32)[:, :, None].unbind(1)
 
-    def _penalise(self, logits: Tensor, draws: list[Draw]) -> None:
+    def _penalise(self, logits: Tensor, sample_rows: list[SampleRow]) -> None:
         penalties = {
             row: (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
-            for row, s in enumerate(draw.sampling for draw in draws)
+            for row, s in enumerate(sample_row.sampling for sample_row in sample_rows)
             if s.repetition_penalty != 1 or s.frequency_penalty or s.presence_penalty
         }
         if not penalties:
             return
-        chosen = [draws[row] for row in penalties]
+        chosen = [sample_rows[row] for row in penalties]
         index = self._upload(list(penalties))
         repetition, frequency, presence = self._columns(list(penalties.values()))
-        prompt_end, end = self._columns([(d.seating.prompt_length, d.position) for d in chosen])
-        seats, longest = (
-            self._upload([d.seating.seat for d in chosen]),
+        prompt_end, end = self._columns(
+            [(d.new_sequence.prompt_length, d.position) for d in chosen]
+        )
+        req_indices, longest = (
+            self._upload([d.new_sequence.req_index for d in chosen]),
             max(d.position for d in chosen),
         )
         # What lies past a row's end is stale, and may be another adapter's added token.
-        tokens = self._history[seats, :longest].long().clamp(max=logits.shape[1] - 1)
+        tokens = self._history[req_indices, :longest].long().clamp(max=logits.shape[1] - 1)
         at, scores = torch.arange(longest, device=logits.device), logits[index]
 
         def counts(where: Tensor) -> Tensor:
@@ -82,12 +88,15 @@ class Sampler:
         generated = counts((at >= prompt_end) & (at < end))
         logits[index] = scores - frequency * generated - presence * (generated > 0)
 
-    def _bias(self, logits: Tensor, draws: list[Draw]) -> None:
+    def _bias(self, logits: Tensor, sample_rows: list[SampleRow]) -> None:
         biases: dict[tuple[int, int], float] = {}
-        for row, draw in enumerate(draws):
-            sampling = draw.sampling
+        for row, sample_row in enumerate(sample_rows):
+            sampling = sample_row.sampling
             biases |= {(row, token): bias for token, bias in sampling.logit_bias.items()}
-            generated, banned = draw.position - draw.seating.prompt_length, sampling.suppressed
+            generated, banned = (
+                sample_row.position - sample_row.new_sequence.prompt_length,
+                sampling.suppressed,
+            )
             if generated == 0:
                 banned |= sampling.suppressed_first
             if generated < sampling.min_tokens:
@@ -97,8 +106,14 @@ class Sampler:
             rows, tokens = self._upload(list(biases)).T
             logits[rows, tokens] += self._upload(list(biases.values()), torch.float32)
 
-    def _mask(self, logits: Tensor, draws: list[Draw]) -> None:
-        if not (masks := {row: draw.mask for row, draw in enumerate(draws) if draw.mask}):
+    def _mask(self, logits: Tensor, sample_rows: list[SampleRow]) -> None:
+        if not (
+            masks := {
+                row: sample_row.mask
+                for row, sample_row in enumerate(sample_rows)
+                if sample_row.mask
+            }
+        ):
             return
         size = logits.shape[1]
         width = -(-size // 8)
@@ -108,13 +123,15 @@ class Sampler:
         forbidden, index = (packed & bits).flatten(1)[:, :size] == 0, self._upload(list(masks))
         logits[index] = logits[index].masked_fill(forbidden, -np.inf)
 
-    def _sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+    def _sample(self, logits: Tensor, sample_rows: list[SampleRow]) -> Tensor:
         size = logits.shape[1]
-        (temperature,) = self._columns([(draw.sampling.temperature,) for draw in draws])
+        (temperature,) = self._columns(
+            [(sample_row.sampling.temperature,) for sample_row in sample_rows]
+        )
         probabilities = (logits / temperature).softmax(1)
         limits = {
             row: (min(s.top_k or size, size), s.top_p, s.min_p)
-            for row, s in enumerate(draw.sampling for draw in draws)
+            for row, s in enumerate(sample_row.sampling for sample_row in sample_rows)
             if s.top_k or s.top_p < 1 or s.min_p
         }
         if limits:
@@ -124,7 +141,7 @@ class Sampler:
             )
         # In float64, or the long tail of a large vocabulary would be lost to rounding.
         cumulative = probabilities.cumsum(1, dtype=torch.float64)
-        uniform = self._upload([[draw.uniform] for draw in draws], torch.float64)
+        uniform = self._upload([[sample_row.uniform] for sample_row in sample_rows], torch.float64)
         picks = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
         return picks[:, 0].clamp(max=size - 1)
 

@@ -3,15 +3,15 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from worker.messages import Adapter, Hold
-from worker.scheduler.page_pool import Pages
-from worker.scheduler.step import Load
+from worker.messages import Adapter, AdapterAssignment
+from worker.scheduler.page_pool import PagePool
+from worker.scheduler.step import AdapterLoad
 
 UNPLANNED, PLANNED, PINNED = range(3)  # the order in which idle adapters are evicted
 
 
 @dataclass
-class Resident:
+class ResidentAdapter:
     slot: int
     pages: list[int]
     adapter: Adapter  # as it was asked for, with the folder that is read
@@ -19,15 +19,15 @@ class Resident:
     ready: bool = False
 
 
-class Residency:
+class AdapterCache:
     """An adapter is busy while it is loading or has users, and only an idle one is evicted."""
 
-    def __init__(self, pages: Pages, slots: int, limit: int) -> None:
-        self.residents: dict[str, Resident] = {}
+    def __init__(self, pages: PagePool, slots: int, limit: int) -> None:
+        self.residents: dict[str, ResidentAdapter] = {}
         self.held_pages = self.loads = 0
         self._pages, self._limit = pages, limit
         self._free_slots = list(reversed(range(slots)))
-        self._idle: OrderedDict[str, Resident] = OrderedDict()  # least recently used first
+        self._idle: OrderedDict[str, ResidentAdapter] = OrderedDict()  # least recently used first
         self._idle_pages = 0
         self._standing: dict[str, int] = {}
         self._cold: OrderedDict[str, Adapter] = OrderedDict()  # to be loaded ahead of requests
@@ -37,20 +37,20 @@ class Residency:
     def ready(self) -> frozenset[str]:
         return frozenset(digest for digest, own in self.residents.items() if own.ready)
 
-    def hold(self, hold: Hold) -> None:
+    def assign(self, assignment: AdapterAssignment) -> None:
         """Follow a new plan. An adapter that KV pushed out is not loaded again unless pinned."""
-        warmed = self._standing.keys() - self._cold.keys() - hold.pinned
+        warmed = self._standing.keys() - self._cold.keys() - assignment.pinned
         self._cold = OrderedDict(
             (adapter.digest, adapter)
-            for adapter in hold.adapters
+            for adapter in assignment.adapters
             if adapter.digest not in warmed and adapter.digest not in self.residents
         )
         self._standing = {
-            adapter.digest: PINNED if adapter.digest in hold.pinned else PLANNED
-            for adapter in hold.adapters
+            adapter.digest: PINNED if adapter.digest in assignment.pinned else PLANNED
+            for adapter in assignment.adapters
         }
 
-    def warm(self, loads: list[Load]) -> None:
+    def warm(self, loads: list[AdapterLoad]) -> None:
         """Start to load one planned adapter, if that takes nothing from one of equal standing."""
         last = self.residents.get(self._warming)
         if not self._cold or (last and not last.ready):
@@ -85,20 +85,22 @@ class Residency:
             return spare
         return spare - adapter.pages
 
-    def load(self, adapter: Adapter, loads: list[Load]) -> None:
+    def load(self, adapter: Adapter, loads: list[AdapterLoad]) -> None:
         """Make room for an absent adapter, and add its load to `loads`."""
         while self._idle and (
             not self._free_slots or self.held_pages + adapter.pages > self._limit
         ):
             self._evict_one()
         pages = self.allocate(adapter.pages)
-        resident = self.residents[adapter.digest] = Resident(self._free_slots.pop(), pages, adapter)
+        resident = self.residents[adapter.digest] = ResidentAdapter(
+            self._free_slots.pop(), pages, adapter
+        )
         self.held_pages += adapter.pages
         self.loads += 1
         self._cold.pop(adapter.digest, None)
-        loads.append(Load(adapter, resident.slot, pages))
+        loads.append(AdapterLoad(adapter, resident.slot, pages))
 
-    def acquire(self, digest: str) -> Resident:
+    def acquire(self, digest: str) -> ResidentAdapter:
         """Count one more user of a resident adapter."""
         self._unlist(digest)
         self.residents[digest].users += 1

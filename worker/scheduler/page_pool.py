@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 
 
-class Pages:
+class PagePool:
     """Counted references to equal pages.
 
     A page that was published under a key keeps its contents after its last release, until it is

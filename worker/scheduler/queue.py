@@ -5,12 +5,12 @@ from collections import Counter
 from itertools import count
 
 from worker.messages import Request
-from worker.scheduler.sequence import Order, Sequence
+from worker.scheduler.sequence import QueueKey, Sequence
 
 PRIORITY_TURNS = 1000  # one level of priority is worth this long a wait, so none starves
 
 
-class Queue:
+class WaitingQueue:
     """Adapters take turns: in each, every adapter with waiting sequences gets one admitted.
 
     So however many one adapter has queued, another's first goes in the next turn.
@@ -28,10 +28,10 @@ class Queue:
     def digests(self) -> frozenset[str]:
         return frozenset(digest for digest, _ in self._backlog if digest)
 
-    def place(self, request: Request) -> Order:
+    def place(self, request: Request) -> QueueKey:
         # A stream that was cut off elsewhere has had its wait.
         turn = self._turn + (0 if request.output else 1 + self._backlog[_line(request)])
-        return Order(turn + request.priority * PRIORITY_TURNS, next(self._serials), turn)
+        return QueueKey(turn + request.priority * PRIORITY_TURNS, next(self._serials), turn)
 
     def add(self, sequence: Sequence) -> None:
         insort(self.sequences, sequence)

@@ -7,13 +7,20 @@ writes it, and may be given away while the last step that used it is still in fl
 from bisect import insort
 from collections import deque
 
-from worker.messages import PAGE_TOKENS, Adapter, Capacity, Request, Stats, Update
-from worker.scheduler.adapter_cache import PLANNED, Residency
-from worker.scheduler.page_pool import Pages
-from worker.scheduler.prefix_cache import Hit, find_prefix, take_snapshot
-from worker.scheduler.queue import Queue
+from worker.messages import (
+    PAGE_TOKENS,
+    Adapter,
+    Capacity,
+    EngineCoreOutput,
+    Request,
+    SchedulerStats,
+)
+from worker.scheduler.adapter_cache import PLANNED, AdapterCache
+from worker.scheduler.page_pool import PagePool
+from worker.scheduler.prefix_cache import PrefixHit, find_prefix, take_snapshot
+from worker.scheduler.queue import WaitingQueue
 from worker.scheduler.sequence import Sequence
-from worker.scheduler.step import NOT_FINITE, Chunk, Outcome, Step
+from worker.scheduler.step import NOT_FINITE, Chunk, ModelRunnerOutput, SchedulerOutput
 
 PATIENCE = 64  # steps for which a request that waits for adapter room may be overtaken
 EXTRA_LOADS = 3  # beyond one for each free seat, so that a slow load holds up no other
@@ -21,21 +28,23 @@ SHORT_SHARE = 0.25  # of a step's budget, that short prompts may take ahead of l
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, seats: int, slots: int, token_budget: int) -> None:
+    def __init__(
+        self, capacity: Capacity, max_num_seqs: int, slots: int, token_budget: int
+    ) -> None:
         self.capacity = capacity
         self.token_budget = token_budget
-        self.pages = Pages(capacity.pages)
-        self.adapters = Residency(self.pages, slots, capacity.adapter_pages)
+        self.pages = PagePool(capacity.pages)
+        self.adapters = AdapterCache(self.pages, slots, capacity.adapter_pages)
         self.sequences: dict[str, Sequence] = {}
         self.running: list[Sequence] = []  # the most urgent first
-        self.waiting = Queue()
-        self._free_seats = list(reversed(range(seats)))
+        self.waiting = WaitingQueue()
+        self._free_req_indices = list(reversed(range(max_num_seqs)))
         self._in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
         self._now = 0
         self._preemptions = self._batch_adapters = 0
         self._unready = 0  # waiting sequences that lack only their adapter or their first mask
         # The step being planned:
-        self._step, self._budget = Step(), 0
+        self._step, self._budget = SchedulerOutput(), 0
         self._batch: list[tuple[Sequence, Chunk]] = []
 
     def add(self, request: Request) -> None:
@@ -50,18 +59,18 @@ class Scheduler:
         self.sequences[request.id] = sequence
         self.waiting.add(sequence)
 
-    def shed(self, limit: int) -> list[Update]:
+    def shed(self, limit: int) -> list[EngineCoreOutput]:
         """Turn away what is left past the queue's limit, once a step has admitted all it could."""
-        overflow = self.waiting.overflow(limit + min(self._unready, len(self._free_seats)))
+        overflow = self.waiting.overflow(limit + min(self._unready, len(self._free_req_indices)))
         for sequence in overflow:
             self._end(sequence)
-        return [Update(sequence.request.id, finish="full") for sequence in overflow]
+        return [EngineCoreOutput(sequence.request.id, finish="full") for sequence in overflow]
 
     def abort(self, request_id: str) -> None:
         if sequence := self.sequences.get(request_id):
             self._end(sequence)
 
-    def loaded(self, digest: str, error: str) -> list[Update]:
+    def loaded(self, digest: str, error: str) -> list[EngineCoreOutput]:
         """Take note that every rank is done with a load."""
         if not error:
             self.adapters.loaded(digest)
@@ -70,11 +79,13 @@ class Scheduler:
         failed = self.adapters.residents[digest].adapter
         users = [s for s in self.waiting.sequences if s.request.adapter == failed]
         cause = f"the adapter could not be loaded: {error}"
-        updates = [self._fail(user, cause)._replace(unloadable=True) for user in users]
+        outputs = [self._fail(user, cause)._replace(unloadable=True) for user in users]
         self.adapters.evict(digest)
-        return updates
+        return outputs
 
-    def masked(self, request_id: str, allowed: bytes, error: BaseException | None) -> list[Update]:
+    def masked(
+        self, request_id: str, allowed: bytes, error: BaseException | None
+    ) -> list[EngineCoreOutput]:
         """Take a guide's word on a sequence's next token."""
         if sequence := self.sequences.get(request_id):
             if isinstance(error, OSError):
@@ -86,9 +97,9 @@ class Scheduler:
             sequence.mask = allowed
         return []
 
-    def schedule(self) -> Step:
+    def schedule(self) -> SchedulerOutput:
         """Plan a step. If it has chunks, its outcome is owed to `complete`, in order."""
-        self._step, self._batch, self._budget = Step(), [], self.token_budget
+        self._step, self._batch, self._budget = SchedulerOutput(), [], self.token_budget
         self._now += 1
         preemptions = self._preemptions
         # Decoding goes first, so that a long prompt stalls no stream. Preemption shortens the list
@@ -115,31 +126,33 @@ class Scheduler:
             self._batch_adapters = len({sequence.slot for sequence, _ in self._batch})
         return self._step
 
-    def complete(self, outcome: Outcome) -> list[Update]:
+    def complete(self, runner_output: ModelRunnerOutput) -> list[EngineCoreOutput]:
         """Take the outcome of the oldest step in flight."""
-        updates = []
+        outputs = []
         for sequence, chunk in self._in_flight.popleft():
             if sequence.done:
                 continue
             if chunk.scored:
-                sequence.prompt_logprobs[chunk.start :] = outcome.prompt_logprobs[chunk.seat]
+                sequence.prompt_logprobs[chunk.start :] = runner_output.prompt_logprobs[
+                    chunk.req_index
+                ]
             if not chunk.samples:
                 continue
-            if (token := outcome.tokens[chunk.seat]) == NOT_FINITE:
+            if (token := runner_output.tokens[chunk.req_index]) == NOT_FINITE:
                 # In a tiled product, an infinity can reach the KV of earlier positions.
                 self.pages.withdraw(map(sequence.page_key, range(sequence.published)))
-                updates.append(
+                outputs.append(
                     self._fail(sequence, "the model's output overflowed; try another --dtype")
                 )
                 continue
-            updates.append(sequence.append(token, outcome.logprobs.get(chunk.seat)))
-            if updates[-1].finish:
+            outputs.append(sequence.append(token, runner_output.logprobs.get(chunk.req_index)))
+            if outputs[-1].finish:
                 self._end(sequence)
-        return updates
+        return outputs
 
-    def stats(self) -> Stats:
+    def stats(self) -> SchedulerStats:
         held = self.adapters.held_pages
-        return Stats(
+        return SchedulerStats(
             running=len(self.running),
             waiting=len(self.waiting),
             pages=self.pages.count,
@@ -160,7 +173,7 @@ class Scheduler:
         """
         index, loading, adapters_wait = 0, set[str](), False
         self._unready = 0
-        while index < len(self.waiting) and self._free_seats and self._budget:
+        while index < len(self.waiting) and self._free_req_indices and self._budget:
             sequence = self.waiting.sequences[index]
             adapter = sequence.request.adapter
             resident = self.adapters.residents.get(adapter.digest) if adapter else None
@@ -186,19 +199,19 @@ class Scheduler:
                     return
                 if (hit := self._room_for(sequence)) is None:
                     return
-                self._seat(sequence, hit)
+                self._start(sequence, hit)
                 self._run(sequence)
                 continue
             index += 1
 
     def _may_load(self, adapter: Adapter, ahead: int) -> bool:
         """`ahead` loads are under way. A load beyond the free seats evicts no planned adapter."""
-        extra = ahead - len(self._free_seats)
+        extra = ahead - len(self._free_req_indices)
         return extra < 0 or (
             extra < EXTRA_LOADS and self.adapters.displaces_only_below(adapter, PLANNED)
         )
 
-    def _room_for(self, sequence: Sequence) -> Hit | None:
+    def _room_for(self, sequence: Sequence) -> PrefixHit | None:
         """The cached prefix to go on from, if a sequence's adapter and all its tokens fit."""
         state_pages = self.capacity.state_pages
         hit = find_prefix(self.pages, sequence, state_pages)
@@ -207,9 +220,9 @@ class Scheduler:
         if fresh + sum(self.pages.users[page] == 0 for page in hit.pages + hit.snapshot) <= spare:
             return hit
         # There may be room for all but the snapshot.
-        return Hit() if hit.snapshot and sequence.pages_needed <= spare else None
+        return PrefixHit() if hit.snapshot and sequence.pages_needed <= spare else None
 
-    def _seat(self, sequence: Sequence, hit: Hit) -> None:
+    def _start(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Give a waiting sequence its seat, its adapter and pages for all its tokens."""
         request, state_pages = sequence.request, self.capacity.state_pages
         fresh = sequence.pages_needed - len(hit.pages)
@@ -219,7 +232,7 @@ class Scheduler:
         if request.adapter:
             sequence.adapter = self.adapters.acquire(request.adapter.digest)
         sequence.loads = 0
-        sequence.seat = seat = self._free_seats.pop()
+        sequence.req_index = req_index = self._free_req_indices.pop()
         sequence.published, sequence.computed = len(hit.pages), len(hit.pages) * PAGE_TOKENS
         sequence.state, sequence.checkpoints = self.adapters.allocate(state_pages), hit.checkpoints
         if sequence.generated == 0:
@@ -228,7 +241,7 @@ class Scheduler:
         if hit.snapshot:
             self._step.copies.append((hit.snapshot, sequence.state))
             self.pages.release(hit.snapshot)
-        self._step.seatings.append(sequence.seating(seat))
+        self._step.new_sequences.append(sequence.new_sequence(req_index))
 
     def _grow(self, sequence: Sequence) -> bool:
         """Make room for one more position, by preempting the least urgent if need be."""
@@ -236,7 +249,7 @@ class Scheduler:
             return True
         while self.adapters.spare_pages() == 0:
             victim = self.running[-1]
-            self._unseat(victim)
+            self._release(victim)
             self.waiting.add(victim)
             self._preemptions += 1
             if victim is sequence:
@@ -245,13 +258,13 @@ class Scheduler:
         return True
 
     def _attach(self, sequence: Sequence, pages: list[int]) -> None:
-        assert sequence.seat is not None
+        assert sequence.req_index is not None
         for index, page in enumerate(pages, len(sequence.pages)):
-            self._step.page_edits.append((sequence.seat, index, page))
+            self._step.page_edits.append((sequence.req_index, index, page))
         sequence.pages += pages
 
     def _run(self, sequence: Sequence) -> None:
-        assert sequence.seat is not None
+        assert sequence.req_index is not None
         start, end = sequence.computed, sequence.length
         if sequence.checkpoints:
             if start in sequence.checkpoints:
@@ -260,9 +273,9 @@ class Scheduler:
         rows = min(end - start, self._budget)
         samples = start + rows == sequence.length
         scored = rows - samples if rows > samples and sequence.scores_prompt else 0
-        self._batch.append((sequence, Chunk(sequence.seat, start, rows, samples, scored)))
+        self._batch.append((sequence, Chunk(sequence.req_index, start, rows, samples, scored)))
         if samples and sequence.mask:
-            self._step.masks[sequence.seat], sequence.mask = sequence.mask, b""
+            self._step.masks[sequence.req_index], sequence.mask = sequence.mask, b""
         self._budget -= rows
         sequence.computed += rows
         sequence.length += samples
@@ -276,24 +289,24 @@ class Scheduler:
             self.pages.publish(sequence.pages[index], sequence.page_key(index))
             sequence.published += 1
 
-    def _unseat(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> None:
         """The one place where a sequence gives back what it holds."""
-        assert sequence.seat is not None
+        assert sequence.req_index is not None
         self.running.remove(sequence)
-        self._free_seats.append(sequence.seat)
+        self._free_req_indices.append(sequence.req_index)
         self.pages.release(sequence.pages + sequence.state)
         if sequence.request.adapter:
             self.adapters.release(sequence.request.adapter.digest)
-        sequence.seat, sequence.adapter, sequence.pages, sequence.state = None, None, [], []
+        sequence.req_index, sequence.adapter, sequence.pages, sequence.state = None, None, [], []
 
     def _end(self, sequence: Sequence) -> None:
-        if sequence.seat is None:
+        if sequence.req_index is None:
             self.waiting.remove(sequence)
         else:
-            self._unseat(sequence)
+            self._release(sequence)
         sequence.done = True
         del self.sequences[sequence.request.id]
 
-    def _fail(self, sequence: Sequence, error: str) -> Update:
+    def _fail(self, sequence: Sequence, error: str) -> EngineCoreOutput:
         self._end(sequence)
-        return Update(sequence.request.id, finish="error", error=error)
+        return EngineCoreOutput(sequence.request.id, finish="error", error=error)

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lora.directory import NO_ADAPTER
-from worker.messages import PAGE_TOKENS, Finish, Logprobs, Request, Update
-from worker.scheduler.adapter_cache import Resident
-from worker.scheduler.step import Seating
+from worker.messages import PAGE_TOKENS, EngineCoreOutput, Finish, Logprobs, Request
+from worker.scheduler.adapter_cache import ResidentAdapter
+from worker.scheduler.step import NewSequence
 
 NEVER = 2**31 - 1
 
 
-class Order(NamedTuple):
+class QueueKey(NamedTuple):
     """A place in the queue. Lower is more urgent."""
 
     rank: int
@@ -22,7 +22,7 @@ class Order(NamedTuple):
 
 
 class Sequence:
-    def __init__(self, request: Request, now: int, order: Order) -> None:
+    def __init__(self, request: Request, now: int, order: QueueKey) -> None:
         self.request = request
         self.arrival = now
         self.order = order
@@ -36,11 +36,11 @@ class Sequence:
         self.loads = 0  # of its adapter, that it has caused since it last ran
         self.first_adapted = _first_adapted(request)
         stop_tokens = request.sampling.stop_tokens
-        self.guide = request.constraint.guide(stop_tokens) if request.constraint else None
+        self.matcher = request.constraint.matcher(stop_tokens) if request.constraint else None
         self.mask = b""  # the guide's word on the next token, once it has spoken
         # What it holds while it runs:
-        self.seat: int | None = None
-        self.adapter: Resident | None = None
+        self.req_index: int | None = None
+        self.adapter: ResidentAdapter | None = None
         self.pages: list[int] = []
         self.computed = 0  # positions whose KV is written, or will be by a launched step
         self.published = 0  # pages that the prefix cache knows of
@@ -70,7 +70,7 @@ class Sequence:
 
     @property
     def runnable(self) -> bool:
-        guided = self.guide is None or bool(self.mask)
+        guided = self.matcher is None or bool(self.mask)
         return guided and self.length < self.full_length
 
     @property
@@ -91,10 +91,10 @@ class Sequence:
         """The keys of the `count` pages of a snapshot, taken after so many `pages` of tokens."""
         return (self.page_key(pages - 1) + index.to_bytes(4) for index in range(count))
 
-    def seating(self, seat: int) -> Seating:
+    def new_sequence(self, req_index: int) -> NewSequence:
         prompt_length, sampling = len(self.request.prompt), self.request.sampling
-        return Seating(
-            seat,
+        return NewSequence(
+            req_index,
             self.slot,
             list(self.tokens),
             prompt_length,
@@ -103,7 +103,7 @@ class Sequence:
             tuple(self.state),
         )
 
-    def append(self, token: int, logprobs: Logprobs | None) -> Update:
+    def append(self, token: int, logprobs: Logprobs | None) -> EngineCoreOutput:
         """Take a token that was read back."""
         sampling = self.request.sampling
         self.tokens.append(token)
@@ -114,7 +114,9 @@ class Sequence:
         scores = (
             self.prompt_logprobs if count == 1 and sampling.prompt_logprobs is not None else None
         )
-        return Update(self.request.id, token, finish, logprobs, scores, self.cached_tokens)
+        return EngineCoreOutput(
+            self.request.id, token, finish, logprobs, scores, self.cached_tokens
+        )
 
     def _salt(self) -> bytes:
         return hashlib.sha256(self.request.cache_salt.encode()).digest()

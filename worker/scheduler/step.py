@@ -3,32 +3,32 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from worker.messages import Adapter, Logprobs, Sampling
+from worker.messages import Adapter, Logprobs, SamplingParams
 
 NOT_FINITE = -1  # in place of a token, when the logits were not finite
 
 
-class Load(NamedTuple):
+class AdapterLoad(NamedTuple):
     adapter: Adapter
     slot: int
     pages: list[int]
 
 
-class Loaded(NamedTuple):
-    """One rank's report on a `Load`."""
+class AdapterLoadResult(NamedTuple):
+    """One rank's report on a `AdapterLoad`."""
 
     digest: str
     error: str
 
 
-class Seating(NamedTuple):
+class NewSequence(NamedTuple):
     """A sequence takes a seat: a row of the tables that each rank keeps on its device."""
 
-    seat: int
+    req_index: int
     slot: int
     tokens: list[int]
     prompt_length: int
-    sampling: Sampling
+    sampling: SamplingParams
     first_adapted: int = 0  # earlier positions run on the base model
     state_pages: tuple[int, ...] = ()
 
@@ -36,7 +36,7 @@ class Seating(NamedTuple):
 class Chunk(NamedTuple):
     """Consecutive positions of one sequence to run."""
 
-    seat: int
+    req_index: int
     start: int
     rows: int
     samples: bool  # whether its last row yields a token
@@ -44,20 +44,22 @@ class Chunk(NamedTuple):
 
 
 @dataclass
-class Step:
+class SchedulerOutput:
     copies: list[tuple[list[int], list[int]]] = field(default_factory=list)  # pages from and to
-    loads: list[Load] = field(default_factory=list)
-    seatings: list[Seating] = field(default_factory=list)
+    loads: list[AdapterLoad] = field(default_factory=list)
+    new_sequences: list[NewSequence] = field(default_factory=list)
     page_edits: list[tuple[int, int, int]] = field(default_factory=list)  # seat, index, page
     chunks: list[Chunk] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)  # by seat. Only rank 0 needs them
 
     def __bool__(self) -> bool:
-        return bool(self.copies or self.loads or self.seatings or self.page_edits or self.chunks)
+        return bool(
+            self.copies or self.loads or self.new_sequences or self.page_edits or self.chunks
+        )
 
 
 @dataclass
-class Outcome:
+class ModelRunnerOutput:
     """What a step computed, by seat."""
 
     tokens: dict[int, int] = field(default_factory=dict)

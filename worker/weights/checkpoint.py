@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lora.layout import NOT_TEXT, Surface
+from lora.layout import NOT_TEXT, LoraTargets
 from worker.models.files import fetch_weights, tensor_name
 from worker.models.spec import ModelSpec
 
@@ -22,17 +22,17 @@ FLOAT_TYPES = "F64", "F32", "F16", "BF16"
 UNUSED = re.compile(r"(score|v_head)\.|.*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 
-def fingerprint(model: str, surface: Surface) -> str:
+def fingerprint(model: str, lora_targets: LoraTargets) -> str:
     """What tells a model from another, wherever it lies and however it is split into files.
 
     It hashes a sample of the embedding, the head and the last layer's matrices. State dirs record
     it, so it must never change.
     """
-    modules = [module.name for own in surface.projections for module in own.modules]
+    modules = [module.name for own in lora_targets.projections for module in own.modules]
     last = max(int(name.split(".")[2]) for name in modules)
-    prefixes = f"{surface.embedding}.", f"{surface.head}.", f"model.layers.{last}."
+    prefixes = f"{lora_targets.embedding}.", f"{lora_targets.head}.", f"model.layers.{last}."
     digest = hashlib.sha256()
-    for sample in Checkpoint(model, surface, prefixes).samples(prefixes):
+    for sample in Checkpoint(model, lora_targets, prefixes).samples(prefixes):
         digest.update(sample.bfloat16().view(torch.int16).numpy().tobytes())
     return digest.hexdigest()
 
@@ -72,7 +72,9 @@ class _Place(NamedTuple):
 class Checkpoint:
     """The `Weights` in a model's files. They are memory-mapped, so only slices are read."""
 
-    def __init__(self, model: str, surface: Surface, prefixes: tuple[str, ...] = ("",)) -> None:
+    def __init__(
+        self, model: str, lora_targets: LoraTargets, prefixes: tuple[str, ...] = ("",)
+    ) -> None:
         self._places: dict[str, _Place] = {}
         for file in map(_File, fetch_weights(model, prefixes)):
             with file.open() as opened:
@@ -80,16 +82,16 @@ class Checkpoint:
                     stored = opened.get_slice(key)
                     shape, dtype = tuple(stored.get_shape()), stored.get_dtype()
                     self._places[tensor_name(key)] = _Place(file, key, shape, dtype)
-        tables = [f"{surface.embedding}.weight", f"{surface.head}.weight"]
+        tables = [f"{lora_targets.embedding}.weight", f"{lora_targets.head}.weight"]
         found = [self._places[name] for name in tables if name in self._places]
-        if surface.tied and found:  # a tied checkpoint may hold either tensor, or both
+        if lora_targets.tied and found:  # a tied checkpoint may hold either tensor, or both
             self._places = dict.fromkeys(tables, found[0]) | self._places
-        self._unstack(surface)
+        self._unstack(lora_targets)
 
     @classmethod
     def checked(cls, model: str, spec: ModelSpec) -> "Checkpoint":
         """All of a model's weights. Each stored tensor is used, inert, or raises `ValueError`."""
-        checkpoint, shapes = cls(model, spec.surface), spec.tensor_shapes
+        checkpoint, shapes = cls(model, spec.lora_targets), spec.tensor_shapes
         for name, place in checkpoint._places.items():
             layer = re.match(r"model\.layers\.(\d+)\.", name)
             is_cut_off = layer and int(layer[1]) >= len(spec.layers)  # transformers skips it too
@@ -138,9 +140,9 @@ class Checkpoint:
         _check_shape(place, shape)
         return place
 
-    def _unstack(self, surface: Surface) -> None:
+    def _unstack(self, lora_targets: LoraTargets) -> None:
         """Give each expert's module its part of a tensor that holds all the experts."""
-        for projection in surface.projections:
+        for projection in lora_targets.projections:
             if stack := self._places.pop(projection.stacked, None):
                 inputs, groups = projection.input.width, projection.groups
                 _check_shape(stack, (len(groups), sum(m.width for m in groups[0]), inputs))

@@ -35,7 +35,7 @@ def write_random_adapter(
 ) -> None:
     """A PEFT adapter on every projection whose name has `within`, with B as random as A."""
     generator, tensors, targets = torch.Generator().manual_seed(seed), {}, set()
-    for projection in spec.surface.projections:
+    for projection in spec.lora_targets.projections:
         for module in (m for m in projection.modules if within in m.name):
             targets.add(module.name.rpartition(".")[2])
             for factor, shape in ("A", (rank, projection.input.width)), ("B", (module.width, rank)):

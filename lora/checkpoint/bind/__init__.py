@@ -2,17 +2,17 @@
 
 from collections.abc import Collection, Mapping
 
-from lora.checkpoint.bind.claims import Claims, TensorInfo
+from lora.checkpoint.bind.claims import TensorClaims, TensorInfo
 from lora.checkpoint.bind.projections import bind_projections
 from lora.checkpoint.bind.vocabulary import bind_vocabulary
 from lora.checkpoint.config import AdapterConfig
-from lora.checkpoint.plan import LoadPlan, Terms
+from lora.checkpoint.plan import LoadPlan, ModuleUpdate
 from lora.checkpoint.refusal import RefusedError
-from lora.layout import Surface
+from lora.layout import LoraTargets
 
 
 def bind(
-    surface: Surface,
+    lora_targets: LoraTargets,
     config: AdapterConfig,
     header: Mapping[str, TensorInfo],
     copies: Collection[str] | None = None,
@@ -21,12 +21,12 @@ def bind(
 
     `copies` are the keys of tables that repeat the base's rows, or `None` if nobody has compared.
     """
-    claims = Claims(config, header, surface.multimodal)
-    terms = bind_projections(claims, surface.projections)
-    for module in (module for norm in surface.norms for module in norm):
-        terms[module.name] = Terms(vector=claims.saved_weight(module.name, module.width))
-    vocabulary, sides = bind_vocabulary(claims, surface, copies or ())
-    terms = {module: own for module, own in (terms | sides).items() if own != Terms()}
+    claims = TensorClaims(config, header, lora_targets.multimodal)
+    updates = bind_projections(claims, lora_targets.projections)
+    for module in (module for norm in lora_targets.norms for module in norm):
+        updates[module.name] = ModuleUpdate(vector=claims.saved_weight(module.name, module.width))
+    vocabulary, sides = bind_vocabulary(claims, lora_targets, copies or ())
+    updates = {module: own for module, own in (updates | sides).items() if own != ModuleUpdate()}
 
     invocation = tuple(config.alora_invocation_tokens)
     if invocation:
@@ -37,17 +37,17 @@ def bind(
         # PEFT applies these from the first token, and we apply a whole adapter or none of it.
         always_on = any(
             own.vector or own.magnitude or own.tokens or (own.table_rows and copies is not None)
-            for own in terms.values()
+            for own in updates.values()
         )
         if (
             always_on
             or config.modules_to_save
-            or sides[surface.embedding].low_rank
-            or vocabulary != surface.vocabulary.width
+            or sides[lora_targets.embedding].low_rank
+            or vocabulary != lora_targets.vocabulary.width
         ):
             claims.refuse("alora_invocation_tokens can be combined only with LoRA on linear layers")
-    reasons = claims.finish({module.name for module in surface.modules})
-    if not (reasons or terms):
+    reasons = claims.finish({module.name for module in lora_targets.modules})
+    if not (reasons or updates):
         found = "only tensors that do not affect text" if header else "no tensors"
         reasons = [f"the weights file holds {found}, so it would answer as the base model"]
     if reasons:
@@ -58,4 +58,4 @@ def bind(
         claims.notice(
             f"these fields of its config are ignored, as PEFT ignores them: {unknown!r:.300}"
         )
-    return LoadPlan(terms, vocabulary, invocation, inert, tuple(claims.notices))
+    return LoadPlan(updates, vocabulary, invocation, inert, tuple(claims.notices))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from lora.checkpoint.config import AdapterConfig
-from lora.checkpoint.plan import Factor, LowRank, Terms
+from lora.checkpoint.plan import Factor, LowRank, ModuleUpdate
 from lora.layout import NOT_TEXT, text_name
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -23,7 +23,7 @@ class TensorInfo(NamedTuple):
     dtype: str
 
 
-class Claims:
+class TensorClaims:
     def __init__(
         self, config: AdapterConfig, header: Mapping[str, TensorInfo], multimodal: bool
     ) -> None:
@@ -112,10 +112,10 @@ class Claims:
         self.refuse(f"{path} has no {roles[bool(a)].removesuffix('.weight')} to complete its pair")
         return None
 
-    def beside_pair(self, module: str, low_rank: LowRank | None, outputs: int) -> Terms:
+    def beside_pair(self, module: str, low_rank: LowRank | None, outputs: int) -> ModuleUpdate:
         """A pair with its DoRA magnitudes and its bias, which must be as the config says."""
         if low_rank is None:
-            return Terms()
+            return ModuleUpdate()
         keys = []
         for role, option in ("lora_magnitude_vector", "use_dora"), ("lora_B.bias", "lora_bias"):
             keys.append(key := self.take(module, role, outputs))
@@ -126,7 +126,7 @@ class Claims:
                     else f"is set, but {module} has no {role}"
                 )
                 self.refuse(f"{option} {state}")
-        return Terms(low_rank, magnitude=keys[0], lora_bias=keys[1])
+        return ModuleUpdate(low_rank, magnitude=keys[0], lora_bias=keys[1])
 
     def finish(self, modules: Collection[str]) -> list[str]:
         """Every reason to refuse."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from lora.checkpoint.bind.claims import Claims
+from lora.checkpoint.bind.claims import TensorClaims
 from lora.checkpoint.config import UNSLOTH_MARKER, UNSLOTH_RECORD, AdapterConfig
 from lora.checkpoint.plan import Factor, LowRank
 from lora.layout import Projection
@@ -17,7 +17,7 @@ FIRST_UNTRANSPOSED_PEFT = (0, 19, 1)  # earlier ones factored each expert's tran
 INTERLEAVED, IN_BLOCKS = "rank_major", "grouped_by_expert"  # Unsloth's names for B's column orders
 
 
-def bind_stacked(claims: Claims, projections: Sequence[Projection]) -> dict[str, LowRank]:
+def bind_stacked(claims: TensorClaims, projections: Sequence[Projection]) -> dict[str, LowRank]:
     """The pairs, by the name of each expert's module."""
     selects = claims.config.selects_parameter
     chosen = [p for p in projections if p.stacked and selects(claims.path(p.stacked))]
@@ -44,7 +44,7 @@ def _widths(projection: Projection) -> tuple[int, int]:
     return sum(module.width for module in projection.groups[0]), projection.input.width
 
 
-def _are_transposed(claims: Claims, stacks: Mapping[str, Projection]) -> bool:
+def _are_transposed(claims: TensorClaims, stacks: Mapping[str, Projection]) -> bool:
     """A factor's shape tells, unless the expert's matrix is square. Then PEFT's version must."""
     config, by_shape, squares = claims.config, set[bool](), []
     for holder, projection in stacks.items():
@@ -67,7 +67,7 @@ def _are_transposed(claims: Claims, stacks: Mapping[str, Projection]) -> bool:
     return evidence == {True}
 
 
-def _b_layout(claims: Claims, parameter: str) -> Any:
+def _b_layout(claims: TensorClaims, parameter: str) -> Any:
     """The order of B's columns for one parameter, such as `down_proj`."""
     config = claims.config
     record = _unsloth_record(config)
@@ -97,7 +97,7 @@ def _mapping(value: Any) -> Mapping[str, Any]:
 
 
 def _unstack(
-    claims: Claims, holder: str, projection: Projection, transposed: bool
+    claims: TensorClaims, holder: str, projection: Projection, transposed: bool
 ) -> dict[str, LowRank]:
     """A holds the experts in blocks of rows. B's columns are interleaved, or in blocks too."""
     experts, path = projection.experts, claims.path(projection.stacked)

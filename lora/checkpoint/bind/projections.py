@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
-from lora.checkpoint.bind.claims import Claims
+from lora.checkpoint.bind.claims import TensorClaims
 from lora.checkpoint.bind.experts import bind_stacked
-from lora.checkpoint.plan import Terms
+from lora.checkpoint.plan import ModuleUpdate
 from lora.layout import Projection
 
 
-def bind_projections(claims: Claims, projections: Sequence[Projection]) -> dict[str, Terms]:
-    config, terms = claims.config, {}
+def bind_projections(
+    claims: TensorClaims, projections: Sequence[Projection]
+) -> dict[str, ModuleUpdate]:
+    config, updates = claims.config, {}
     for projection in projections:
         for module in projection.modules:
             name, path = module.name, claims.path(module.name)
@@ -23,12 +25,12 @@ def bind_projections(claims: Claims, projections: Sequence[Projection]) -> dict[
             low_rank = claims.pair(name, path, selected, module.width, projection.input.width)
             if projection.stacked and (config.use_dora or config.lora_bias):
                 claims.refuse("use_dora and lora_bias are not supported on experts")
-            terms[name] = claims.beside_pair(name, low_rank, module.width)
+            updates[name] = claims.beside_pair(name, low_rank, module.width)
             if module.bias:
-                terms[name].vector = claims.take(name, "bias", module.width)
+                updates[name].vector = claims.take(name, "bias", module.width)
 
     for name, low_rank in bind_stacked(claims, projections).items():
-        if name in terms:
+        if name in updates:
             claims.refuse(f"{name} has both stacked factors and its own")
-        terms[name] = Terms(low_rank)
-    return terms
+        updates[name] = ModuleUpdate(low_rank)
+    return updates

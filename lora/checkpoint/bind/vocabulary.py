@@ -2,19 +2,23 @@
 
 from collections.abc import Collection
 
-from lora.checkpoint.bind.claims import Claims
-from lora.checkpoint.plan import Terms
-from lora.layout import Surface
+from lora.checkpoint.bind.claims import TensorClaims
+from lora.checkpoint.plan import ModuleUpdate
+from lora.layout import LoraTargets
 
 EMBEDDING_ROLES = "lora_embedding_A", "lora_embedding_B"
 
 
 def bind_vocabulary(
-    claims: Claims, surface: Surface, copies: Collection[str]
-) -> tuple[int, dict[str, Terms]]:
+    claims: TensorClaims, lora_targets: LoraTargets, copies: Collection[str]
+) -> tuple[int, dict[str, ModuleUpdate]]:
     """The adapter's vocabulary size, which only its tables' row counts tell, and both sides."""
-    config, hidden, base_size = claims.config, surface.hidden.width, surface.vocabulary.width
-    names = embedding, head = surface.embedding, surface.head
+    config, hidden, base_size = (
+        claims.config,
+        lora_targets.hidden.width,
+        lora_targets.vocabulary.width,
+    )
+    names = embedding, head = lora_targets.embedding, lora_targets.head
     found = [
         claims.peek(name, role) for name in names for role in ("weight", "modules_to_save.weight")
     ]
@@ -24,10 +28,10 @@ def bind_vocabulary(
 
     tables = {name: claims.saved_weight(name, size, hidden) for name in names}
     untied = {name for name in names if config.saves(claims.path(name))}
-    if surface.tied and not untied:  # one tensor serves both, and PEFT loads the head's last
+    if lora_targets.tied and not untied:  # one tensor serves both, and PEFT loads the head's last
         tables = dict.fromkeys(names, tables[head] or tables[embedding])
 
-    sides: dict[str, Terms] = {}
+    sides: dict[str, ModuleUpdate] = {}
     for name in names:
         path = claims.path(name)
         selected = config.target_modules != "all-linear" and config.selects(path)
@@ -47,13 +51,13 @@ def bind_vocabulary(
                 f"the vocabulary is resized to {size}, but the file has no weight for {name}"
             )
         tokens = config.trained_tokens(path, name == embedding)
-        if surface.tied and name == head:
+        if lora_targets.tied and name == head:
             tokens = tokens or list(sides[embedding].tokens)
         _bind_tokens(claims, name, side, tokens, size, hidden)
 
     # On a tied model the same tokens share their rows, and the file may hold them only once.
     # PEFT 0.15 could train the two sides apart, so a side that has rows of its own keeps them.
-    if surface.tied and sides[head].tokens and sides[head].tokens == sides[embedding].tokens:
+    if lora_targets.tied and sides[head].tokens and sides[head].tokens == sides[embedding].tokens:
         if untied or sides[head].low_rank:
             claims.refuse(
                 "on a tied model, trainable_token_indices cannot be mixed with another change "
@@ -69,7 +73,7 @@ def bind_vocabulary(
 
 
 def _bind_tokens(
-    claims: Claims, name: str, side: Terms, tokens: list[int], size: int, hidden: int
+    claims: TensorClaims, name: str, side: ModuleUpdate, tokens: list[int], size: int, hidden: int
 ) -> None:
     if not tokens:
         return

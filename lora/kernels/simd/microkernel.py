@@ -123,8 +123,8 @@ def _dots(
         for (row, col), place in sums.places.items():
             with builder.if_then(wanted[col]):
                 address, name = out.address(row, col), "llvm.vector.reduce.fadd.v16f32"
-                terms = builder.load(address, typ=FLOAT), builder.load(place)
-                builder.store(call(builder, name, FLOAT, *terms, fastmath=("reassoc",)), address)
+                update = builder.load(address, typ=FLOAT), builder.load(place)
+                builder.store(call(builder, name, FLOAT, *update, fastmath=("reassoc",)), address)
 
 
 def _each_height(builder: Any, height: Any, most: int) -> Iterator[range]:

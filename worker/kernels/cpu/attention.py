@@ -1,6 +1,6 @@
 """RoPE and paged attention.
 
-A page holds each head's keys transposed, as `[head width, page tokens]`, so that both of
+A page holds each head's keys transposed, as `[head head_dim, page tokens]`, so that both of
 attention's products are the tiled one. A row of values may be read a little past its end, which
 stays inside the page because the keys follow.
 """
@@ -27,37 +27,37 @@ from lora.kernels.simd.jit import (
 )
 from lora.kernels.simd.microkernel import multiply
 from lora.kernels.simd.vectors import from_bits, store_one, view
-from worker.kernels import KEYS, VALUES, Rotation, Sequences
+from worker.kernels import KEYS, VALUES, AttentionMetadata, RopeParams
 from worker.kernels.cpu.rowwise import exp, rms_norm
 
 RUN_ROWS = 8
 
 
-def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: Sequences, layer: int) -> Tensor:
-    kv_heads, _, width = as_array(batch.cache).shape[3:]
-    heads = as_array(qkv).reshape(len(as_array(qkv)), -1, width)
-    q = np.empty((len(heads), heads.shape[1] - 2 * kv_heads, width), np.float32)
-    norms = ABSENT if rotation.norms is None else as_array(rotation.norms)
-    cos_sin = as_array(rotation.cos_sin)
-    _rotate_and_store(len(q), q, heads, cos_sin, norms, rotation.eps, layer, *_tables(batch))
+def rotate_and_store(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
+    kv_heads, _, head_dim = as_array(batch.cache).shape[3:]
+    heads = as_array(qkv).reshape(len(as_array(qkv)), -1, head_dim)
+    q = np.empty((len(heads), heads.shape[1] - 2 * kv_heads, head_dim), np.float32)
+    norms = ABSENT if rope.norms is None else as_array(rope.norms)
+    cos_sin = as_array(rope.cos_sin)
+    _rotate_and_store(len(q), q, heads, cos_sin, norms, rope.eps, layer, *_tables(batch))
     return as_tensor(q)
 
 
-def attend(q: Tensor, batch: Sequences, layer: int, window: int, scale: float) -> Tensor:
+def attend(q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: float) -> Tensor:
     out = np.zeros(as_array(q).shape, np.float32)
     _attend(THREADS, out, as_array(q), window, scale, layer, *_tables(batch))
     return as_tensor(out.reshape(len(out), -1))
 
 
-def _tables(batch: Sequences) -> Iterator[Array]:
-    return map(as_array, (batch.cache, batch.page_table, batch.seats, batch.positions))
+def _tables(batch: AttentionMetadata) -> Iterator[Array]:
+    return map(as_array, (batch.cache, batch.page_table, batch.req_indices, batch.positions))
 
 
 @inline
 def _block(cache: Array, page: int, layer: int, half: int, head: int) -> int:
     """The flat offset of one head's keys or values in one page."""
-    _, layers, halves, heads, tokens, width = cache.shape
-    return int((((page * layers + layer) * halves + half) * heads + head) * tokens * width)
+    _, layers, halves, heads, tokens, head_dim = cache.shape
+    return int((((page * layers + layer) * halves + half) * heads + head) * tokens * head_dim)
 
 
 @inline
@@ -82,26 +82,26 @@ def _rotate_and_store(rows: int, *arguments: Any) -> None:
 @serial
 def _store_row(
     row: int, q: Array, qkv: Array, cos_sin: Array, norms: Array, eps: float, layer: int,
-    cache: Array, page_table: Array, seats: Array, positions: Array,
+    cache: Array, page_table: Array, req_indices: Array, positions: Array,
 ) -> None:  # fmt: skip
-    rows, heads, width = q.shape
+    rows, heads, head_dim = q.shape
     kv_heads, page_tokens = cache.shape[3], cache.shape[4]
     position = positions[row]
     if position < 0:
         return
     if len(norms):
         for head in range(heads + kv_heads):
-            weights = norms[row * len(norms) // rows][width * (head >= heads) :]
+            weights = norms[row * len(norms) // rows][head_dim * (head >= heads) :]
             rms_norm(qkv[row, head], qkv[row, head], weights, eps)
     for head in range(heads):
         _rotate(q[row, head], qkv[row, head], cos_sin[position])
-    page, place = page_table[seats[row], position // page_tokens], position % page_tokens
+    page, place = page_table[req_indices[row], position // page_tokens], position % page_tokens
     for head in range(kv_heads):
         k, v = qkv[row, heads + head], qkv[row, heads + kv_heads + head]
         _rotate(k, k, cos_sin[position])
         keys = view(cache, _block(cache, page, layer, KEYS, head), page_tokens)
-        values = view(cache, _block(cache, page, layer, VALUES, head), width)
-        for i in range(width):
+        values = view(cache, _block(cache, page, layer, VALUES, head), head_dim)
+        for i in range(head_dim):
             store_one(keys, i, place, k[i])
             store_one(values, place, i, v[i])
 
@@ -128,11 +128,13 @@ def _weigh(scores: Array, scale: np.float32) -> np.float32:
 
 
 @inline
-def _joins(row: int, seats: Array, positions: Array) -> bool:
+def _joins(row: int, req_indices: Array, positions: Array) -> bool:
     """Whether a row is in the same run as the one before it."""
     if not 0 < row < len(positions) or positions[row] % RUN_ROWS == 0:
         return False
-    return bool(seats[row] == seats[row - 1] and positions[row] == positions[row - 1] + 1)
+    return bool(
+        req_indices[row] == req_indices[row - 1] and positions[row] == positions[row - 1] + 1
+    )
 
 
 @threaded
@@ -145,15 +147,15 @@ def _attend(threads: int, *arguments: Any) -> None:
 @serial
 def _attend_tasks(
     counter: Array, out: Array, q: Array, window: int, scale: float, layer: int,
-    cache: Array, page_table: Array, seats: Array, positions: Array,
+    cache: Array, page_table: Array, req_indices: Array, positions: Array,
 ) -> None:  # fmt: skip
     """A task is one KV head for a run of a sequence's rows, which share each key and value read."""
-    rows, heads, width = q.shape
+    rows, heads, head_dim = q.shape
     kv_heads, page_tokens = cache.shape[3], cache.shape[4]
     if counter[0] >= rows * kv_heads:  # before the scratch is made
         return
     group = heads // kv_heads
-    queries = np.empty((RUN_ROWS * group, width), np.float32)
+    queries = np.empty((RUN_ROWS * group, head_dim), np.float32)
     mixed = np.empty_like(queries)
     pages_across = (positions.max() // page_tokens + 1) | 1  # odd, so rows fall in other cache sets
     scores = np.empty((len(queries), pages_across * page_tokens), np.float32)
@@ -163,14 +165,14 @@ def _attend_tasks(
         if task >= rows * kv_heads:
             return
         head, row, run = task // rows, task % rows, 1
-        position, pages = positions[row], page_table[seats[row]]
-        if position < 0 or _joins(row, seats, positions):
+        position, pages = positions[row], page_table[req_indices[row]]
+        if position < 0 or _joins(row, req_indices, positions):
             continue
-        while _joins(row + run, seats, positions):
+        while _joins(row + run, req_indices, positions):
             run += 1
         count, start, end = run * group, max(0, position + 1 - window), position + run
         for i in range(count):
-            for k in range(width):
+            for k in range(head_dim):
                 queries[i, k], mixed[i, k] = q[row + i // group, head * group + i % group, k], 0
         _score(scores, queries, count, start, end, cache, pages, layer, head)
         for i in range(count):
@@ -180,7 +182,7 @@ def _attend_tasks(
             scores[i, start:own_start] = scores[i, own_end:end] = 0
         _mix(mixed, scores, count, start, end, cache, pages, layer, head)
         for i in range(count):
-            for k in range(width):
+            for k in range(head_dim):
                 out[row + i // group, head * group + i % group, k] = mixed[i, k] / masses[i]
 
 
@@ -189,7 +191,7 @@ def _score(
     scores: Array, queries: Array, count: int, start: int, end: int, cache: Array, pages: Array,
     layer: int, head: int,
 ) -> None:  # fmt: skip
-    page_tokens, width = cache.shape[4:]
+    page_tokens, head_dim = cache.shape[4:]
     last = (end - 1) // page_tokens
     for index in range(start // page_tokens, last + 1):
         at = _block(cache, pages[index], layer, KEYS, head)
@@ -198,7 +200,7 @@ def _score(
             view(scores, index * page_tokens, scores.shape[1]),
             view(cache, at, page_tokens),
         )
-        multiply(some, view(queries, 0, width), keys, count, width, page_tokens, False, ahead)
+        multiply(some, view(queries, 0, head_dim), keys, count, head_dim, page_tokens, False, ahead)
 
 
 @inline
@@ -206,12 +208,12 @@ def _mix(
     mixed: Array, scores: Array, count: int, start: int, end: int, cache: Array, pages: Array,
     layer: int, head: int,
 ) -> None:  # fmt: skip
-    page_tokens, width = cache.shape[4:]
+    page_tokens, head_dim = cache.shape[4:]
     last = (end - 1) // page_tokens
     for index in range(start // page_tokens, last + 1):
         low, high = max(start, index * page_tokens), min(end, (index + 1) * page_tokens)
         at = _block(cache, pages[index], layer, VALUES, head)
         ahead = _block(cache, pages[min(index + 1, last)], layer, VALUES, head) - at
         some = view(scores, low, scores.shape[1])
-        values = view(cache, at + low % page_tokens * width, width)
-        multiply(view(mixed, 0, width), some, values, count, high - low, width, True, ahead)
+        values = view(cache, at + low % page_tokens * head_dim, head_dim)
+        multiply(view(mixed, 0, head_dim), some, values, count, high - low, head_dim, True, ahead)

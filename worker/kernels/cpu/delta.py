@@ -5,13 +5,13 @@ from numba import prange
 from torch import Tensor
 
 from lora.kernels.simd.jit import Array, as_array, as_tensor, inline, serial, threaded
-from worker.kernels import L2_EPS, Recurrence, Sequences
+from worker.kernels import L2_EPS, AttentionMetadata, DeltaNetParams
 from worker.kernels.cpu.rowwise import sigmoid
 
 f32 = np.float32
 
 
-def convolve(projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+def convolve(projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata) -> Tensor:
     out = np.zeros((projected.shape[0], layer.taps.shape[1]), f32)
     _convolve(
         out,
@@ -24,7 +24,9 @@ def convolve(projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
     return as_tensor(out)
 
 
-def delta_rule(qkv: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+def delta_rule(
+    qkv: Tensor, projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata
+) -> Tensor:
     out = np.zeros((qkv.shape[0], layer.heads, layer.value_width), f32)
     decay = as_array(layer.decay_rate), as_array(layer.decay_bias)
     shape = layer.key_heads, layer.key_width, layer.first_row
@@ -32,10 +34,10 @@ def delta_rule(qkv: Tensor, projected: Tensor, layer: Recurrence, batch: Sequenc
     return as_tensor(out).flatten(1)
 
 
-def _tables(batch: Sequences) -> list[Array]:
+def _tables(batch: AttentionMetadata) -> list[Array]:
     return [
         as_array(t)
-        for t in (batch.chunks, batch.seats, batch.positions, batch.state, batch.state_table)
+        for t in (batch.chunks, batch.req_indices, batch.positions, batch.state, batch.state_table)
     ]
 
 
@@ -54,13 +56,13 @@ def _copy_rows(local: Array, state: Array, pages: Array, first_row: int, to_stat
 
 @threaded
 def _convolve(
-    out: Array, x: Array, taps: Array, first_row: int, width: int, chunks: Array, seats: Array,
-    positions: Array, state: Array, table: Array,
+    out: Array, x: Array, taps: Array, first_row: int, width: int, chunks: Array,
+    req_indices: Array, positions: Array, state: Array, table: Array,
 ) -> None:  # fmt: skip
     for chunk in prange(len(chunks)):
         first, end = chunks[chunk, 0], chunks[chunk, 0] + chunks[chunk, 1]
         if positions[first] >= 0:
-            pages, resumes = table[seats[first]], positions[first] > 0
+            pages, resumes = table[req_indices[first]], positions[first] > 0
             _convolve_chunk(
                 out[first:end], x[first:end], taps, state, pages, first_row, width, resumes
             )
@@ -94,8 +96,8 @@ def _convolve_chunk(
 @threaded
 def _delta_rule(
     out: Array, qkv: Array, projected: Array, rates: Array, biases: Array, key_heads: int,
-    key_width: int, first_row: int, chunks: Array, seats: Array, positions: Array, state: Array,
-    table: Array,
+    key_width: int, first_row: int, chunks: Array, req_indices: Array, positions: Array,
+    state: Array, table: Array,
 ) -> None:  # fmt: skip
     for task in prange(len(rates) * len(chunks)):  # by head first, so that threads share each chunk
         head, chunk = np.int64(task) // len(chunks), np.int64(task) % len(chunks)
@@ -103,7 +105,7 @@ def _delta_rule(
         if positions[first] >= 0:
             _run_head(
                 out[first:end], qkv[first:end], projected[first:end], head, rates[head],
-                biases[head], key_heads, key_width, state, table[seats[first]],
+                biases[head], key_heads, key_width, state, table[req_indices[first]],
                 first_row + head * key_width, positions[first] > 0,
             )  # fmt: skip
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from worker.kernels import KEYS, PREFILL_ROWS, VALUES, Sequences
+from worker.kernels import KEYS, PREFILL_ROWS, VALUES, AttentionMetadata
 
 DECODE_PROGRAMS = 512  # contexts are split until about so many programs fill the card
 MAX_PARTS = 16
@@ -15,18 +15,18 @@ MAX_PARTS = 16
 LOWEST = tl.constexpr(-1e30)
 
 
-def attend(q: Tensor, batch: Sequences, layer: int, window: int, scale: float) -> Tensor:
-    kv_heads, page_tokens, width = batch.cache.shape[3:]
-    heads, block_width = q.shape[1], max(16, triton.next_power_of_2(width))
+def attend(q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: float) -> Tensor:
+    kv_heads, page_tokens, head_dim = batch.cache.shape[3:]
+    heads, block_dim = q.shape[1], max(16, triton.next_power_of_2(head_dim))
     out = torch.empty_like(q)
     context = (
         batch.cache[:, layer, KEYS], batch.cache[:, layer, VALUES], batch.cache.stride(0),
-        batch.page_table, batch.page_table.stride(0), batch.seats, batch.positions,
+        batch.page_table, batch.page_table.stride(0), batch.req_indices, batch.positions,
         window, scale * math.log2(math.e),
     )  # fmt: skip
-    shape = {"heads": heads, "width": width, "block_width": block_width}
+    shape = {"heads": heads, "head_dim": head_dim, "block_dim": block_dim}
     # Wide or float32 heads take shorter blocks, to stay within shared memory.
-    block_keys = max(16, min(64, 16384 // (block_width * q.element_size())))
+    block_keys = max(16, min(64, 16384 // (block_dim * q.element_size())))
     paging = {"group": heads // kv_heads, "page_tokens": page_tokens, "block_keys": block_keys}
     if tiles := len(batch.prefill_tiles):
         _prefill[tiles, heads](
@@ -37,7 +37,7 @@ def attend(q: Tensor, batch: Sequences, layer: int, window: int, scale: float) -
         parts = min(
             triton.next_power_of_2(triton.cdiv(DECODE_PROGRAMS, rows * kv_heads)), MAX_PARTS
         )
-        partials = q.new_empty((rows, heads, parts, width), dtype=torch.float32)
+        partials = q.new_empty((rows, heads, parts, head_dim), dtype=torch.float32)
         log_masses = q.new_empty((rows, heads, parts), dtype=torch.float32)
         _decode[rows, kv_heads, parts](
             partials, log_masses, q, batch.decode_rows, *context, **shape, **paging,
@@ -53,7 +53,7 @@ def attend(q: Tensor, batch: Sequences, layer: int, window: int, scale: float) -
 def _flash(
     q: tl.tensor, q_positions: tl.tensor, start: tl.tensor, end: tl.tensor, keys: tl.tensor,
     values: tl.tensor, page_stride: int, pages: tl.tensor, window: int, scale: float,
-    width: tl.constexpr, page_tokens: tl.constexpr, block_keys: tl.constexpr,
+    head_dim: tl.constexpr, page_tokens: tl.constexpr, block_keys: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Attention of a block of queries over positions `start` to `end`, and log2 of its mass."""
     d = tl.arange(0, q.shape[1])[None, :]
@@ -63,9 +63,9 @@ def _flash(
     for first in range(start, end, block_keys):
         t = first + tl.arange(0, block_keys)
         page = tl.load(pages + t // page_tokens, mask=t < end, other=0).to(tl.int64)
-        at = (page * page_stride + t % page_tokens * width)[:, None] + d
+        at = (page * page_stride + t % page_tokens * head_dim)[:, None] + d
         # A recycled page may hold NaN past the end, so the loads are masked, not just the scores.
-        written = (t[:, None] < end) & (d < width)
+        written = (t[:, None] < end) & (d < head_dim)
         k = tl.load(keys + at, mask=written, other=0)
         v = tl.load(values + at, mask=written, other=0)
         age = q_positions[:, None] - t[None, :]
@@ -84,23 +84,26 @@ def _flash(
 @triton.jit
 def _prefill(
     out: tl.tensor, q: tl.tensor, tiles: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    page_stride: int, page_table: tl.tensor, seat_stride: int, seats: tl.tensor,
-    positions: tl.tensor, window: int, scale: float, heads: tl.constexpr, width: tl.constexpr,
-    block_width: tl.constexpr, group: tl.constexpr, page_tokens: tl.constexpr,
+    page_stride: int, page_table: tl.tensor, table_stride: int, req_indices: tl.tensor,
+    positions: tl.tensor, window: int, scale: float, heads: tl.constexpr, head_dim: tl.constexpr,
+    block_dim: tl.constexpr, group: tl.constexpr, page_tokens: tl.constexpr,
     block_keys: tl.constexpr, block_rows: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, head = tiles + 2 * tl.program_id(0), tl.program_id(1)
     first, count = tl.load(tile), tl.load(tile + 1)
-    position, pages = tl.load(positions + first), page_table + tl.load(seats + first) * seat_stride
-    i, d = tl.arange(0, block_rows), tl.arange(0, block_width)[None, :]
-    at = ((first + i).to(tl.int64) * heads + head)[:, None] * width + d
-    inside = (i[:, None] < count) & (d < width)
+    position, pages = (
+        tl.load(positions + first),
+        page_table + tl.load(req_indices + first) * table_stride,
+    )
+    i, d = tl.arange(0, block_rows), tl.arange(0, block_dim)[None, :]
+    at = ((first + i).to(tl.int64) * heads + head)[:, None] * head_dim + d
+    inside = (i[:, None] < count) & (d < head_dim)
     start = tl.maximum(position + 1 - window, 0)
-    block = head // group * page_tokens * width
+    block = head // group * page_tokens * head_dim
     result, _ = _flash(
         tl.load(q + at, mask=inside, other=0), position + i, start, position + count,
         keys + block, values + block, page_stride, pages, window, scale,
-        width, page_tokens, block_keys,
+        head_dim, page_tokens, block_keys,
     )  # fmt: skip
     tl.store(out + at, result, mask=inside)
 
@@ -108,45 +111,50 @@ def _prefill(
 @triton.jit
 def _decode(
     partials: tl.tensor, log_masses: tl.tensor, q: tl.tensor, rows: tl.tensor, keys: tl.tensor,
-    values: tl.tensor, page_stride: int, page_table: tl.tensor, seat_stride: int, seats: tl.tensor,
-    positions: tl.tensor, window: int, scale: float, heads: tl.constexpr, width: tl.constexpr,
-    block_width: tl.constexpr, group: tl.constexpr, page_tokens: tl.constexpr,
+    values: tl.tensor, page_stride: int, page_table: tl.tensor, table_stride: int,
+    req_indices: tl.tensor, positions: tl.tensor, window: int, scale: float, heads: tl.constexpr,
+    head_dim: tl.constexpr, block_dim: tl.constexpr, group: tl.constexpr, page_tokens: tl.constexpr,
     block_keys: tl.constexpr, block_group: tl.constexpr,
 ) -> None:  # fmt: skip
     """One part of one row's context, for all the query heads that share a KV head."""
     index, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     parts = tl.num_programs(2)
     row = tl.load(rows + index)
-    position, pages = tl.load(positions + row), page_table + tl.load(seats + row) * seat_stride
+    position, pages = (
+        tl.load(positions + row),
+        page_table + tl.load(req_indices + row) * table_stride,
+    )
     oldest = tl.maximum(position + 1 - window, 0)
     span = tl.cdiv(position + 1 - oldest, parts * block_keys) * block_keys
     start = oldest + part * span
-    member, d = tl.arange(0, block_group), tl.arange(0, block_width)[None, :]
-    head, inside = kv_head * group + member, (member[:, None] < group) & (d < width)
+    member, d = tl.arange(0, block_group), tl.arange(0, block_dim)[None, :]
+    head, inside = kv_head * group + member, (member[:, None] < group) & (d < head_dim)
     queries = tl.load(
-        q + (row.to(tl.int64) * heads + head)[:, None] * width + d, mask=inside, other=0
+        q + (row.to(tl.int64) * heads + head)[:, None] * head_dim + d, mask=inside, other=0
     )
-    block = kv_head * page_tokens * width
+    block = kv_head * page_tokens * head_dim
     result, log_mass = _flash(
         queries, position + 0 * member, start, tl.minimum(start + span, position + 1),
         keys + block, values + block, page_stride, pages, window, scale,
-        width, page_tokens, block_keys,
+        head_dim, page_tokens, block_keys,
     )  # fmt: skip
     at = (index * heads + head) * parts + part
-    tl.store(partials + at[:, None] * width + d, result, mask=inside)
+    tl.store(partials + at[:, None] * head_dim + d, result, mask=inside)
     tl.store(log_masses + at, log_mass, mask=member < group)
 
 
 @triton.jit
 def _merge(
     out: tl.tensor, partials: tl.tensor, log_masses: tl.tensor, rows: tl.tensor,
-    parts: tl.constexpr, heads: tl.constexpr, width: tl.constexpr, block_width: tl.constexpr,
+    parts: tl.constexpr, heads: tl.constexpr, head_dim: tl.constexpr, block_dim: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, block_width)
+    index, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, block_dim)
     at = (index * heads + head) * parts + tl.arange(0, parts)
     log_mass = tl.load(log_masses + at)
     weights = tl.exp2(log_mass - tl.max(log_mass))
-    results = tl.load(partials + at[:, None] * width + d[None, :], mask=d[None, :] < width, other=0)
+    results = tl.load(
+        partials + at[:, None] * head_dim + d[None, :], mask=d[None, :] < head_dim, other=0
+    )
     merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
     row = tl.load(rows + index).to(tl.int64)
-    tl.store(out + (row * heads + head) * width + d, merged, mask=d < width)
+    tl.store(out + (row * heads + head) * head_dim + d, merged, mask=d < head_dim)

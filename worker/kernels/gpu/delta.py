@@ -5,13 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from worker import kernels
-from worker.kernels import Recurrence, Sequences
+from worker.kernels import AttentionMetadata, DeltaNetParams
 
 L2_EPS = tl.constexpr(kernels.L2_EPS)
 BLOCK = tl.constexpr(16)  # tokens that the chunkwise form takes at once
 
 
-def convolve(projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+def convolve(projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata) -> Tensor:
     (taps, channels), block_channels = layer.taps.shape, 128
     out = projected.new_empty(len(projected), channels)
     _convolve[len(batch.chunks), triton.cdiv(channels, block_channels)](
@@ -23,7 +23,9 @@ def convolve(projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
     return out
 
 
-def delta_rule(qkv: Tensor, projected: Tensor, layer: Recurrence, batch: Sequences) -> Tensor:
+def delta_rule(
+    qkv: Tensor, projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata
+) -> Tensor:
     out, block_values = qkv.new_empty(len(qkv), layer.heads * layer.value_width), 32
     grid = len(batch.chunks), layer.heads, triton.cdiv(layer.value_width, block_values)
     for prefill, rows in (False, batch.decode_rows), (True, batch.prefill_tiles):
@@ -39,10 +41,10 @@ def delta_rule(qkv: Tensor, projected: Tensor, layer: Recurrence, batch: Sequenc
     return out
 
 
-def _paging(layer: Recurrence, batch: Sequences, first_row: int) -> tuple[object, ...]:
+def _paging(layer: DeltaNetParams, batch: AttentionMetadata, first_row: int) -> tuple[object, ...]:
     table = batch.state_table
     return (
-        batch.seats, batch.positions, batch.state, table, table.stride(0), first_row,
+        batch.req_indices, batch.positions, batch.state, table, table.stride(0), first_row,
         batch.state.shape[1], layer.value_width,
     )  # fmt: skip
 
@@ -73,17 +75,17 @@ def _recent(
 @triton.jit(do_not_specialize=["first_row"])
 def _convolve(
     out: tl.tensor, x: tl.tensor, x_stride: int, weights: tl.tensor, chunks: tl.tensor,
-    seats: tl.tensor, positions: tl.tensor, state: tl.tensor, table: tl.tensor, seat_stride: int,
-    first_row: int, page_size: tl.constexpr, width: tl.constexpr, channels: tl.constexpr,
-    taps: tl.constexpr, block_channels: tl.constexpr, block_rows: tl.constexpr,
-    block_taps: tl.constexpr,
+    req_indices: tl.tensor, positions: tl.tensor, state: tl.tensor, table: tl.tensor,
+    table_stride: int, first_row: int, page_size: tl.constexpr, width: tl.constexpr,
+    channels: tl.constexpr, taps: tl.constexpr, block_channels: tl.constexpr,
+    block_rows: tl.constexpr, block_taps: tl.constexpr,
 ) -> None:  # fmt: skip
     chunk = chunks + 2 * tl.program_id(0)
     first, count = tl.load(chunk).to(tl.int64), tl.load(chunk + 1)
     position = tl.load(positions + first)
     if position < 0:
         return
-    pages = table + tl.load(seats + first) * seat_stride
+    pages = table + tl.load(req_indices + first) * table_stride
     c = tl.program_id(1) * block_channels + tl.arange(0, block_channels)[None, :]
     inputs, past = x + first * x_stride + c, taps - 1
     for start in range(0, count, block_rows):
@@ -173,8 +175,8 @@ def _block(
 @triton.jit(do_not_specialize=["first_row"])
 def _delta_rule(
     out: tl.tensor, qkv: tl.tensor, gates: tl.tensor, gates_stride: int, rates: tl.tensor,
-    biases: tl.tensor, chunks: tl.tensor, seats: tl.tensor, positions: tl.tensor, state: tl.tensor,
-    table: tl.tensor, seat_stride: int, first_row: int, page_size: tl.constexpr,
+    biases: tl.tensor, chunks: tl.tensor, req_indices: tl.tensor, positions: tl.tensor,
+    state: tl.tensor, table: tl.tensor, table_stride: int, first_row: int, page_size: tl.constexpr,
     width: tl.constexpr, heads: tl.constexpr, key_heads: tl.constexpr, key_width: tl.constexpr,
     block_keys: tl.constexpr, block_values: tl.constexpr, prefill: tl.constexpr,
     precision: tl.constexpr,
@@ -189,7 +191,7 @@ def _delta_rule(
         tl.arange(0, block_keys),
         tl.program_id(2) * block_values + tl.arange(0, block_values)[None, :],
     )
-    pages = table + tl.load(seats + first) * seat_stride
+    pages = table + tl.load(req_indices + first) * table_stride
     offsets = _row_offsets(pages, first_row + head * key_width + d, d < key_width, page_size, width)
     cells, held = state + offsets[:, None] + e, (d[:, None] < key_width) & (e < width)
     s = tl.load(cells, mask=held & (position > 0), other=0)

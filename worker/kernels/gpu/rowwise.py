@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from worker.kernels import KEYS, VALUES, Activation, Rotation, Sequences
+from worker.kernels import KEYS, VALUES, Activation, AttentionMetadata, RopeParams
 
 GELU, SIGMOID = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.SIGMOID))
 
@@ -26,18 +26,18 @@ def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
     return out
 
 
-def rotate_and_store(qkv: Tensor, rotation: Rotation, batch: Sequences, layer: int) -> Tensor:
-    kv_heads, page_tokens, width = batch.cache.shape[3:]
-    heads = qkv.shape[1] // width - 2 * kv_heads
-    q, norms = qkv.new_empty(len(qkv), heads, width), rotation.norms
+def rotate_and_store(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
+    kv_heads, page_tokens, head_dim = batch.cache.shape[3:]
+    heads = qkv.shape[1] // head_dim - 2 * kv_heads
+    q, norms = qkv.new_empty(len(qkv), heads, head_dim), rope.norms
     _rotate_and_store[len(qkv), kv_heads](
-        q, qkv, rotation.cos_sin, norms, 2 * width if norms is not None and len(norms) > 1 else 0,
-        rotation.eps, batch.cache[:, layer, KEYS], batch.cache[:, layer, VALUES],
-        batch.cache.stride(0), batch.page_table, batch.page_table.stride(0), batch.seats,
-        batch.positions, heads=heads, kv_heads=kv_heads, width=width,
-        turned=rotation.cos_sin.shape[1], page_tokens=page_tokens,
+        q, qkv, rope.cos_sin, norms, 2 * head_dim if norms is not None and len(norms) > 1 else 0,
+        rope.eps, batch.cache[:, layer, KEYS], batch.cache[:, layer, VALUES],
+        batch.cache.stride(0), batch.page_table, batch.page_table.stride(0), batch.req_indices,
+        batch.positions, heads=heads, kv_heads=kv_heads, head_dim=head_dim,
+        rotary_dim=rope.cos_sin.shape[1], page_tokens=page_tokens,
         block_group=triton.next_power_of_2(heads // kv_heads),
-        block_width=triton.next_power_of_2(width), num_warps=1,
+        block_dim=triton.next_power_of_2(head_dim), num_warps=1,
     )  # fmt: skip
     return q
 
@@ -81,50 +81,52 @@ def _gate(
 @triton.jit
 def _rotate(
     out: tl.tensor, x: tl.tensor, count: tl.constexpr, cos_sin: tl.tensor, norms: tl.tensor,
-    norm_start: tl.tensor, eps: float, width: tl.constexpr, turned: tl.constexpr,
-    block_heads: tl.constexpr, block_width: tl.constexpr,
+    norm_start: tl.tensor, eps: float, head_dim: tl.constexpr, rotary_dim: tl.constexpr,
+    block_heads: tl.constexpr, block_dim: tl.constexpr,
 ) -> None:  # fmt: skip
     """Norm and rotate `count` consecutive heads."""
-    half: tl.constexpr = turned // 2
-    head, i = tl.arange(0, block_heads)[:, None], tl.arange(0, block_width)[None, :]
-    partner, inside = (i + half) % turned, (head < count) & (i < width)
-    own = tl.load(x + head * width + i, mask=inside, other=0).to(tl.float32)
-    other = tl.load(x + head * width + partner, mask=inside, other=0).to(tl.float32)
+    half: tl.constexpr = rotary_dim // 2
+    head, i = tl.arange(0, block_heads)[:, None], tl.arange(0, block_dim)[None, :]
+    partner, inside = (i + half) % rotary_dim, (head < count) & (i < head_dim)
+    own = tl.load(x + head * head_dim + i, mask=inside, other=0).to(tl.float32)
+    other = tl.load(x + head * head_dim + partner, mask=inside, other=0).to(tl.float32)
     if norms is not None:
-        gain = tl.rsqrt(tl.sum(own * own, 1) / width + eps)[:, None]
-        own *= gain * tl.load(norms + norm_start + i, mask=i < width, other=0)
+        gain = tl.rsqrt(tl.sum(own * own, 1) / head_dim + eps)[:, None]
+        own *= gain * tl.load(norms + norm_start + i, mask=i < head_dim, other=0)
         other *= gain * tl.load(norms + norm_start + partner)
-    cos = tl.load(cos_sin + i % half, mask=i < turned, other=1)
-    sin = tl.load(cos_sin + half + i % half, mask=i < turned, other=0)
-    tl.store(out + head * width + i, own * cos + other * tl.where(i < half, -sin, sin), mask=inside)
+    cos = tl.load(cos_sin + i % half, mask=i < rotary_dim, other=1)
+    sin = tl.load(cos_sin + half + i % half, mask=i < rotary_dim, other=0)
+    tl.store(
+        out + head * head_dim + i, own * cos + other * tl.where(i < half, -sin, sin), mask=inside
+    )
 
 
 @triton.jit
 def _rotate_and_store(
     q: tl.tensor, qkv: tl.tensor, cos_sin: tl.tensor, norms: tl.tensor, norm_stride: int,
     eps: float, keys: tl.tensor, values: tl.tensor, page_stride: int, page_table: tl.tensor,
-    seat_stride: int, seats: tl.tensor, positions: tl.tensor, heads: tl.constexpr,
-    kv_heads: tl.constexpr, width: tl.constexpr, turned: tl.constexpr, page_tokens: tl.constexpr,
-    block_group: tl.constexpr, block_width: tl.constexpr,
+    table_stride: int, req_indices: tl.tensor, positions: tl.tensor, heads: tl.constexpr,
+    kv_heads: tl.constexpr, head_dim: tl.constexpr, rotary_dim: tl.constexpr,
+    page_tokens: tl.constexpr, block_group: tl.constexpr, block_dim: tl.constexpr,
 ) -> None:  # fmt: skip
     group: tl.constexpr = heads // kv_heads
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(positions + row)
     if position < 0:
         return
-    source, angles = qkv + row * (heads + 2 * kv_heads) * width, cos_sin + position * turned
-    first, weights = head * group * width, row * norm_stride
+    source, angles = qkv + row * (heads + 2 * kv_heads) * head_dim, cos_sin + position * rotary_dim
+    first, weights = head * group * head_dim, row * norm_stride
     _rotate(
-        q + row * heads * width + first, source + first, group, angles, norms, weights, eps,
-        width, turned, block_group, block_width,
+        q + row * heads * head_dim + first, source + first, group, angles, norms, weights, eps,
+        head_dim, rotary_dim, block_group, block_dim,
     )  # fmt: skip
 
-    page = tl.load(page_table + tl.load(seats + row) * seat_stride + position // page_tokens)
-    at = page.to(tl.int64) * page_stride + (head * page_tokens + position % page_tokens) * width
+    page = tl.load(page_table + tl.load(req_indices + row) * table_stride + position // page_tokens)
+    at = page.to(tl.int64) * page_stride + (head * page_tokens + position % page_tokens) * head_dim
     _rotate(
-        keys + at, source + (heads + head) * width, 1, angles, norms, weights + width, eps,
-        width, turned, 1, block_width,
+        keys + at, source + (heads + head) * head_dim, 1, angles, norms, weights + head_dim, eps,
+        head_dim, rotary_dim, 1, block_dim,
     )  # fmt: skip
-    i = tl.arange(0, block_width)
-    value = tl.load(source + (heads + kv_heads + head) * width + i, mask=i < width)
-    tl.store(values + at + i, value, mask=i < width)
+    i = tl.arange(0, block_dim)
+    value = tl.load(source + (heads + kv_heads + head) * head_dim + i, mask=i < head_dim)
+    tl.store(values + at + i, value, mask=i < head_dim)

@@ -15,7 +15,7 @@ class Counting:
     def __init__(self, gate=None, last=99):
         self._gate, self._last, self._next = gate, last, 10
 
-    def guide(self, stop_tokens):
+    def matcher(self, stop_tokens):
         return self
 
     def after(self, tokens):

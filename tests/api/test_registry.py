@@ -10,7 +10,7 @@ import pytest
 import s3fs
 from safetensors.torch import load_file, save_file
 
-from cluster.adapters.validation import Inspector
+from cluster.adapters.validation import AdapterValidator
 from cluster.state.cache import FOLDER_LEASE_S
 from cluster.state.storage import StateError, local_copy
 from lora.checkpoint.files import checked_digest
@@ -189,7 +189,7 @@ def test_another_servers_start_and_start_up_adapters_undo_nothing(application, m
     assert [served(running, name) for name in "xy"] == [digests[1], 404]
     assert [served(again, name) for name in "xy"] == [digests[1], 404]
     assert [served(unrelated, name) for name in "xy"] == [digests[2]] * 2
-    assert application(model, lora_modules=modules).config.launch == again.config.launch
+    assert application(model, lora_modules=modules).config.startup_key == again.config.startup_key
 
 
 def test_a_failed_read_leaves_no_stale_answer_behind(application, model, versions, tmp_path):
@@ -210,8 +210,10 @@ def test_a_restart_reads_only_the_start_up_adapters_that_changed(
     for index in range(40):
         shutil.copytree(versions[index % 2], tmp_path / str(index))
     application(model, lora_dir=tmp_path)
-    judged, judge = [], Inspector.judge
-    monkeypatch.setattr(Inspector, "judge", lambda *given: judged.append(1) or judge(*given))
+    judged, validate = [], AdapterValidator.validate
+    monkeypatch.setattr(
+        AdapterValidator, "validate", lambda *given: judged.append(1) or validate(*given)
+    )
     shutil.copy2(versions[2] / WEIGHTS, tmp_path / "7")
     client = application(model, lora_dir=tmp_path)
     assert (len(judged), served(client, "7")) == (1, checked_digest(tmp_path / "7"))
