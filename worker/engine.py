@@ -8,7 +8,14 @@ from multiprocessing.connection import Connection, Pipe
 
 from lora.checkpoint.lowering import Weights
 from lora.group import TPGroup
-from worker.messages import EngineCoreOutput, Request
+from worker.messages import (
+    Abort,
+    AdapterAssignment,
+    EngineCoreOutput,
+    Ping,
+    Request,
+    SchedulerStats,
+)
 from worker.rank_plan import RankPlan
 from worker.runner.grammar_masks import MaskWorkers
 from worker.runner.readback import Readback
@@ -37,6 +44,19 @@ class Engine:
         self._in_flight: deque[Readback] = deque()
         self._load_errors: dict[str, list[str]] = defaultdict(list)
         self._refused: list[EngineCoreOutput] = []
+
+    def handle(self, message: Request | Abort | AdapterAssignment | Ping) -> SchedulerStats | None:
+        """Act on a client's message. Only a `Ping` has a reply."""
+        match message:
+            case Request():
+                self.submit(message)
+            case Abort():
+                self.scheduler.abort(message.id)
+            case AdapterAssignment():
+                self.scheduler.adapters.assign(message)
+            case Ping():
+                return self.scheduler.stats()
+        return None
 
     def submit(self, request: Request) -> None:
         if not self._config.prefix_caching:

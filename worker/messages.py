@@ -48,6 +48,13 @@ class GrammarMatcher(Protocol):
 
 
 class Constraint(Protocol):
+    """Structured output, as far as the engine knows it.
+
+    A request is pickled with its constraint. So rank 0 imports the implementation, which is
+    `cluster.text.grammar.Grammar`, only when such a request arrives. No other code in `worker`
+    depends on `cluster`.
+    """
+
     def matcher(self, stop_tokens: frozenset[int]) -> GrammarMatcher:
         """At the start of the output. This must be quick."""
 

@@ -32,8 +32,7 @@ from worker.messages import (
     Request,
     SchedulerStats,
 )
-from worker.scheduler.adapter_cache import AdapterCache
-from worker.scheduler.page_pool import PagePool
+from worker.scheduler.cache_manager import CacheManager
 from worker.scheduler.step import AdapterLoad
 
 MAX_NUM_SEQS = EngineConfig.max_num_seqs
@@ -52,8 +51,8 @@ class SimReplica:
 
     def __init__(self, cluster: "SimCluster", info: ReplicaInfo) -> None:
         self._cluster, self.name, capacity = cluster, info.id, info.capacity
-        self._arena = PagePool(capacity.pages)
-        self.adapters = AdapterCache(self._arena, 2 * MAX_NUM_SEQS, capacity.adapter_pages)
+        self._cache = CacheManager(capacity, 2 * MAX_NUM_SEQS)
+        self.adapters = self._cache.adapters
         self._waiting: deque[Request] = deque()
         self._running: list[Running] = []
         self._batch, self._row_pages = LoadCounter(), 0
@@ -82,7 +81,7 @@ class SimReplica:
             self._waiting.popleft()
             prompted += len(request.prompt)
             row_pages += len(request.prompt) * _pages(request)
-        self.adapters.warm(loads)
+        loads += self._cache.prefetch()
         self._busy = bool(self._running or loads)
         if self._busy:
             costs = self._cluster.costs
@@ -94,15 +93,15 @@ class SimReplica:
     def _admit(self, request: Request, loads: list[AdapterLoad]) -> bool:
         adapter, tokens = request.adapter, request.sampling.max_tokens
         pages = -(-(len(request.prompt) + tokens) // PAGE_TOKENS)
-        if len(self._running) == MAX_NUM_SEQS or pages > self.adapters.spare_pages(adapter):
+        if len(self._running) == MAX_NUM_SEQS or pages > self._cache.spare_pages(adapter):
             return False
         if adapter:
-            if not self.adapters.within_share(adapter):
+            if not self._cache.within_adapter_limits(adapter):
                 return False
             if adapter.digest not in self.adapters.residents:
-                self.adapters.load(adapter, loads)
+                loads.append(self._cache.load_adapter(adapter))
             self.adapters.acquire(adapter.digest)
-        serial, own = next(self._cluster.serials), self.adapters.allocate(pages)
+        serial, own = next(self._cluster.serials), self._cache.allocate(pages)
         heapq.heappush(self._running, Running(self._steps + tokens, serial, request, own))
         self._batch.add(adapter)
         self._row_pages += _pages(request)
@@ -111,11 +110,11 @@ class SimReplica:
     def _end_step(self, loads: list[AdapterLoad]) -> None:
         self._steps += 1
         for load in loads:
-            self.adapters.loaded(load.adapter.digest)
+            self.adapters.mark_ready(load.adapter.digest)
         outputs = []
         while self._running and self._running[0].last_step <= self._steps:
             ended = heapq.heappop(self._running)
-            self._arena.release(ended.pages)
+            self._cache.pages.release(ended.pages)
             if digest := ended.request.digest:
                 self.adapters.release(digest)
             self._batch.remove(ended.request.adapter)

@@ -13,16 +13,14 @@ from cachetools import LRUCache
 from cluster.state.storage import local_copy
 from cluster.state.store import DamagedError, Manifest, digest_in
 from cluster.text.tokenizer import Tokenizer
-from lora.checkpoint.bind import bind
 from lora.checkpoint.bind.claims import TensorInfo
-from lora.checkpoint.config import AdapterConfig
 from lora.checkpoint.files import checked_digest, digest_of, is_intact, open_tensors
 from lora.checkpoint.folder import CONFIG, text_files
 from lora.checkpoint.lowering import find_copies, tables_digest
 from lora.checkpoint.mixture import check_plain, mixed_plan
 from lora.checkpoint.plan import LoadPlan
 from lora.checkpoint.refusal import RefusedError
-from lora.memory.page_plan import PagePlan
+from lora.memory.page_plan import HashableHeader, PagePlan, plan_pages
 from worker.messages import Capacity
 from worker.rank_plan import RankPlan
 from worker.weights.checkpoint import Checkpoint
@@ -30,8 +28,6 @@ from worker.weights.checkpoint import Checkpoint
 LONGEST_NAME = 256
 REMEMBERED_SHAPES = 64
 REMEMBERED_TOKENIZERS = 32
-
-Header = tuple[tuple[str, TensorInfo], ...]
 
 
 @dataclass(frozen=True)
@@ -179,17 +175,17 @@ class AdapterValidator:
                 "missing or add none, so those tokens decode to nothing; load the whole folder"
             )
 
-    def _bind(self, config: bytes, header: Header, copies: frozenset[str] | None) -> AdapterFit:
-        fields = AdapterConfig.read(config)
-        plan, notices = bind(self._rank_plan.spec.lora_targets, fields, dict(header), copies), []
-        named = str(fields.notes.get("base_model_name_or_path", ""))
+    def _bind(
+        self, config: bytes, header: HashableHeader, copies: frozenset[str] | None
+    ) -> AdapterFit:
+        page_plan, notices = plan_pages(config, header, copies, self._rank_plan.layout), []
+        plan, named = page_plan.plan, page_plan.plan.base_model
         if named and _short_name(named) not in map(_short_name, self._model_names):
             notices.append(
                 f"it names {named!r:.200} as its base, and this model is "
                 f"{self._model_names[0]!r}; on other weights it will answer differently"
             )
-        pages = PagePlan(plan, self._rank_plan.layout).pages
-        return AdapterFit(plan, pages, copies or frozenset(), (*notices, *plan.notices))
+        return AdapterFit(plan, page_plan.pages, copies or frozenset(), (*notices, *plan.notices))
 
     def _copies(self, folder: Path, plan: LoadPlan) -> frozenset[str]:
         lora_targets = self._rank_plan.spec.lora_targets

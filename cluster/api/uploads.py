@@ -55,7 +55,7 @@ class Uploads:
             thread.shutdown(wait=False)
 
     async def _receive(
-        self, request: Request, writer: "_Writer", thread: ThreadPoolExecutor
+        self, request: Request, writer: "_FormWriter", thread: ThreadPoolExecutor
     ) -> None:
         run = asyncio.get_running_loop().run_in_executor
         try:

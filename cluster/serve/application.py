@@ -12,7 +12,6 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 from ray.exceptions import RayError
 
 from cluster.config import ServiceConfig
@@ -30,7 +29,8 @@ FLUSH_S = 0.5  # for the proxy to pass on the last bytes of the last answer
 HEAD = {"node:__internal_head__": 0.001}
 # A job's folder leads each worker's import path, and may hold a `worker.py`. Ray takes a set-up
 # hook only for a whole job, which is not ours; this variable is how it passes one on.
-RUNTIME_ENV = {"env_vars": {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: "polyrank._claim_packages"}}
+SETUP_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
+RUNTIME_ENV = {"env_vars": {SETUP_HOOK_VARIABLE: "polyrank._claim_packages"}}
 WEIGHTLESS: dict[str, Any] = {"num_cpus": 0, "runtime_env": RUNTIME_ENV}
 
 COMMON: dict[str, Any] = {

@@ -11,8 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from cluster.config import ServiceConfig
 from cluster.control.messages import ReplicaFailure
 from cluster.serve.rank import RankActor
-from cluster.transport.channel import Channel, adopt
-from worker.distributed.link import connect
+from cluster.transport.channel import Channel, dial
 
 # CPU ranks divide a node's cores among themselves, and there may be more ranks than cores.
 TOKEN_CPU = 0.01
@@ -42,9 +41,7 @@ class WorkerGroup:
             gpus = [gpu for other, gpu in places if other == node and gpu]
             run = rank.run.remote(self._config, index, address, gpus, sharers)
             self._runs.append(asyncio.ensure_future(run))
-        return await adopt(
-            await self.unless_one_ends(asyncio.to_thread(connect, address, "client"))
-        )
+        return await self.unless_one_ends(dial(address))
 
     async def pids(self) -> list[int]:
         return [await rank.pid.remote() for rank in self._ranks]

@@ -31,7 +31,10 @@ class Ingress:
         logger.setLevel(logging.INFO)
         check_not_exposed(config)
         RENDERERS.start()
-        self._registry, self._cluster_client = AdapterRegistry(config), ClusterClient(config)
+        self._registry, self._cluster_client = (
+            AdapterRegistry(config),
+            ClusterClient.for_service(config),
+        )
         self._lock, self._drain = hold_state_dir(config), Drain()
         self._app = create_app(config, self._cluster_client, self._registry, self._drain)
         self._follower = asyncio.create_task(

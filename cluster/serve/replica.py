@@ -6,6 +6,7 @@ Serve starts, scales and replaces it. Requests come over its own channel, and no
 import asyncio
 import logging
 import os
+from functools import partial
 from typing import Any
 
 import ray
@@ -16,7 +17,6 @@ from cluster.control.messages import ROUND_S, STATUS_S, ReplicaFailure, ReplicaI
 from cluster.control.scaling import pressure
 from cluster.serve.controller import ask
 from cluster.serve.group import FROZEN_S, WorkerGroup
-from cluster.transport.channel import Channel, listen
 from cluster.transport.replica_server import ReplicaServer
 from worker.messages import Ping
 
@@ -34,17 +34,16 @@ class Replica:
         messages = aiter(engine)
         capacity = await self._group.unless_one_ends(anext(messages))
         stats = await self._group.unless_one_ends(anext(messages))
-        self._listener, address = await listen(ray.util.get_node_ip_address(), self._serve)
-        info = ReplicaInfo(
+        describe = partial(
+            ReplicaInfo,
             id=serve.get_replica_context().replica_id.unique_id,
             node=ray.get_runtime_context().get_node_id(),
-            address=address,
             pid=os.getpid(),
             rank_pids=tuple(await self._group.pids()),
             capacity=capacity,
             signature=config.signature,
         )
-        self._server = ReplicaServer(engine, info, stats)
+        self._server = ReplicaServer(engine, stats, ray.util.get_node_ip_address(), describe)
         self._watcher = asyncio.create_task(self._watch(controller))
 
     async def check_health(self) -> None:
@@ -70,9 +69,6 @@ class Replica:
             await asyncio.sleep(STATUS_S)
             if not core.open:
                 return
-
-    async def _serve(self, ingress: Channel) -> None:
-        await self._server.serve(ingress)
 
     async def _watch(self, controller: Any) -> None:
         """Each duty goes on until it finds that the replica is lost."""

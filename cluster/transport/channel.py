@@ -1,19 +1,14 @@
 """Messages over an asyncio stream, framed as `multiprocessing.connection` frames them."""
 
 import asyncio
-import hmac
 import pickle
-import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from worker.distributed.link import Address
-
-PROOF_BYTES = 32  # each side shows half of the key before anything is unpickled
-PROOF_TIMEOUT_S = 30
+from worker.distributed.link import Address, Listener, connect
 
 
 class Channel:
@@ -35,43 +30,29 @@ class Channel:
     def close(self) -> None:
         self._writer.close()
 
-    async def exchange(self, ours: bytes, theirs: bytes, first: bool) -> None:
-        if first:
-            self._writer.write(ours)
-        shown = await asyncio.wait_for(self._reader.readexactly(len(theirs)), PROOF_TIMEOUT_S)
-        if not hmac.compare_digest(shown, theirs):
-            raise PermissionError("the peer does not have the key")
-        if not first:
-            self._writer.write(ours)
-
 
 async def adopt(link: Connection) -> Channel:
-    """Take over a link to rank 0."""
+    """Turn a blocking `Connection` into a channel on the current event loop."""
     with link:
         duplicate = socket.fromfd(link.fileno(), socket.AF_INET, socket.SOCK_STREAM)
     return Channel(*await asyncio.open_connection(sock=duplicate))
 
 
-async def listen(
-    host: str, serve: Callable[[Channel], Awaitable[None]]
-) -> tuple[asyncio.Server, Address]:
-    key = secrets.token_bytes(2 * PROOF_BYTES)
+def listen(host: str, serve: Callable[[Channel], Awaitable[None]]) -> Listener:
+    """Run `serve` on the current event loop for each authenticated peer."""
 
-    async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(Channel(reader, writer)) as channel, suppress(EOFError, OSError):
-            await channel.exchange(key[PROOF_BYTES:], key[:PROOF_BYTES], first=False)
+    async def serve_link(link: Connection) -> None:
+        with closing(await adopt(link)) as channel:
             await serve(channel)
 
-    server = await asyncio.start_server(greet, host, 0)
-    return server, Address(host, server.sockets[0].getsockname()[1], key)
+    def start(link: Connection) -> None:
+        tasks.add(task := loop.create_task(serve_link(link)))  # the loop holds tasks only weakly
+        task.add_done_callback(tasks.remove)
+
+    loop, tasks = asyncio.get_running_loop(), set[asyncio.Task[None]]()
+    return Listener(host, lambda _, link: loop.call_soon_threadsafe(start, link))
 
 
 async def dial(address: Address) -> Channel:
-    """Raises `OSError` or `EOFError`."""
-    channel = Channel(*await asyncio.open_connection(address.host, address.port))
-    try:
-        await channel.exchange(address.key[:PROOF_BYTES], address.key[PROOF_BYTES:], first=True)
-    except BaseException:
-        channel.close()
-        raise
-    return channel
+    """Connect to a `Listener` as its client. Raises `OSError` or `EOFError`."""
+    return await adopt(await asyncio.to_thread(connect, address, "client"))

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import closing, suppress
+from typing import Self
 
 from cluster.config import ServiceConfig
 from cluster.control.dispatch import Dispatcher, DispatchLimits
@@ -17,7 +18,7 @@ from cluster.control.messages import (
     RoutingTable,
     UnavailableError,
 )
-from cluster.control.routing import ByPlacement, LeastLoaded
+from cluster.control.routing import ByPlacement, LeastLoaded, Router
 from cluster.transport.channel import Channel, dial
 from cluster.transport.client import ClusterOverview
 from worker.messages import Abort, Capacity, Ping, Request
@@ -28,14 +29,9 @@ PATIENCE_S = 2  # for a fresh status, from a replica in the middle of a long ste
 
 
 class ClusterClient:
-    def __init__(self, config: ServiceConfig) -> None:
-        engine, self._wait_s = config.engine, config.failover_timeout
-        router = (
-            ByPlacement(engine.max_num_seqs) if config.routing == "placement" else LeastLoaded()
-        )
-        limits = DispatchLimits(engine.max_queued_requests, self._wait_s, config.replicas.least)
-        self.dispatcher = Dispatcher(self, router, limits, config.signature)
-        self.signature = config.signature
+    def __init__(self, router: Router, limits: DispatchLimits, signature: str = "") -> None:
+        self.dispatcher = Dispatcher(self, router, limits, signature)
+        self.signature, self._wait_s = signature, limits.wait_s
         self.controller_pid: int | None = None
         self._routing_table = RoutingTable()
         self._metrics_reports: dict[str, MetricsReport] = {}
@@ -46,6 +42,19 @@ class ClusterClient:
         self._channels: dict[str, Channel] = {}
         self._fresh: dict[str, asyncio.Future[None]] = {}
         self._clock = asyncio.create_task(self._keep_time())
+
+    @classmethod
+    def for_service(cls, config: ServiceConfig) -> Self:
+        engine, by_placement = config.engine, config.routing == "placement"
+        router = ByPlacement(engine.max_num_seqs) if by_placement else LeastLoaded()
+        limits = DispatchLimits(
+            engine.max_queued_requests, config.failover_timeout, config.replicas.least
+        )
+        return cls(router, limits, config.signature)
+
+    def close(self) -> None:
+        for task in self._clock, *self._readers.values():
+            task.cancel()
 
     def follow(self, routing_table: RoutingTable) -> None:
         self.dispatcher.follow(routing_table)

@@ -1,20 +1,30 @@
-"""`Engines` that are one group of child processes, with no Ray and no failover."""
+"""One replica as child processes on this machine, with no Ray and no failover."""
 
 import asyncio
 import os
 import subprocess
 import sys
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 
 from cluster.config import INSTALL_ROOT
-from cluster.control.messages import ReplicaOutput, UnavailableError
+from cluster.control.dispatch import DispatchLimits
+from cluster.control.messages import (
+    STATUS_S,
+    ReplicaFailure,
+    ReplicaInfo,
+    RoutingTable,
+    UnavailableError,
+)
+from cluster.control.routing import LeastLoaded
 from cluster.transport.channel import adopt
-from cluster.transport.client import ClusterOverview
+from cluster.transport.cluster_client import ClusterClient
+from cluster.transport.replica_server import ReplicaServer
 from worker.config import EngineConfig
 from worker.distributed.link import connect
-from worker.messages import Abort, Capacity, EngineCoreOutput, Request
+from worker.messages import Capacity, Ping
 
 ENDED = "a rank ended; its own message has the cause"
 
@@ -59,47 +69,34 @@ def _rank_process() -> Iterator[Connection]:
             process.kill()
 
 
-class LocalClient:
-    def __init__(self, link: Connection, capacity: Capacity) -> None:
-        self._link, self._capacity = link, capacity
-        self._inboxes: dict[str, asyncio.Queue[EngineCoreOutput | None]] = {}
-        self.ready = False
+@asynccontextmanager
+async def local_client(
+    config: EngineConfig, link: Connection, capacity: Capacity
+) -> AsyncIterator[ClusterClient]:
+    """A client for the ranks of `local_group`, which run as a cluster of one replica."""
 
-    async def start(self) -> None:
-        """On the loop that will use it."""
-        self._channel, self.ready = await adopt(self._link), True
-        self._reader = asyncio.create_task(self._read())
+    async def report() -> None:
+        while True:
+            await asyncio.sleep(STATUS_S)
+            server.report()
 
-    async def capacity(self) -> Capacity:
-        return self._capacity
+    async def forward() -> None:
+        await server.forward_outputs()
+        server.fail(ReplicaFailure(ENDED))
 
-    async def generate(self, request: Request) -> AsyncGenerator[ReplicaOutput]:
-        inbox = self._inboxes[request.id] = asyncio.Queue()
-        self._channel.send(request)
-        try:
-            while self.ready and (output := await inbox.get()):
-                yield ReplicaOutput("local", output)
-                if output.finish:
-                    return
-            raise UnavailableError(ENDED)
-        finally:
-            self._channel.send(Abort(request.id))
-            del self._inboxes[request.id]
-
-    async def refresh(self) -> None:
-        """There are no replicas to ask."""
-
-    def overview(self) -> ClusterOverview:
-        return ClusterOverview({}, {}, None, 0, 0)
-
-    async def _read(self) -> None:
-        try:
-            async for outputs in self._channel:
-                for output in outputs:
-                    if inbox := self._inboxes.get(output.id):
-                        inbox.put_nowait(output)
-        finally:
-            self.ready = False
-            self._channel.close()
-            for inbox in self._inboxes.values():
-                inbox.put_nowait(None)
+    with ExitStack() as held:
+        (engine := held.enter_context(closing(await adopt(link)))).send(Ping())
+        describe = partial(
+            ReplicaInfo, "local", "", pid=os.getpid(), rank_pids=(), capacity=capacity
+        )
+        server = ReplicaServer(engine, await anext(aiter(engine)), "127.0.0.1", describe)
+        held.callback(server.listener.close)
+        for duty in report, forward:
+            held.callback(asyncio.create_task(duty()).cancel)
+        # No other replica will come, so a request waits for none.
+        limits = DispatchLimits(config.max_queued_requests, wait_s=0, replicas=1)
+        client = held.enter_context(closing(ClusterClient(LeastLoaded(), limits)))
+        client.follow(RoutingTable(epoch=1, replicas=(server.core.info,)))
+        while client.dispatcher.replicas and not client.ready:
+            await asyncio.sleep(0.001)
+        yield client

@@ -1,14 +1,25 @@
 """A replica's sockets: a relay between its engine's channel and those of the ingresses."""
 
+from collections.abc import Callable
+
 from cluster.control.messages import ReplicaFailure, ReplicaInfo
 from cluster.control.replica_core import ReplicaCore
-from cluster.transport.channel import Channel
+from cluster.transport.channel import Channel, listen
 from cluster.transport.request_metrics import RequestMetrics
 from worker.messages import Abort, AdapterAssignment, Ping, Request, SchedulerStats
 
 
 class ReplicaServer:
-    def __init__(self, engine: Channel, info: ReplicaInfo, stats: SchedulerStats) -> None:
+    def __init__(
+        self,
+        engine: Channel,
+        stats: SchedulerStats,
+        host: str,
+        describe: Callable[..., ReplicaInfo],
+    ) -> None:
+        """Start to listen on `host`. `describe(address=...)` gives this replica's info."""
+        self.listener = listen(host, self._serve)
+        info = describe(address=self.listener.address)
         self.core = ReplicaCore[Channel](info, stats, self._to_engine)
         self.failure: ReplicaFailure | None = None
         self.unanswered = 0  # reports since the engine last answered a ping
@@ -27,7 +38,7 @@ class ReplicaServer:
                 for ingress, outputs in self.core.by_ingress(message).items():
                     ingress.send(outputs)
 
-    async def serve(self, ingress: Channel) -> None:
+    async def _serve(self, ingress: Channel) -> None:
         if self.failure:
             return
         self.core.connect(ingress)

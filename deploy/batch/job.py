@@ -74,7 +74,7 @@ async def _run(
     from cluster.serve.ingress import follow
 
     cluster_client, max_num_seqs = (
-        ClusterClient(config),
+        ClusterClient.for_service(config),
         config.engine.max_num_seqs * config.replicas.most,
     )
     rows = BatchRunner(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from anyio.from_thread import start_blocking_portal
 
-from cluster.transport.local_client import LocalClient, local_group
+from cluster.transport.local_client import local_client, local_group
 from deploy.bench.load import Run, Timing, drive
 from deploy.bench.traffic import BenchRequest
 from worker.config import EngineConfig
@@ -27,7 +27,9 @@ def bare_engine(
         async for _, output in engine_client.generate(request):
             timing.tokens, timing.error = timing.tokens + 1, output.error
 
-    with local_group(config) as group, start_blocking_portal("asyncio") as portal:
-        engine_client = LocalClient(*group)
-        portal.call(engine_client.start)
+    with (
+        local_group(config) as group,
+        start_blocking_portal("asyncio") as portal,
+        portal.wrap_async_context_manager(local_client(config, *group)) as engine_client,
+    ):
         yield lambda calls, clients: portal.call(drive, ask, calls, clients)

@@ -12,7 +12,6 @@ import gguf
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig
-from transformers.utils.hub import cached_file
 
 from deploy.bench.endpoint import Endpoint
 from deploy.bench.server import running
@@ -57,7 +56,7 @@ def _write_model(model: str, config: Any, path: Path) -> None:
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     # Prompts are sent as tokens, so the tokenizer only has to spell them.
-    words = json.loads(Path(str(cached_file(model, "tokenizer.json"))).read_bytes())["model"]
+    words = json.loads((locate(model) / "tokenizer.json").read_bytes())["model"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(words["vocab"], key=words["vocab"].get))

@@ -20,7 +20,7 @@ from cluster.api.errors import describe
 from cluster.api.openai.schema import ChatBody, CompletionBody, validated
 from cluster.generation.service import GenerationService
 from cluster.state.sweeper import Sweeper
-from cluster.transport.local_client import LocalClient, local_group
+from cluster.transport.local_client import local_client, local_group
 from cluster.types import Json
 from deploy.config.settings import NO_KEYS, Settings
 from deploy.preflight import Preflight
@@ -44,9 +44,9 @@ class OfflineEngine:
             preflight.download()
             config = preflight.store(is_server=False)
             engine = replace(config.engine, max_queued_requests=sys.maxsize)
-            engine_client = LocalClient(*held.enter_context(local_group(engine)))
+            client = local_client(engine, *held.enter_context(local_group(engine)))
             self._portal = held.enter_context(start_blocking_portal("asyncio"))
-            self._portal.call(engine_client.start)
+            engine_client = held.enter_context(self._portal.wrap_async_context_manager(client))
             held.callback(self._portal.start_task_soon(Sweeper.of(config).run, set).cancel)
             self._service = GenerationService(config, engine_client, AdapterRegistry(config))
             self.close = held.pop_all().close

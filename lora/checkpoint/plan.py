@@ -55,4 +55,5 @@ class LoadPlan:
     vocabulary: int
     invocation: tuple[int, ...] = ()  # activated LoRA starts at the last occurrence of these tokens
     inert: list[str] = field(default_factory=list)  # keys that cannot affect text
+    base_model: str = ""  # as `adapter_config.json` names it
     notices: tuple[str, ...] = ()  # what the adapter's owner should know, though it is served

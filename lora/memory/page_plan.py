@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
 
+from lora.checkpoint.bind import bind
+from lora.checkpoint.bind.claims import TensorInfo
+from lora.checkpoint.config import AdapterConfig
 from lora.checkpoint.plan import LoadPlan, ModuleUpdate
 from lora.checkpoint.refusal import RefusedError
 from lora.directory import (
@@ -17,6 +20,7 @@ from lora.directory import (
 )
 from lora.layout import Axis, Rule
 
+HashableHeader = tuple[tuple[str, TensorInfo], ...]
 Part = Literal["a", "b", "affine", "rows"]
 
 
@@ -124,6 +128,18 @@ class PagePlan:
         pages = range(self.pages, self.pages + -(-len(held) // page_rows))
         self.tables[name, part] = Table(height, width, held, stride, page_rows, pages)
         self.pages = pages.stop
+
+
+def plan_pages(
+    config: bytes, header: HashableHeader, copies: frozenset[str] | None, layout: DirectoryLayout
+) -> PagePlan:
+    """Validate an adapter by its config and tensor shapes, and fit it into pages.
+
+    Raises `RefusedError`. The arguments are hashable, so that callers can cache the result: most
+    adapters of a deployment share a few shapes. `copies` is as in `bind`.
+    """
+    plan = bind(layout.lora_targets, AdapterConfig.read(config), dict(header), copies)
+    return PagePlan(plan, layout)
 
 
 def _round_up(value: int, multiple: int) -> int:

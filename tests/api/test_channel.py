@@ -17,8 +17,8 @@ async def exchange(key_of):
             heard.append(message)
             channel.send(message)
 
-    server, address = await listen("127.0.0.1", echo)
-    async with server:
+    with closing(listen("127.0.0.1", echo)) as listener:
+        address = listener.address
         with closing(await dial(replace(address, key=key_of(address.key)))) as channel:
             messages = ["é", list(range(500_000))]
             for message in messages:

@@ -5,9 +5,11 @@ import shutil
 import socket
 
 import pytest
+from ray._private import ray_constants
 
 import polyrank
 from cluster.serve import listener
+from cluster.serve.application import SETUP_HOOK_VARIABLE
 from cluster.serve.listener import Http
 from deploy import session
 from deploy.config.settings import Settings
@@ -109,6 +111,10 @@ def test_a_serve_that_listens_elsewhere_is_refused(monkeypatch, found, cause):
     monkeypatch.setattr(listener, "_address", lambda: found)
     with pytest.raises(ValueError, match=cause):
         listener.check_listens_at(Http("127.0.0.1", 80))
+
+
+def test_the_setup_hook_variable_is_rays_own():
+    assert SETUP_HOOK_VARIABLE == ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 
 
 def test_a_broken_chat_template(weightless, refusal, tmp_path):

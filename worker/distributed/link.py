@@ -1,19 +1,24 @@
-"""The authenticated sockets that join rank 0 to its followers and to its client."""
+"""Authenticated TCP links: from rank 0 to its followers and its client, and between replicas and
+ingresses.
+
+Messages are pickled, so each side first proves with an HMAC challenge that it has the key.
+"""
 
 import secrets
 import socket
 import struct
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from queue import SimpleQueue
 from typing import Literal
 
 Role = Literal["client", "follower"]
 
-HANDSHAKE_TIMEOUT_S = 30
+HANDSHAKE_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
@@ -23,58 +28,76 @@ class Address:
     key: bytes
 
 
-class RankListener:
-    """Rank 0's end. It is open only until everyone is in."""
+class Listener:
+    """Calls `on_connect`, on a thread, for each peer that has the key. Others delay nobody."""
 
-    def __init__(self, host: str) -> None:
-        self._listener = socket.create_server((host, 0), backlog=128)
-        self.address = Address(host, self._listener.getsockname()[1], secrets.token_bytes(32))
-        self._admitted: SimpleQueue[tuple[Role, Connection]] = SimpleQueue()
-
-    def admit(self, followers: int) -> tuple[Connection, list[Connection]]:
-        """Wait for the client and the followers. A peer without the key delays none of them."""
-        links: dict[Role, list[Connection]] = {"client": [], "follower": []}
+    def __init__(self, host: str, on_connect: Callable[[Role, Connection], object]) -> None:
+        self._socket, self._on_connect = socket.create_server((host, 0), backlog=128), on_connect
+        self.address = Address(host, self._socket.getsockname()[1], secrets.token_bytes(32))
         threading.Thread(target=self._accept, daemon=True).start()
-        for _ in range(followers + 1):
-            role, link = self._admitted.get()
-            links[role].append(link)
-        self._listener.shutdown(socket.SHUT_RDWR)  # which ends `_accept`
-        return links["client"][0], links["follower"]
+
+    def close(self) -> None:
+        self._socket.shutdown(socket.SHUT_RDWR)  # unlike a close, this interrupts `accept`
 
     def _accept(self) -> None:
-        with self._listener, suppress(OSError):
+        with self._socket, suppress(OSError):
             while True:
                 with suppress(ConnectionAbortedError):
-                    peer, _ = self._listener.accept()
+                    peer, _ = self._socket.accept()
                     threading.Thread(target=self._greet, args=[peer], daemon=True).start()
 
     def _greet(self, peer: socket.socket) -> None:
-        # `Connection` reads the descriptor itself, so only the kernel's own time-out applies.
-        def limit_reads(seconds: int) -> None:
-            peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+        with suppress(EOFError, OSError):
+            link = _authenticate(peer, self.address.key, deliver_challenge, answer_challenge)
+            self._on_connect(link.recv(), link)
 
-        with peer:
-            link = Connection(peer.dup().detach())
-            try:
-                limit_reads(HANDSHAKE_TIMEOUT_S)
-                deliver_challenge(link, self.address.key)
-                answer_challenge(link, self.address.key)
-                role = link.recv()
-                limit_reads(0)
-            except (AuthenticationError, EOFError, OSError):
-                link.close()
-            else:
-                self._admitted.put((role, _undelayed(link)))
+
+class RankListener:
+    """Rank 0's listening socket, which is open only until its group has connected."""
+
+    def __init__(self, host: str) -> None:
+        self._connected: SimpleQueue[tuple[Role, Connection]] = SimpleQueue()
+        self._listener = Listener(host, lambda role, link: self._connected.put((role, link)))
+        self.address = self._listener.address
+
+    def admit(self, followers: int) -> tuple[Connection, list[Connection]]:
+        """Wait for the client and this many followers, and return their links."""
+        links: dict[Role, list[Connection]] = {"client": [], "follower": []}
+        for _ in range(followers + 1):
+            role, link = self._connected.get()
+            links[role].append(link)
+        self._listener.close()
+        return links["client"][0], links["follower"]
 
 
 def connect(address: Address, role: Role) -> Connection:
-    link = _undelayed(Client((address.host, address.port), authkey=address.key))
+    """Raises `OSError` or `EOFError`, and `PermissionError` if the keys differ."""
+    peer = socket.create_connection((address.host, address.port), HANDSHAKE_TIMEOUT_S)
+    link = _authenticate(peer, address.key, answer_challenge, deliver_challenge)
     link.send(role)
     return link
 
 
-def _undelayed(link: Connection) -> Connection:
-    """Switch off Nagle's algorithm, which would hold a step's small message back."""
-    with socket.fromfd(link.fileno(), socket.AF_INET, socket.SOCK_STREAM) as duplicate:
-        duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+def _authenticate(
+    peer: socket.socket, key: bytes, *steps: Callable[[Connection, bytes], None]
+) -> Connection:
+    """Run the handshake's steps, and turn the socket into a `Connection`."""
+
+    def limit_reads(seconds: int) -> None:
+        # `Connection` reads the descriptor itself, so only the kernel's own time-out applies.
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+
+    with peer:
+        peer.setblocking(True)
+        # Nagle's algorithm would hold back a step's small message.
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        link = Connection(peer.dup().detach())
+        limit_reads(HANDSHAKE_TIMEOUT_S)
+        try:
+            for step in steps:
+                step(link, key)
+        except (AuthenticationError, AssertionError) as error:  # Python 3.11 asserts the protocol
+            link.close()
+            raise PermissionError("the peer does not have the key") from error
+        limit_reads(0)
     return link

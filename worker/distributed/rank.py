@@ -1,7 +1,7 @@
 """The resident loops of a tensor-parallel group. Each ends when its link closes.
 
-Rank 0 sends its client the `Capacity` once. It then takes the messages of `Engine.handle`, and sends
-a list of `EngineCoreOutput` for each step.
+Rank 0 sends its client the `Capacity` once. It then takes the messages of `Engine.handle`, and
+sends a list of `EngineCoreOutput` for each step.
 """
 
 import gc
@@ -17,7 +17,6 @@ from lora.layout import Shard
 from worker.config import EngineConfig
 from worker.distributed.link import Address, RankListener, connect
 from worker.engine import Engine
-from worker.messages import Abort, AdapterAssignment, Request
 from worker.rank_plan import RankPlan
 from worker.runner.runner import ModelRunner
 from worker.weights.checkpoint import Checkpoint
@@ -35,7 +34,8 @@ def run_leader(config: EngineConfig, listener: RankListener) -> None:
             if engine.idle:
                 wait([client, *engine.wakeups])
             while client.poll():
-                _obey(client, engine)
+                if reply := engine.handle(client.recv()):
+                    client.send(reply)
             if outputs := engine.step():
                 client.send(outputs)
     for link in (client, *followers):
@@ -71,18 +71,6 @@ def _host_group(config: EngineConfig, host: str, followers: list[Connection]) ->
     size = config.tensor_parallel_size
     store = dist.TCPStore(host, port, size, is_master=True, master_listen_fd=listener.detach())
     return join_group(config, 0, store)
-
-
-def _obey(client: Connection, engine: Engine) -> None:
-    message = client.recv()
-    if isinstance(message, Request):
-        engine.submit(message)
-    elif isinstance(message, Abort):
-        engine.scheduler.abort(message.id)
-    elif isinstance(message, AdapterAssignment):
-        engine.scheduler.adapters.assign(message)
-    else:
-        client.send(engine.scheduler.stats())
 
 
 def _settle() -> None:

@@ -5,22 +5,19 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import lru_cache, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 
-from lora.checkpoint.bind import bind
-from lora.checkpoint.bind.claims import TensorInfo
-from lora.checkpoint.config import AdapterConfig
 from lora.checkpoint.files import is_intact, open_tensors
 from lora.checkpoint.folder import CONFIG
 from lora.checkpoint.lowering import UpdateValues, Weights, find_copies
 from lora.checkpoint.mixture import MixturePart, mixed_plan, mixed_tensors
 from lora.checkpoint.tensors import Tensors
 from lora.memory.packing import PackedAdapter, pack
-from lora.memory.page_plan import PagePlan
+from lora.memory.page_plan import PagePlan, plan_pages
 from lora.memory.pool import AdapterPool
 from worker.backend import Backend
 from worker.config import EngineConfig
@@ -73,7 +70,7 @@ class AdapterLoader:
         self._stream = torch.cuda.Stream(backend.device) if backend.on_gpu else None
         self._threads = ThreadPoolExecutor(THREADS, "loader")
         self._sending = threading.Lock()
-        self._page_plan = lru_cache(REMEMBERED_SHAPES)(self._place)
+        self._page_plan = lru_cache(REMEMBERED_SHAPES)(partial(plan_pages, layout=pool.layout))
 
     def start(self, load: AdapterLoad) -> None:
         # Steps that are already queued on the device may still use these pages or this slot.
@@ -128,11 +125,3 @@ class AdapterLoader:
         ):
             raise ValueError("the base model's files have changed; restart the server")
         return page_plan, tensors
-
-    def _place(
-        self, config: bytes, header: tuple[tuple[str, TensorInfo], ...], copies: frozenset[str]
-    ) -> PagePlan:
-        layout = self._pool.layout
-        return PagePlan(
-            bind(layout.lora_targets, AdapterConfig.read(config), dict(header), copies), layout
-        )

@@ -1,144 +1,99 @@
-"""Which adapters lie in the arena, and which leave to make room."""
+"""Bookkeeping for the adapters in the arena: their slots, their users and their eviction order."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
 
 from worker.messages import Adapter, AdapterAssignment
-from worker.scheduler.page_pool import PagePool
-from worker.scheduler.step import AdapterLoad
 
-UNPLANNED, PLANNED, PINNED = range(3)  # the order in which idle adapters are evicted
+# Eviction priorities: idle adapters with a lower one are evicted first.
+UNASSIGNED, ASSIGNED, PINNED = range(3)
 
 
 @dataclass
 class ResidentAdapter:
-    slot: int
+    adapter: Adapter
+    slot: int  # its row in each rank's adapter directory
     pages: list[int]
-    adapter: Adapter  # as it was asked for, with the folder that is read
-    users: int = 0
-    ready: bool = False
+    users: int = 0  # running sequences
+    ready: bool = False  # every rank has finished loading it
 
 
 class AdapterCache:
-    """An adapter is busy while it is loading or has users, and only an idle one is evicted."""
+    """An adapter is idle once it is loaded and has no users. Only idle adapters may be evicted.
 
-    def __init__(self, pages: PagePool, slots: int, limit: int) -> None:
-        self.residents: dict[str, ResidentAdapter] = {}
-        self.held_pages = self.loads = 0
-        self._pages, self._limit = pages, limit
-        self._free_slots = list(reversed(range(slots)))
-        self._idle: OrderedDict[str, ResidentAdapter] = OrderedDict()  # least recently used first
-        self._idle_pages = 0
-        self._standing: dict[str, int] = {}
-        self._cold: OrderedDict[str, Adapter] = OrderedDict()  # to be loaded ahead of requests
-        self._warming = ""  # the last that was
+    `CacheManager` allocates and frees the pages that are recorded here.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self.residents: dict[str, ResidentAdapter] = {}  # by digest, as are the other maps
+        self.idle: OrderedDict[str, ResidentAdapter] = OrderedDict()  # least recently used first
+        self.to_prefetch: OrderedDict[str, Adapter] = OrderedDict()  # assigned, and not resident
+        self.free_slots = list(reversed(range(slots)))
+        self.held_pages = self.idle_pages = 0
+        self.loads = 0  # since the start
+        self._priorities: dict[str, int] = {}
 
     @property
     def ready(self) -> frozenset[str]:
-        return frozenset(digest for digest, own in self.residents.items() if own.ready)
+        return frozenset(digest for digest, resident in self.residents.items() if resident.ready)
 
     def assign(self, assignment: AdapterAssignment) -> None:
-        """Follow a new plan. An adapter that KV pushed out is not loaded again unless pinned."""
-        warmed = self._standing.keys() - self._cold.keys() - assignment.pinned
-        self._cold = OrderedDict(
+        """Take the controller's latest list of adapters to prefetch and to evict last.
+
+        An adapter that was prefetched and then evicted for KV is prefetched again only if it is
+        pinned. Otherwise the two would keep displacing each other.
+        """
+        prefetched = self._priorities.keys() - self.to_prefetch.keys() - assignment.pinned
+        self.to_prefetch = OrderedDict(
             (adapter.digest, adapter)
             for adapter in assignment.adapters
-            if adapter.digest not in warmed and adapter.digest not in self.residents
+            if adapter.digest not in prefetched and adapter.digest not in self.residents
         )
-        self._standing = {
-            adapter.digest: PINNED if adapter.digest in assignment.pinned else PLANNED
+        self._priorities = {
+            adapter.digest: PINNED if adapter.digest in assignment.pinned else ASSIGNED
             for adapter in assignment.adapters
         }
 
-    def warm(self, loads: list[AdapterLoad]) -> None:
-        """Start to load one planned adapter, if that takes nothing from one of equal standing."""
-        last = self.residents.get(self._warming)
-        if not self._cold or (last and not last.ready):
-            return
-        digest, adapter = next(iter(self._cold.items()))
-        self._cold.move_to_end(digest)  # if it does not fit, the next one may
-        if self.displaces_only_below(adapter, self._standing[digest]):
-            self._warming = digest
-            self.load(adapter, loads)
+    def priority(self, digest: str) -> int:
+        return self._priorities.get(digest, UNASSIGNED)
 
-    def displaces_only_below(self, adapter: Adapter, standing: int) -> bool:
-        """Whether an absent adapter fits once idle ones of lower standing are evicted."""
-        lesser = [own for other, own in self._idle.items() if self._standing_of(other) < standing]
-        room = min(self._pages.available, self._limit - self.held_pages)
-        room += sum(len(own.pages) for own in lesser)
-        return bool(lesser or self._free_slots) and adapter.pages <= room
-
-    def within_share(self, adapter: Adapter) -> bool:
-        """Whether the adapter may become busy beside those that are."""
-        if adapter.digest in self.residents:
-            return True
-        busy = self.held_pages - self._idle_pages
-        has_slot = bool(self._free_slots or self._idle)
-        return has_slot and (busy == 0 or busy + adapter.pages <= self._limit)
-
-    def spare_pages(self, adapter: Adapter | None = None) -> int:
-        """The most pages that could be allocated, once `adapter` had been acquired."""
-        spare = self._pages.available + self._idle_pages
-        if adapter is None or (
-            adapter.digest in self.residents and adapter.digest not in self._idle
-        ):
-            return spare
-        return spare - adapter.pages
-
-    def load(self, adapter: Adapter, loads: list[AdapterLoad]) -> None:
-        """Make room for an absent adapter, and add its load to `loads`."""
-        while self._idle and (
-            not self._free_slots or self.held_pages + adapter.pages > self._limit
-        ):
-            self._evict_one()
-        pages = self.allocate(adapter.pages)
-        resident = self.residents[adapter.digest] = ResidentAdapter(
-            self._free_slots.pop(), pages, adapter
-        )
-        self.held_pages += adapter.pages
+    def add(self, adapter: Adapter, pages: list[int]) -> ResidentAdapter:
+        """Give an adapter a free slot. It stays busy until `mark_ready`."""
+        resident = ResidentAdapter(adapter, self.free_slots.pop(), pages)
+        self.residents[adapter.digest] = resident
+        self.to_prefetch.pop(adapter.digest, None)
+        self.held_pages += len(pages)
         self.loads += 1
-        self._cold.pop(adapter.digest, None)
-        loads.append(AdapterLoad(adapter, resident.slot, pages))
+        return resident
+
+    def remove(self, digest: str) -> list[int]:
+        """Free an adapter's slot, and return its pages."""
+        self._mark_busy(digest)
+        resident = self.residents.pop(digest)
+        self.free_slots.append(resident.slot)
+        self.held_pages -= len(resident.pages)
+        return resident.pages
+
+    def mark_ready(self, digest: str) -> None:
+        self.residents[digest].ready = True
+        self._mark_if_idle(digest)
 
     def acquire(self, digest: str) -> ResidentAdapter:
-        """Count one more user of a resident adapter."""
-        self._unlist(digest)
+        """Count one more user, which protects the adapter from eviction."""
+        self._mark_busy(digest)
         self.residents[digest].users += 1
         return self.residents[digest]
 
     def release(self, digest: str) -> None:
         self.residents[digest].users -= 1
-        self._list_if_idle(digest)
+        self._mark_if_idle(digest)
 
-    def loaded(self, digest: str) -> None:
-        self.residents[digest].ready = True
-        self._list_if_idle(digest)
-
-    def allocate(self, count: int) -> list[int]:
-        """Pages for any use. Cached prefixes make way first, then idle adapters."""
-        while self._pages.available < count:
-            self._evict_one()
-        return self._pages.allocate(count)
-
-    def evict(self, digest: str) -> None:
-        self._unlist(digest)
-        resident = self.residents.pop(digest)
-        self.held_pages -= len(resident.pages)
-        self._pages.release(resident.pages)
-        self._free_slots.append(resident.slot)
-
-    def _evict_one(self) -> None:
-        self.evict(min(self._idle, key=self._standing_of))
-
-    def _standing_of(self, digest: str) -> int:
-        return self._standing.get(digest, UNPLANNED)
-
-    def _list_if_idle(self, digest: str) -> None:
+    def _mark_if_idle(self, digest: str) -> None:
         resident = self.residents[digest]
         if resident.ready and resident.users == 0:
-            self._idle[digest] = resident
-            self._idle_pages += len(resident.pages)
+            self.idle[digest] = resident
+            self.idle_pages += len(resident.pages)
 
-    def _unlist(self, digest: str) -> None:
-        if resident := self._idle.pop(digest, None):
-            self._idle_pages -= len(resident.pages)
+    def _mark_busy(self, digest: str) -> None:
+        if resident := self.idle.pop(digest, None):
+            self.idle_pages -= len(resident.pages)

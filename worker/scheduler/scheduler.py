@@ -15,8 +15,8 @@ from worker.messages import (
     Request,
     SchedulerStats,
 )
-from worker.scheduler.adapter_cache import PLANNED, AdapterCache
-from worker.scheduler.page_pool import PagePool
+from worker.scheduler.adapter_cache import ASSIGNED
+from worker.scheduler.cache_manager import CacheManager
 from worker.scheduler.prefix_cache import PrefixHit, find_prefix, take_snapshot
 from worker.scheduler.queue import WaitingQueue
 from worker.scheduler.sequence import Sequence
@@ -33,8 +33,8 @@ class Scheduler:
     ) -> None:
         self.capacity = capacity
         self.token_budget = token_budget
-        self.pages = PagePool(capacity.pages)
-        self.adapters = AdapterCache(self.pages, slots, capacity.adapter_pages)
+        self.cache = CacheManager(capacity, slots)
+        self.pages, self.adapters = self.cache.pages, self.cache.adapters
         self.sequences: dict[str, Sequence] = {}
         self.running: list[Sequence] = []  # the most urgent first
         self.waiting = WaitingQueue()
@@ -73,14 +73,14 @@ class Scheduler:
     def loaded(self, digest: str, error: str) -> list[EngineCoreOutput]:
         """Take note that every rank is done with a load."""
         if not error:
-            self.adapters.loaded(digest)
+            self.adapters.mark_ready(digest)
             return []
         # A request that names another folder has a mended copy, which is yet to be tried.
         failed = self.adapters.residents[digest].adapter
         users = [s for s in self.waiting.sequences if s.request.adapter == failed]
         cause = f"the adapter could not be loaded: {error}"
         outputs = [self._fail(user, cause)._replace(unloadable=True) for user in users]
-        self.adapters.evict(digest)
+        self.cache.evict_adapter(digest)
         return outputs
 
     def masked(
@@ -118,7 +118,7 @@ class Scheduler:
                 self._run(sequence)
         if may_admit:
             self._admit()
-            self.adapters.warm(self._step.loads)
+            self._step.loads += self.cache.prefetch()
         if self._batch:
             self._batch.sort(key=lambda entry: entry[0].slot)  # rows of one adapter lie together
             self._step.chunks = [chunk for _, chunk in self._batch]
@@ -179,14 +179,14 @@ class Scheduler:
             resident = self.adapters.residents.get(adapter.digest) if adapter else None
             if sequence.pending:
                 return
-            if adapter and (adapters_wait or not self.adapters.within_share(adapter)):
+            if adapter and (adapters_wait or not self.cache.within_adapter_limits(adapter)):
                 # Once it has waited long enough, the busy adapters get no more sequences.
                 adapters_wait |= self._now - sequence.arrival > PATIENCE
             elif adapter and not (resident and resident.ready):
                 if resident is None and self._may_load(adapter, len(loading)):
                     if self._room_for(sequence) is None:
                         return
-                    self.adapters.load(adapter, self._step.loads)
+                    self._step.loads.append(self.cache.load_adapter(adapter))
                     sequence.loads += 1
                 loading.add(adapter.digest)
                 self._unready += 1
@@ -208,7 +208,7 @@ class Scheduler:
         """`ahead` loads are under way. A load beyond the free seats evicts no planned adapter."""
         extra = ahead - len(self._free_req_indices)
         return extra < 0 or (
-            extra < EXTRA_LOADS and self.adapters.displaces_only_below(adapter, PLANNED)
+            extra < EXTRA_LOADS and self.cache.fits_by_evicting_below(adapter, ASSIGNED)
         )
 
     def _room_for(self, sequence: Sequence) -> PrefixHit | None:
@@ -216,7 +216,7 @@ class Scheduler:
         state_pages = self.capacity.state_pages
         hit = find_prefix(self.pages, sequence, state_pages)
         fresh = sequence.pages_needed - len(hit.pages)
-        spare = self.adapters.spare_pages(sequence.request.adapter) - state_pages
+        spare = self.cache.spare_pages(sequence.request.adapter) - state_pages
         if fresh + sum(self.pages.users[page] == 0 for page in hit.pages + hit.snapshot) <= spare:
             return hit
         # There may be room for all but the snapshot.
@@ -234,10 +234,10 @@ class Scheduler:
         sequence.loads = 0
         sequence.req_index = req_index = self._free_req_indices.pop()
         sequence.published, sequence.computed = len(hit.pages), len(hit.pages) * PAGE_TOKENS
-        sequence.state, sequence.checkpoints = self.adapters.allocate(state_pages), hit.checkpoints
+        sequence.state, sequence.checkpoints = self.cache.allocate(state_pages), hit.checkpoints
         if sequence.generated == 0:
             sequence.cached_tokens = sequence.computed
-        self._attach(sequence, hit.pages + self.adapters.allocate(fresh))
+        self._attach(sequence, hit.pages + self.cache.allocate(fresh))
         if hit.snapshot:
             self._step.copies.append((hit.snapshot, sequence.state))
             self.pages.release(hit.snapshot)
@@ -247,14 +247,14 @@ class Scheduler:
         """Make room for one more position, by preempting the least urgent if need be."""
         if sequence.computed < len(sequence.pages) * PAGE_TOKENS:
             return True
-        while self.adapters.spare_pages() == 0:
+        while self.cache.spare_pages() == 0:
             victim = self.running[-1]
             self._release(victim)
             self.waiting.add(victim)
             self._preemptions += 1
             if victim is sequence:
                 return False
-        self._attach(sequence, self.adapters.allocate(1))
+        self._attach(sequence, self.cache.allocate(1))
         return True
 
     def _attach(self, sequence: Sequence, pages: list[int]) -> None:

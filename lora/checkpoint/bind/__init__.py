@@ -58,4 +58,5 @@ def bind(
         claims.notice(
             f"these fields of its config are ignored, as PEFT ignores them: {unknown!r:.300}"
         )
-    return LoadPlan(updates, vocabulary, invocation, inert, tuple(claims.notices))
+    base_model = str(config.notes.get("base_model_name_or_path", ""))
+    return LoadPlan(updates, vocabulary, invocation, inert, base_model, tuple(claims.notices))

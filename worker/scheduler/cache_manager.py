@@ -1,0 +1,81 @@
+"""Shares the arena's pages among KV, recurrent state and adapters, and decides what is evicted."""
+
+from worker.messages import Adapter, Capacity
+from worker.scheduler.adapter_cache import AdapterCache
+from worker.scheduler.page_pool import PagePool
+from worker.scheduler.step import AdapterLoad
+
+
+class CacheManager:
+    """When pages run out, cached prefixes are evicted first, and then idle adapters."""
+
+    def __init__(self, capacity: Capacity, adapter_slots: int) -> None:
+        self.pages, self.adapters = PagePool(capacity.pages), AdapterCache(adapter_slots)
+        self._adapter_limit = capacity.adapter_pages  # for all adapters together
+        self._last_prefetch = ""  # a digest; only one prefetch runs at a time
+
+    def spare_pages(self, adapter: Adapter | None = None) -> int:
+        """The most pages that `allocate` could give while `adapter` is resident and busy."""
+        adapters = self.adapters
+        spare = self.pages.available + adapters.idle_pages
+        if adapter and (
+            adapter.digest in adapters.idle or adapter.digest not in adapters.residents
+        ):
+            return spare - adapter.pages
+        return spare
+
+    def allocate(self, count: int) -> list[int]:
+        """Pages for any use. The caller must have checked `spare_pages`."""
+        while self.pages.available < count:
+            self._evict_idle_adapter()
+        return self.pages.allocate(count)
+
+    def within_adapter_limits(self, adapter: Adapter) -> bool:
+        """Whether a slot and the adapters' share of pages allow it beside the busy adapters.
+
+        A lone adapter may pass that share, or a large one could never run.
+        """
+        adapters = self.adapters
+        if adapter.digest in adapters.residents:
+            return True
+        busy_pages = adapters.held_pages - adapters.idle_pages
+        has_slot = bool(adapters.free_slots or adapters.idle)
+        return has_slot and (busy_pages == 0 or busy_pages + adapter.pages <= self._adapter_limit)
+
+    def fits_by_evicting_below(self, adapter: Adapter, priority: int) -> bool:
+        """Whether an absent adapter fits if only adapters of a lower priority are evicted."""
+        adapters = self.adapters
+        victims = [r for digest, r in adapters.idle.items() if adapters.priority(digest) < priority]
+        room = min(self.pages.available, self._adapter_limit - adapters.held_pages)
+        room += sum(len(victim.pages) for victim in victims)
+        return bool(victims or adapters.free_slots) and adapter.pages <= room
+
+    def load_adapter(self, adapter: Adapter) -> AdapterLoad:
+        """Make room for an absent adapter. Returns the load that the ranks must then run."""
+        adapters = self.adapters
+        while adapters.idle and (
+            not adapters.free_slots or adapters.held_pages + adapter.pages > self._adapter_limit
+        ):
+            self._evict_idle_adapter()
+        resident = adapters.add(adapter, self.allocate(adapter.pages))
+        return AdapterLoad(adapter, resident.slot, resident.pages)
+
+    def prefetch(self) -> list[AdapterLoad]:
+        """At most one load of an assigned adapter, which evicts only less important ones."""
+        adapters = self.adapters
+        last = adapters.residents.get(self._last_prefetch)
+        if not adapters.to_prefetch or (last and not last.ready):
+            return []
+        digest, adapter = next(iter(adapters.to_prefetch.items()))
+        adapters.to_prefetch.move_to_end(digest)  # if it does not fit, the next step tries another
+        if not self.fits_by_evicting_below(adapter, adapters.priority(digest)):
+            return []
+        self._last_prefetch = digest
+        return [self.load_adapter(adapter)]
+
+    def evict_adapter(self, digest: str) -> None:
+        self.pages.release(self.adapters.remove(digest))
+
+    def _evict_idle_adapter(self) -> None:
+        """Of those with the lowest priority, the least recently used."""
+        self.evict_adapter(min(self.adapters.idle, key=self.adapters.priority))
