@@ -30,7 +30,7 @@ class Caller(NamedTuple):
     is_admin: bool = False
 
 
-ANYONE, USER, OPERATOR = Caller("anyone"), Caller("user"), Caller("admin", is_admin=True)
+ANYONE, USER, ADMIN = Caller("anyone"), Caller("user"), Caller("admin", is_admin=True)
 
 
 def is_local(request: Request, access: Access) -> bool:
@@ -86,7 +86,7 @@ class Guard:
             for own in (access.admin_key, access.api_key)
         )
         if is_admin or path in OPEN:
-            return OPERATOR if is_admin else ANYONE
+            return ADMIN if is_admin else ANYONE
         is_change = request.method not in ("GET", "HEAD") and path.startswith(CHANGES)
         if not is_user and (access.api_key or (is_change and access.admin_key)):
             message = "the key is missing or wrong; send it as Authorization: Bearer KEY"

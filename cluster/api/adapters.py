@@ -3,22 +3,37 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, PlainTextResponse
+from pydantic import Field
 
 from cluster.adapters.registry import AdapterRegistry, UnknownModelError
 from cluster.adapters.sources import OutOfBoundsError, locate_adapter, locate_within
 from cluster.api.access import is_local
 from cluster.api.errors import ApiError, describe
-from cluster.api.openai.schema import LoadBody, PinBody, UnloadBody
+from cluster.api.fields import Body, Source
 from cluster.api.uploads import Uploads
 from cluster.config import ServiceConfig
 from cluster.state.snapshot import AdapterRecord
 from cluster.state.storage import StateError
 from cluster.transport.client import ClusterOverview, EngineClient
 from lora.checkpoint.refusal import RefusedError
+
+
+class UnloadBody(Body):
+    lora_name: Annotated[str, Field(min_length=1)]
+
+
+class LoadBody(UnloadBody):
+    lora_path: Source
+    load_inplace: bool = False
+    pinned: bool | None = None
+
+
+class PinBody(Body):
+    pinned: bool
 
 
 def adapter_routes(

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from cluster.adapters.registry import UnknownModelError
 from cluster.control.messages import OverloadedError, UnavailableError
+from cluster.errors import EngineError, InvalidRequestError
 from cluster.state.storage import StateError
 from lora.checkpoint.refusal import RefusedError
 
@@ -17,6 +18,8 @@ RETRY_AFTER_S = 1
 
 
 class ApiError(Exception):
+    """A failure that only the HTTP layer knows of, with its status code."""
+
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
         self.param, self.status = param, status
@@ -39,6 +42,10 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     match error:
         case ApiError():
             status, param = error.status, error.param
+        case InvalidRequestError():
+            status, param = 400, error.param
+        case EngineError():
+            status = 500
         case RefusedError():
             status, code, message = 400, "adapter_refused", f"the adapter is refused: {error}"
         case UnknownModelError():
@@ -72,7 +79,7 @@ def report_errors(app: FastAPI) -> None:
 
     for kind in (
         ApiError, RefusedError, UnknownModelError, UnavailableError, StateError, HTTPException,
-        RequestValidationError, Exception,
+        RequestValidationError, InvalidRequestError, EngineError, Exception,
     ):  # fmt: skip
         app.add_exception_handler(kind, respond)
 

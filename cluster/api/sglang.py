@@ -1,124 +1,153 @@
-"""SGLang's native `/generate`: its body as a completion's, and its answers."""
+"""The dialect of SGLang's native `/generate`."""
 
+import uuid
 from collections import defaultdict
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from cluster.api.openai.encode import Format
-from cluster.api.openai.schema import Alternatives, Body, CompletionBody, List, Token, validated
-from cluster.generation.stream import Choice, ChoiceDelta
+from cluster.api.encoder import Encoder
+from cluster.api.fields import (
+    Alternatives,
+    Body,
+    List,
+    Priority,
+    SamplingFields,
+    Seed,
+    Token,
+    TokenCount,
+)
+from cluster.generation.events import ChoiceOutput, Events
+from cluster.generation.request import GenerationRequest
 from cluster.types import Json
 from worker.messages import Logprobs
 
-RENAMED = {
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "sampling_seed": "seed",
-}
-KEPT = {
-    "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty",
-    "repetition_penalty", "logit_bias", "n", "stop", "stop_token_ids", "ignore_eos",
-    "skip_special_tokens", "no_stop_trim", "json_schema", "regex", "ebnf",
-}  # fmt: skip
 DEFAULT_TOKENS = 128
 
 
-class _Completion(CompletionBody):
-    takes_model_defaults: ClassVar[bool] = False  # as on SGLang's own /generate
+class SglangSampling(SamplingFields):
+    max_new_tokens: TokenCount | None = None
+    min_new_tokens: TokenCount | None = None
+    sampling_seed: Seed | None = None
+    _has_no_limit: bool = False
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_null(cls, fields: Any, validate: Any) -> Any:
+        """Unlike other nulls, `max_new_tokens: null` is not the default: it lifts the limit."""
+        own = validate(fields)
+        own._has_no_limit = isinstance(fields, dict) and fields.get("max_new_tokens", 0) is None
+        return own
+
+    @property
+    def default_max_tokens(self) -> int | None:
+        return None if self._has_no_limit else DEFAULT_TOKENS
 
 
 class GenerateBody(Body):
     text: str | List[str] | None = None
     input_ids: List[Token] | List[List[Token]] | None = None
-    sampling_params: dict[str, Any] = Field(default={})
+    sampling_params: SglangSampling = SglangSampling()
     lora_path: str | List[str | None] | None = None
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: Annotated[int, Field(ge=-1)] = -1
     top_logprobs_num: Alternatives = 0
     return_text_in_logprobs: bool = False
-    priority: int = 0
+    priority: Priority = 0
     rid: str | List[str] | None = None  # it does not bear on the answer
 
     @model_validator(mode="after")
-    def _is_sound(self) -> Self:
-        if (self.text is None) == (self.input_ids is None):
-            raise ValueError("give either text or input_ids")
-        if unknown := self.sampling_params.keys() - KEPT - RENAMED.keys():
-            raise ValueError(f"sampling_params.{min(unknown):.200}: this field is not supported")
+    def _has_one_prompt(self) -> Self:
+        if (self.text is None) == (self.input_ids is None) or self._prompt == []:
+            raise ValueError("give either text or input_ids, and not an empty list")
         return self
 
     @property
-    def prompt(self) -> str | list[Any]:
-        return self.input_ids or [] if self.text is None else self.text
+    def _prompt(self) -> Any:
+        return self.input_ids if self.text is None else self.text
 
-    def as_completion(self, model: str) -> CompletionBody:
-        fields = {RENAMED.get(name, name): value for name, value in self.sampling_params.items()}
-        fields |= self.model_dump(include={"lora_path", "stream"})
-        fields["priority"] = -self.priority  # in SGLang, higher goes first
-        if self.return_logprob:
-            fields["logprobs"] = self.top_logprobs_num
-            if self.logprob_start_len >= 0:
-                fields["prompt_logprobs"] = self.top_logprobs_num
-        body = validated(_Completion, fields | {"model": model, "prompt": self.prompt})
-        if "max_tokens" not in body.model_fields_set:  # a default gives way to the room left
-            body.max_tokens = None if "max_tokens" in fields else DEFAULT_TOKENS
-            body.model_fields_set.discard("max_tokens")
-        return body
+    @property
+    def is_batch(self) -> bool:
+        return isinstance(self._prompt, list) and not isinstance(self._prompt[0], int)
+
+    def decode(self, base_model: str) -> GenerationRequest:
+        sampling, prompts = self.sampling_params, self._prompt if self.is_batch else [self._prompt]
+        logprobs = self.top_logprobs_num if self.return_logprob else None
+        return GenerationRequest(
+            id=f"gen-{uuid.uuid4().hex}",
+            model=base_model,
+            stream=self.stream,
+            use_model_defaults=False,  # SGLang's /generate ignores generation_config.json
+            max_tokens=sampling.max_new_tokens,
+            default_max_tokens=sampling.default_max_tokens,
+            min_tokens=sampling.min_new_tokens,
+            seed=sampling.sampling_seed,
+            logprobs=logprobs,
+            prompt_logprobs=logprobs if self.logprob_start_len >= 0 else None,
+            priority=-self.priority,  # in SGLang, higher goes first
+            **sampling.request_fields(prompts, self.lora_path),
+        )
 
 
-class GenerateFormat(Format):
-    """Each chunk of a stream holds all of its choice so far."""
+class GenerateEncoder(Encoder):
+    """As in SGLang, each chunk of a stream holds all of its choice so far."""
 
-    def __init__(self, body: CompletionBody, asked: GenerateBody) -> None:
-        super().__init__(body, "gen")
-        self._asked = asked
-        is_batch = isinstance(asked.prompt, list) and not isinstance(asked.prompt[0], int)
-        self._is_list = is_batch or body.n > 1
+    def __init__(self, body: GenerateBody, base_model: str) -> None:
+        super().__init__(body.decode(base_model))
+        self._body = body
         self._texts: dict[int, str] = defaultdict(str)
         self._tokens: dict[int, list[int]] = defaultdict(list)
         self._scores: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
 
-    def whole(self, deltas: list[ChoiceDelta], choices: list[Choice]) -> Any:
-        answers = [self.chunk(delta, choices) for delta in deltas]
-        return answers if self._is_list else answers[0]
+    def whole(self, events: Events) -> Any:
+        answers = self.chunks(events)
+        return answers if self._body.is_batch or self.request.n > 1 else answers[0]
 
-    def chunk(self, delta: ChoiceDelta, choices: list[Choice]) -> Json:
-        index, choice, prompt = delta.index, choices[delta.index], delta.job.request.prompt
-        self._texts[index] += delta.text
-        self._tokens[index] += delta.tokens
-        if self._asked.return_logprob:
-            if delta.prompt_logprobs is not None:
-                # As in SGLang, the first token that is reported has no score.
-                start = self._asked.logprob_start_len
-                scores = [None, *delta.prompt_logprobs[start:]]
-                self._note(delta, "input", list(zip(prompt[start:], scores, strict=False)))
-            self._note(delta, "output", list(zip(delta.tokens, delta.logprobs, strict=True)))
+    def chunks(self, events: Events) -> list[Json]:
+        return [self._answer(*item) for item in self._collect(events).items()]
+
+    def _answer(self, index: int, output: ChoiceOutput) -> Json:
+        started, tokens = self._starts[index], self._tokens[index]
+        self._texts[index] += output.text
+        tokens += output.tokens
+        if output.started and started.prompt_logprobs is not None:
+            # As in SGLang, the first token that is reported has no score.
+            first = self._body.logprob_start_len
+            scores = [None, *started.prompt_logprobs[first:]]
+            self._add_scores(
+                index, "input", list(zip(started.prompt[first:], scores, strict=False))
+            )
+        if self._body.return_logprob:
+            self._add_scores(
+                index, "output", list(zip(output.tokens, output.logprobs, strict=True))
+            )
         ending: Json | None = None
-        if delta.finish == "length":
-            ending = {"type": "length", "length": choice.generated}
-        elif delta.finish:
-            matched = delta.tokens[-1] if delta.stop_reason is None else delta.stop_reason
-            ending = {"type": "stop", "matched": matched}
+        if output.finished and output.finished.reason == "length":
+            ending = {"type": "length", "length": len(tokens)}
+        elif output.finished:
+            matched = output.finished.matched
+            ending = {"type": "stop", "matched": tokens[-1] if matched is None else matched}
         meta = {
-            "id": delta.job.request.id,
+            "id": f"{self.request.id}-{index}",
             "finish_reason": ending,
-            "prompt_tokens": len(prompt),
-            "completion_tokens": choice.generated,
-            "cached_tokens": choice.cached,
+            "prompt_tokens": len(started.prompt),
+            "completion_tokens": len(tokens),
+            "cached_tokens": started.cached_tokens,
         }
-        answer = {"text": self._texts[index], "output_ids": self._tokens[index], "index": index}
+        answer = {"text": self._texts[index], "output_ids": tokens, "index": index}
         return answer | {"meta_info": meta | self._scores[index]}
 
-    def _note(
-        self, delta: ChoiceDelta, side: str, scored: list[tuple[int, Logprobs | None]]
-    ) -> None:
+    def _add_scores(self, index: int, side: str, scored: list[tuple[int, Logprobs | None]]) -> None:
         def entry(token: int, logprob: float | None) -> list[Any]:
-            spelt = self._asked.return_text_in_logprobs
-            return [logprob, token, delta.job.tokenizer.piece(token) if spelt else None]
+            with_text = self._body.return_text_in_logprobs
+            return [
+                logprob,
+                token,
+                self._starts[index].tokenizer.piece(token) if with_text else None,
+            ]
 
-        lists = self._scores[delta.index]
+        lists = self._scores[index]
         lists[f"{side}_token_logprobs"] += [entry(t, s.logprob if s else None) for t, s in scored]
-        if self._asked.top_logprobs_num:
+        if self._body.top_logprobs_num:
             lists[f"{side}_top_logprobs"] += [s and [entry(*o) for o in s.top] for _, s in scored]

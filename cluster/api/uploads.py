@@ -13,13 +13,17 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
 from cluster.api.errors import ApiError
-from cluster.api.openai.schema import SourceBody
+from cluster.api.fields import Body, Source
 from lora.checkpoint.folder import CONFIG, KNOWN_FILES, SHARD, WEIGHT_FILES, WEIGHTS
 
 UPLOADED = "upload"  # in place of a source
 BUFFERED_BYTES = 256 << 20  # of all uploads together, that have arrived and are not yet on disk
 MOST_PARTS = 1000
 PLACES = {Path(name).name: name for name in KNOWN_FILES}  # an upload's files have no folders
+
+
+class SourceBody(Body):
+    source: Source
 
 
 def is_upload(request: Request) -> bool:

@@ -6,65 +6,70 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from cluster.api.errors import ApiError
-from cluster.api.openai.schema import MAX_GRAMMAR, ChatBody, Function, GenerationBody, Structure
+from cluster.errors import InvalidRequestError
+from cluster.generation.request import GenerationRequest, StructuredOutput
 from cluster.text.grammar_check import check_grammar, lark_of_grammar, lark_of_regex
-from cluster.text.output_parser import THINK, THOUGHT, OutputFormat
+from cluster.text.output_parser import THINK_END, THINK_START, OutputFormat
 from cluster.text.tokenizer import Tokenizer
-from cluster.text.tools import CallFormat
+from cluster.text.tool_formats import CallFormat
+from cluster.text.tools import Tool
 
+MAX_GRAMMAR = 256 << 10  # characters
 # Given free white space, a model can write it until its tokens run out.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 def grammar_for(
-    body: GenerationBody, output_format: OutputFormat, tokenizer: Tokenizer
+    request: GenerationRequest, output_format: OutputFormat, tokenizer: Tokenizer
 ) -> str | None:
-    if not body.is_constrained:
+    """`None` if the request has no constraint. Raises `InvalidRequestError`."""
+    if not request.is_constrained:
         return None
-    tools = body.callable_tools if isinstance(body, ChatBody) else []
-    is_forced = isinstance(body, ChatBody) and body.forces_call
-    if body.ignore_eos or body.min_tokens:
-        param = "ignore_eos" if body.ignore_eos else "min_tokens"
-        raise ApiError(f"{param} cannot be used with a constraint, which decides the end", param)
-    writer, answers = _GrammarWriter(tokenizer, output_format.markers), []
-    if body.structured_outputs and not is_forced:
-        answers.append(_structure(body.structured_outputs))
-    if output_format.calls and isinstance(body, ChatBody):
-        many = body.parallel_tool_calls and isinstance(body.tool_choice, str)
-        # Beside an answer in JSON, a call needs its opening: the two would begin alike.
-        form = (
-            replace(output_format.calls.form, bare=False) if answers else output_format.calls.form
+    if request.ignore_eos or request.min_tokens:
+        param = "ignore_eos" if request.ignore_eos else "min_tokens"
+        raise InvalidRequestError(
+            f"{param} cannot be used with a constraint, which decides the end", param
         )
-        answers += writer.calls(form, tools, many, not (is_forced or answers))
-    thought = "" if output_format.thinking == "never" else f'{writer.text_until(THOUGHT)} "\\n\\n"'
+    writer, answers = _GrammarWriter(tokenizer, output_format.markers), []
+    if request.structured_output and not request.requires_tool_call:
+        answers.append(_structure(request.structured_output))
+    if calls := output_format.calls:
+        # Beside an answer in JSON, a call needs its opening marker, or the two would begin alike.
+        form = replace(calls.form, bare=False) if answers else calls.form
+        or_text = not (request.requires_tool_call or answers)
+        answers += writer.calls(form, request.tools, request.parallel_tool_calls, or_text)
+    thought = (
+        "" if output_format.thinking == "never" else f'{writer.text_until(THINK_END)} "\\n\\n"'
+    )
     if output_format.thinking == "maybe":
-        thought = f"({writer.literal(THINK)} {thought})?"
+        thought = f"({writer.literal(THINK_START)} {thought})?"
     lark = "\n".join([f"start: {thought} ({' | '.join(answers)})", *writer.rules])
-    _check(lark, "tools" if tools else "response_format")
+    _check(lark, "tools" if request.tools else "response_format")
     return lark
 
 
 def _check(lark: str, param: str) -> None:
     if len(lark) > MAX_GRAMMAR:
-        raise ApiError(f"the constraint is longer than {MAX_GRAMMAR:,} characters", param)
+        raise InvalidRequestError(
+            f"the constraint is longer than {MAX_GRAMMAR:,} characters", param
+        )
     try:
         check_grammar(lark)
     except ValueError as error:
-        raise ApiError(f"the constraint cannot be used: {error}", param) from error
+        raise InvalidRequestError(f"the constraint cannot be used: {error}", param) from error
 
 
-def _structure(structure: Structure) -> str:
-    if structure.choice is not None:
-        return " | ".join(map(_quoted, structure.choice))
+def _structure(wanted: StructuredOutput) -> str:
+    if wanted.kind == "json":
+        return _json(wanted.value)
+    if wanted.kind == "choice":
+        return " | ".join(map(_quoted, wanted.value))
     try:
-        if structure.regex is not None:
-            return lark_of_regex(structure.regex)
-        if structure.grammar is not None:
-            return lark_of_grammar(structure.grammar)
+        return (lark_of_regex if wanted.kind == "regex" else lark_of_grammar)(wanted.value)
     except ValueError as error:
-        raise ApiError(f"the grammar cannot be read: {error}", "structured_outputs") from error
-    return _json({"type": "object"} if structure.json_ is None else structure.json_)
+        raise InvalidRequestError(
+            f"the grammar cannot be read: {error}", "structured_outputs"
+        ) from error
 
 
 def _json(schema: dict[str, Any], lenient: bool = False) -> str:
@@ -98,11 +103,11 @@ class _GrammarWriter:
         return name if token is None else f"({name} | TEXT <[{token}]>)"
 
     def calls(
-        self, form: CallFormat, tools: list[Function], many: bool, or_text: bool
+        self, form: CallFormat, tools: Sequence[Tool], many: bool, or_text: bool
     ) -> list[str]:
-        def call(tool: Function) -> str:
+        def call(tool: Tool) -> str:
             head = f'{{"name": {json.dumps(tool.name)}, "{form.arguments}": '
-            return f'{_quoted(head)} {_json(tool.arguments, lenient=not tool.strict)} "}}"'
+            return f'{_quoted(head)} {_json(tool.schema, lenient=not tool.strict)} "}}"'
 
         more = f"({self.literal(form.separator)} call)*" if many else ""
         self.rules.append(f"call: {' | '.join(map(call, tools))}")

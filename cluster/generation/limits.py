@@ -1,70 +1,45 @@
-"""What one request may take: of the server's memory, and of the replicas' batches and queues."""
+"""What one request may take of the server's memory, and of the replicas' batches and queues."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cluster.api.errors import ApiError
-from cluster.api.openai.schema import GenerationBody
 from cluster.config import ServiceConfig
-from cluster.generation.prepare import PreparedRequest
-from worker.messages import PAGE_TOKENS, Capacity
+from cluster.errors import InvalidRequestError
+from cluster.generation.request import GenerationRequest
+from worker.messages import PAGE_TOKENS, Capacity, Request
 
-TOKEN_BYTES, LOGPROB_BYTES = 16, 80  # of JSON, roughly
-HALF_SPENT_TOKENS = 4096  # after which a stream may have sent half of its limit
-SHARE = 0.5  # of the seats, of the queue and of the arena
-PREFILL_STEPS = 2  # worth of one request's prompts that another request may find ahead of it
-EXPECTED_OUTPUT = 512  # tokens, since `max_tokens` is often the whole context
-
-
-def prompt_bytes(job: PreparedRequest) -> int:
-    """Of what an answer says about a prompt."""
-    alternatives = job.request.sampling.prompt_logprobs
-    return len(job.request.prompt) * _token_bytes(alternatives)
+TOKEN_BYTES, LOGPROB_BYTES = 16, 80  # roughly, in a response's JSON
+QUOTA_SHARE = 0.5  # of the batch, of the queue and of the arena
+PREFILL_STEPS = 2  # the most steps of one request's prompts that another request may wait behind
+EXPECTED_OUTPUT = 512  # tokens; `max_tokens` is no estimate, since it is often the whole context
 
 
-def token_bytes(job: PreparedRequest) -> int:
-    """Of what an answer says about each output token."""
-    return _token_bytes(job.request.sampling.logprobs)
-
-
-def _token_bytes(alternatives: int | None) -> int:
+def token_bytes(alternatives: int | None) -> int:
+    """The JSON for one token, with the log-probabilities of so many alternatives."""
     return TOKEN_BYTES + (0 if alternatives is None else (alternatives + 1) * LOGPROB_BYTES)
 
 
 class ResponseSize:
     """Keeps an answer within `--max-response-size`, which bounds the memory that it takes."""
 
-    def __init__(self, jobs: Sequence[PreparedRequest], body: GenerationBody, limit: int) -> None:
-        """Raises `ApiError` if the answer is sure to pass the limit."""
-        self.sent = 0  # bytes of a stream
-        self._limit, self._tokens = limit, 0
-        self._size = sum(
-            prompt_bytes(job)
-            for job in jobs
-            if job.echo or body.return_token_ids or body.prompt_logprobs is not None
-        )
-        runs_to_end = body.ignore_eos and not (body.stop or body.stop_token_ids)
-        least = (
-            job.request.sampling.max_tokens if runs_to_end else body.min_tokens for job in jobs
-        )
-        self._check(self._size + sum(n * token_bytes(j) for n, j in zip(least, jobs, strict=True)))
+    def __init__(self, request: GenerationRequest, choices: Sequence[Request], limit: int) -> None:
+        """Raises `InvalidRequestError` if the answer is sure to pass the limit."""
+        self._limit, self._token_bytes, self._size = limit, token_bytes(request.logprobs), 0
+        if request.echo or request.return_token_ids or request.prompt_logprobs is not None:
+            prompt_tokens = sum(len(choice.prompt) for choice in choices)
+            self._size = prompt_tokens * token_bytes(request.prompt_logprobs)
+        runs_to_end = request.ignore_eos and not (request.stop or request.stop_token_ids)
+        samplings = (choice.sampling for choice in choices)
+        least = sum(own.max_tokens if runs_to_end else own.min_tokens for own in samplings)
+        self._check(self._size + least * self._token_bytes)
 
-    def add_token(self, job: PreparedRequest) -> None:
-        self._size, self._tokens = self._size + token_bytes(job), self._tokens + 1
+    def add_token(self) -> None:
+        self._size += self._token_bytes
         self._check(self._size)
-
-    @property
-    def may_send(self) -> bool:
-        """Whether a stream may send now, or must gather more into one chunk.
-
-        Serve queues what a client does not read, and each chunk of `/generate` repeats all so far.
-        So the allowance grows with the tokens, and never reaches the limit.
-        """
-        return self.sent <= self._limit * self._tokens / (self._tokens + HALF_SPENT_TOKENS)
 
     def _check(self, size: int) -> None:
         if size > self._limit:
-            raise ApiError(
+            raise InvalidRequestError(
                 f"the answer would pass --max-response-size, {self._limit:,} bytes; ask for fewer "
                 "choices, tokens or log-probabilities"
             )
@@ -85,36 +60,35 @@ class _Usage(NamedTuple):
 class RequestQuota:
     """Decides how many of a request's choices are with the replicas at once. One always may be."""
 
-    def __init__(self, config: ServiceConfig, capacity: Capacity, copies: int) -> None:
-        """`copies` is the request's `n`."""
+    def __init__(self, config: ServiceConfig, capacity: Capacity, n: int) -> None:
         engine, replicas = config.engine, config.replicas.least
         self._limit = _Usage(
-            sequences=SHARE * replicas * engine.max_num_seqs,
-            pages=SHARE * replicas * capacity.pages,
-            waiting=SHARE * replicas * engine.max_queued_requests,
+            sequences=QUOTA_SHARE * replicas * engine.max_num_seqs,
+            pages=QUOTA_SHARE * replicas * capacity.pages,
+            waiting=QUOTA_SHARE * replicas * engine.max_queued_requests,
             prefill_tokens=PREFILL_STEPS * replicas * engine.token_budget,
         )
-        self._copies = copies if engine.prefix_caching else 1
-        self._state_pages, self._taken = capacity.state_pages, _Usage()
-        self._loads: dict[int, _Usage] = {}
+        self._sharing_a_prompt = n if engine.prefix_caching else 1
+        self._state_pages, self._total = capacity.state_pages, _Usage()
+        self._by_choice: dict[int, _Usage] = {}
 
-    def take(self, index: int, job: PreparedRequest) -> bool:
+    def take(self, index: int, choice: Request) -> bool:
         """Count a choice in, if it fits."""
-        sampling, prompt = job.request.sampling, len(job.request.prompt)
-        if index % self._copies and sampling.prompt_logprobs is None:  # it finds its prompt cached
-            prompt = min(prompt, PAGE_TOKENS)
+        sampling, prompt = choice.sampling, len(choice.prompt)
+        if index % self._sharing_a_prompt and sampling.prompt_logprobs is None:
+            prompt = min(prompt, PAGE_TOKENS)  # an earlier choice has put the rest in the cache
         tokens = prompt + min(sampling.max_tokens, EXPECTED_OUTPUT)
-        load = _Usage(1, -(-tokens // PAGE_TOKENS) + self._state_pages, 1, prompt)
-        amounts = zip(self._taken, load, self._limit, strict=True)
+        usage = _Usage(1, -(-tokens // PAGE_TOKENS) + self._state_pages, 1, prompt)
+        amounts = zip(self._total, usage, self._limit, strict=True)
         if any(taken and taken + more > limit for taken, more, limit in amounts):
             return False
-        self._loads[index], self._taken = load, self._taken.plus(load)
+        self._by_choice[index], self._total = usage, self._total.plus(usage)
         return True
 
-    def begun(self, index: int) -> None:
-        load = self._loads[index]
-        self._loads[index] = running = _Usage(load.sequences, load.pages)
-        self._taken = self._taken.plus(load, -1).plus(running)
+    def on_first_token(self, index: int) -> None:
+        usage = self._by_choice[index]
+        self._by_choice[index] = running = _Usage(usage.sequences, usage.pages)
+        self._total = self._total.plus(usage, -1).plus(running)
 
-    def ended(self, index: int) -> None:
-        self._taken = self._taken.plus(self._loads.pop(index), -1)
+    def on_finish(self, index: int) -> None:
+        self._total = self._total.plus(self._by_choice.pop(index), -1)

@@ -1,137 +1,142 @@
-"""From a request body to the sequences that an engine is asked for."""
+"""From a `GenerationRequest` to one engine request for each choice."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 from cluster.adapters.registry import ResolvedModel
-from cluster.api.errors import ApiError
-from cluster.api.openai.schema import ChatBody, CompletionBody
-from cluster.config import ServiceConfig
+from cluster.config import Parsers, ServiceConfig
+from cluster.errors import InvalidRequestError
 from cluster.generation.constraints import grammar_for
-from cluster.text import chat
+from cluster.generation.events import Echo
+from cluster.generation.request import GenerationRequest, Prompt
+from cluster.text.chat import Conversation
 from cluster.text.detokenizer import Detokenizer, StopString
 from cluster.text.generation_config import Defaults, GenerationConfig
 from cluster.text.grammar import Grammar
-from cluster.text.output_parser import OutputFormat
+from cluster.text.output_parser import THINK_END, THINK_START, OutputFormat, Thinking
 from cluster.text.tokenizer import Tokenizer
+from cluster.text.tool_formats import FORMATS, LLAMA, detect_format
+from cluster.text.tools import CallReader
+from cluster.types import Json
 from worker.messages import Capacity, Request, SamplingParams
-
-
-class Echo(NamedTuple):
-    """A prompt's text, and where each of its tokens begins."""
-
-    text: str
-    offsets: list[int]
-    is_decoded: bool = False  # from tokens, and so without a character that the last one cuts
 
 
 @dataclass(frozen=True)
 class PreparedRequest:
-    """One choice of a response."""
+    """One choice: what the engine is asked, and what turns its tokens into events."""
 
-    request: Request
+    engine_request: Request
     tokenizer: Tokenizer
     output_format: OutputFormat
     stops: list[StopString]
-    goes_on: bool  # its text continues the prompt's, where a new chat message starts afresh
-    echo: Echo | None = None
+    continues_prompt: bool  # its text joins the prompt's, whereas a new chat message starts afresh
+    echo: Echo | None
 
 
-def make_jobs(
-    response_id: str,
-    body: CompletionBody | ChatBody,
-    prompts: Sequence[str | list[int]],
-    entries: list[ResolvedModel],
+def prepare(
+    request: GenerationRequest,
+    rendered: list[str | list[int]],
+    models: list[ResolvedModel],
     capacity: Capacity,
     config: ServiceConfig,
-    tenant: str,
 ) -> list[PreparedRequest]:
-    """In the order of the response's choices: `n` for each prompt, which has its own entry."""
-    stops = list(map(StopString, body.stop))
-    makers = {entry: _JobMaker(body, entry, capacity, config, stops) for entry in set(entries)}
-    firsts = [makers[entry].job(prompt) for entry, prompt in zip(entries, prompts, strict=True)]
-    seed = secrets.randbits(63) if body.seed is None else body.seed
-    # Without the tenant, `cached_tokens` would tell one caller what another has asked.
-    salt, jobs = f"{tenant}:{body.cache_salt}", list[PreparedRequest]()
-    for first in firsts:
-        for copy in range(body.n):
-            # With a seed each prompt acts as if alone; without, equal prompts still differ.
-            stream = len(jobs) if body.seed is None else copy
-            request = replace(
-                first.request,
-                id=f"{response_id}-{len(jobs)}",
-                sampling=replace(first.request.sampling, seed=seed + (stream << 65)),
-                cache_salt=salt,
-            )
-            jobs.append(replace(first, request=request))
-    return jobs
+    """The choices in order. `rendered` and `models` have an item for each of the request's prompts.
+
+    It blocks, to tokenize and to try a grammar. Raises `InvalidRequestError`.
+    """
+    stops = list(map(StopString, request.stop))
+    preparers = {own: _Preparer(request, own, capacity, config, stops) for own in set(models)}
+    prepared: list[PreparedRequest] = []
+    for prompt, text, model in zip(request.prompts, rendered, models, strict=True):
+        prepared += preparers[model].choices(prompt, text, first_index=len(prepared))
+    return prepared
 
 
-def check_tokens(tokens: list[int], entry: ResolvedModel, param: str) -> None:
-    if (highest := max(tokens, default=0)) >= entry.vocabulary_size:
-        is_known = highest < entry.tokenizer.size
-        spelt = f", {entry.tokenizer.piece(highest)!r:.80}," if is_known else ""
-        message = f"token {highest}{spelt} is outside the vocabulary of {entry.vocabulary_size}"
-        raise ApiError(f"{param}: {message}" + "; the weights have no row for it" * is_known, param)
+def check_tokens(tokens: Iterable[int], model: ResolvedModel, param: str) -> None:
+    """Raises `InvalidRequestError` for a token that has no embedding row."""
+    if (highest := max(tokens, default=0)) >= model.vocabulary_size:
+        is_known = highest < model.tokenizer.size
+        spelt = f", {model.tokenizer.piece(highest)!r:.80}," if is_known else ""
+        message = f"token {highest}{spelt} is outside the vocabulary of {model.vocabulary_size}"
+        cause = "; the weights have no row for it" * is_known
+        raise InvalidRequestError(f"{param}: {message}{cause}", param)
 
 
-class _JobMaker:
+class _Preparer:
+    """Holds what the prompts of one request on one model or adapter have in common."""
+
     def __init__(
         self,
-        body: CompletionBody | ChatBody,
-        entry: ResolvedModel,
+        request: GenerationRequest,
+        model: ResolvedModel,
         capacity: Capacity,
         config: ServiceConfig,
         stops: list[StopString],
     ) -> None:
-        self._body, self._entry, self._tokenizer = body, entry, entry.tokenizer
-        self._room = capacity.room(entry.adapter)  # for the prompt and the output together
-        takes_presets = config.generation_defaults and body.takes_model_defaults
-        self._presets = entry.tokenizer.generation if takes_presets else GenerationConfig()
-        self._sampling, self._parsers = _sampling(body, entry, self._presets), config.parsers
-        self._stops = stops + list(map(StopString, () if body.ignore_eos else self._presets.stops))
-        self._lark: str | None = None  # the same for all of a request's prompts
+        self._request, self._model, self._tokenizer = request, model, model.tokenizer
+        self._room = capacity.room(model.adapter)  # tokens of prompt and output together
+        uses_defaults = config.generation_defaults and request.use_model_defaults
+        self._defaults = model.tokenizer.generation if uses_defaults else GenerationConfig()
+        self._sampling, self._parsers = _sampling(request, model, self._defaults), config.parsers
+        self._stops = stops + [
+            StopString(s) for s in self._defaults.stops if not request.ignore_eos
+        ]
+        self._lark: str | None = None
 
-    def job(self, prompt: str | list[int]) -> PreparedRequest:
-        """A chat's prompt is its rendered text."""
-        body, tokenizer, echo = self._body, self._tokenizer, None
-        if isinstance(body, ChatBody):
-            tokens = self._tokens(prompt, False, "messages")
-            output_format = chat.output_format(body, str(prompt), tokenizer, self._parsers)
-            goes_on = body.continue_final_message or not body.add_generation_prompt
+    def choices(
+        self, prompt: Prompt, rendered: str | list[int], first_index: int
+    ) -> Iterator[PreparedRequest]:
+        request, output_format, continues, echo = self._request, OutputFormat(), True, None
+        if isinstance(prompt, Conversation):
+            tokens = self._tokens(rendered, False, "messages")
+            template = prompt.template(self._tokenizer)
+            output_format = OutputFormat(
+                _thinking(request, prompt, str(rendered), template, self._parsers),
+                _call_reader(request, template, self._parsers),
+                request.parallel_tool_calls,
+                is_structured=request.structured_output is not None,
+            )
+            continues = prompt.continue_final_message or not prompt.add_generation_prompt
         else:
-            tokens = self._tokens(prompt, body.add_special_tokens, "prompt")
-            output_format, goes_on = OutputFormat(), True
-            echo = self._echo(prompt, body.add_special_tokens) if body.echo else None
-        self._lark = self._lark or grammar_for(body, output_format, tokenizer)
-        grammar = Grammar(self._lark, self._entry.tokens) if self._lark else None
-        most = self._max_tokens(len(tokens))
-        sampling = replace(
-            self._sampling, max_tokens=most, min_tokens=self._min_tokens(len(tokens))
-        )
-        request = Request(
-            "", tokens, self._entry.adapter, sampling, body.priority, constraint=grammar
-        )
-        return PreparedRequest(request, tokenizer, output_format, self._stops, goes_on, echo)
+            tokens = self._tokens(prompt, request.add_special_tokens, "prompt")
+            echo = self._echo(prompt) if request.echo else None
+        self._lark = self._lark or grammar_for(request, output_format, self._tokenizer)
+        most, least = self._max_tokens(len(tokens)), self._min_tokens(len(tokens))
+        for copy in range(request.n):
+            # The bits above a request's own 64 tell its copies apart.
+            seed = secrets.randbits(63) if request.seed is None else request.seed + (copy << 65)
+            engine_request = Request(
+                f"{request.id}-{first_index + copy}",
+                tokens,
+                self._model.adapter,
+                replace(self._sampling, max_tokens=most, min_tokens=least, seed=seed),
+                request.priority,
+                # Without the tenant, `cached_tokens` would tell one caller what another has asked.
+                cache_salt=f"{request.tenant}:{request.cache_salt}",
+                constraint=Grammar(self._lark, self._model.tokens) if self._lark else None,
+            )
+            yield PreparedRequest(
+                engine_request, self._tokenizer, output_format, self._stops, continues, echo
+            )
 
     def _tokens(self, prompt: str | list[int], add_special_tokens: bool, param: str) -> list[int]:
         if isinstance(prompt, str):
             if len(prompt) > self._room * self._tokenizer.longest_token:  # not worth tokenizing
-                raise ApiError(f"the prompt is longer than the limit of {self._room} tokens", param)
+                message = f"the prompt is longer than the limit of {self._room} tokens"
+                raise InvalidRequestError(message, param)
             prompt = self._tokenizer.encode(prompt, add_special_tokens)
         if not prompt:
-            raise ApiError("the prompt is empty", param)
+            raise InvalidRequestError("the prompt is empty", param)
         if len(prompt) >= self._room:
             message = f"the prompt has {len(prompt)} tokens, and the limit with the output is "
-            raise ApiError(message + str(self._room), param)
-        check_tokens(prompt, self._entry, param)
+            raise InvalidRequestError(message + str(self._room), param)
+        check_tokens(prompt, self._model, param)
         return prompt
 
-    def _echo(self, prompt: str | list[int], add_special_tokens: bool) -> Echo:
+    def _echo(self, prompt: str | list[int]) -> Echo:
         if isinstance(prompt, str):  # as it came, with none of the tokens that were put before it
-            return Echo(prompt, self._tokenizer.offsets(prompt, add_special_tokens))
+            return Echo(prompt, self._tokenizer.offsets(prompt, self._request.add_special_tokens))
         detokenizer, pieces, offsets = Detokenizer(self._tokenizer, [], False), [], []
         for token in prompt:
             pieces.append(detokenizer.push(token))
@@ -139,51 +144,71 @@ class _JobMaker:
         return Echo("".join(pieces), offsets, is_decoded=True)
 
     def _max_tokens(self, prompt_length: int) -> int:
-        body, left = self._body, self._room - prompt_length
-        wanted = left if body.max_tokens is None else body.max_tokens
-        if "max_tokens" not in body.model_fields_set:
-            preset = self._presets.most_tokens(prompt_length) or left
-            wanted = min(wanted, left, max(preset, body.min_tokens))
+        request, left = self._request, self._room - prompt_length
+        wanted, least = request.max_tokens, request.min_tokens or 0
+        if wanted is None:
+            by_model = max(self._defaults.most_tokens(prompt_length) or left, least)
+            wanted = min(request.default_max_tokens or left, by_model, left)
         if wanted > left:
-            message = (
-                f"{prompt_length} prompt tokens and {wanted} more pass the limit of {self._room}"
-            )
-            raise ApiError(message, "max_tokens")
-        if body.min_tokens > wanted:
-            raise ApiError(f"min_tokens is above the {wanted} tokens allowed", "min_tokens")
-        return max(wanted, 1)  # to score a prompt alone, one token is made and dropped
+            message = f"{prompt_length} prompt tokens and {wanted} more pass the limit of "
+            raise InvalidRequestError(message + str(self._room), "max_tokens")
+        if least > wanted:
+            message = f"min_tokens is above the {wanted} tokens allowed"
+            raise InvalidRequestError(message, "min_tokens")
+        return max(wanted, 1)  # to score a prompt alone, one token is sampled and then dropped
 
     def _min_tokens(self, prompt_length: int) -> int:
-        body = self._body
-        if "min_tokens" in body.model_fields_set or body.is_constrained:  # which decides the end
-            return body.min_tokens
-        return self._presets.least_tokens(prompt_length)
+        request = self._request
+        if request.min_tokens is None and not request.is_constrained:  # a grammar decides the end
+            return self._defaults.least_tokens(prompt_length)
+        return request.min_tokens or 0
 
 
 def _sampling(
-    body: CompletionBody | ChatBody, entry: ResolvedModel, presets: GenerationConfig
+    request: GenerationRequest, model: ResolvedModel, defaults: GenerationConfig
 ) -> SamplingParams:
-    def sampled(tokens: Iterable[int]) -> frozenset[int]:
-        return frozenset(token for token in tokens if token < entry.vocabulary_size)
+    def in_vocabulary(tokens: Iterable[int]) -> frozenset[int]:
+        return frozenset(token for token in tokens if token < model.vocabulary_size)
 
-    check_tokens(list(body.logit_bias), entry, "logit_bias")
-    check_tokens(body.stop_token_ids, entry, "stop_token_ids")
-    given = body.model_dump(include=set(Defaults.model_fields), exclude_none=True)
-    chosen: dict[str, Any] = {"temperature": 1.0} | presets.sampling | given
-    chosen["top_k"] = max(chosen.get("top_k", 0), 0)
-    own_stops, prompt_logprobs = entry.tokenizer.stop_tokens, body.prompt_logprobs
-    if isinstance(body, ChatBody):
-        logprobs = body.top_logprobs if body.logprobs else None
-    elif (logprobs := body.logprobs) is not None and body.echo:
-        prompt_logprobs = max(logprobs, prompt_logprobs or 0)
+    check_tokens(request.logit_bias, model, "logit_bias")
+    check_tokens(request.stop_token_ids, model, "stop_token_ids")
+    given = {name: getattr(request, name) for name in Defaults.model_fields}
+    chosen: Json = {"temperature": 1.0} | defaults.sampling
+    chosen |= {name: value for name, value in given.items() if value is not None}
+    chosen["top_k"] = max(chosen.get("top_k", 0), 0)  # -1 also means no limit
+    eos = model.tokenizer.stop_tokens
     return SamplingParams(
-        stop_tokens=sampled([*body.stop_token_ids, *(() if body.ignore_eos else own_stops)]),
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        logit_bias=body.logit_bias,
-        suppressed=sampled(presets.suppressed(own_stops)),
-        suppressed_first=sampled(presets.begin_suppress_tokens),
-        logprobs=logprobs,
-        prompt_logprobs=prompt_logprobs,
+        stop_tokens=in_vocabulary([*request.stop_token_ids, *(() if request.ignore_eos else eos)]),
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        logit_bias=request.logit_bias,
+        suppressed=in_vocabulary(defaults.suppressed(eos)),
+        suppressed_first=in_vocabulary(defaults.begin_suppress_tokens),
+        logprobs=request.logprobs,
+        prompt_logprobs=request.prompt_logprobs,
         **chosen,
     )
+
+
+def _thinking(
+    request: GenerationRequest, chat: Conversation, prompt: str, template: str, parsers: Parsers
+) -> Thinking:
+    thinks = THINK_END in template if parsers.reasoning == "auto" else parsers.reasoning == "think"
+    if not (thinks and request.separate_reasoning) or prompt.rstrip().endswith(THINK_END):
+        return "never"
+    is_prefilled = chat.prefill.rfind(THINK_START) > chat.prefill.rfind(THINK_END)
+    return "begun" if is_prefilled or prompt.rstrip().endswith(THINK_START) else "maybe"
+
+
+def _call_reader(request: GenerationRequest, template: str, parsers: Parsers) -> CallReader | None:
+    if not request.tools:
+        return None
+    form = FORMATS.get(parsers.tool_calls) or detect_format(template)
+    if not request.requires_tool_call:  # a forced call needs no help from the model
+        if "tools" not in template:
+            message = "the chat template does not show tools to the model; give --chat-template"
+            raise InvalidRequestError(message, "tools")
+        if form is None:
+            message = "the model's form of call is unknown; give --tool-call-parser"
+            raise InvalidRequestError(message, "tools")
+    return CallReader(form or LLAMA, request.tools)

@@ -1,16 +1,47 @@
-"""Splitting a chat model's text into reasoning, answer and tool calls, however it is cut up."""
+"""Splitting a chat model's text into reasoning, content and tool calls, in pieces of any size."""
 
+import random
 import re
-from dataclasses import dataclass, field
+import string
+from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-from cluster.text.tools import CallReader, ParsedToolCall
+from cluster.text.tool_arguments import ArgumentReader
+from cluster.text.tools import CallReader
 
-THINK, THOUGHT = "<think>", "</think>"
-MOST_MALFORMED = 16  # calls, after which the rest is text. Each attempt may read all that is left
+THINK_START, THINK_END = "<think>", "</think>"
+MAX_MALFORMED_CALLS = 16  # after that the rest is text, since each attempt may read all of it
+ID_LETTERS = string.ascii_letters + string.digits
 
+# Whether the output is not searched for reasoning, may open with it, or starts inside it.
 Thinking = Literal["never", "maybe", "begun"]
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    text: str
+
+
+@dataclass(frozen=True)
+class ReasoningDelta:
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCallStart:
+    index: int  # among the choice's calls
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    index: int
+    arguments: str  # the next piece of their JSON
+
+
+ParsedEvent = TextDelta | ReasoningDelta | ToolCallStart | ToolCallDelta
 
 
 @dataclass(frozen=True)
@@ -19,147 +50,201 @@ class OutputFormat:
 
     thinking: Thinking = "never"
     calls: CallReader | None = None
-    is_structured: bool = False  # it has a set form, in which a thought can only come first
+    parallel_calls: bool = True  # if not, calls after the first are dropped
+    is_structured: bool = False  # a grammar shapes it, so reasoning can only come first
 
     @property
     def markers(self) -> tuple[str, ...]:
-        thoughts = () if self.thinking == "never" else (THINK, THOUGHT)
-        return thoughts + (self.calls.form.markers if self.calls else ())
-
-
-@dataclass
-class ParsedOutput:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[ParsedToolCall] = field(default_factory=list)
+        """The texts that the parser needs to see, even where they are special tokens."""
+        tags = () if self.thinking == "never" else (THINK_START, THINK_END)
+        return tags + (self.calls.form.markers if self.calls else ())
 
 
 class OutputParser:
-    """Text is passed on as it comes, up to a call or a thought that is not the first thing in it.
+    """A state machine. Each stage consumes what it can of the held text, or picks the next stage.
 
-    From there it is held to the end, so that what turns out malformed can still be text.
+    A tool call is passed on from the moment that its name is read, and cannot be taken back. What
+    is still held when the output ends is parsed as a whole, and a malformed call in it is text.
     """
 
     def __init__(self, output_format: OutputFormat) -> None:
-        stages = {"never": self._begin, "maybe": self._await_thought, "begun": self._think}
-        self._stage, self._calls = stages[output_format.thinking], output_format.calls
-        form = output_format.calls and output_format.calls.form
-        self._in_thought = (form.opening,) if form else ()  # what may end an open thought
-        self._openings = form.openings if form else ()
-        if output_format.is_structured:  # where only a call's own marker is no part of the answer
-            self._openings = self._in_thought
+        self.call_count = 0
+        self._format, self._calls = output_format, output_format.calls
+        first = {"never": self._begin, "maybe": self._await_thought, "begun": self._read_thought}
+        self._stage = first[output_format.thinking]
+        self._call_marker = (self._calls.form.opening,) if self._calls else ()
+        self._openings = self._calls.form.openings if self._calls else ()  # these interrupt content
+        if output_format.is_structured:  # its JSON may look like a call that has no marker
+            self._openings = self._call_marker
         elif output_format.thinking != "never":
-            self._openings += (THINK,)
-        self._held, self._parts = "", ParsedOutput()
-        self._last = self._is_cut = False
+            self._openings += (THINK_START,)
+        self._held = self._content = ""  # text that is not yet passed on, and content that is
+        self._events: list[ParsedEvent] = []
+        self._arguments: ArgumentReader | None = None  # of the call that is being streamed
+        self._after_call = self._is_last = self._is_cut = False
 
-    def push(self, text: str, finish: str | None) -> ParsedOutput:
-        self._held, self._parts = self._held + text, ParsedOutput()
-        self._last, self._is_cut = finish is not None, finish == "length"
+    def push(self, text: str, finish: str | None) -> list[ParsedEvent]:
+        """Take more of the output. `finish` is set with its last piece."""
+        self._held, self._events = self._held + text, []
+        self._is_last, self._is_cut = finish is not None, finish == "length"
         stage = None
         while stage != self._stage:
             (stage := self._stage)()
-        return self._parts
+        return self._events
+
+    # Stages of a leading thought
 
     def _await_thought(self) -> None:
         head = self._held.lstrip()
-        if head.startswith(THINK):
-            self._held, self._stage = head.removeprefix(THINK), self._think
-        elif self._last or not THINK.startswith(head):
+        if head.startswith(THINK_START):
+            self._held, self._stage = head.removeprefix(THINK_START), self._read_thought
+        elif self._is_last or not THINK_START.startswith(head):
             self._stage = self._begin
 
-    def _think(self) -> None:
-        self._parts.reasoning += self._take_until(THOUGHT, *self._in_thought)
-        if self._held.startswith((THOUGHT, *self._in_thought)):
+    def _read_thought(self) -> None:
+        self._emit_reasoning(self._take_until(THINK_END, *self._call_marker))
+        if self._held.startswith((THINK_END, *self._call_marker)):
             self._stage = self._end_thought
 
     def _end_thought(self) -> None:
-        """A call in a thought is a draft if the thought is closed, and real if it ends the text."""
-        draft, closing, rest = self._held.partition(THOUGHT)
+        """A call in a thought is a draft if the thought is closed later, and otherwise real."""
+        draft, closing, rest = self._held.partition(THINK_END)
         if closing:
-            self._parts.reasoning += draft
-            self._held, self._stage = rest, self._skip_gap
-        elif self._last:
+            self._emit_reasoning(draft)
+            self._held, self._stage = rest, self._skip_newlines
+        elif self._is_last:
             at = self._call_in_thought(self._held)
-            self._parts.reasoning += self._held[:at]
-            self._held, self._stage = self._held[at:], self._read_rest
+            self._emit_reasoning(self._held[:at])
+            self._held, self._stage = self._held[at:], self._await_call
 
-    def _skip_gap(self) -> None:
+    def _skip_newlines(self) -> None:
         self._held = self._held.lstrip("\n")
         if self._held:
             self._stage = self._begin
 
+    # Stages of the answer
+
     def _begin(self) -> None:
-        """Space before a call is no answer, so it waits until something else follows."""
+        """White space before a first call is not content, so it waits for what follows it."""
         head, form = self._held.lstrip(), self._calls and self._calls.form
         if form and (head.startswith(form.opening) or (form.bare and head.startswith("{"))):
-            self._stage = self._read_rest
-        elif not form or self._last or not form.opening.startswith(head):
-            self._stage = self._answer
+            self._stage = self._await_call
+        elif not form or self._is_last or not form.opening.startswith(head):
+            self._stage = self._read_content
 
-    def _answer(self) -> None:
-        self._parts.content += self._take_until(*self._openings)
+    def _read_content(self) -> None:
+        self._emit_content(self._take_until(*self._openings))
         if self._held.startswith(self._openings):
-            self._stage = self._read_rest
+            self._stage = self._await_call
 
-    def _read_rest(self) -> None:
-        """Calls, thoughts and words, in any order."""
-        parts, malformed = self._parts, 0
-        while self._last and self._held and malformed < MOST_MALFORMED:
+    def _await_call(self) -> None:
+        """Hold the text until a call's name is read, or else until the output ends."""
+        if self._is_last:
+            self._parse_rest()
+        elif not self._calls or self._content.rfind(THINK_START) > self._content.rfind(THINK_END):
+            return  # inside a thought that is left in the content, a call may be a draft
+        elif call := self._calls.open(self._held.lstrip(), self._after_call):
+            self._emit_call(call.name)
+            self._held, self._arguments = call.rest, call.arguments
+            self._stage = self._read_arguments
+        elif self._after_call and (words := self._calls.words_after_call(self._held)):
+            self._held, self._after_call, self._stage = words, False, self._read_content
+
+    def _read_arguments(self) -> None:
+        assert self._arguments is not None
+        written, self._held = self._arguments.read(self._held)
+        self._emit_arguments(written)
+        if self._arguments.done:
+            self._after_call, self._stage = True, self._await_call
+
+    # Once the output has ended
+
+    def _parse_rest(self) -> None:
+        """Calls, thoughts and content, in any order."""
+        if self._after_call:
+            self._take_calls(self._held)
+        malformed = 0
+        while self._held and malformed < MAX_MALFORMED_CALLS:
             head = self._held.lstrip()
-            if THINK in self._openings and head.startswith(THINK) and self._read_thought(head):
-                continue
-            calls, rest = self._calls.read(head) if self._calls else ([], head)
-            if calls and THOUGHT in rest.partition(THINK)[0]:  # a draft in a thought that is text
-                end = len(self._held) - len(rest.partition(THOUGHT)[2])
-                parts.content += self._held[:end]
-                self._held = self._held[end:]
-                continue
-            if calls:
-                parts.calls += calls
-                self._held = rest if rest.strip() else ""
-                continue
-            malformed += head.startswith(self._openings)
-            skipped = len(self._held) - len(head) + 1
-            parts.content += self._held[:skipped]
-            self._held = self._held[skipped:]
-            parts.content += self._take_until(*self._openings)
-        if self._last:
-            parts.content += self._held
-            parts.calls = parts.calls if self._calls and self._calls.parallel else parts.calls[:1]
+            if not (self._take_thought(head) or self._take_calls(head)):
+                malformed += head.startswith(self._openings)
+                self._emit_content(self._take(len(self._held) - len(head) + 1))
+                self._emit_content(self._take_until(*self._openings))
+        self._emit_content(self._held)
 
-    def _read_thought(self, head: str) -> bool:
-        """Take a thought that is closed, or that a call ends."""
-        thought, closing, rest = head.removeprefix(THINK).partition(THOUGHT)
+    def _take_thought(self, head: str) -> bool:
+        """Consume a thought at the start of `head`, if it is closed or a call ends it."""
+        if not (THINK_START in self._openings and head.startswith(THINK_START)):
+            return False
+        thought, closing, rest = head.removeprefix(THINK_START).partition(THINK_END)
         if not closing:
             if (at := self._call_in_thought(thought)) == len(thought):
                 return False
             thought, rest = thought[:at], thought[at:]
-        self._parts.reasoning += thought
+        self._emit_reasoning(thought)
         self._held = rest.lstrip("\n")
         return True
 
+    def _take_calls(self, head: str) -> bool:
+        """Consume the calls at the start of `head`, if there are any."""
+        after_call, self._after_call = self._after_call, False
+        calls, rest = self._calls.read(head, after_call) if self._calls else ([], head)
+        if calls and THINK_END in rest.partition(THINK_START)[0]:
+            # They are drafts, in a thought that was not split off or that had no opening tag.
+            self._emit_content(self._take(len(self._held) - len(rest.partition(THINK_END)[2])))
+        elif calls or after_call:
+            for call in calls:
+                self._emit_call(call.name)
+                self._emit_arguments(call.arguments)
+            self._held = rest
+        return bool(calls)
+
     def _call_in_thought(self, thought: str) -> int:
-        """Where a call ends an open thought, or else its end. A cut thought may have gone on."""
+        """Where a call ends an unclosed thought, or else the thought's length.
+
+        If the output was cut short, the thought might have gone on, so no call counts.
+        """
         if self._calls and not self._is_cut:
             openings = re.finditer(re.escape(self._calls.form.opening), thought)
-            for opening in islice(openings, MOST_MALFORMED):
+            for opening in islice(openings, MAX_MALFORMED_CALLS):
                 if self._calls.read(thought[opening.start() :])[0]:
                     return opening.start()
         return len(thought)
 
     def _take_until(self, *markers: str) -> str:
-        """What lies before the first marker, or before what may yet become one."""
-        text = self._held
-        starts = [at for marker in markers if (at := text.find(marker)) >= 0]
-        if not (starts or self._last):
-            starts = [_partial_start(text, marker) for marker in markers]
-        at = min(starts, default=len(text))
-        self._held = text[at:]
-        return text[:at]
+        """Consume the text before the first marker, or before what may yet become one."""
+        starts = [at for marker in markers if (at := self._held.find(marker)) >= 0]
+        if not (starts or self._is_last):
+            starts = [_partial_start(self._held, marker) for marker in markers]
+        return self._take(min(starts, default=len(self._held)))
+
+    def _take(self, count: int) -> str:
+        taken, self._held = self._held[:count], self._held[count:]
+        return taken
+
+    def _emit_content(self, text: str) -> None:
+        if text:
+            self._content += text
+            self._events.append(TextDelta(text))
+
+    def _emit_reasoning(self, text: str) -> None:
+        if text:
+            self._events.append(ReasoningDelta(text))
+
+    def _emit_call(self, name: str) -> None:
+        assert self._calls is not None
+        self.call_count += 1
+        if self._format.parallel_calls or self.call_count == 1:
+            prefix = self._calls.form.id_prefix
+            call_id = prefix + "".join(random.choices(ID_LETTERS, k=24 if prefix else 9))
+            self._events.append(ToolCallStart(self.call_count - 1, call_id, name))
+
+    def _emit_arguments(self, text: str) -> None:
+        if text and (self._format.parallel_calls or self.call_count == 1):
+            self._events.append(ToolCallDelta(self.call_count - 1, text))
 
 
 def _partial_start(text: str, marker: str) -> int:
-    """Where a marker may be beginning at the end of a text, or else that end."""
+    """Where the end of a text may be the start of a marker, or else the text's length."""
     starts = range(max(0, len(text) - len(marker) + 1), len(text))
     return next((at for at in starts if marker.startswith(text[at:])), len(text))

@@ -2,12 +2,13 @@
 
 import fcntl
 import hashlib
-import json
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
+
+from cluster.api.responses import dump_json
 
 ROW_START = b'{"id":"batch_req_'
 
@@ -89,4 +90,4 @@ async def resume(
 
 
 def dump_row(fields: dict[str, object]) -> bytes:
-    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+    return dump_json(fields, ensure_ascii=True) + b"\n"

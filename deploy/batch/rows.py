@@ -14,10 +14,14 @@ from typing import IO, Any
 from fastapi.exceptions import RequestValidationError
 
 from cluster.adapters.registry import AdapterRegistry, UnknownModelError
+from cluster.api.encoder import Encoder
 from cluster.api.errors import ApiError, describe
-from cluster.api.openai.schema import ChatBody, CompletionBody, validated
+from cluster.api.fields import validated
+from cluster.api.openai.encode import encoder_for
+from cluster.api.openai.schema import ChatBody, CompletionBody
 from cluster.config import ServiceConfig
 from cluster.control.messages import UnavailableError
+from cluster.errors import EngineError, InvalidRequestError
 from cluster.generation.service import GenerationService
 from cluster.state.storage import StateError
 from cluster.types import Json
@@ -46,9 +50,9 @@ class RowIds:
     async def of_line(self, line: Line) -> str:
         return await self.of(line, _parse(line)[1])
 
-    async def of(self, line: Line, body: CompletionBody | ChatBody | Exception) -> str:
+    async def of(self, line: Line, encoder: Encoder | Exception) -> str:
         versions = []
-        for name in _names_in(body):
+        for name in _names_in(encoder):
             versions.append("unknown")
             with suppress(UnknownModelError):
                 versions[-1] = (
@@ -84,12 +88,12 @@ class BatchRunner:
         tasks = {line: asyncio.create_task(self._row(line, *parsed[line])) for line in by_adapter}
         return [tasks[line] for line in window]
 
-    async def _row(
-        self, line: Line, custom_id: Any, body: CompletionBody | ChatBody | Exception
-    ) -> bytes:
+    async def _row(self, line: Line, custom_id: Any, encoder: Encoder | Exception) -> bytes:
         async with self._turns:
-            row_id = await self._ids.of(line, body)
-            status, reply = describe(body) if isinstance(body, Exception) else await self._ask(body)
+            row_id = await self._ids.of(line, encoder)
+            status, reply = (
+                describe(encoder) if isinstance(encoder, Exception) else await self._ask(encoder)
+            )
         error = reply.get("error")
         self.answered += 1
         self.failed += bool(error)
@@ -103,10 +107,9 @@ class BatchRunner:
             },
         )
 
-    async def _ask(self, body: CompletionBody | ChatBody) -> tuple[int, Json]:
+    async def _ask(self, encoder: Encoder) -> tuple[int, Json]:
         try:
-            response = await self._service.answer(body)
-            return 200, json.loads(bytes(response.body))
+            return 200, encoder.whole(await self._service.complete(encoder.request))
         except Exception as error:
             # An outage is not this row's fault. Stopping leaves the row to the next run.
             is_outage = (
@@ -115,26 +118,27 @@ class BatchRunner:
             if is_outage or isinstance(error, StateError):
                 raise OSError(f"{error}; run the command again to resume") from error
             status, reply = describe(error)
-            if status == 500 and not isinstance(error, ApiError):
+            if status == 500 and not isinstance(error, EngineError):
                 logger.exception("A row failed")
             return status, reply
 
 
-def _names_in(body: CompletionBody | ChatBody | Exception) -> list[str]:
+def _names_in(encoder: Encoder | Exception) -> list[str]:
     """The models and adapters that a request names."""
-    if isinstance(body, Exception):
+    if isinstance(encoder, Exception):
         return []
-    paths = body.lora_path if isinstance(body.lora_path, list) else [body.lora_path]
-    return [body.model, *filter(None, paths), *(part.name for part in body.lora)]
+    request = encoder.request
+    mixed = (name for name, _ in request.mixture)
+    return [request.model, *filter(None, request.lora_paths or ()), *mixed]
 
 
-def _parse(line: Line) -> tuple[Any, CompletionBody | ChatBody | Exception]:
-    """A line's `custom_id`, and its request or what is wrong with it."""
+def _parse(line: Line) -> tuple[Any, Encoder | Exception]:
+    """A line's `custom_id`, and an encoder with its request, or else what is wrong with it."""
     fields: Any = None
     try:
         fields = _fields(line)
-        return fields.get("custom_id"), _body(fields)
-    except (ApiError, RequestValidationError) as error:
+        return fields.get("custom_id"), encoder_for(_body(fields))
+    except (ApiError, InvalidRequestError, RequestValidationError) as error:
         return fields and fields.get("custom_id"), error
 
 

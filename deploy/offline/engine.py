@@ -1,7 +1,6 @@
 """What lies behind `polyrank.LLM`: the server's own request path, over local ranks."""
 
 import asyncio
-import json
 import sys
 import tempfile
 from collections.abc import Callable, Coroutine
@@ -16,8 +15,11 @@ from anyio.from_thread import start_blocking_portal
 
 from cluster.adapters.registry import AdapterRegistry
 from cluster.adapters.sources import locate_adapter
+from cluster.api.encoder import Encoder
 from cluster.api.errors import describe
-from cluster.api.openai.schema import ChatBody, CompletionBody, validated
+from cluster.api.fields import validated
+from cluster.api.openai.encode import encoder_for
+from cluster.api.openai.schema import ChatBody, CompletionBody
 from cluster.generation.service import GenerationService
 from cluster.state.sweeper import Sweeper
 from cluster.transport.local_client import local_client, local_group
@@ -56,17 +58,17 @@ class OfflineEngine:
         config = self._service.config
         turns = asyncio.Semaphore(2 * config.engine.max_num_seqs)
 
-        async def one(body: CompletionBody | ChatBody) -> Any:
+        async def one(encoder: Encoder) -> Any:
             async with turns:
-                reply = json.loads(bytes((await self._service.answer(body)).body))
+                reply = encoder.whole(await self._service.complete(encoder.request))
             # A chat has these once, where a completion has them in each choice.
             about_prompt = {key: reply[key] for key in reply.keys() & ABOUT_PROMPT}
             return [choice | about_prompt for choice in reply["choices"]]
 
         async def every() -> list[Json]:
-            parsed = [_parse(fields, config.model_name) for fields in bodies]
+            encoders = [encoder_for(_parse(fields, config.model_name)) for fields in bodies]
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(one(body)) for body in parsed]
+                tasks = [group.create_task(one(encoder)) for encoder in encoders]
             return [choice for task in tasks for choice in task.result()]
 
         return self._call(every)

@@ -14,9 +14,10 @@ import pytest
 from pydantic import ValidationError
 
 from cluster.api import uploads
+from cluster.api.adapters import LoadBody
 from cluster.api.openai import schema
 from cluster.api.sglang import GenerateBody
-from cluster.generation.lanes import Lanes
+from cluster.generation.thread_pools import ThreadPools
 from cluster.text import chat_template, grammar_check
 from cluster.text.sandbox import Sandbox
 from tests.api.asking import complete, error_of, upload
@@ -109,11 +110,11 @@ def test_a_template_that_loops_holds_up_no_other_and_is_ended(
 
 def test_work_waits_only_behind_work_of_a_like_size():
     async def beside_larger_work():
-        lanes, gate = Lanes(), threading.Event()
-        larger = [lanes.by_size(size, gate.wait) for size in (30_000, 200_000, 10**7) * 30]
+        pools, gate = ThreadPools(), threading.Event()
+        larger = [pools.by_size(size, gate.wait) for size in (30_000, 200_000, 10**7) * 30]
         held = asyncio.gather(*larger)
         await asyncio.sleep(0)
-        await asyncio.wait_for(lanes.by_size(100, gate.set), 60)
+        await asyncio.wait_for(pools.by_size(100, gate.set), 60)
         return await held
 
     assert asyncio.run(beside_larger_work()) == [True] * 90
@@ -128,7 +129,7 @@ def test_a_template_that_fills_memory_is_ended():
 
 BODIES = [
     schema.CompletionBody, schema.ChatBody, schema.TokenizeBody, schema.DetokenizeBody,
-    schema.LoadBody, GenerateBody,
+    LoadBody, GenerateBody,
 ]  # fmt: skip
 
 

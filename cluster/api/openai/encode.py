@@ -1,140 +1,149 @@
 """OpenAI's response objects, with vLLM's additions."""
 
-import random
-import string
 import time
-import uuid
-from abc import ABC, abstractmethod
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Collection
 
+from cluster.api.encoder import Encoder
 from cluster.api.openai.schema import ChatBody, CompletionBody
-from cluster.generation.stream import Choice, ChoiceDelta
-from cluster.text.output_parser import OutputParser
+from cluster.generation.events import ChoiceOutput, Events
+from cluster.text.tokenizer import Tokenizer
 from cluster.types import Json
 from worker.messages import Logprobs
 
-ID_LETTERS = string.ascii_letters + string.digits
+
+def encoder_for(body: CompletionBody | ChatBody) -> Encoder:
+    """Decodes the body too: the encoder's `request` is the one to run."""
+    return ChatEncoder(body) if isinstance(body, ChatBody) else CompletionEncoder(body)
 
 
-class Format(ABC):
-    def __init__(self, body: CompletionBody | ChatBody, prefix: str) -> None:
-        self.body, self.id = body, f"{prefix}-{uuid.uuid4().hex}"
-
-    @abstractmethod
-    def whole(self, deltas: list[ChoiceDelta], choices: list[Choice]) -> Any:
-        """With no deltas, the last chunk of a stream that asked for usage."""
-
-    @abstractmethod
-    def chunk(self, delta: ChoiceDelta, choices: list[Choice]) -> Json: ...
-
-    def usage(self, choices: list[Choice]) -> Json:
-        one_per_prompt = choices[:: self.body.n]
-        prompt = sum(len(choice.job.request.prompt) for choice in one_per_prompt)
-        completion = sum(choice.generated for choice in choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(c.cached for c in one_per_prompt)},
-        }
-
-
-class OpenAiFormat(Format):
-    def __init__(self, body: CompletionBody | ChatBody, prefix: str, kind: str) -> None:
-        super().__init__(body, prefix)
+class OpenAiEncoder(Encoder):
+    def __init__(self, body: CompletionBody | ChatBody, kind: str) -> None:
+        super().__init__(body.decode())
+        self._body, created = body, int(time.time())
         self._head = {
-            "id": self.id,
+            "id": self.request.id,
             "object": kind,
-            "created": int(time.time()),
+            "created": created,
             "model": body.model,
         }
 
-    def whole(self, deltas: list[ChoiceDelta], choices: list[Choice]) -> Json:
-        return self._response(deltas) | {"usage": self.usage(choices)}
+    def whole(self, events: Events) -> Json:
+        response = self._response(self._collect(events))
+        return response | self._usage_of_all()
 
-    def chunk(self, delta: ChoiceDelta, choices: list[Choice]) -> Json:
-        if self.body.stream_options.continuous_usage_stats:
-            return self.whole([delta], [choices[delta.index]])
-        return self._response([delta])
+    def chunks(self, events: Events) -> list[Json]:
+        with_usage = self._body.stream_options.continuous_usage_stats
+        return [
+            self._response({index: output}) | (self._usage([index], [index]) if with_usage else {})
+            for index, output in self._collect(events).items()
+        ]
 
-    def _response(self, deltas: list[ChoiceDelta]) -> Json:
-        return self._head | {"choices": [self._choice(delta) for delta in deltas]}
+    def last_chunks(self) -> list[Json]:
+        with_usage = self._body.stream_options.include_usage
+        return [self._response({}) | self._usage_of_all()] if with_usage else []
 
     @abstractmethod
-    def _content(self, delta: ChoiceDelta) -> Json:
-        """The fields in which a chat choice differs from a completion's."""
+    def _content(self, output: ChoiceOutput, tokenizer: Tokenizer) -> Json:
+        """The fields in which a chat's choice differs from a completion's."""
 
-    def _choice(self, delta: ChoiceDelta) -> Json:
+    def _response(self, outputs: dict[int, ChoiceOutput]) -> Json:
+        return self._head | {"choices": [self._choice(*item) for item in outputs.items()]}
+
+    def _choice(self, index: int, output: ChoiceOutput) -> Json:
         choice: Json = {
-            "index": delta.index,
-            "finish_reason": delta.finish,
-            "stop_reason": delta.stop_reason,
+            "index": index,
+            "finish_reason": output.finished and output.finished.reason,
+            "stop_reason": output.finished and output.finished.matched,
         }
-        choice |= self._content(delta)
-        return choice | ({"token_ids": delta.tokens} if self.body.return_token_ids else {})
+        choice |= self._content(output, self._starts[index].tokenizer)
+        return choice | ({"token_ids": output.tokens} if self._body.return_token_ids else {})
 
-    def _about_prompt(self, delta: ChoiceDelta) -> Json:
-        fields: Json = {}
-        prompt, count = delta.job.request.prompt, self.body.prompt_logprobs
-        if delta.first and self.body.return_token_ids:
-            fields["prompt_token_ids"] = prompt
-        if delta.prompt_logprobs is not None and count is not None:
-            scored = zip(prompt[1:], delta.prompt_logprobs, strict=True)
+    def _usage_of_all(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        return self._usage(range(0, len(self._starts), self.request.n), self._starts)
+
+    def _usage(self, prompts_of: Collection[int], outputs_of: Collection[int]) -> Json:
+        prompt = sum(len(self._starts[index].prompt) for index in prompts_of)
+        cached = sum(self._starts[index].cached_tokens for index in prompts_of)
+        completion = sum(self._generated[index] for index in outputs_of)
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+        return {"usage": usage}
+
+    def _about_prompt(self, output: ChoiceOutput) -> Json:
+        """vLLM's `prompt_token_ids` and `prompt_logprobs`, which go with a choice's first token."""
+        started, fields = output.started, Json()
+        if started and self._body.return_token_ids:
+            fields["prompt_token_ids"] = started.prompt
+        if started and self._body.prompt_logprobs is not None:
+            scored = zip(started.prompt[1:], started.prompt_logprobs or [], strict=True)
             fields["prompt_logprobs"] = [
                 None,
-                *(self._ranked(delta, *entry, count) for entry in scored),
+                *(self._ranked(started.tokenizer, *s) for s in scored),
             ]
         return fields
 
-    def _ranked(self, delta: ChoiceDelta, token: int, scores: Logprobs, count: int) -> Json:
-        ranked = [(other, value, rank) for rank, (other, value) in enumerate(scores.top[:count], 1)]
+    def _ranked(self, tokenizer: Tokenizer, token: int, scores: Logprobs) -> Json:
+        top = scores.top[: self._body.prompt_logprobs]
+        ranked = [(other, value, rank) for rank, (other, value) in enumerate(top, 1)]
         return {
-            str(other): {"logprob": value, "rank": rank, "decoded_token": self._spell(delta, other)}
-            for other, value, rank in [(token, scores.logprob, scores.rank), *ranked]
+            str(own): {"logprob": value, "rank": rank, "decoded_token": self._spell(tokenizer, own)}
+            for own, value, rank in [(token, scores.logprob, scores.rank), *ranked]
         }
 
-    def _spell(self, delta: ChoiceDelta, token: int) -> str:
-        as_id = self.body.return_tokens_as_token_ids
-        return f"token_id:{token}" if as_id else delta.job.tokenizer.piece(token)
+    def _spell(self, tokenizer: Tokenizer, token: int) -> str:
+        as_id = self._body.return_tokens_as_token_ids
+        return f"token_id:{token}" if as_id else tokenizer.piece(token)
 
 
-class CompletionFormat(OpenAiFormat):
-    body: CompletionBody
-
+class CompletionEncoder(OpenAiEncoder):
     def __init__(self, body: CompletionBody) -> None:
-        super().__init__(body, "cmpl", "text_completion")
+        super().__init__(body, "text_completion")
 
-    def _content(self, delta: ChoiceDelta) -> Json:
-        echo, tokens, offsets, scores = "", list[int](), list[int](), list[Logprobs | None]()
-        if delta.job.echo and delta.first:
-            echo, offsets, _ = delta.job.echo
-            tokens, scores = delta.job.request.prompt, [None, *(delta.prompt_logprobs or [])]
+    def _choice(self, index: int, output: ChoiceOutput) -> Json:
+        """With `echo`, the prompt goes before the output, and shifts its offsets."""
+        if echo := self._starts[index].echo:
+            output.offsets = [len(echo.text) + offset for offset in output.offsets]
+        return super()._choice(index, output)
+
+    def _content(self, output: ChoiceOutput, tokenizer: Tokenizer) -> Json:
+        text, tokens, offsets, started = output.text, output.tokens, output.offsets, output.started
+        scores: list[Logprobs | None] = [*output.logprobs]
+        if started and (echo := started.echo):
+            text, tokens, offsets = (
+                echo.text + text,
+                started.prompt + tokens,
+                echo.offsets + offsets,
+            )
+            scores = [None, *(started.prompt_logprobs or []), *scores]
         logprobs = None
-        if self.body.logprobs is not None:
-            tokens, scores = tokens + delta.tokens, [*scores, *delta.logprobs]
-            shift = len(delta.job.echo.text) if delta.job.echo else 0
+        if self.request.logprobs is not None:
+            pairs = zip(tokens, scores, strict=True)
             logprobs = {
-                "tokens": [self._key(delta, token) for token in tokens],
+                "tokens": [self._key(tokenizer, token) for token in tokens],
                 "token_logprobs": [score and score.logprob for score in scores],
-                "top_logprobs": [
-                    s and self._top(delta, t, s) for t, s in zip(tokens, scores, strict=True)
-                ],
-                "text_offset": offsets + [shift + offset for offset in delta.offsets],
+                "top_logprobs": [s and self._top(tokenizer, token, s) for token, s in pairs],
+                "text_offset": offsets,
             }
-        return {"text": echo + delta.text, "logprobs": logprobs} | self._about_prompt(delta)
+        return {"text": text, "logprobs": logprobs} | self._about_prompt(output)
 
-    def _top(self, delta: ChoiceDelta, token: int, scores: Logprobs) -> dict[str, float]:
-        """Where two tokens are spelled alike, the one in `tokens` or the likelier has the text."""
-        owners, top = {self._key(delta, token): token}, {}
-        for other, value in [*scores.top[: self.body.logprobs], (token, scores.logprob)]:
-            key = self._key(delta, other)
+    def _top(self, tokenizer: Tokenizer, token: int, scores: Logprobs) -> dict[str, float]:
+        """Of two tokens that are spelled alike, the sampled or the likelier one gets that key."""
+        owners, top = {self._key(tokenizer, token): token}, {}
+        for other, value in [*scores.top[: self.request.logprobs], (token, scores.logprob)]:
+            key = self._key(tokenizer, other)
             top[key if owners.setdefault(key, other) == other else f"token_id:{other}"] = value
         return top
 
-    def _key(self, delta: ChoiceDelta, token: int) -> str:
+    def _key(self, tokenizer: Tokenizer, token: int) -> str:
         """A token that is part of a character is spelled by its bytes, as OpenAI spells it."""
-        data = delta.job.tokenizer.piece_bytes(token)
-        if self.body.return_tokens_as_token_ids or not data:
+        data = tokenizer.piece_bytes(token)
+        if self._body.return_tokens_as_token_ids or not data:
             return f"token_id:{token}"
         try:
             return data.decode()
@@ -142,48 +151,45 @@ class CompletionFormat(OpenAiFormat):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class ChatFormat(OpenAiFormat):
-    body: ChatBody
-
+class ChatEncoder(OpenAiEncoder):
     def __init__(self, body: ChatBody) -> None:
-        super().__init__(body, "chatcmpl", "chat.completion" + ".chunk" * body.stream)
-        self._replies: dict[int, OutputParser] = {}
+        super().__init__(body, "chat.completion" + ".chunk" * body.stream)
+        self._include_reasoning = body.include_reasoning
 
-    def _response(self, deltas: list[ChoiceDelta]) -> Json:
-        return super()._response(deltas) | (self._about_prompt(deltas[0]) if deltas else {})
+    def _response(self, outputs: dict[int, ChoiceOutput]) -> Json:
+        """A chat has one prompt, so what is said of it goes beside the choices."""
+        first = next(iter(outputs.values()), ChoiceOutput())
+        return super()._response(outputs) | self._about_prompt(first)
 
-    def _content(self, delta: ChoiceDelta) -> Json:
-        message, logprobs = self._message(delta), None
-        if self.body.logprobs:
+    def _content(self, output: ChoiceOutput, tokenizer: Tokenizer) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            data = list(tokenizer.piece_bytes(token))
+            return {"token": self._spell(tokenizer, token), "logprob": logprob, "bytes": data}
+
+        logprobs = None
+        if self.request.logprobs is not None:
             content = [
-                self._entry(delta, token, scores.logprob)
-                | {"top_logprobs": [self._entry(delta, *other) for other in scores.top]}
-                for token, scores in zip(delta.tokens, delta.logprobs, strict=True)
+                entry(token, scores.logprob) | {"top_logprobs": [entry(*own) for own in scores.top]}
+                for token, scores in zip(output.tokens, output.logprobs, strict=True)
             ]
             logprobs = {"content": content}
-        fields = {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
-        has_called = "tool_calls" in message and delta.finish == "stop"
-        return fields | ({"finish_reason": "tool_calls"} if has_called else {})
+        key = "delta" if self.request.stream else "message"
+        return {key: self._message(output), "logprobs": logprobs}
 
-    def _message(self, delta: ChoiceDelta) -> Json:
-        output_format = delta.job.output_format
-        message: Json = {}
-        if delta.first:
-            message["role"], self._replies[delta.index] = "assistant", OutputParser(output_format)
-        parts = self._replies[delta.index].push(delta.text, delta.finish)
-        message["content"] = parts.content or (None if parts.calls else "")
-        if parts.reasoning and self.body.include_reasoning:  # vLLM's name, and SGLang's
-            message["reasoning"] = message["reasoning_content"] = parts.reasoning
-        if parts.calls and output_format.calls:
-            prefix = output_format.calls.form.id_prefix
-            message["tool_calls"] = [
-                {"id": prefix + "".join(random.choices(ID_LETTERS, k=24 if prefix else 9))}
-                | {"type": "function", "function": call._asdict()}
-                | ({"index": index} if self.body.stream else {})
-                for index, call in enumerate(parts.calls)
-            ]
+    def _message(self, output: ChoiceOutput) -> Json:
+        message: Json = {"role": "assistant"} if output.started else {}
+        message["content"] = output.text or (None if output.call_arguments else "")
+        if output.reasoning and self._include_reasoning:  # under vLLM's name and SGLang's
+            message["reasoning"] = message["reasoning_content"] = output.reasoning
+        if output.call_arguments:
+            message["tool_calls"] = [self._call(output, index) for index in output.call_arguments]
         return message
 
-    def _entry(self, delta: ChoiceDelta, token: int, logprob: float) -> Json:
-        raw = list(delta.job.tokenizer.piece_bytes(token))
-        return {"token": self._spell(delta, token), "logprob": logprob, "bytes": raw}
+    def _call(self, output: ChoiceOutput, index: int) -> Json:
+        """In a stream, only a call's first chunk has its id and its name."""
+        call: Json = {"index": index} if self.request.stream else {}
+        function = {"arguments": output.call_arguments[index]}
+        if start := output.call_starts.get(index):
+            call |= {"id": start.id, "type": "function"}
+            function = {"name": start.name} | function
+        return call | {"function": function}
