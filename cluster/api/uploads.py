@@ -16,10 +16,11 @@ from cluster.api.errors import ApiError
 from cluster.api.fields import Body, Source
 from lora.checkpoint.folder import CONFIG, KNOWN_FILES, SHARD, WEIGHT_FILES, WEIGHTS
 
-UPLOADED = "upload"  # in place of a source
+UPLOADED = "upload"  # the source that is recorded for an uploaded adapter
 BUFFERED_BYTES = 256 << 20  # of all uploads together, that have arrived and are not yet on disk
-MOST_PARTS = 1000
-PLACES = {Path(name).name: name for name in KNOWN_FILES}  # an upload's files have no folders
+MAX_PARTS = 1000
+# Each known file's path in an adapter's folder, by its bare name, since a part has no folder.
+PLACES = {Path(name).name: name for name in KNOWN_FILES}
 
 
 class SourceBody(Body):
@@ -41,7 +42,7 @@ class Uploads:
 
     @asynccontextmanager
     async def sent_adapter(self, request: Request) -> AsyncIterator[tuple[str, str | None]]:
-        """Its source, and the folder that holds it if it was uploaded."""
+        """Yields the adapter's source, and for an upload, the temporary folder with its files."""
         if not is_upload(request):
             try:
                 source = SourceBody.model_validate_json(await request.body()).source
@@ -92,7 +93,12 @@ class _FormWriter:
         _, options = parse_options_header(request.headers["content-type"])
         if not (boundary := options.get(b"boundary")):
             raise ApiError("the Content-Type of a multipart/form-data body needs a boundary")
-        on_disk = {"UPLOAD_DIR": str(folder), "MAX_MEMORY_FILE_SIZE": 0, "MAX_FIELD_SIZE": 1 << 20}
+        on_disk = {
+            "UPLOAD_DIR": str(folder),
+            "UPLOAD_DELETE_TMP": False,  # a part that was cut off goes with the folder
+            "MAX_MEMORY_FILE_SIZE": 0,
+            "MAX_FIELD_SIZE": 1 << 20,
+        }
         self._parser = FormParser(
             "multipart/form-data", self._on_field, self._on_file, boundary=boundary, config=on_disk
         )
@@ -120,20 +126,19 @@ class _FormWriter:
         raise ApiError(f"the part {name!r:.100} is not a file; options go in the URL's query")
 
     def _on_file(self, file: File) -> None:
+        file.close()
         self._parts += 1
-        if self._parts > MOST_PARTS:
-            raise ApiError(f"an upload may hold at most {MOST_PARTS} files")
-        names = (
-            PureWindowsPath((own or b"").decode(errors="replace")).name
-            for own in (file.field_name, file.file_name)
-        )
-        if name := next((own for own in names if own in PLACES or SHARD.fullmatch(own)), None):
+        if self._parts > MAX_PARTS:
+            raise ApiError(f"an upload may hold at most {MAX_PARTS} files")
+        written = self._folder / (file.actual_file_name or b"empty").decode()
+        written.touch()  # the parser makes no file for an empty part
+        given = (name or b"" for name in (file.field_name, file.file_name))
+        names = (PureWindowsPath(name.decode(errors="replace")).name for name in given)
+        if name := next((name for name in names if name in PLACES or SHARD.fullmatch(name)), None):
             target = self._folder / PLACES.get(name, name)
             if target.exists():
                 raise ApiError(f"the upload holds {name} twice")
             target.parent.mkdir(exist_ok=True)
-            if file.actual_file_name:
-                target.hardlink_to(file.actual_file_name.decode())
-            else:  # it is empty
-                target.touch()
-        file.close()
+            written.rename(target)
+        else:
+            written.unlink()

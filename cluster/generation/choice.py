@@ -59,7 +59,13 @@ class Choice:
 
     def take_events(self) -> list[Event]:
         events: list[Event] = [self._started] if self._started else []
-        events += [self._tokens, *self._parser.push(self._text, self.finish)]
+        events.append(self._tokens)
+        if self._request.stream and self.finish:
+            # The parser reads a last piece as a whole answer. How much text that piece has depends
+            # on the reader's speed, which must not change what a stream says.
+            events += self._parser.push(self._text, None)
+            self._text = ""
+        events += self._parser.push(self._text, self.finish)
         self._started, self._tokens, self._text = None, TokenDelta(), ""
         if self.finish == "length":
             events.append(Finished("length", None))

@@ -90,6 +90,8 @@ class OutputParser:
         stage = None
         while stage != self._stage:
             (stage := self._stage)()
+        if self._is_last:
+            del self._stage  # a bound method is a reference cycle, which would delay freeing
         return self._events
 
     # Stages of a leading thought

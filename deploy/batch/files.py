@@ -1,4 +1,4 @@
-"""The input's lines and the output's rows. They are in one order, so to resume is to count."""
+"""A batch's input lines and output rows. Rows keep the lines' order, which lets a run resume."""
 
 import fcntl
 import hashlib
@@ -15,17 +15,17 @@ ROW_START = b'{"id":"batch_req_'
 
 class Line(NamedTuple):
     number: int
-    text: str | None  # unless it is past the limit
+    text: str | None  # `None` if the line is longer than the limit
 
     @property
     def id(self) -> str:
-        """A row's id is this, and then a hash of the model, adapters and settings that made it."""
+        """The start of its row's id. `RowIds` adds a hash of the model, adapters and settings."""
         data = (self.text or "").encode(errors="surrogateescape")
         return f"batch_req_{self.number}_{hashlib.sha256(data).hexdigest()[:12]}"
 
 
 class Kept(NamedTuple):
-    """The rows of an earlier run that this one goes on from."""
+    """The rows of an earlier run that a resumed run keeps."""
 
     rows: int = 0
     errors: int = 0
@@ -33,7 +33,7 @@ class Kept(NamedTuple):
 
 
 def read_lines(path: Path, longest: int) -> Iterator[Line]:
-    """Bytes that are not UTF-8 spoil only their own line."""
+    """Yields the lines that are not blank. Bytes that are not UTF-8 fail only their own line."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, text in enumerate(iter(lambda: file.readline(longest + 1), ""), 1):
             if len(text.removesuffix("\n")) > longest:
@@ -61,16 +61,17 @@ def locked_output(path: Path) -> Iterator[IO[bytes]]:
 async def resume(
     output: IO[bytes], lines: Iterator[Line], row_id: Callable[[Line], Awaitable[str]]
 ) -> Kept:
-    """Cut the output back to the rows that this run would make too, or raise `ValueError`.
+    """Truncate the output to the rows that this run would make too.
 
-    An answer from another model, adapter or setting is a reason to refuse. An error from one is
-    made again with all that follows it, and so is an output of errors alone.
+    Raises `ValueError` if it holds an answer to another input, or from another model, adapter or
+    setting. An error row from another setting is dropped, with all rows after it. An output with
+    only error rows is dropped whole.
     """
     output.seek(0)
     kept, is_current = Kept(), True
     for number, row in enumerate(output, 1):
         if not row.endswith(b"\n") and ROW_START.startswith(row[: len(ROW_START)]):
-            break  # a kill cut it off
+            break  # the earlier run was killed while it wrote this row
         line, remedy = next(lines, None), "name another output, or remove this one"
         if line is None or not row.startswith(b'{"id":"%s' % line.id.encode()):
             raise ValueError(f"line {number} of {output.name} does not answer this input; {remedy}")

@@ -1,4 +1,4 @@
-"""The command: it starts replicas and a controller of its own, and is their only ingress."""
+"""`polyrank batch` starts its own replicas and controller, and sends to them with no HTTP."""
 
 import asyncio
 import hashlib
@@ -23,12 +23,14 @@ from deploy.session import prepared
 logger = logging.getLogger("polyrank")
 
 REPORT_S = 5
-SURPLUS = 1.25  # rows for each seat, so that a freed seat is taken in the next step
+# Rows in flight for each sequence that the replicas can run, so that a waiting row is at hand in
+# the step after one ends.
+SURPLUS = 1.25
 
 
 def batch(settings: Settings, source: Path, target: Path) -> int:
-    """The exit status is 1 if every row is an error."""
-    settings.max_queued_requests = sys.maxsize  # no row may be turned away
+    """Answer each line of `source` in `target`. Returns the exit status: 1 if every row failed."""
+    settings.max_queued_requests = sys.maxsize  # a row waits, and never gets a 429
     source, target = (path.expanduser().absolute() for path in (source, target))
     if not source.is_file():
         raise FileNotFoundError(f"there is no file at {source}")
@@ -40,7 +42,7 @@ def batch(settings: Settings, source: Path, target: Path) -> int:
         prepared(settings, is_server=False) as config,
         asyncio.Runner() as loop,
     ):
-        # These import Ray, whose environment is only now set.
+        # Ray reads its environment variables on import, and `prepared` has only now set them.
         from cluster.serve.application import without_ingress
         from cluster.serve.listener import Http
 
@@ -70,16 +72,12 @@ async def _run(
     kept: Kept,
     total: int,
 ) -> int:
-    """Returns how many of all the rows are errors."""
+    """Write the remaining rows and log progress. Returns the errors, those kept included."""
     from cluster.serve.ingress import follow
 
-    cluster_client, max_num_seqs = (
-        ClusterClient.for_service(config),
-        config.engine.max_num_seqs * config.replicas.most,
-    )
-    rows = BatchRunner(
-        GenerationService(config, cluster_client, registry), ids, int(SURPLUS * max_num_seqs)
-    )
+    cluster_client = ClusterClient.for_service(config)
+    at_once = int(SURPLUS * config.engine.max_num_seqs * config.replicas.most)
+    rows = BatchRunner(GenerationService(config, cluster_client, registry), ids, at_once)
     following = asyncio.create_task(follow(controller, cluster_client, registry))
     writing = asyncio.create_task(rows.write(lines, output))
     while not writing.done():

@@ -1,4 +1,4 @@
-"""From lines to rows, many at a time and with bounded memory."""
+"""Answering a batch's lines, many at a time and with bounded memory."""
 
 import asyncio
 import hashlib
@@ -34,11 +34,13 @@ BODIES: dict[str, type[CompletionBody | ChatBody]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
 }
-WINDOW = 4  # times the rows that run at once are read together, and ordered by adapter
+# Lines are read in windows of this many times the rows in flight. A window is sorted by adapter,
+# so that an adapter is loaded once for all of its rows there.
+WINDOW = 4
 
 
 class RowIds:
-    """An id that changes with a row's line, and with all else that decides its answer."""
+    """Makes a row's id from its line and all else that decides its answer, for `resume`."""
 
     def __init__(self, config: ServiceConfig, registry: AdapterRegistry) -> None:
         engine, self._registry = config.engine, registry
@@ -66,10 +68,10 @@ class BatchRunner:
     def __init__(self, service: GenerationService, ids: RowIds, at_once: int) -> None:
         self.answered = self.failed = 0
         self._service, self._ids = service, ids
-        self._window, self._turns = WINDOW * at_once, asyncio.Semaphore(at_once)
+        self._window, self._in_flight = WINDOW * at_once, asyncio.Semaphore(at_once)
 
     async def write(self, lines: Iterator[Line], output: IO[bytes]) -> None:
-        """The next window starts while the last one ends, so that no replica runs dry."""
+        """Write a row for each line, in order. Windows overlap, so that no replica is idle."""
         pending: deque[asyncio.Task[bytes]] = deque()
         try:
             while (window := list(islice(lines, self._window))) or pending:
@@ -89,7 +91,7 @@ class BatchRunner:
         return [tasks[line] for line in window]
 
     async def _row(self, line: Line, custom_id: Any, encoder: Encoder | Exception) -> bytes:
-        async with self._turns:
+        async with self._in_flight:
             row_id = await self._ids.of(line, encoder)
             status, reply = (
                 describe(encoder) if isinstance(encoder, Exception) else await self._ask(encoder)

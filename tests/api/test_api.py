@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from lora.checkpoint.files import checked_digest
 from lora.checkpoint.folder import CONFIG, WEIGHTS
 from tests.api.rayless import serving_without_ray
-from tests.e2e.live import assert_parity, eventually, serving
+from tests.e2e.live import assert_parity, eventually
 from tests.tiny import TOLERANCE, random_prompt, reference_logprobs, save_adapter
 
 PROMPT = random_prompt(40)
@@ -35,21 +35,21 @@ def adapters(zoo):
     return {name: zoo.adapter("qwen3", name) for name in ("all-r3", "q", "o")}
 
 
-@pytest.fixture(scope="module", params=["in process", pytest.param("Ray", marks=pytest.mark.slow)])
-def live(request, model, adapters, tmp_path_factory):
+@pytest.fixture(scope="module")
+def start_server():
+    """`tests/e2e/test_api_on_ray.py` runs these tests again with another one."""
+    return serving_without_ray
+
+
+@pytest.fixture(scope="module")
+def live(start_server, model, adapters, tmp_path_factory):
     state = tmp_path_factory.mktemp("state")
     settings = {
         "served_model_name": "org/base", "dtype": "float32", "state_dir": str(state),
         "lora_modules": {"a": str(adapters["all-r3"]), "b": str(adapters["q"])}, "max_num_seqs": 6,
         "cache_memory": "8MiB", "max_model_len": 30_000, "state_grace": 2,
     }  # fmt: skip
-    (file := state.with_suffix(".yaml")).write_text(json.dumps(settings))
-    on_ray = request.param == "Ray"
-    with (
-        serving(model, "--config", file)
-        if on_ray
-        else serving_without_ray(model, **settings) as live
-    ):
+    with start_server(model, **settings) as live:
         live.stored = lambda: len(list(state.glob("files/*")))
         yield live
 

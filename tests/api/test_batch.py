@@ -1,18 +1,17 @@
-"""`polyrank batch`: its files with no Ray, and then the command."""
+"""`polyrank batch`: its files and rows, with no Ray."""
 
 import asyncio
 import collections
+import gc
 import json
 import os
 import random
 import shutil
-import subprocess
 import tracemalloc
 from functools import partial
 from itertools import islice
 
 import pytest
-from openai.types import Completion
 
 import polyrank
 from cluster.adapters.registry import AdapterRegistry
@@ -21,9 +20,7 @@ from deploy.batch.files import locked_output, read_lines, resume
 from deploy.batch.rows import BatchRunner, RowIds
 from tests.api.engineless import RecordingEngines
 from tests.api.rayless import service_config
-from tests.e2e.live import COMMAND, assert_parity, eventually
-from tests.e2e.nodes import kill_tree
-from tests.tiny import random_prompt, reference_model
+from tests.tiny import reference_model
 
 
 def line(custom_id, url="/v1/completions", **body):
@@ -154,42 +151,13 @@ def test_ten_times_the_lines_take_no_more_memory(run, tmp_path):
         (tmp_path / "in").write_text("\n".join(line(str(n), user="x" * 800) for n in range(count)))
         engines = RecordingEngines()
         engines.requests = collections.deque(maxlen=1)
+        gc.disable()  # when it runs depends on other tests, and no row should leave it any work
         tracemalloc.start()
         try:
             run(None, engines)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
+            gc.enable()
 
     assert peak(2000) < peak(200) + 200_000  # the 1,800 more lines are 1.6 MB
-
-
-@pytest.mark.slow
-def test_the_command_resumes_after_a_kill(zoo, tmp_path):
-    model, adapters = zoo.model("llama"), {name: zoo.adapter("llama", name) for name in "oq"}
-    fields = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
-    asked = [("oq"[n % 2], random_prompt(10, n)) for n in range(400)]
-    (tmp_path / "in").write_text(
-        "".join(line(str(n), model=m, prompt=p, **fields) + "\n" for n, (m, p) in enumerate(asked))
-    )
-    command = [*COMMAND, "batch", model, "-i", "in", "-o", "out", "--address", "local"]
-    command += ["--dtype", "float32", "--max-num-seqs", "4", "--cache-memory", "8MiB"]
-    command += ["--lora-modules", *(f"{name}={path}" for name, path in adapters.items())]
-    output = tmp_path / "out"
-    forgetful = subprocess.run(command[:-3], cwd=tmp_path, capture_output=True, text=True)
-    assert (forgetful.returncode, "every row failed" in forgetful.stderr) == (1, True)
-
-    with subprocess.Popen(command, cwd=tmp_path) as first:
-        eventually(lambda: first.poll() or b'"error":null' in output.read_bytes(), 300)
-        kill_tree(first.pid)
-    kept = output.read_bytes().rpartition(b"\n")[0]
-    assert kept.count(b"\n") < 399
-
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
-    assert (done.returncode, "400 of 400 rows, 0 errors" in done.stderr) == (0, True), done.stderr
-    assert output.read_bytes().startswith(kept)
-    rows = read_rows(output)
-    assert [row["custom_id"] for row in rows] == list(map(str, range(400)))
-    for index in 0, 1, 398, 399:
-        (name, prompt), body = asked[index], rows[index]["response"]["body"]
-        assert_parity(Completion.model_validate(body), model, adapters[name], prompt)

@@ -31,7 +31,7 @@ def test_messages_arrive_whole_and_in_order():
     asyncio.run(exchange(lambda key: key))
 
 
-@pytest.mark.parametrize("key_of", [lambda k: bytes(32) + k[32:], lambda k: k[:32] + bytes(32)])
+@pytest.mark.parametrize("key_of", [lambda k: bytes(len(k)), lambda k: k[:-1]])
 def test_each_side_needs_the_key(key_of):
     with pytest.raises((EOFError, PermissionError)):
         asyncio.run(exchange(key_of))

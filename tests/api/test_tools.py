@@ -2,11 +2,17 @@
 
 import json
 import random
+from itertools import pairwise
 
 import jsonschema
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from cluster.generation.events import collect
+from cluster.text.output_parser import OutputFormat, OutputParser
+from cluster.text.tool_formats import detect_format
+from cluster.text.tools import CallReader, Tool
 from tests.api.dialects import FAMILIES, TOOLS, WEATHER, marked_up
 from tests.api.engineless import ScriptedEngines
 from tests.api.rayless import with_ranks
@@ -15,25 +21,35 @@ ASK = [{"role": "user", "content": "Hi"}]
 TEXTS = ["Oslo", "1", "true", "", 'a "b" \\', "東京 🌟", "two\nlines", "{}", "; ]", "<b>"]
 
 
+def ask(client, **fields):
+    return client.openai.chat.completions.create(
+        **{"model": "base", "messages": ASK, "seed": 1} | fields
+    )
+
+
+def summary(choice, read=json.loads):
+    """A choice's reasoning, content, calls and finish."""
+    message, calls = choice.message, choice.message.tool_calls or []
+    assert len({call.id for call in calls}) == len(calls)
+    return (
+        getattr(message, "reasoning_content", ""),
+        message.content or "",
+        [(call.function.name, read(call.function.arguments)) for call in calls],
+        choice.finish_reason,
+    )
+
+
+def joined(chunks):
+    """The choice that the official client makes of a stream."""
+    state = ChatCompletionStreamState()
+    for chunk in chunks:
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot.choices[0]
+
+
 def both_ways(client, **fields):
-    """A choice's reasoning, content, calls and finish, which a stream must give too."""
-    fields = {"model": "base", "messages": ASK, "seed": 1} | fields
-    (whole,) = client.openai.chat.completions.create(**fields).choices
-    chunks = client.openai.chat.completions.create(**fields, stream=True)
-    choices = [chunk.choices[0] for chunk in chunks]
-
-    def joined(messages, finish):
-        calls = [call for message in messages for call in message.tool_calls or []]
-        assert len({call.id for call in calls}) == len(calls)
-        return (
-            "".join(getattr(message, "reasoning_content", "") for message in messages),
-            "".join(message.content or "" for message in messages),
-            [(call.function.name, json.loads(call.function.arguments)) for call in calls],
-            finish,
-        )
-
-    found = joined([whole.message], whole.finish_reason)
-    assert joined([choice.delta for choice in choices], choices[-1].finish_reason) == found
+    found = summary(ask(client, **fields).choices[0])
+    assert summary(joined(ask(client, stream=True, **fields))) == found
     return found
 
 
@@ -43,9 +59,9 @@ def scripted(application, zoo, tmp_path):
         model, tokenizer = marked_up(zoo.model("llama"), family, tmp_path / family)
         client = application(model, engines := ScriptedEngines(), **settings)
 
-        def hear(text, **fields):
+        def hear(text, way=both_ways, **fields):
             engines.script = tokenizer.encode(text)
-            return both_ways(client, **fields)
+            return way(client, **fields)
 
         hear.prompt = lambda: tokenizer.decode(engines.requests[-1].prompt)
         return hear
@@ -74,10 +90,7 @@ def test_calls_are_read_as_they_were_written(scripted, family):
 @pytest.mark.parametrize(
     ("family", "text"),
     [
-        ("qwen3", '<tool_call>\n{"name": "weather", "arguments": {"ci'),
-        ("qwen3", '<tool_call>{"name": "weather", "arguments": {"city": "\\ud800"}}</tool_call>'),
-        ("qwen3", '<tool_call>{"name": "weather", "arguments": {"days": NaN}}</tool_call>'),
-        ("qwen3.5", "<tool_call>\n<function=weather>\n<parameter=city>\nOs"),
+        ("qwen3", '<tool_call>\n{"name": "weather", "argum'),
         ("qwen3", '<tool_call>{"name": "weather", "city": "Oslo"}</tool_call>'),
         ("qwen3", "<function=unknown>\n</function>"),
         ("hermes", '<think><tool_call>{"name": "clock.now"}</tool_call>?</think>No.'),
@@ -151,7 +164,6 @@ AS_TEXT = json.dumps({"name": "weather", "arguments": json.dumps(OSLO[1])})
         (f"One.{CALL}<think>More.</think>Two.{CALL}", ("More.", "One.Two.", [OSLO] * 2)),
         (f"<tool_call>{AS_TEXT}</tool_call>", ("", "", [OSLO])),
         (f"<think>Use <tool_call> tags.{CALL}", ("Use <tool_call> tags.", "", [OSLO])),
-        (f"Maybe {CALL}?</think>No.", ("", f"Maybe {CALL}?</think>No.", [])),
         (CALL + '{"name": "Bob"}', ("", '{"name": "Bob"}', [OSLO])),
         (CALL.replace('"', "'"), ("", "", [OSLO])),
         (CALL.replace("arguments", "args"), ("", "", [OSLO])),
@@ -162,6 +174,65 @@ AS_TEXT = json.dumps({"name": "weather", "arguments": json.dumps(OSLO[1])})
 )
 def test_calls_thoughts_and_words_in_any_order(scripted, text, expected):
     assert scripted("qwen3")(text, tools=TOOLS)[:3] == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "arguments"),
+    [
+        ("qwen3", '<tool_call>\n{"name": "weather", "arguments": {"ci', '{"ci'),
+        ("qwen3", CALL.replace("Oslo", "\\ud800"), '{"city": "\\ud800"}'),
+        ("qwen3", CALL.replace('"Oslo"', "NaN"), '{"city": NaN}'),
+        ("qwen3.5", "<tool_call>\n<function=weather>\n<parameter=city>\nOs", '{"city": "'),
+        ("qwen3", f"Maybe {CALL}?</think>No.", '{"city": "Oslo"}'),
+    ],
+)
+def test_a_call_that_goes_wrong_after_its_name(scripted, family, text, arguments):
+    """A whole answer gives it as text. A stream has sent its name, and cannot take that back."""
+    hear = scripted(family)
+    assert summary(hear(text, ask, tools=TOOLS).choices[0]) == ("", text, [], "stop")
+    streamed = joined(hear(text, ask, tools=TOOLS, stream=True))
+    assert summary(streamed, read=str)[2] == [("weather", arguments)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_arguments_are_sent_before_the_call_ends(scripted, family):
+    calls = [("weather", {"city": "Llanfair " * 40})]
+    text = FAMILIES[family].write(calls)
+    chunks = list((hear := scripted(family))(text, ask, tools=TOOLS, stream=True))
+    first, *others = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+    assert (first.index, first.type, first.function.name) == (0, "function", "weather")
+    assert {(call.index, call.id, call.function.name) for call in others} <= {(0, None, None)}
+    assert summary(joined(chunks)) == ("", "", calls, "tool_calls")
+    cut = joined(hear(text, ask, tools=TOOLS, stream=True, max_tokens=200))
+    ((name, arguments),) = summary(cut, read=str)[2]
+    assert (name, cut.finish_reason) == ("weather", "length")
+    assert len(arguments) > 100
+    assert json.dumps(calls[0][1]).startswith(arguments)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_where_the_output_is_cut_into_pieces_changes_nothing(family):
+    form = detect_format(FAMILIES[family].mentioned + str(FAMILIES[family].markers))
+    reader = CallReader(form, [Tool("weather", WEATHER), Tool("clock.now", {})])
+    for seed in range(300):
+        draw = random.Random(seed)
+        options = [
+            ("weather", {"city": draw.choice(TEXTS) * draw.randint(1, 4), "days": 3}),
+            ("weather", {"extra": {"list": [1.5, None, "}"]}, "city": draw.choice(TEXTS)}),
+            ("clock.now", {}),
+        ]
+        calls = draw.choices(options, k=draw.randint(1, 3))
+        thought = draw.choice(["", "Hm <"])
+        said = "" if family == "llama3" else draw.choice(["", "I'll look <it> [up]. é"])
+        text = f"<think>{thought}</think>\n" * bool(thought) + said + FAMILIES[family].write(calls)
+        cuts = sorted(draw.sample(range(len(text)), draw.randrange(len(text))))
+        parser = OutputParser(OutputFormat("maybe", reader))
+        events = [e for a, b in pairwise([0, *cuts, None]) for e in parser.push(text[a:b], None)]
+        found = collect(events + parser.push("", "stop"))
+        arguments = map(json.loads, found.call_arguments.values())
+        names = (start.name for start in found.call_starts.values())
+        assert list(zip(names, arguments, strict=True)) == calls, seed
+        assert (found.reasoning, found.text) == (thought, said), seed
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_an_adapter_that_one_replica_cannot_load_is_tried_on_another():
             ingress.sent[name][1].id, finish="error", error="no", unloadable=True
         )
         ingress.dispatcher.receive(replica, [failed])
-    assert ingress.news[name].update.error == "no"
+    assert ingress.news[name].output.error == "no"
 
 
 @pytest.mark.parametrize("least", [1, 2])

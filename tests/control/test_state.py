@@ -140,9 +140,9 @@ def test_a_lone_snapshot_that_is_cut_off_keeps_the_names_before_the_cut(tmp_path
 def test_no_changed_byte_of_a_snapshot_goes_unnoticed(tmp_path):
     journal = Journal(Folder(str(tmp_path)), 1)
     snapshot = journal.commit(RegistrySnapshot(), lambda _: Change(names={"a": record(1)}))
-    whole = (snapshot := next(tmp_path.glob("catalogue/*snapshot*"))).read_bytes()
+    whole = (path := next(tmp_path.glob("catalogue/*snapshot*"))).read_bytes()
     for at in range(len(whole)):
-        snapshot.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
         assert journal.read() == snapshot
 
 

@@ -106,7 +106,7 @@ def test_convolution_and_delta_rule(
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "width", "turned", "window", "norm_rows"),
+    ("heads", "kv_heads", "width", "rotary_dim", "window", "norm_rows"),
     [(3, 1, 64, 64, 999, None), (2, 2, 10, 6, 21, "each"), (7, 1, 128, 32, 50, "one")],
 )
 def test_rope_and_paged_attention(
