@@ -1,4 +1,4 @@
-"""A rank's device, number types and kernels, chosen together."""
+"""A rank's device, dtypes and kernel implementations, which are chosen together."""
 
 from dataclasses import dataclass
 from importlib import import_module
@@ -16,20 +16,21 @@ from worker.kernels import Kernels
 @dataclass(frozen=True)
 class Backend:
     device: torch.device
-    stored: torch.dtype  # weights, KV and adapters
-    computed: torch.dtype  # activations
+    stored: torch.dtype  # dtype of the weights, KV and adapters
+    computed: torch.dtype  # dtype of the activations
     kernels: Kernels
     lora_kernels: LoraKernels
 
     @classmethod
     def choose(cls, config: EngineConfig, stored: torch.dtype) -> "Backend":
+        """The backend for `config`. On a GPU it uses the current CUDA device."""
         name = config.kernels or ("gpu" if config.on_gpu else "cpu")
         device = (
             torch.device("cuda", torch.cuda.current_device())
             if config.on_gpu
             else torch.device("cpu")
         )
-        # Imported by name, since a machine may lack the compiler for the other device.
+        # Kernels are imported by name, since a machine may have only one of Triton and Numba.
         return cls(
             device=device,
             stored=stored,
@@ -43,10 +44,13 @@ class Backend:
         return self.device.type == "cuda"
 
     def upload(self, values: ArrayLike, dtype: torch.dtype = torch.int32) -> Tensor:
-        """Host values on the device, without waiting for the work queued there."""
+        """Copy host values to the device, without waiting for the work that is queued there."""
         host = torch.as_tensor(values, dtype=dtype)
         return (host.pin_memory() if self.on_gpu else host).to(self.device, non_blocking=True)
 
     def fence(self) -> torch.cuda.Event | None:
-        """An event that passes once the work queued so far is done. A CPU queues none."""
+        """A CUDA event that completes after the work queued so far on the current stream.
+
+        Returns `None` on a CPU, where all work is synchronous.
+        """
         return torch.cuda.current_stream().record_event() if self.on_gpu else None

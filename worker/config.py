@@ -1,4 +1,4 @@
-"""What an engine is asked to be."""
+"""An engine's settings."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -7,15 +7,19 @@ from typing import Literal
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 Device = Literal["cpu", "cuda"]
-Fetch = Callable[[str], AbstractContextManager[str]]  # lends an adapter's folder as a local one
+# Takes an `Adapter.folder`, and gives a local path to its files that is valid within the context.
+Fetch = Callable[[str], AbstractContextManager[str]]
 GIB = 1 << 30
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """`None` leaves a choice to the device and the model."""
+    """The settings of one engine, the same on every rank.
 
-    model: str
+    `None` selects a default that depends on the device and the model.
+    """
+
+    model: str  # a folder, or a hub id with an optional `@revision`
     device: Device = "cpu"
     dtype: Dtype = "auto"
     tensor_parallel_size: int = 1
@@ -24,14 +28,16 @@ class EngineConfig:
     max_num_seqs: int = 256
     max_queued_requests: int = 1024
     max_num_batched_tokens: int | None = None
-    cache_memory: int | None = None
-    host_cache_memory: int | None = None
+    cache_memory: int | None = None  # bytes of each rank's arena
+    host_cache_memory: int | None = None  # bytes of each rank's host-memory adapter cache
     gpu_memory_utilization: float = 0.9
     prefix_caching: bool = True
     fetch: Fetch = nullcontext
-    # These two let a CPU run the GPU's path, and either run the plain-torch twins.
+    # The last two settings are for testing: they let a CPU run the GPU's code path, and let either
+    # device run the plain-torch reference kernels.
     kernels: Literal["cpu", "gpu", "reference"] | None = None
-    pipelined: bool | None = None  # bucketed decode, each step launched before the last is read
+    # Use `DecodeGraphs`, and launch each step before the previous one is read back.
+    pipelined: bool | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -39,7 +45,8 @@ class EngineConfig:
 
     @property
     def token_budget(self) -> int:
-        # A CPU reaches its peak rate at a few hundred rows; more would only delay decoding.
+        """The most tokens that one step may run."""
+        # A CPU reaches its peak throughput at a few hundred tokens; more would only delay decodes.
         return self.max_num_batched_tokens or (8192 if self.on_gpu else 512)
 
     @property

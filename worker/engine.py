@@ -1,4 +1,4 @@
-"""Rank 0's step: plan, broadcast, launch, and read back."""
+"""The engine core on rank 0, which schedules, broadcasts, launches and reads back each step."""
 
 import pickle
 from collections import defaultdict, deque
@@ -24,6 +24,13 @@ from worker.scheduler.scheduler import Scheduler
 
 
 class Engine:
+    """The scheduler and rank 0's model runner, like vLLM's `EngineCore`. Use it from one thread.
+
+    Pass client messages to `handle`, and call `step` in a loop. While `idle` is true, the caller
+    may block until a client message arrives or a connection in `wakeups` is readable. `followers`
+    are the connections to the other ranks of `group`.
+    """
+
     def __init__(
         self,
         rank_plan: RankPlan,
@@ -37,11 +44,12 @@ class Engine:
         self.scheduler = Scheduler(
             self.runner.capacity, config.max_num_seqs, rank_plan.adapter_slots, config.token_budget
         )
-        self._reports = [own_reports, *followers]  # each rank's word on the adapters it has loaded
+        self._reports = [own_reports, *followers]  # each rank's `AdapterLoadResult`s arrive here
         self._config, self._followers, self._mask_workers = config, followers, MaskWorkers()
         self.wakeups = [*self._reports, self._mask_workers.bell]
-        self.idle = True  # nothing more can happen until a request or some news comes
+        self.idle = True  # no progress is possible until a message, a load result or a mask arrives
         self._in_flight: deque[Readback] = deque()
+        # By digest, one entry for each rank that has finished the load; "" means success.
         self._load_errors: dict[str, list[str]] = defaultdict(list)
         self._refused: list[EngineCoreOutput] = []
 
@@ -59,7 +67,9 @@ class Engine:
         return None
 
     def submit(self, request: Request) -> None:
+        """Queue a request. If it can never run, the next `step` returns an error output for it."""
         if not self._config.prefix_caching:
+            # a unique salt matches no other request
             request = replace(request, cache_salt=request.id)
         try:
             self.scheduler.add(request)
@@ -68,6 +78,10 @@ class Engine:
         self._start_mask(request.id, request.output, is_first=True)
 
     def step(self) -> list[EngineCoreOutput]:
+        """Run one step, and return the requests' new outputs.
+
+        When the runner is pipelined, the tokens returned are those of the previous step.
+        """
         outputs, self._refused = self._refused + self._collect_loads(), []
         for mask in self._mask_workers.collect():
             outputs += self.scheduler.masked(*mask)
@@ -90,10 +104,12 @@ class Engine:
         return outputs
 
     def _start_mask(self, request_id: str, tokens: Sequence[int], is_first: bool) -> None:
+        """If the request is constrained and unfinished, start computing its mask after `tokens`."""
         if (sequence := self.scheduler.sequences.get(request_id)) and sequence.matcher:
             self._mask_workers.start(request_id, sequence.matcher, tokens, is_first)
 
     def _collect_loads(self) -> list[EngineCoreOutput]:
+        """Read the ranks' load results, and report each load that every rank has finished."""
         outputs = []
         for rank in self._reports:
             while rank.poll():

@@ -1,29 +1,35 @@
-"""What an engine and its client say to each other."""
+"""The messages between an engine and its client. They are pickled, and need no torch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
-PAGE_TOKENS = 16
-ADAPTER_SHARE = 0.75  # of the arena, so that they cannot crowd out KV. A lone one may take more
+PAGE_TOKENS = 16  # tokens of KV in one page, like vLLM's block size
+# The share of the arena that adapters may take together, so that they cannot crowd out KV. A single
+# adapter may take more.
+ADAPTER_SHARE = 0.75
 
-Finish = Literal["stop", "length", "error", "full"]  # "full": the queue had no room for it
+Finish = Literal["stop", "length", "error", "full"]  # "full": rejected because the queue was full
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """One version of an adapter. Its folder must not change while a request holds it."""
+    """One version of an adapter. Its folder must not change while a request uses it."""
 
-    digest: str
-    folder: str
+    digest: str  # hash of the adapter's content, and its identity in the engine
+    folder: str  # where its PEFT files are; opened with `EngineConfig.fetch`
     pages: int
     invocation: tuple[int, ...] = ()  # activated LoRA starts at the last occurrence of these tokens
-    copies: frozenset[str] = frozenset()  # keys of tables that only repeat the base's rows
-    parts: tuple[tuple["Adapter", float], ...] = ()  # a mixture has these, weighted, and no folder
+    # Keys of the adapter's saved embedding or head tensors that only repeat the base model's rows.
+    copies: frozenset[str] = frozenset()
+    # A mixture of adapters has (adapter, weight) parts and no folder.
+    parts: tuple[tuple["Adapter", float], ...] = ()
 
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """A request's sampling options. Those that vLLM also has mean the same here."""
+
     max_tokens: int = 16
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
@@ -38,25 +44,33 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     suppressed: frozenset[int] = frozenset()  # tokens that are never sampled
     suppressed_first: frozenset[int] = frozenset()  # tokens that may not begin the output
-    logprobs: int | None = None  # how many alternatives to report beside each token
-    prompt_logprobs: int | None = None
+    logprobs: int | None = None  # how many top logprobs to report with each output token
+    prompt_logprobs: int | None = None  # the same for each prompt token
 
 
 class GrammarMatcher(Protocol):
+    """Tracks one sequence's position in a grammar."""
+
     def after(self, tokens: Sequence[int]) -> bytes:
-        """Take more output, and give a bit for each token that may follow. It may be slow."""
+        """Consume new output tokens, and return the bitmask of the tokens allowed next.
+
+        Token `t` is bit `t % 8` of byte `t // 8`. This may be slow, so it runs on a `MaskWorkers`
+        thread. An exception fails the request; `OSError` means that a tokenizer could not be
+        loaded.
+        """
 
 
 class Constraint(Protocol):
-    """Structured output, as far as the engine knows it.
+    """The engine's interface to structured output.
 
-    A request is pickled with its constraint. So rank 0 imports the implementation, which is
-    `cluster.text.grammar.Grammar`, only when such a request arrives. No other code in `worker`
-    depends on `cluster`.
+    The implementation is `cluster.text.grammar.Grammar`. A request is pickled with its constraint,
+    so rank 0 imports the `cluster` package when it unpickles such a request. That is an upward
+    import, which import-linter cannot see. An engine that gets no constrained request runs without
+    `cluster`.
     """
 
     def matcher(self, stop_tokens: frozenset[int]) -> GrammarMatcher:
-        """At the start of the output. This must be quick."""
+        """A new matcher at the start of the output. It must be quick: the step loop calls this."""
 
 
 @dataclass(frozen=True)
@@ -64,14 +78,14 @@ class Request:
     """One sequence to generate."""
 
     id: str
-    prompt: list[int]
+    prompt: list[int]  # token ids
     adapter: Adapter | None
     sampling: SamplingParams
     priority: int = 0  # lower goes first
-    cache_salt: str = ""
-    output: tuple[int, ...] = ()  # that another engine made, and from which this one goes on
-    accepted: bool = False  # work on its answer has begun, so a full queue may not turn it away
-    failed_over: bool = False
+    cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    output: tuple[int, ...] = ()  # tokens that another engine generated; this engine continues them
+    accepted: bool = False  # work on the response has begun, so a full queue may not reject it
+    failed_over: bool = False  # moved here from another replica; used only for metrics
     constraint: Constraint | None = None
 
     @property
@@ -81,72 +95,80 @@ class Request:
 
 @dataclass(frozen=True)
 class AdapterAssignment:
-    """The adapters to load ahead of their requests, and to evict last."""
+    """The adapters that the controller wants this engine to prefetch, and to evict last."""
 
     adapters: tuple[Adapter, ...] = ()
-    pinned: frozenset[str] = frozenset()  # digests among them that are loaded again if evicted
+    pinned: frozenset[str] = frozenset()  # digests of those to prefetch again after an eviction
 
 
 @dataclass(frozen=True)
 class Abort:
+    """Cancels the request with this id. The engine sends no reply."""
+
     id: str
 
 
 @dataclass(frozen=True)
 class Ping:
-    """Asks for `SchedulerStats`. The step loop itself answers, which shows that it is turning."""
+    """Asks for `SchedulerStats`. The step loop itself replies, so a reply shows it is not stuck."""
 
 
 class Logprobs(NamedTuple):
-    """The model's own view of one position, before temperature and penalties."""
+    """The log-probabilities at one position, before temperature, penalties and masks."""
 
-    logprob: float
-    rank: int
-    top: list[tuple[int, float]]
+    logprob: float  # of the sampled token, or of the prompt's token
+    rank: int  # of that token; 1 is the most likely
+    top: list[tuple[int, float]]  # (token, logprob) of the most likely tokens
 
 
 class EngineCoreOutput(NamedTuple):
-    """One more token of a request, or with `error`, the reason why there will be none."""
+    """One new token of a request. If `finish` is "error" or "full", there is no token."""
 
     id: str
     token: int = -1
-    finish: Finish | None = None
+    finish: Finish | None = None  # set on the request's last output
     logprobs: Logprobs | None = None
-    prompt_logprobs: list[Logprobs] | None = None  # with the first token; from position 1 on
-    cached_tokens: int = 0
+    # Sent with the first token. It starts at prompt position 1, since position 0 has no logprob.
+    prompt_logprobs: list[Logprobs] | None = None
+    cached_tokens: int = 0  # prompt tokens that hit the prefix cache
     error: str = ""
-    unloadable: bool = False  # the error was in loading the adapter, which may work elsewhere
-    unfollowable: bool = False  # the error lies in the request's constraint
+    unloadable: bool = False  # the adapter failed to load here; another replica may succeed
+    unfollowable: bool = False  # the request's constraint caused the error
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """The size of an engine's arena and the limits that follow. Pages and bytes are per rank."""
+
     pages: int
     page_bytes: int
     max_model_len: int
-    state_pages: int = 0  # that each sequence needs beside its KV
-    adapter_slots: int = 0
+    state_pages: int = 0  # pages of recurrent state that each sequence needs besides its KV
+    adapter_slots: int = 0  # the most adapters that can be resident at once
 
     def room(self, adapter: Adapter | None) -> int:
-        """The most tokens, prompt and output together, that fit beside an adapter."""
+        """The most tokens, prompt plus output, that one request with this adapter may have."""
         free = self.pages - self.state_pages - (adapter.pages if adapter else 0)
         return min(self.max_model_len, free * PAGE_TOKENS)
 
     @property
     def adapter_pages(self) -> int:
+        """The most pages that adapters may take together."""
         return int(self.pages * ADAPTER_SHARE)
 
 
 @dataclass(frozen=True)
 class SchedulerStats:
+    """The scheduler's current load and its counters, as the reply to a `Ping`."""
+
     running: int
     waiting: int
     pages: int
     kv_pages: int  # held by running sequences, for KV and state
     adapter_pages: int
-    batch_adapters: int  # distinct adapters in the last step, with the base as one
+    batch_adapters: int  # distinct adapters in the last batch, counting the base model as one
     preemptions: int
-    loads: int  # of adapters into the arena, since the start
-    resident: frozenset[str]  # digests that are ready to use
-    evictions: int = 0
-    queued: frozenset[str] = frozenset()  # digests with sequences in the queue
+    loads: int  # adapter loads started, in total
+    resident: frozenset[str]  # digests of the adapters that are ready to use
+    evictions: int = 0  # adapters removed from the arena, in total, including failed loads
+    queued: frozenset[str] = frozenset()  # digests of the adapters with waiting sequences

@@ -1,4 +1,4 @@
-"""Everything that follows from the settings and `config.json`, before any weight is read."""
+"""A rank's shapes and memory sizes, computed from the settings and `config.json` alone."""
 
 import math
 
@@ -13,34 +13,38 @@ from worker.models.families import read_spec
 from worker.models.files import locate
 from worker.models.spec import ModelSpec
 
-CPU_ARENA_BYTES = 2 * GIB
-DIRECTORY_BYTES = GIB // 2
-HEAD_ROWS = 256  # prompt positions are scored so many at a time
+CPU_ARENA_BYTES = 2 * GIB  # the default on a CPU
+DIRECTORY_BYTES = GIB // 2  # budget for the adapter directory, which limits the number of slots
+HEAD_ROWS = 256  # prompt logprobs are computed for this many positions at a time
 
 
 class RankPlan:
-    """One rank's geometry. Making it raises `ValueError` if the settings cannot work."""
+    """One rank's dtype, page shape, adapter directory layout and limits. It reads no weights.
+
+    The constructor raises `ValueError` if the model is unsupported or the settings cannot work.
+    """
 
     def __init__(self, config: EngineConfig, rank: int = 0, spec: ModelSpec | None = None) -> None:
         self.config = config
         self.spec = spec = spec or read_spec(locate(config.model))
         self.shard = Shard(rank, config.tensor_parallel_size)
         self.dtype: torch.dtype = getattr(torch, self._dtype_name())
-        spec.attentions[0].out.input.take(self.shard)  # a bad size should name the heads first
+        # Shard the attention heads first, so that the error for a bad TP size names them.
+        spec.attentions[0].out.input.take(self.shard)
         kv_heads = spec.kv_heads.local_units(self.shard)
         self.page_shape = (len(spec.attentions), 2, kv_heads, PAGE_TOKENS, spec.kv_heads.unit_width)
-        self.page_size = math.prod(self.page_shape)
+        self.page_size = math.prod(self.page_shape)  # in elements
         self.page_bytes = self.page_size * self.dtype.itemsize
         self.layout = DirectoryLayout(
             spec.lora_targets, self.shard, config.fully_sharded_loras, self.page_size
         )
-        self.state_pages = 0  # for each sequence's recurrent state
+        self.state_pages = 0  # pages for each sequence's recurrent state, which is float32
         if spec.deltas:
             page_rows = self.page_bytes // (4 * spec.deltas[0].value_heads.unit_width)
             rows = sum(delta.state_rows(self.shard) for delta in spec.deltas)
             self.state_pages = math.ceil(rows / page_rows)
-        # Enough for each running sequence to have its own adapter and for some idle ones, unless
-        # many experts make the directory's rows long.
+        # Provide a slot for each running sequence and 256 for idle adapters. A model with many
+        # experts has long directory rows, so it may get fewer.
         affordable = max(32, DIRECTORY_BYTES // (4 * self.layout.row_size))
         self.adapter_slots = min(config.max_num_seqs + 256, affordable)
         self.max_model_len = config.max_model_len or spec.max_model_len
@@ -52,13 +56,19 @@ class RankPlan:
 
     @property
     def arena_bytes(self) -> int | None:
-        """The arena's size, unless it depends on what the weights leave of a GPU."""
+        """The arena's size, or `None` if it depends on the GPU memory left after the weights."""
         return self.config.cache_memory or (None if self.config.on_gpu else CPU_ARENA_BYTES)
 
     def known_capacity(self) -> Capacity | None:
+        """The capacity, if it is known before the weights are loaded."""
         return self.capacity(self.arena_bytes) if self.arena_bytes else None
 
     def capacity(self, arena_bytes: int) -> Capacity:
+        """The capacity of an arena of this size. Raises `ValueError` if the arena is too small.
+
+        An explicit `max_model_len` must fit. The model's default is reduced to what fits.
+        """
+        # The adapter directory's int32 addresses limit the arena's size.
         pages = min(arena_bytes // self.page_bytes, 2**31 * ADDRESS_UNIT // self.page_size)
         tokens, needed = (pages - self.state_pages) * PAGE_TOKENS, self.config.max_model_len or 1
         if tokens < needed:
@@ -73,8 +83,9 @@ class RankPlan:
 
     @property
     def weight_bytes(self) -> int:
+        """The size of this rank's base weights, without small tensors such as norms and biases."""
         spec, shard = self.spec, self.shard
-        shared = spec.tied and self.config.on_gpu  # a CPU packs a copy for the head
+        shared = spec.tied and self.config.on_gpu  # a CPU keeps a repacked copy for the head
         tables = (2 - shared) * len(spec.vocabulary.take(shard)) * spec.hidden.width
         matrices = sum(
             len(projection.input.take(shard)) * module.local_width(shard)
@@ -85,7 +96,7 @@ class RankPlan:
 
     @property
     def workspace_bytes(self) -> int:
-        """A generous bound on what a GPU needs beside its weights and arena."""
+        """A generous estimate of the GPU memory that a rank needs besides its weights and arena."""
         config, spec = self.config, self.spec
         groups = [projection.groups[0] for projection in spec.lora_targets.projections]
         widest = max(sum(module.local_width(self.shard) for module in group) for group in groups)
@@ -103,7 +114,7 @@ class RankPlan:
         if self.config.dtype != "auto":
             return self.config.dtype
         if not self.config.on_gpu:
-            # A CPU only stores this type and computes in float32. Values beyond its range are rare,
-            # and `Builder` finds them as it loads.
+            # A CPU only stores float16, and computes in float32. Weights outside float16's range
+            # are rare, and `LayerBuilder` detects them as it loads.
             return "float16"
         return "float16" if self.spec.dtype == "float16" else "bfloat16"

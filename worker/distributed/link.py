@@ -1,6 +1,6 @@
-"""Authenticated TCP links: from rank 0 to its followers and its client, and between replicas and
-ingresses.
+"""Authenticated TCP connections.
 
+They connect rank 0 to its followers (the other ranks) and its client, and replicas to ingresses.
 Messages are pickled, so each side first proves with an HMAC challenge that it has the key.
 """
 
@@ -23,13 +23,18 @@ HANDSHAKE_TIMEOUT_S = 60
 
 @dataclass(frozen=True)
 class Address:
+    """Where a `Listener` listens, and the secret key that a peer needs to connect."""
+
     host: str
     port: int
     key: bytes
 
 
 class Listener:
-    """Calls `on_connect`, on a thread, for each peer that has the key. Others delay nobody."""
+    """Listens on a free port of `host`, and calls `on_connect` for each peer that has the key.
+
+    Each handshake and callback runs on its own thread, so a peer without the key delays no other.
+    """
 
     def __init__(self, host: str, on_connect: Callable[[Role, Connection], object]) -> None:
         self._socket, self._on_connect = socket.create_server((host, 0), backlog=128), on_connect
@@ -37,7 +42,7 @@ class Listener:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:
-        self._socket.shutdown(socket.SHUT_RDWR)  # unlike a close, this interrupts `accept`
+        self._socket.shutdown(socket.SHUT_RDWR)  # unlike `close`, this interrupts `accept`
 
     def _accept(self) -> None:
         with self._socket, suppress(OSError):
@@ -61,7 +66,10 @@ class RankListener:
         self.address = self._listener.address
 
     def admit(self, followers: int) -> tuple[Connection, list[Connection]]:
-        """Wait for the client and this many followers, and return their links."""
+        """Block until the client and this many followers connect, and then stop listening.
+
+        Returns the client's connection, and the followers' in the order in which they connected.
+        """
         links: dict[Role, list[Connection]] = {"client": [], "follower": []}
         for _ in range(followers + 1):
             role, link = self._connected.get()
@@ -71,7 +79,10 @@ class RankListener:
 
 
 def connect(address: Address, role: Role) -> Connection:
-    """Raises `OSError` or `EOFError`, and `PermissionError` if the keys differ."""
+    """Connect to a `Listener`, authenticate, and announce `role`. This blocks.
+
+    Raises `PermissionError` if the keys differ, and `OSError` or `EOFError` on other failures.
+    """
     peer = socket.create_connection((address.host, address.port), HANDSHAKE_TIMEOUT_S)
     link = _authenticate(peer, address.key, answer_challenge, deliver_challenge)
     link.send(role)
@@ -84,20 +95,22 @@ def _authenticate(
     """Run the handshake's steps, and turn the socket into a `Connection`."""
 
     def limit_reads(seconds: int) -> None:
-        # `Connection` reads the descriptor itself, so only the kernel's own time-out applies.
+        # `Connection` reads the file descriptor directly and ignores `socket.settimeout`, so set
+        # the timeout in the OS. 0 means no timeout.
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
 
     with peer:
         peer.setblocking(True)
-        # Nagle's algorithm would hold back a step's small message.
+        # Nagle's algorithm would delay the small message that each step sends.
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         link = Connection(peer.dup().detach())
         limit_reads(HANDSHAKE_TIMEOUT_S)
         try:
             for step in steps:
                 step(link, key)
-        except (AuthenticationError, AssertionError) as error:  # Python 3.11 asserts the protocol
+        except (AuthenticationError, AssertionError) as error:
             link.close()
+            # Python 3.11 reports a malformed challenge with an `AssertionError`.
             raise PermissionError("the peer does not have the key") from error
         limit_reads(0)
     return link

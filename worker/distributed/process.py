@@ -1,4 +1,7 @@
-"""A rank as a plain child process, for a group on one machine that has no Ray."""
+"""Runs a rank as a plain child process, for a group on one machine without Ray.
+
+The script's one argument is the file descriptor of a connection to the parent process.
+"""
 
 import sys
 from multiprocessing.connection import Connection
@@ -9,7 +12,10 @@ from worker.distributed.link import RankListener
 
 
 def run(config: EngineConfig, index: int, threads: int, parent: Connection) -> None:
-    """Rank 0 tells the parent its address, and the parent tells the others."""
+    """Run rank `index` until its group shuts down.
+
+    Rank 0 sends its `Address` to the parent, which forwards it to the other ranks.
+    """
     if config.on_gpu:
         rank.use_gpu(index)
     else:

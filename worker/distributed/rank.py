@@ -1,7 +1,8 @@
-"""The resident loops of a tensor-parallel group. Each ends when its link closes.
+"""The main loops of a tensor-parallel group: the leader (rank 0) and its followers.
 
-Rank 0 sends its client the `Capacity` once. It then takes the messages of `Engine.handle`, and
-sends a list of `EngineCoreOutput` for each step.
+The leader first sends its client the `Capacity`. It then receives the messages that `Engine.handle`
+accepts. It sends `SchedulerStats` for each `Ping`, and a list of `EngineCoreOutput` for each step
+that has outputs.
 """
 
 import gc
@@ -23,6 +24,7 @@ from worker.weights.checkpoint import Checkpoint
 
 
 def run_leader(config: EngineConfig, listener: RankListener) -> None:
+    """Run rank 0: wait for the group, load the model, and serve until a connection closes."""
     client, followers = listener.admit(config.tensor_parallel_size - 1)
     group = _host_group(config, listener.address.host, followers) if followers else TPGroup()
     rank_plan = RankPlan(config)
@@ -43,6 +45,7 @@ def run_leader(config: EngineConfig, listener: RankListener) -> None:
 
 
 def run_follower(config: EngineConfig, rank: int, address: Address) -> None:
+    """Run another rank: launch each step that the leader sends, until the connection closes."""
     with connect(address, "follower") as leader:
         store = dist.TCPStore(address.host, leader.recv(), config.tensor_parallel_size)
         group = join_group(config, rank, store)
@@ -57,13 +60,15 @@ def run_follower(config: EngineConfig, rank: int, address: Address) -> None:
 
 
 def join_group(config: EngineConfig, rank: int, store: dist.Store) -> TPGroup:
+    """Initialize this process's default `torch.distributed` process group."""
     backend, size = "nccl" if config.on_gpu else "gloo", config.tensor_parallel_size
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     return TPGroup(Shard(rank, size), dist.group.WORLD)
 
 
 def _host_group(config: EngineConfig, host: str, followers: list[Connection]) -> TPGroup:
-    # Left to itself, the store would listen on every interface.
+    """Start the rendezvous store on rank 0, send its port to the followers, and join the group."""
+    # Bind the socket here, because `TCPStore` would otherwise listen on every interface.
     listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
     for follower in followers:
@@ -74,13 +79,14 @@ def _host_group(config: EngineConfig, host: str, followers: list[Connection]) ->
 
 
 def _settle() -> None:
-    """Keep the garbage collector from walking start-up's objects in the middle of a step."""
+    """Exempt start-up's objects from garbage collection, so that no step pauses to scan them."""
     gc.collect()
     gc.freeze()
 
 
 def use_threads(count: int) -> None:
-    from lora.kernels.simd import jit  # a GPU rank never needs Numba
+    """Set the number of threads for this process's CPU kernels."""
+    from lora.kernels.simd import jit  # imported here, since a GPU rank does not need Numba
 
     jit.use_threads(count)
 

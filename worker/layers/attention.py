@@ -12,9 +12,11 @@ from worker.models.spec import AttentionSpec
 
 
 class Attention:
+    """One attention layer on one rank: QKV projection, RoPE, paged attention, output projection."""
+
     def __init__(self, spec: AttentionSpec, build: LayerBuilder) -> None:
         self.kernels, self.eps, self.scale = build.kernels, build.spec.eps, spec.scale
-        self.layer = build.spec.attentions.index(spec)  # its place in a page
+        self.layer = build.spec.attentions.index(spec)  # this layer's index within a KV page
         self.qkv, self.out = Linear(spec.qkv, build), Linear(spec.out, build)
         self.norm = Norm(spec.norm, build) if spec.norm else None
         self.cos_sin = build.cos_sin(spec.rope)

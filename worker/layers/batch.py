@@ -1,4 +1,4 @@
-"""What a forward pass knows of its rows."""
+"""The per-step inputs that every layer receives along with the hidden states."""
 
 from dataclasses import dataclass
 
@@ -8,5 +8,7 @@ from worker.kernels import AttentionMetadata
 
 @dataclass(frozen=True)
 class ForwardBatch:
+    """Each row's sequence, position and pages (`metadata`), and its adapter (`lora`)."""
+
     metadata: AttentionMetadata
     lora: LoraBatch

@@ -1,4 +1,4 @@
-"""Reading one rank's slices of the base weights onto its device."""
+"""Loads one rank's shards of the base weights onto its device."""
 
 import torch
 from torch import Tensor
@@ -11,15 +11,16 @@ from worker.models.spec import RopeSpec
 from worker.rank_plan import RankPlan
 
 FLOAT16 = torch.finfo(torch.float16)
-# A larger weight can make a value matter that float16 holds only roughly, or not at all.
+# A weight above this can amplify values that are too small for float16 to represent accurately.
 LARGEST_SAFE_WEIGHT = 2.0**12
 
 
 class LayerBuilder:
-    """Reads this rank's slices onto its device.
+    """Passed to each layer's constructor, to read this rank's weights and pick its kernels.
 
-    Where `--dtype auto` means float16 on a CPU, a matrix that it would damage keeps its own type,
-    and `needs_wide_arena` tells whether KV and adapters need more range too.
+    `may_widen` is true when `--dtype auto` chose float16 storage on a CPU. A matrix outside
+    float16's range then keeps a wider-range dtype. After loading, `needs_wide_arena` says whether
+    KV and adapters must be stored in float32.
     """
 
     def __init__(
@@ -34,6 +35,10 @@ class LayerBuilder:
         self._cos_sin: dict[RopeSpec, Tensor] = {}
 
     def matrix(self, modules: tuple[Module, ...], source: Axis) -> Tensor:
+        """This rank's `[out, in]` shard of the modules' weights, concatenated along the output.
+
+        `source` is the input axis. Rows past the end of a padded axis are zero.
+        """
         parts, cols = [], source.take(self.shard)
         for module in modules:
             for rows in module.rows(self.shard):
@@ -45,7 +50,7 @@ class LayerBuilder:
         return self._narrowed(torch.cat(parts)) if self.may_widen else torch.cat(parts)
 
     def _narrowed(self, matrix: Tensor) -> Tensor:
-        """In float16, unless a whole row or column lies outside that type's normal range."""
+        """Convert to float16, unless some row's or column's peak is outside its normal range."""
         sizes = matrix.abs()
         peaks = torch.cat([sizes.amax(0), sizes.amax(1)]).float()
         self.needs_wide_arena |= bool(peaks.max() > LARGEST_SAFE_WEIGHT)
@@ -54,7 +59,10 @@ class LayerBuilder:
         return matrix if matrix.itemsize == 2 else matrix.float()
 
     def vector(self, module: Module, suffix: str = "", *trailing: int) -> Tensor:
-        """This rank's rows of a small tensor that follows a module's output axes, as float32."""
+        """This rank's rows, as float32, of a small tensor that is sharded like a module's output.
+
+        The tensor is named `module.name + suffix`, and has the shape `[module.width, *trailing]`.
+        """
         name, shape = module.name + suffix, (module.width, *trailing)
         parts = [self.weights.read(name, shape, rows) for rows in module.rows(self.shard)]
         vector = torch.cat(parts).to(self.backend.device, torch.float32)
@@ -63,6 +71,7 @@ class LayerBuilder:
         return vector
 
     def cos_sin(self, rope: RopeSpec) -> Tensor:
+        """The `[max_model_len, rotary_dim]` RoPE table, cosines then sines, shared among layers."""
         if rope not in self._cos_sin:
             angles = torch.outer(
                 torch.arange(self._max_model_len).float(), torch.tensor(rope.frequencies)

@@ -1,4 +1,4 @@
-"""The one decoder, built from a spec for one rank. A layer is a mixer and a feed-forward."""
+"""The decoder that serves every model family, built from a `ModelSpec` for one rank."""
 
 import logging
 
@@ -18,6 +18,8 @@ logger = logging.getLogger("polyrank")
 
 
 class Layer:
+    """A decoder layer: a mixer (attention or GatedDeltaNet), then a feed-forward block."""
+
     def __init__(self, spec: LayerSpec, build: LayerBuilder) -> None:
         mixer, ff = spec.mixer, spec.feed_forward
         self.blocks: list[Attention | GatedDeltaNet | Experts | FeedForward] = [
@@ -30,7 +32,11 @@ class Layer:
         self.output_norms = [Norm(norm, build) for norm in spec.output_norms]
 
     def __call__(self, x: Tensor, residual: Tensor, batch: ForwardBatch) -> Tensor:
-        """Each block's output joins the residual in the norm that follows it."""
+        """Return the feed-forward block's output, which is not yet added to `residual`.
+
+        As in vLLM's fused add and norm, each input norm first adds the previous block's output `x`
+        to `residual` in place.
+        """
         for index, block in enumerate(self.blocks):
             x = block(self.input_norms[index](x, batch.lora, residual), batch)
             if self.output_norms:
@@ -39,17 +45,19 @@ class Layer:
 
 
 class Decoder:
+    """The layers and the final norm. The caller runs `vocabulary` for embeddings and logits."""
+
     def __init__(self, build: LayerBuilder) -> None:
         self.vocabulary = Vocabulary(build)
         self.layers, count = [], len(build.spec.layers)
         for index, spec in enumerate(build.spec.layers):
             self.layers.append(Layer(spec, build))
-            if (index + 1) * 5 // count > index * 5 // count:  # after each fifth
+            if (index + 1) * 5 // count > index * 5 // count:  # log after each fifth of the layers
                 logger.info("Loaded %d of %d layers", index + 1, count)
         self.norm = Norm(build.spec.final_norm, build)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        """From each row's embedding to its final hidden state."""
+        """Map `[rows, hidden]` embeddings to final hidden states of the same shape."""
         residual = torch.zeros_like(x)
         for layer in self.layers:
             x = layer(x, residual, batch)

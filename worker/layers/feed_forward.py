@@ -1,4 +1,4 @@
-"""The gated feed-forward, alone or as a mixture of experts."""
+"""Feed-forward blocks: the gated MLP, and the mixture of experts."""
 
 import torch
 from torch import Tensor
@@ -23,7 +23,11 @@ class FeedForward:
 
 
 class Experts:
-    """Every rank holds a slice of every expert. Between the sorts, a row is a token-expert pair."""
+    """A mixture-of-experts block. Every rank holds a tensor-parallel shard of every expert.
+
+    The forward pass expands each token into one row for each chosen expert, sorts those
+    token-expert pairs by expert and adapter, runs grouped matmuls, and restores the token order.
+    """
 
     def __init__(self, spec: ExpertsSpec, build: LayerBuilder) -> None:
         self.spec, self.kernels, self.group = spec, build.kernels, build.group

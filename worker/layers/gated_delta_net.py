@@ -1,4 +1,4 @@
-"""GatedDeltaNet: a short convolution, and then a recurrent state that the delta rule updates."""
+"""GatedDeltaNet linear attention: a short causal convolution, then the gated delta rule."""
 
 from dataclasses import replace
 
@@ -14,6 +14,8 @@ from worker.models.spec import DeltaNetSpec
 
 
 class GatedDeltaNet:
+    """One GatedDeltaNet layer on one rank. Each sequence's recurrent state is in arena pages."""
+
     def __init__(self, spec: DeltaNetSpec, build: LayerBuilder) -> None:
         self.kernels = build.kernels
         self.inputs, self.out = Linear(spec.inputs, build), Linear(spec.out, build)

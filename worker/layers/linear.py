@@ -10,14 +10,20 @@ from worker.layers.builder import LayerBuilder
 
 
 class Linear:
-    """A projection with its adapters. A partial one returns the sum over all ranks."""
+    """A projection's base matmul, followed by each row's adapter update.
+
+    A row-parallel (`partial`) projection all-reduces its output, adapter update included. Any other
+    returns this rank's output features.
+    """
 
     def __init__(self, projection: Projection, build: LayerBuilder) -> None:
+        # `site` is the projection's index in the adapter directory's layout.
         self.kernels, self.site = build.kernels, build.layout.index(projection.modules)
         self.group = build.group if projection.partial else TPGroup()
         self.weight = self.kernels.pack(build.matrix(projection.modules, projection.input))
         self.bias = None
-        if projection.modules[0].bias and self.group.shard.rank == 0:  # a sum takes its bias once
+        # In a row-parallel layer only rank 0 adds the bias, or the all-reduce would repeat it.
+        if projection.modules[0].bias and self.group.shard.rank == 0:
             biases = [build.vector(module, ".bias") for module in projection.modules]
             self.bias = torch.cat(biases).to(build.backend.computed)
 

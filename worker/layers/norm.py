@@ -17,7 +17,9 @@ class Norm:
         )
 
     def weights(self, lora: LoraBatch) -> Tensor:
+        """The weights as `[1, width]`, or as `[rows, width]` if an adapter may replace them."""
         return lora.norm_weights(self.base, self.site)
 
     def __call__(self, x: Tensor, lora: LoraBatch, residual: Tensor | None = None) -> Tensor:
+        """Normalize `x`. Given `residual`, add `x` to it in place and normalize the sum instead."""
         return self.kernels.norm(x, residual, self.weights(lora), self.eps)

@@ -1,4 +1,4 @@
-"""The embedding and the head, each split among the ranks by token."""
+"""The token embedding and the LM head, both sharded across ranks along the vocabulary."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,8 @@ from lora.layout import Module
 from lora.memory.vocabulary import VocabularyUpdate
 from worker.layers.builder import LayerBuilder
 
-Adapted = list[tuple[slice, VocabularyUpdate]]  # the rows whose adapters have terms here
+# The runs of rows whose adapter changes the embedding or the head, each with that change.
+Adapted = list[tuple[slice, VocabularyUpdate]]
 
 
 class Vocabulary:
@@ -15,8 +16,9 @@ class Vocabulary:
         spec, lora_targets = build.spec, build.spec.lora_targets
         self.backend, self.group, self.size = build.backend, build.group, spec.vocabulary.width
         self.first, self.cap = spec.vocabulary.take(build.shard).start, spec.logit_cap
-        # Rounded as transformers rounds it.
+        # Round the embedding scale to the activation dtype, as transformers does.
         self.gain = torch.tensor(spec.embedding_gain, dtype=build.backend.computed).item()
+        # Tied weights have one stored name, so they are read only once.
         stored = {
             build.weights.stored_name(f"{n}.weight"): n
             for n in (lora_targets.embedding, lora_targets.head)
@@ -27,8 +29,10 @@ class Vocabulary:
         self.embedding, self.head = tables[0], build.kernels.pack(tables[-1])
 
     def embed(self, tokens: Tensor, adapted: Adapted) -> Tensor:
+        """The `[rows, hidden]` embeddings of `[rows]` token ids, the same on every rank."""
         local = tokens - self.first
-        # An added token's row comes from its adapter.
+        # Clamp ids outside this rank's shard. Another rank supplies their embeddings, or the
+        # adapter does if it added the token.
         held = local.clamp(0, len(self.embedding) - 1)
         x = self.embedding[held].to(self.backend.computed)
         if self.group.shard.size > 1:
@@ -38,7 +42,11 @@ class Vocabulary:
         return x if self.gain == 1 else x * self.gain
 
     def logits(self, hidden: Tensor, adapted: Adapted) -> Tensor:
-        """As wide as the largest vocabulary among the rows, and `-inf` past each row's own."""
+        """The `[rows, vocabulary]` float32 logits, gathered on every rank.
+
+        Adapters can add tokens, so the width is that of the largest vocabulary among the rows. Each
+        row is `-inf` beyond its own vocabulary.
+        """
         logits = self.group.all_gather(self.backend.kernels.linear(hidden, self.head))
         logits = logits[:, : self.size].float()
         if (added := max((update.size for _, update in adapted), default=0) - self.size) > 0:

@@ -1,4 +1,7 @@
-"""Families made of attention and a gated feed-forward."""
+"""Model families whose layers are all attention and a gated MLP.
+
+Each public function takes a transformers config and returns its `ModelSpec`.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +17,8 @@ FEED_FORWARD = ("gate_proj", "up_proj", "down_proj")
 def llama(config: Any) -> ModelSpec:
     parts = SpecBuilder(config, ATTENTION * config.attention_bias + FEED_FORWARD * config.mlp_bias)
     spec = parts.model(parts.layer(name, parts.attention(name)) for name in parts.names)
-    # transformers' Llama has no window, but its cache obeys one. Within it, the two agree.
+    # transformers' Llama attention ignores `sliding_window`, but its KV cache applies it. The two
+    # agree only within the window, so limit sequences to that length.
     window = getattr(config, "sliding_window", None) or spec.max_model_len
     return replace(spec, max_model_len=min(spec.max_model_len, window))
 
@@ -80,6 +84,7 @@ def gemma3(config: Any) -> ModelSpec:
 
 
 def _windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window, or `None` for full attention."""
     for kind in config.layer_types:
         require("layer type", kind, "full_attention", "sliding_attention")
     sliding = [kind == "sliding_attention" for kind in config.layer_types]

@@ -1,4 +1,4 @@
-"""Model families. Each is one function from its `config.json` to a spec."""
+"""The registry of model families: for each `model_type`, a function from config to `ModelSpec`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,32 +28,33 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    """The spec of the model in a folder, or a `ValueError` that says why it is not supported."""
-    # Asked before transformers is, which would offer to run an unknown model's own code.
+    """Read the spec of the model in `folder`. Raises `ValueError` if the model is not supported."""
+    # Check the type before transformers does, since it would offer to run an unknown model's code.
     require("model_type", read_json(folder / CONFIG).get("model_type"), *FAMILIES)
     if (folder / MODELOPT_CONFIG).is_file():
         raise ValueError(f"the model has an {MODELOPT_CONFIG}, and quantization is not supported")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # its validators raise many kinds
+    except Exception as error:  # transformers' validators raise many exception types
         raise ValueError(f"transformers rejects the model's config.json: {error}") from error
     return spec_of(config)
 
 
 def spec_of(config: Any) -> ModelSpec:
+    """The spec for a transformers config. Raises `ValueError` if the model is not supported."""
     require("model_type", config.model_type, *FAMILIES)
     text = config.get_text_config()
     for part in config, text:
         _check_common_fields(part)
-    # In a model that also takes images, the outer config says whether the head is tied.
+    # In a multimodal model, the outer config says whether the head is tied.
     spec = replace(FAMILIES[config.model_type](text), tied=config.tie_word_embeddings)
-    if text is not config:  # only Gemma's text class applies the cap
+    if text is not config:  # in transformers, only Gemma's text-only class caps the logits
         spec = replace(spec, logit_cap=None)
     return replace(spec, dtype=str(config.dtype).removeprefix("torch.")) if config.dtype else spec
 
 
 def _check_common_fields(config: Any) -> None:
-    """The fields that transformers obeys in every family, outside the family's own code."""
+    """Reject unsupported values of the fields that transformers applies to every family."""
     for field in "quantization_config", "attention_chunk_size":
         if getattr(config, field, None):
             raise ValueError(f"the model has a {field}, which is not supported")

@@ -1,4 +1,7 @@
-"""A base model's files, in a folder or on the hub as `owner/name` or `owner/name@revision`."""
+"""Locates, downloads and hashes a base model's files.
+
+A `model` argument is a local folder, or a hub id: `owner/name` or `owner/name@revision`.
+"""
 
 import hashlib
 import json
@@ -18,24 +21,27 @@ CONFIG = "config.json"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
-SMALL_FILES = MODELOPT_CONFIG, "tekken.json", *TEXT_FILES  # those that a model may lack
-SAMPLES, SAMPLE_BYTES = 1024, 4096  # of each file
+SMALL_FILES = MODELOPT_CONFIG, "tekken.json", *TEXT_FILES  # all optional
+SAMPLES, SAMPLE_BYTES = 1024, 4096  # blocks that `sampled_digest` reads from each file; their size
 THREADS = 8
 
 
 def pinned(model: str) -> str:
-    """A name that means the same files on every node and at any later time."""
+    """Pin a hub id to a commit, so that it always means the same files. A folder is unchanged."""
     return model if Path(model).is_dir() else _snapshot(model).pinned_id
 
 
 def locate(model: str) -> Path:
-    """The model's folder. Of a hub model, all is fetched but the weights."""
+    """The model's local folder. For a hub model, this downloads the small files but no weights.
+
+    Raises `OSError` if the model cannot be found, and `ValueError` for an adapter's folder.
+    """
     if not Path(model).is_dir():
         snapshot = _snapshot(model)
         for name in SMALL_FILES:
             snapshot.fetch(name)
         return snapshot.folder
-    if Path(model, ADAPTER_CONFIG).is_file():  # transformers would apply it unasked
+    if Path(model, ADAPTER_CONFIG).is_file():  # transformers would silently apply the adapter
         raise ValueError(
             f"{model} holds an adapter; name the base model's own folder, and give the "
             "adapter with --lora-modules"
@@ -46,12 +52,15 @@ def locate(model: str) -> Path:
 
 
 def has_weights(model: str) -> bool:
-    """Whether they can be read with no download."""
+    """Whether `model` is a local folder with weights, which can be read without a download."""
     return Path(model, SINGLE).is_file() or Path(model, INDEX).is_file()
 
 
 def fetch_weights(model: str, prefixes: tuple[str, ...] = ("",)) -> list[Path]:
-    """The files that hold such tensors, downloaded first if they are on the hub."""
+    """Local paths of the files with tensors whose names start with one of `prefixes`.
+
+    A hub model's files are downloaded first. Raises `FileNotFoundError` if one is missing.
+    """
     fetch = partial(_existing, model) if Path(model).is_dir() else _snapshot(model).fetch
     # As in transformers, a single file wins over an index that an earlier save left behind.
     if single := fetch(SINGLE):
@@ -69,12 +78,16 @@ def fetch_weights(model: str, prefixes: tuple[str, ...] = ("",)) -> list[Path]:
 
 
 def tensor_name(key: str) -> str:
-    """A stored tensor's name in the text model, even if that was saved with no head around it."""
+    """Convert a checkpoint key to the tensor's name in the family's `ForCausalLM` class.
+
+    The checkpoint may come from a multimodal class, or from a base class with no LM head.
+    """
     is_bare = key.startswith(("layers.", "embed_tokens.", "norm."))
     return f"model.{key}" if is_bare else text_name(key)
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object. Raises `ValueError` if the file contains anything else."""
     try:
         fields = json.loads(path.read_bytes())
     except ValueError as error:
@@ -85,15 +98,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def sampled_digest(model: str) -> str:
-    """Tells apart two saves of a model's config and weights, by at most 4 MiB of each file.
+    """A quick hash of a model's config and weights, from about 4 MiB of each file.
 
-    That sees a change to any large matrix. A hub model's commit stands for its files.
+    The samples are evenly spaced, so they detect a change to any large matrix. For a hub model this
+    returns the pinned id, whose commit identifies the files.
     """
     return _digest(model, [CONFIG], _sample)
 
 
 def whole_digest(model: str) -> str:
-    """The same by every byte, and with the tokenizer's files and the generation settings too."""
+    """Like `sampled_digest`, but of every byte, and of the tokenizer and generation files too."""
     return _digest(model, [CONFIG, *SMALL_FILES], _hash)
 
 

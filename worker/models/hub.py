@@ -16,13 +16,14 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 class HubError(OSError):
-    """The hub did not say whether it has a file, or did not deliver it."""
+    """A hub request failed, so a file was not delivered and it is unknown whether it exists."""
 
 
 class Snapshot:
-    """A folder of a repository, at the commit that its revision named when `marker` was fetched.
+    """A folder of a hub repository, pinned to one commit. Its files are downloaded on demand.
 
-    `marker` is a file that must be there. Without it, making one raises `FileNotFoundError`.
+    The constructor downloads the file `marker`, which resolves `revision` to a commit. It raises
+    `FileNotFoundError` if the repository, the revision or that file does not exist.
     """
 
     def __init__(self, repository: str, revision: str, marker: str, subfolder: str = "") -> None:
@@ -30,25 +31,30 @@ class Snapshot:
         if (path := self.fetch(marker)) is None:
             raise FileNotFoundError(f"{repository} has no {self._subfolder / marker}")
         self.folder = path.parent
-        self._revision = path.parents[len(self._subfolder.parts)].name  # the cache names it so
+        # The hub cache names each snapshot's folder after its commit.
+        self._revision = path.parents[len(self._subfolder.parts)].name
 
     @property
     def pinned_id(self) -> str:
         return f"{self.repository}@{self._revision}"
 
     def fetch(self, name: str) -> Path | None:
-        """The local copy of a file, or `None` if it is known to be absent. Raises `OSError`."""
+        """Download a file unless it is cached, and return its path, or `None` if it does not exist.
+
+        Raises `FileNotFoundError` for an unknown repository or revision, and otherwise `HubError`.
+        """
         place = self.repository, (self._subfolder / name).as_posix()
-        if COMMIT.fullmatch(self._revision):  # a commit never changes, so the cache is the truth
+        if COMMIT.fullmatch(self._revision):  # a commit never changes, so the cache cannot be stale
             known = try_to_load_from_cache(*place, revision=self._revision)
             if known is not None:
                 return Path(known) if isinstance(known, str) else None
         try:
             return Path(hf_hub_download(*place, revision=self._revision))
-        except Exception as error:  # the client also lets its HTTP library's errors through
+        except Exception as error:  # huggingface_hub also raises its HTTP library's errors
             return self._absent_or_raise(place[1], error)
 
     def _absent_or_raise(self, name: str, error: Exception) -> Path | None:
+        """Return `None` if `error` means that the file does not exist, and raise otherwise."""
         unanswered = isinstance(error, LocalEntryNotFoundError)
         cause = (unanswered and error.__cause__) or error
         if isinstance(error, RevisionNotFoundError):
@@ -59,7 +65,7 @@ class Snapshot:
             raise FileNotFoundError(
                 f"the hub has no {self.repository}, or it needs an HF_TOKEN with access"
             ) from error
-        # A mirror's 404 may lack the header from which the client tells what is missing.
+        # A mirror's 404 may lack the header that tells huggingface_hub what is missing.
         is_404 = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
         if is_404 or (unanswered and constants.HF_HUB_OFFLINE):
             return None

@@ -1,4 +1,4 @@
-"""Qwen's families with experts, and with recurrent layers."""
+"""The Qwen families that are not dense: Qwen3-MoE, and Qwen3.5 with its GatedDeltaNet layers."""
 
 from dataclasses import replace
 from typing import Any
@@ -61,7 +61,9 @@ def qwen3_5(config: Any) -> ModelSpec:
     per_head = replace(v, unit_width=1)
 
     def attention(name: str) -> AttentionSpec:
-        # One axis of heads, each a query and then its gate. Two axes would fit too, and be wrong.
+        # `q_proj` stores each head's query and then that head's gate, so it is one axis of
+        # double-width heads. Two axes, (queries, gates), would have the same shape but shard
+        # wrongly.
         q_and_gate = replace(parts.q, unit_width=2 * parts.head_dim)
         qkv = parts.projection(f"{name}.self_attn", hidden, q_proj=q_and_gate, k_proj=kv, v_proj=kv)
         return replace(parts.attention(name, normed=True), qkv=qkv, gated=True)

@@ -1,4 +1,4 @@
-"""A model as data: what the one decoder needs to know to run any family."""
+"""`ModelSpec` and its parts: a model's architecture as data, from which `Decoder` is built."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,14 +9,16 @@ from worker.kernels import Activation
 
 @dataclass(frozen=True)
 class NormSpec:
+    """An RMS norm. Several modules, such as `q_norm` and `k_norm`, are applied by one kernel."""
+
     modules: tuple[Module, ...]
-    offset: float = 0.0  # added to the stored weights
+    offset: float = 0.0  # added to the stored weights; 1 where the norm scales by `1 + weight`
 
 
 @dataclass(frozen=True)
 class RopeSpec:
-    frequencies: tuple[float, ...]  # they turn twice as many features, at the start of each head
-    amplitude: float
+    frequencies: tuple[float, ...]  # `inv_freq`; rotates the first `2 * len` features of each head
+    amplitude: float  # multiplies the cosines and sines; transformers' `attention_scaling`
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,10 @@ class AttentionSpec:
     qkv: Projection
     out: Projection
     rope: RopeSpec
-    scale: float
-    window: int | None = None
-    norm: NormSpec | None = None  # for each head of the queries, and of the keys
-    gated: bool = False  # each query head is followed by a gate for its output
+    scale: float  # multiplies the attention scores
+    window: int | None = None  # the sliding window in tokens; `None` for full attention
+    norm: NormSpec | None = None  # QK norm, applied to each query head and each key head
+    gated: bool = False  # in `qkv`, each query head is followed by a gate for that head's output
 
     @property
     def projections(self) -> tuple[Projection, ...]:
@@ -36,22 +38,26 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class DeltaNetSpec:
-    """A GatedDeltaNet mixer."""
+    """A GatedDeltaNet (linear attention) block."""
 
-    name: str
-    inputs: Projection  # q, k and v, then the output gate, the write strength and the decay
+    name: str  # the prefix of its tensors' names
+    inputs: Projection  # q, k and v, then the output gate (z), write strength (b) and decay (a)
     out: Projection
     norm: NormSpec
     key_heads: Axis
     value_heads: Axis
-    taps: int
+    taps: int  # the convolution's kernel size
 
     @property
     def projections(self) -> tuple[Projection, ...]:
         return self.inputs, self.out
 
     def state_rows(self, shard: Shard) -> int:
-        """A sequence's state, in rows of a value head's width: matrices, then recent inputs."""
+        """The size of one sequence's state in this layer, in rows as wide as a value head.
+
+        The state is each head's recurrent matrix, and then the convolution's last `taps - 1`
+        inputs.
+        """
         recent = (self.taps - 1) * self.inputs.modules[0].local_width(shard)
         matrices = self.value_heads.local_units(shard) * self.key_heads.unit_width
         return matrices + -(-recent // self.value_heads.unit_width)
@@ -73,8 +79,8 @@ class ExpertsSpec:
     router: Projection
     gate_up: Projection
     down: Projection
-    chosen: int
-    renormalised: bool
+    chosen: int  # experts for each token: the router's top-k
+    renormalised: bool  # whether the chosen experts' weights are rescaled to sum to 1
 
     @property
     def projections(self) -> tuple[Projection, ...]:
@@ -83,27 +89,31 @@ class ExpertsSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """A decoder layer. Its mixer is the block that mixes information across positions."""
+
     mixer_norm: NormSpec
     mixer: AttentionSpec | DeltaNetSpec
     feed_forward_norm: NormSpec
     feed_forward: FeedForwardSpec | ExpertsSpec
-    output_norms: tuple[NormSpec, ...] = ()  # if any, one for each block's output
+    output_norms: tuple[NormSpec, ...] = ()  # none, or one after each of the two blocks
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A whole model, unsharded. The spec is the same on every rank."""
+
     vocabulary: Axis
     hidden: Axis
     kv_heads: Axis
     layers: tuple[LayerSpec, ...]
     final_norm: NormSpec
-    tied: bool
-    eps: float
+    tied: bool  # whether the embedding and the head share their weights
+    eps: float  # of every RMS norm
     max_model_len: int  # the longest sequence that the model is defined for
-    dtype: str  # the type that the checkpoint declares
-    embedding_gain: float = 1.0
-    logit_cap: float | None = None
-    multimodal: bool = False
+    dtype: str  # the dtype that `config.json` declares
+    embedding_gain: float = 1.0  # multiplies the embeddings
+    logit_cap: float | None = None  # soft cap on the final logits
+    multimodal: bool = False  # its adapters may contain vision tensors, which are ignored
 
     @cached_property
     def lora_targets(self) -> LoraTargets:
@@ -123,7 +133,7 @@ class ModelSpec:
 
     @property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that the decoder reads, by name."""
+        """The unsharded shape of every tensor that the decoder reads, by name."""
         lora_targets, table = self.lora_targets, (self.vocabulary.width, self.hidden.width)
         shapes: dict[str, tuple[int, ...]] = {
             f"{name}.weight": table for name in (lora_targets.embedding, lora_targets.head)
@@ -142,7 +152,7 @@ class ModelSpec:
 
     @property
     def layer_weights(self) -> int:
-        """How many the projections have."""
+        """The number of parameters in all the layers' projection matrices."""
         return sum(
             p.input.width * m.width for p in self.lora_targets.projections for m in p.modules
         )
@@ -153,4 +163,5 @@ class ModelSpec:
 
     @property
     def deltas(self) -> list[DeltaNetSpec]:
+        """The GatedDeltaNet blocks, in layer order."""
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetSpec)]

@@ -1,4 +1,4 @@
-"""The parts that families share, with the names and widths of the Llama layout."""
+"""Builds the parts of a `ModelSpec` that families share, with Llama's module names and shapes."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -24,13 +24,18 @@ ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU}
 
 
 def require(field: str, value: object, *supported: object) -> None:
+    """Raise a `ValueError` that names the config field, unless `value` is one of `supported`."""
     if value not in supported:
         names = ", ".join(map(str, supported))
         raise ValueError(f"the model's {field} is {value!r}, which is not supported (only {names})")
 
 
 class SpecBuilder:
-    """`biased` names the projections that have a bias, such as `q_proj`."""
+    """Declares a config's axes once, and builds specs from them. Build the layers before `model`.
+
+    `biased` names the modules that have a bias, such as `q_proj`. `norm_offset` is added to every
+    norm's weights. `partial_rope` says whether the family supports `partial_rotary_factor`.
+    """
 
     def __init__(
         self,
@@ -48,11 +53,12 @@ class SpecBuilder:
         self.kv = Axis("KV heads", config.num_key_value_heads, self.head_dim, Rule.SHARE)
         self.ff = Axis("feed-forward features", config.intermediate_size, rule=Rule.SPLIT)
         self.names = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
-        self._contexts: list[int] = []
+        self._contexts: list[int] = []  # the length limit of each attention layer built so far
 
     def projection(
         self, block: str, source: Axis, **outputs: Axis | tuple[Axis, ...]
     ) -> Projection:
+        """Modules of `block` with the input axis `source`. Each keyword gives one's output axes."""
         modules = (
             Module(
                 f"{block}.{name}", axes if isinstance(axes, tuple) else (axes,), name in self.biased
@@ -123,7 +129,7 @@ class SpecBuilder:
         )
 
     def _rope(self, kind: str | None) -> RopeSpec:
-        """`kind` picks among the parameters of a model that has several sets."""
+        """Build a layer's RoPE. `kind` is the layer type, if `rope_parameters` is keyed by type."""
         rope = self.config.rope_parameters[kind] if kind else self.config.rope_parameters
         require("rope_type", rope["rope_type"], *ROPE_TYPES)
         share = rope.get("partial_rotary_factor", 1)
@@ -144,10 +150,11 @@ class SpecBuilder:
 
 
 def _max_model_len(rope: dict[str, Any], declared: int) -> int:
-    """Fixed scalings stretch the context.
+    """The longest supported sequence, given the RoPE parameters and `max_position_embeddings`.
 
-    `dynamic` and `longrope` do not. Past the trained length they change the frequencies of every
-    position, so cached keys would depend on how long the sequence is going to be.
+    The fixed scalings `linear` and `yarn` extend the trained length. `dynamic` and `longrope` are
+    limited to it: beyond that length they change the frequencies at every position, so cached keys
+    would depend on the sequence's final length.
     """
     trained = int(rope.get("original_max_position_embeddings", declared))
     if rope["rope_type"] in ("linear", "yarn"):

@@ -1,4 +1,4 @@
-"""Bringing adapters into the arena, off the step loop: from the host tier, or else from disk."""
+"""Loads adapters into the arena on background threads, from the host cache or from their files."""
 
 import threading
 from collections import OrderedDict
@@ -25,12 +25,13 @@ from worker.messages import Adapter
 from worker.runner.pacing import Pacer
 from worker.scheduler.step import AdapterLoad, AdapterLoadResult
 
-THREADS = 4  # so that a slow read does not hold up a quick one
-REMEMBERED_SHAPES = 16  # many adapters come from one recipe, and differ only in their values
+THREADS = 4  # several, so that a slow load does not block a quick one
+# The number of page plans to cache. Many adapters share a config and tensor shapes, and so a plan.
+REMEMBERED_SHAPES = 16
 
 
 class HostCache:
-    """The most recently used images that fit in a number of bytes."""
+    """A thread-safe LRU cache of packed adapters in host memory, of at most `limit` bytes."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.size = limit, 0
@@ -38,6 +39,7 @@ class HostCache:
         self._lock = threading.Lock()
 
     def take(self, digest: str) -> PackedAdapter | None:
+        """Remove and return an entry. A later `put` makes it the most recently used."""
         with self._lock:
             if packed := self._packed.pop(digest, None):
                 self.size -= packed.nbytes
@@ -54,7 +56,10 @@ class HostCache:
 
 
 class AdapterLoader:
-    """Runs each `AdapterLoad` on a thread, and sends rank 0 one `AdapterLoadResult` for it."""
+    """Runs this rank's `AdapterLoad`s on a thread pool, so that they do not stall the step loop.
+
+    Each load sends exactly one `AdapterLoadResult` to rank 0 through `reports`, even if it fails.
+    """
 
     def __init__(
         self,
@@ -73,7 +78,9 @@ class AdapterLoader:
         self._page_plan = lru_cache(REMEMBERED_SHAPES)(partial(plan_pages, layout=pool.layout))
 
     def start(self, load: AdapterLoad) -> None:
-        # Steps that are already queued on the device may still use these pages or this slot.
+        """Queue a load and return at once. Call this from the step loop."""
+        # Steps already queued on the GPU may still use the load's pages or slot, so the load waits
+        # for a fence recorded now.
         self._threads.submit(self._run, load, self._backend.fence())
 
     def _run(self, load: AdapterLoad, fence: torch.cuda.Event | None) -> None:
@@ -86,7 +93,7 @@ class AdapterLoader:
                     self._stream.wait_event(fence)
                     self._install(load)
                     self._stream.synchronize()
-        except Exception as cause:  # it must reach the requests that wait, whatever it is
+        except Exception as cause:  # any failure must be reported, or requests would wait forever
             error = f"{type(cause).__name__}: {cause}"
         with self._sending:
             self._reports.send(AdapterLoadResult(load.adapter.digest, error))
@@ -98,6 +105,7 @@ class AdapterLoader:
         self.host_cache.put(load.adapter.digest, packed)
 
     def _read(self, adapter: Adapter, pause: Callable[[], None]) -> PackedAdapter:
+        """Read an adapter's files, or those of a mixture's parts, and pack this rank's shard."""
         layout, backend = self._pool.layout, self._backend
         with ExitStack() as files:
             if adapter.parts:
@@ -113,12 +121,14 @@ class AdapterLoader:
     def _open(
         self, adapter: Adapter, files: ExitStack, pause: Callable[[], None]
     ) -> tuple[PagePlan, Tensors]:
+        """Fetch, verify and open one adapter's files. They stay available until `files` closes."""
         folder = Path(files.enter_context(self._fetch(adapter.folder)))
         if not is_intact(folder, adapter.digest, pause):
             raise ValueError("its stored files are damaged; load the adapter again")
         tensors, config = open_tensors(folder), (folder / CONFIG).read_bytes()
         page_plan = self._page_plan(config, tuple(tensors.header.items()), adapter.copies)
-        # The ingress found `copies` in the base's files, which may have changed since we started.
+        # The ingress computed `copies` from the base model's files, which may have changed since
+        # this rank loaded its weights. So check `copies` against this rank's checkpoint.
         lora_targets = self._pool.layout.lora_targets
         if adapter.copies and adapter.copies - find_copies(
             page_plan.plan, tensors, lora_targets, self._weights

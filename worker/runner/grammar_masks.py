@@ -1,4 +1,4 @@
-"""Working out, off the step loop, which tokens a constrained sequence may take next."""
+"""Computes the token bitmasks for structured output on threads, off rank 0's step loop."""
 
 import time
 from collections import deque
@@ -10,31 +10,39 @@ from typing import NamedTuple
 from worker.messages import GrammarMatcher
 
 THREADS = 4
-PATIENCE_S = 0.002  # most masks take less. A sequence whose mask takes more sits a step out
+# How long a step waits for new masks. Most take less; a sequence with a slower mask skips the step.
+PATIENCE_S = 0.002
 
 
 class Mask(NamedTuple):
+    """The result of `GrammarMatcher.after` for one request: a bitmask, or the exception raised."""
+
     id: str
     allowed: bytes
     error: BaseException | None = None
 
 
 class MaskWorkers:
+    """Thread pools that compute masks. Only the step loop may call `start` and `collect`."""
+
     def __init__(self) -> None:
-        self.bell, self._ringer = Pipe(duplex=False)  # rung once for each mask
-        # A first mask may take a compilation, for which no running sequence should wait.
+        # `bell` receives one empty message for each finished mask, which wakes an idle step loop.
+        self.bell, self._ringer = Pipe(duplex=False)
+        # A request's first mask may have to compile the grammar. First masks have their own pool,
+        # so that running sequences never wait behind a compilation.
         self._first, self._later = (ThreadPoolExecutor(THREADS, "guide") for _ in range(2))
         self._made: deque[Mask] = deque()
-        self._fresh: set[str] = set()
+        self._fresh: set[str] = set()  # ids of the requests whose masks started since `collect`
 
     def start(
         self, request_id: str, matcher: GrammarMatcher, tokens: Sequence[int], is_first: bool
     ) -> None:
+        """Start computing the mask that follows `tokens`, which `matcher` has not yet consumed."""
         self._fresh.add(request_id)
         (self._first if is_first else self._later).submit(self._run, request_id, matcher, tokens)
 
     def collect(self) -> Iterator[Mask]:
-        """Those that are made. Only the ones started since the last call are waited for."""
+        """Yield finished masks, waiting up to `PATIENCE_S` for any started since the last call."""
         deadline = time.monotonic() + PATIENCE_S
         while self.bell.poll(max(0, deadline - time.monotonic()) if self._fresh else 0):
             self.bell.recv_bytes()

@@ -1,7 +1,8 @@
-"""Decode steps as CUDA graphs: for each batch size, one for each kind of adapter work.
+"""CUDA graphs for decode steps: one for each batch size bucket and each kind of LoRA work.
 
-A graph's launches depend on its bucket alone. Whatever varies is read from fixed tables, and each
-step rewrites their whole extent. Without a GPU a plain call stands in for the replay.
+A graph's kernel launches do not depend on which adapters are in the batch. All that varies is read
+from fixed device tensors, which each step overwrites in full, padding included. On a CPU, a plain
+call to the model replaces the graph replay.
 """
 
 import gc
@@ -25,18 +26,25 @@ from worker.runner.input_batch import InputBatch, TokenRows
 
 logger = logging.getLogger("polyrank")
 
-KINDS = (True, True), (True, False), (False, False)  # with low-rank terms, with affine terms
-LARGEST_BUCKET = 512  # beyond it a step is long enough to hide its launches
+# The kinds of graph, as (runs the low-rank kernels, runs the affine kernel). The affine kernel
+# serves DoRA, biases and replaced norms.
+KINDS = (True, True), (True, False), (False, False)
+LARGEST_BUCKET = 512  # a larger batch runs long enough to hide its kernel launch overhead
 
 
 @dataclass(frozen=True)
 class Graph:
+    """A captured forward pass, with the fixed input tensors that a replay reads."""
+
     batch: ForwardBatch
     replay: Callable[[], object]
 
 
 def bucket(rows: int) -> int:
-    """1, 2, 4, 8, 16, 24, 32, then steps of 16 up to 128 and of 32 beyond."""
+    """The graph batch size to which `rows` is padded.
+
+    The sizes are 1, 2, 4, 8, 16, 24, 32, then multiples of 16 up to 128, then multiples of 32.
+    """
     if rows <= 8:
         return 1 << (rows - 1).bit_length()
     step = 8 if rows <= 32 else 16 if rows <= 128 else 32
@@ -44,6 +52,11 @@ def bucket(rows: int) -> int:
 
 
 class DecodeGraphs:
+    """Captures every graph when it is constructed, and replays the right one for each step.
+
+    A graph covers the decoder layers and the final norm. The embedding and the head run outside it.
+    """
+
     def __init__(
         self,
         forward: Callable[[Tensor, ForwardBatch], Tensor],
@@ -59,9 +72,10 @@ class DecodeGraphs:
             sizes[0], hidden_width, dtype=backend.computed, device=backend.device
         )
         self._hidden = torch.empty_like(self._inputs)
-        # Largest first and in one pool, so that the smaller graphs reuse its memory.
+        # Graphs are captured largest first into one memory pool, so smaller ones reuse its memory.
         self._memory = torch.cuda.graph_pool_handle() if backend.on_gpu else None
-        # cuBLAS keeps a workspace for each stream, and frees it with any graph captured there.
+        # Capture on a stream of this object's own. cuBLAS keeps one workspace for each stream, and
+        # frees it together with any graph that was captured on that stream.
         self._stream = torch.cuda.Stream() if backend.on_gpu else None
         logger.info("Capturing %d decode graphs", len(KINDS) * len(sizes))
         self._graphs = {}
@@ -73,7 +87,11 @@ class DecodeGraphs:
                 self._graphs[size, kind] = Graph(batch, self._capture(batch, size))
 
     def __call__(self, x: Tensor, rows: TokenRows) -> Tensor:
-        """From embeddings to hidden states, in a step in which every sequence has one row."""
+        """Run the decoder on the embeddings `x`, and return the `[rows, hidden]` hidden states.
+
+        Every sequence must have exactly one row, and there may be at most `most_rows`. The result
+        is a view of a buffer that the next call overwrites.
+        """
         size, needs = bucket(len(rows)), self._pool.needs(set(rows.slots.tolist()) - {NO_ADAPTER})
         graph = self._graphs[size, (bool(needs.low_rank or needs.affine), bool(needs.affine))]
         metadata, lora = graph.batch.metadata, graph.batch.lora
@@ -96,9 +114,10 @@ class DecodeGraphs:
 
         if not self._backend.on_gpu:
             return run
-        run()  # kernels are compiled and communicators opened outside the capture
+        run()  # warm up, so that kernel compilation and NCCL setup happen outside the capture
         graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread polls events meanwhile, which must not spoil the capture.
+        # NCCL's watchdog thread polls CUDA events, which would invalidate a capture in the default
+        # "global" error mode.
         with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
             run()
         return graph.replay
@@ -106,7 +125,7 @@ class DecodeGraphs:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Freeing an earlier engine's graph in the middle of a capture would spoil it."""
+    """Pause garbage collection: freeing an earlier engine's graph would invalidate a capture."""
     gc.collect()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""What a rank keeps about each running sequence, and the batches that it makes of it."""
+"""A rank's persistent state for running sequences, and each step's inputs built from it."""
 
 import numpy as np
 import torch
@@ -11,11 +11,16 @@ from worker.kernels import PREFILL_ROWS, AttentionMetadata
 from worker.messages import PAGE_TOKENS
 from worker.scheduler.step import Chunk, NewSequence, SchedulerOutput
 
-Column = NDArray[np.int32]
+Column = NDArray[np.int32]  # a host array with one value for each row, chunk or sequence
 
 
 class TokenRows:
-    """A step's chunks, spelled out row by row on the host."""
+    """A step's chunks, expanded on the host to one row for each token.
+
+    The arguments `slots` and `first_adapted` are indexed by req_index. The attributes `counts` and
+    `firsts` have one entry for each chunk; `req_indices`, `positions` and `slots` have one for each
+    row. Rows before an activated LoRA's first position get the slot `NO_ADAPTER`.
+    """
 
     def __init__(self, chunks: list[Chunk], slots: Column, first_adapted: Column) -> None:
         req_indices, starts, self.counts = np.array([chunk[:3] for chunk in chunks], np.int32).T
@@ -32,6 +37,7 @@ class TokenRows:
         return len(self.req_indices)
 
     def prefill_tiles(self) -> list[tuple[int, int]]:
+        """Split each chunk of more than one row into (first row, row count) tiles for attention."""
         many = self.counts > 1
         return [
             (first + row, min(PREFILL_ROWS, count - row))
@@ -41,7 +47,11 @@ class TokenRows:
 
 
 class InputBatch:
-    """Tokens stay on the device, so a step can start before the last one's are read back."""
+    """The tokens and page tables of the running sequences, one row for each req_index.
+
+    Sampled tokens are written to `tokens` on the device, so a step can be launched before the
+    previous step's tokens are read back. `cache` is the arena, viewed as KV pages.
+    """
 
     def __init__(
         self,
@@ -62,7 +72,8 @@ class InputBatch:
         self._slots, self._first_adapted = np.zeros((2, max_num_seqs), np.int32)
 
     def apply(self, step: SchedulerOutput) -> None:
-        for sources, targets in step.copies:  # in order, since one may read what another wrote
+        """Run a step's page copies, and record its new sequences and page table edits."""
+        for sources, targets in step.copies:  # in order: a copy may read an earlier copy's target
             self._cache[self._upload(targets)] = self._cache[self._upload(sources)]
         for new_sequence in step.new_sequences:
             req_index = new_sequence.req_index
@@ -82,6 +93,7 @@ class InputBatch:
         return TokenRows(chunks, self._slots, self._first_adapted)
 
     def metadata(self, rows: TokenRows) -> AttentionMetadata:
+        """Upload the attention metadata for a step that runs eagerly."""
         chunks = np.stack([rows.firsts, rows.counts], axis=1)
         decode_rows = rows.firsts[rows.counts == 1]
         return self._metadata(
@@ -89,7 +101,10 @@ class InputBatch:
         )
 
     def padding(self, count: int, prefill_tiles: int = 0) -> AttentionMetadata:
-        """A batch of rows that read and write no past."""
+        """Metadata for `count` padding rows, for warm-up and graph capture.
+
+        A padding row has position -1, and neither reads nor writes KV or recurrent state.
+        """
         chunks = [(row, 1) for row in range(count)]
         return self._metadata(
             [0] * count, [-1] * count, chunks, np.arange(count), [(0, 0)] * prefill_tiles

@@ -1,16 +1,19 @@
-"""Keeping loads from taking a CPU rank's cores while it runs a step."""
+"""Throttles adapter loads on a CPU rank while a step runs."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-SLICE_S = 0.002  # of work, before a rest
-REST = 6  # times as long as the work
+SLICE_S = 0.002  # CPU seconds that a loader thread may use before it sleeps
+REST = 6  # the sleep lasts this many times as long as the work before it
 
 
 class Pacer:
-    """Kernels use every core, and all their threads wait for one that a load has displaced."""
+    """Makes loader threads sleep for most of the time that a step is running.
+
+    CPU kernels use every core. If a load displaces one kernel thread, all the others wait for it.
+    """
 
     def __init__(self) -> None:
         self._between_steps = threading.Event()
@@ -18,6 +21,7 @@ class Pacer:
 
     @contextmanager
     def step(self) -> Iterator[None]:
+        """The context in which the step loop runs a step. Outside it, loads run at full speed."""
         self._between_steps.clear()
         try:
             yield
@@ -25,7 +29,10 @@ class Pacer:
             self._between_steps.set()
 
     def pauses(self) -> Callable[[], None]:
-        """What one thread calls between pieces of work. A rest ends with the step at the latest."""
+        """Return a function for the calling thread to call between small pieces of work.
+
+        The function sleeps once the thread has used `SLICE_S`, but never past the end of the step.
+        """
         rested = time.thread_time()
 
         def pause() -> None:

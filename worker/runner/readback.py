@@ -1,4 +1,4 @@
-"""A step's results on their way from the device to the host."""
+"""Asynchronous copies of a step's results from the device to the host."""
 
 from dataclasses import dataclass, field
 
@@ -10,12 +10,16 @@ from worker.scheduler.step import ModelRunnerOutput
 
 
 def to_host(tensor: Tensor) -> Tensor:
-    """Start a copy that may be read only after a later fence has passed."""
+    """Start a copy to the host. Read the result only after a later CUDA event has completed."""
     return tensor.to("cpu", non_blocking=True)
 
 
 class LogprobsTensors:
-    """The log-probabilities of chosen tokens, and of each row's best alternatives."""
+    """Computes logprobs on the device, and starts copying them to the host.
+
+    `logits` is `[rows, vocabulary]` and `tokens` is `[rows]`. `alternatives` gives the number of
+    top logprobs to report for each row.
+    """
 
     def __init__(self, logits: Tensor, tokens: Tensor, alternatives: list[int]) -> None:
         logprobs = logits.log_softmax(1)
@@ -26,6 +30,7 @@ class LogprobsTensors:
         self._alternatives = alternatives
 
     def read(self) -> list[Logprobs]:
+        """One result for each row. The copies must have finished."""
         rows = zip(self._alternatives, *(column.tolist() for column in self._columns), strict=True)
         return [
             Logprobs(logprob, rank, _possible(tokens[:count], values[:count]))
@@ -34,20 +39,21 @@ class LogprobsTensors:
 
 
 def _possible(tokens: list[int], values: list[float]) -> list[tuple[int, float]]:
-    """Tokens that only another row's adapter has are no alternatives."""
+    """Pair tokens with logprobs, omitting any at `-inf`, such as another adapter's added tokens."""
     return [entry for entry in zip(tokens, values, strict=True) if entry[1] != -torch.inf]
 
 
 @dataclass
 class Readback:
-    """Each result lies beside the seats of its rows."""
+    """The pending results of a launched step. Each is paired with the req_indices of its rows."""
 
     tokens: tuple[list[int], Tensor] | None = None
     logprobs: tuple[list[int], LogprobsTensors] | None = None
     prompt_logprobs: list[tuple[int, LogprobsTensors]] = field(default_factory=list)
-    fence: torch.cuda.Event | None = None
+    fence: torch.cuda.Event | None = None  # completes when the copies to the host are done
 
     def wait(self) -> ModelRunnerOutput:
+        """Block until the step has finished on the device, and return its results."""
         if self.fence is not None:
             self.fence.synchronize()
         outcome = ModelRunnerOutput()

@@ -1,4 +1,4 @@
-"""One rank's side of a step: apply the plan, run the model, choose tokens."""
+"""The model runner: applies a `SchedulerOutput` on one rank, runs the model and samples."""
 
 import logging
 from contextlib import nullcontext
@@ -30,7 +30,13 @@ logger = logging.getLogger("polyrank")
 
 
 class ModelRunner:
-    """Every rank of a group must launch the same steps in the same order."""
+    """Owns one rank's model shard, arena, adapter pool and sampler.
+
+    The constructor loads the weights, allocates the arena, warms up the kernels and captures the
+    graphs. Both it and `launch` run collectives, so every rank of a group must construct a runner
+    and launch the same steps in the same order. `reports` carries this rank's `AdapterLoadResult`s
+    to rank 0.
+    """
 
     def __init__(
         self, rank_plan: RankPlan, weights: Weights, group: TPGroup, reports: Connection
@@ -39,6 +45,7 @@ class ModelRunner:
         self.group, self.leads = group, group.shard.rank == 0
         build = LayerBuilder(rank_plan, weights, Backend.choose(config, rank_plan.dtype), group)
         self.model = Decoder(build)
+        # If any rank's weights need a float32 arena, all ranks switch, so their page counts match.
         if build.may_widen and group.all_reduce(torch.tensor([int(build.needs_wide_arena)])):
             logger.warning("Some weights are too large for float16, so the arena holds float32")
             rank_plan = RankPlan(replace(config, dtype="float32"), group.shard.rank, spec)
@@ -77,8 +84,12 @@ class ModelRunner:
             )
 
     def launch(self, step: SchedulerOutput) -> Readback:
-        """Queue a step's work. On a GPU this waits for none of it."""
-        self.input_batch.apply(step)  # before the loads, which may be given pages that it copies
+        """Start a step. On a GPU this only queues the work; on a CPU it runs the step to the end.
+
+        Call this from the step loop. Only rank 0's `Readback` contains results.
+        """
+        # Apply the page copies first, since a load may have been given pages that a copy uses.
+        self.input_batch.apply(step)
         for load in step.loads:
             self.loader.start(load)
         if not step.chunks:
@@ -109,10 +120,12 @@ class ModelRunner:
         return readback
 
     def _forward(self, rows: TokenRows) -> Tensor:
+        """Embed the rows' tokens and run the decoder. Returns `[rows, hidden]`."""
         req_indices, positions = self.backend.upload(np.stack([rows.req_indices, rows.positions]))
         x = self.model.vocabulary.embed(
             self.input_batch.tokens[req_indices, positions], self.pool.vocabularies(rows.slots)
         )
+        # one row per sequence
         if self.graphs and len(rows.counts) == len(rows) <= self.graphs.most_rows:
             return self.graphs(x, rows)
         lora = LoraBatch.of(self.pool, rows.slots, self.backend.upload)
@@ -124,17 +137,19 @@ class ModelRunner:
     def _score_prompt(
         self, hidden: Tensor, slots: Column, chunk: Chunk, readback: Readback
     ) -> None:
+        """Compute a chunk's prompt logprobs, `HEAD_ROWS` rows at a time to limit memory."""
         alternatives = self.input_batch.new_sequences[chunk.req_index].sampling.prompt_logprobs or 0
         following = self.input_batch.tokens[chunk.req_index, chunk.start + 1 :][: chunk.scored]
         for start in range(0, chunk.scored, HEAD_ROWS):
             some = slice(start, start + HEAD_ROWS)
-            logits = self._logits(hidden[some], slots[some])
+            logits = self._logits(hidden[some], slots[some])  # a collective, so every rank runs it
             if self.leads:
                 scores = LogprobsTensors(logits, following[some], [alternatives] * len(logits))
                 readback.prompt_logprobs.append((chunk.req_index, scores))
 
     def _sample(self, logits: Tensor, sample_rows: list[SampleRow], readback: Readback) -> None:
-        # Only rank 0 chooses, so that the ranks cannot drift apart.
+        """Sample a token for each row, and write it to every rank's `InputBatch.tokens`."""
+        # Only rank 0 samples, and it broadcasts the tokens, so that the ranks cannot diverge.
         if self.leads:
             tokens = self._choose(logits, sample_rows, readback)
         else:
@@ -145,6 +160,7 @@ class ModelRunner:
         self.input_batch.tokens[req_indices, positions] = self.group.broadcast(tokens)
 
     def _choose(self, logits: Tensor, sample_rows: list[SampleRow], readback: Readback) -> Tensor:
+        """Run the sampler on rank 0, and start reading back the tokens and requested logprobs."""
         req_indices = [sample_row.new_sequence.req_index for sample_row in sample_rows]
         asked = {
             i: d.sampling.logprobs
@@ -152,6 +168,7 @@ class ModelRunner:
             if d.sampling.logprobs is not None
         }
         index = self.backend.upload(list(asked))
+        # The sampler overwrites `logits`, so first copy the rows whose logprobs are needed.
         untouched, finite = logits[index], logits.amax(1).isfinite()
         tokens = self.sampler(logits, sample_rows)
         readback.tokens = req_indices, to_host(torch.where(finite, tokens, NOT_FINITE))
@@ -161,21 +178,23 @@ class ModelRunner:
         return tokens
 
     def _warm_up(self, width: int) -> None:
-        """Run the kernels on padding, so that no request waits for a compiler."""
+        """Run the kernels on padding rows, so that no request waits for JIT compilation."""
         logger.info("Preparing kernels; the first start compiles them")
-        for count in (1, 1024) if self.backend.on_gpu else (1,):  # a GPU has two tile heights
+        # The GPU's LoRA kernels are compiled for two tile heights, chosen by the batch size.
+        for count in (1, 1024) if self.backend.on_gpu else (1,):
             lora = LoraBatch.blank(
                 self.pool, count, self.pool.all_needs(low_rank=True, affine=True)
             )
             x = self.arena.new_zeros(count, width, dtype=self.backend.computed)
             self.model(x, ForwardBatch(self.input_batch.padding(count, prefill_tiles=1), lora))
+        # This kernel serves adapters on the embedding and the head, which the passes above skip.
         self.pool.kernels.project(
             x[:1, :ROW_ALIGN].contiguous(), self.arena, self.backend.upload([0]), ROW_ALIGN, 1
         )
 
     def _spare_bytes(self, rank_plan: RankPlan) -> int:
-        """What the fullest GPU of the group has left for an arena."""
-        self.group.all_reduce(self.backend.upload([0]))  # NCCL takes its buffers on first use
+        """The bytes of GPU memory left for the arena, as the minimum over the group's ranks."""
+        self.group.all_reduce(self.backend.upload([0]))  # NCCL allocates its buffers on first use
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         allowed = int(total * rank_plan.config.gpu_memory_utilization)

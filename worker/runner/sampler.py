@@ -1,4 +1,4 @@
-"""From logits to tokens, without reading anything back from the device."""
+"""Samples tokens from logits on the device, with no synchronization with the host."""
 
 import hashlib
 from typing import NamedTuple
@@ -11,15 +11,15 @@ from worker.backend import Backend
 from worker.messages import SamplingParams
 from worker.scheduler.step import NewSequence
 
-GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
 
 
 class SampleRow(NamedTuple):
-    """A token to choose: for whom, and at which position."""
+    """One token to sample: its sequence, and the position that the token will take."""
 
     new_sequence: NewSequence
     position: int
-    mask: bytes = b""  # a bit for each token that is allowed, if not all are
+    mask: bytes = b""  # the grammar's bitmask of allowed tokens; empty allows all
 
     @property
     def sampling(self) -> SamplingParams:
@@ -27,20 +27,23 @@ class SampleRow(NamedTuple):
 
     @property
     def uniform(self) -> float:
-        """A number in [0, 1) from the seed and the position alone, whatever the batch."""
+        """A random number in [0, 1) that depends on the seed and position, not on the batch."""
         digest = hashlib.blake2b(b"%d %d" % (self.sampling.seed, self.position), digest_size=6)
         return int.from_bytes(digest.digest()) / 2**48
 
 
 class Sampler:
-    """Each option costs only the rows that ask for it."""
+    """Applies penalties, logit biases and grammar masks, and then samples.
+
+    Each option is computed only for the rows that use it.
+    """
 
     def __init__(self, backend: Backend, history: Tensor) -> None:
         self._upload = backend.upload
-        self._history = history  # [seats, positions]: every token so far
+        self._history = history  # `InputBatch.tokens`: [max_num_seqs, max_model_len]
 
     def __call__(self, logits: Tensor, sample_rows: list[SampleRow]) -> Tensor:
-        """One token for each row. `logits` is overwritten."""
+        """Sample `[rows]` int32 tokens from `[rows, vocabulary]` logits, which are overwritten."""
         self._penalise(logits, sample_rows)
         self._bias(logits, sample_rows)
         self._mask(logits, sample_rows)
@@ -55,6 +58,7 @@ class Sampler:
         return tokens.int()
 
     def _columns(self, rows: list[tuple[float, ...]]) -> tuple[Tensor, ...]:
+        """Upload one tuple for each row, and return each field as a `[rows, 1]` tensor."""
         return self._upload(rows, torch.float32)[:, :, None].unbind(1)
 
     def _penalise(self, logits: Tensor, sample_rows: list[SampleRow]) -> None:
@@ -75,20 +79,23 @@ class Sampler:
             self._upload([d.new_sequence.req_index for d in chosen]),
             max(d.position for d in chosen),
         )
-        # What lies past a row's end is stale, and may be another adapter's added token.
+        # Entries past a sequence's end are stale, and may be another adapter's added tokens, which
+        # lie outside these logits. Clamp them to valid indices; `counts` ignores them.
         tokens = self._history[req_indices, :longest].long().clamp(max=logits.shape[1] - 1)
         at, scores = torch.arange(longest, device=logits.device), logits[index]
 
         def counts(where: Tensor) -> Tensor:
             return torch.zeros_like(scores).scatter_add_(1, tokens, where.float())
 
-        # Repetition looks at the prompt too, as in transformers; OpenAI's two see only the output.
+        # The repetition penalty counts the prompt too, as in transformers. The frequency and
+        # presence penalties count only the output, as in OpenAI's API.
         damped = torch.where(scores > 0, scores / repetition, scores * repetition)
         scores = torch.where(counts(at < end) > 0, damped, scores)
         generated = counts((at >= prompt_end) & (at < end))
         logits[index] = scores - frequency * generated - presence * (generated > 0)
 
     def _bias(self, logits: Tensor, sample_rows: list[SampleRow]) -> None:
+        """Add `logit_bias`, and ban suppressed tokens and, before `min_tokens`, stop tokens."""
         biases: dict[tuple[int, int], float] = {}
         for row, sample_row in enumerate(sample_rows):
             sampling = sample_row.sampling
@@ -107,6 +114,7 @@ class Sampler:
             logits[rows, tokens] += self._upload(list(biases.values()), torch.float32)
 
     def _mask(self, logits: Tensor, sample_rows: list[SampleRow]) -> None:
+        """Ban the tokens that a row's grammar mask forbids, including any past the mask's end."""
         if not (
             masks := {
                 row: sample_row.mask
@@ -124,6 +132,7 @@ class Sampler:
         logits[index] = logits[index].masked_fill(forbidden, -np.inf)
 
     def _sample(self, logits: Tensor, sample_rows: list[SampleRow]) -> Tensor:
+        """Apply temperature, top-k, top-p and min-p, and sample by inverting the row's CDF."""
         size = logits.shape[1]
         (temperature,) = self._columns(
             [(sample_row.sampling.temperature,) for sample_row in sample_rows]
@@ -139,7 +148,7 @@ class Sampler:
             probabilities[index] = _truncate(
                 probabilities[index], *self._columns(list(limits.values()))
             )
-        # In float64, or the long tail of a large vocabulary would be lost to rounding.
+        # Sum in float64, or rounding would lose the long tail of a large vocabulary.
         cumulative = probabilities.cumsum(1, dtype=torch.float64)
         uniform = self._upload([[sample_row.uniform] for sample_row in sample_rows], torch.float64)
         picks = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
@@ -147,7 +156,10 @@ class Sampler:
 
 
 def _truncate(probabilities: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    """Zero what top-k, then top-p, then min-p drop. Tokens that tie with a kept one are kept."""
+    """Zero the probabilities that top-k, then top-p, then min-p exclude, without renormalizing.
+
+    A token that ties with a kept token is kept too.
+    """
     ranked = _descending(probabilities)
     cumulative, kth = ranked.cumsum(1), top_k.long() - 1
     within_p = (cumulative < top_p * cumulative.gather(1, kth)).sum(1, keepdim=True)
@@ -155,7 +167,7 @@ def _truncate(probabilities: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
     return probabilities * (probabilities >= floor.maximum(min_p * ranked[:, :1]))
 
 
-# On a CPU, NumPy has vectorised forms of these two, and torch has not.
+# On a CPU, NumPy's argmax and sort use SIMD and torch's do not, so these two helpers use NumPy.
 def _argmax(x: Tensor) -> Tensor:
     return torch.from_numpy(x.numpy().argmax(1)) if x.is_cpu else x.argmax(1)
 

@@ -5,43 +5,50 @@ from dataclasses import dataclass
 
 from worker.messages import Adapter, AdapterAssignment
 
-# Eviction priorities: idle adapters with a lower one are evicted first.
+# Eviction priorities, from the controller's `AdapterAssignment`. Idle adapters with a lower
+# priority are evicted first.
 UNASSIGNED, ASSIGNED, PINNED = range(3)
 
 
 @dataclass
 class ResidentAdapter:
+    """An adapter that has a slot and pages in the arena. It may still be loading."""
+
     adapter: Adapter
     slot: int  # its row in each rank's adapter directory
     pages: list[int]
-    users: int = 0  # running sequences
+    users: int = 0  # number of running sequences that use the adapter
     ready: bool = False  # every rank has finished loading it
 
 
 class AdapterCache:
-    """An adapter is idle once it is loaded and has no users. Only idle adapters may be evicted.
+    """Tracks the resident adapters and which of them may be evicted.
 
-    `CacheManager` allocates and frees the pages that are recorded here.
+    An adapter is idle when it has finished loading and no running sequence uses it. Otherwise it is
+    busy. Only idle adapters may be evicted. `CacheManager` allocates and frees the pages that are
+    recorded here.
     """
 
     def __init__(self, slots: int) -> None:
-        self.residents: dict[str, ResidentAdapter] = {}  # by digest, as are the other maps
+        self.residents: dict[str, ResidentAdapter] = {}  # keyed by digest, like the other maps
         self.idle: OrderedDict[str, ResidentAdapter] = OrderedDict()  # least recently used first
-        self.to_prefetch: OrderedDict[str, Adapter] = OrderedDict()  # assigned, and not resident
+        self.to_prefetch: OrderedDict[str, Adapter] = OrderedDict()  # assigned but not yet loaded
         self.free_slots = list(reversed(range(slots)))
-        self.held_pages = self.idle_pages = 0
-        self.loads = 0  # since the start
+        self.held_pages = self.idle_pages = 0  # pages of all resident adapters; of the idle ones
+        self.loads = 0  # total number of loads started
         self._priorities: dict[str, int] = {}
 
     @property
     def ready(self) -> frozenset[str]:
+        """Digests of the adapters that every rank has finished loading."""
         return frozenset(digest for digest, resident in self.residents.items() if resident.ready)
 
     def assign(self, assignment: AdapterAssignment) -> None:
-        """Take the controller's latest list of adapters to prefetch and to evict last.
+        """Replace the list of adapters to prefetch and to evict last with the controller's latest.
 
-        An adapter that was prefetched and then evicted for KV is prefetched again only if it is
-        pinned. Otherwise the two would keep displacing each other.
+        An assigned adapter that was loaded and then evicted is prefetched again only if it is
+        pinned. Otherwise the prefetch and the KV that displaced the adapter would keep evicting
+        each other.
         """
         prefetched = self._priorities.keys() - self.to_prefetch.keys() - assignment.pinned
         self.to_prefetch = OrderedDict(
@@ -58,7 +65,7 @@ class AdapterCache:
         return self._priorities.get(digest, UNASSIGNED)
 
     def add(self, adapter: Adapter, pages: list[int]) -> ResidentAdapter:
-        """Give an adapter a free slot. It stays busy until `mark_ready`."""
+        """Give a free slot to an adapter whose load is starting. It is busy until `mark_ready`."""
         resident = ResidentAdapter(adapter, self.free_slots.pop(), pages)
         self.residents[adapter.digest] = resident
         self.to_prefetch.pop(adapter.digest, None)

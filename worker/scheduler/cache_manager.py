@@ -7,15 +7,22 @@ from worker.scheduler.step import AdapterLoad
 
 
 class CacheManager:
-    """When pages run out, cached prefixes are evicted first, and then idle adapters."""
+    """Owns the page pool and the adapter cache.
+
+    When free pages run out, cached prefixes are evicted first, and then idle adapters. Preempting a
+    running sequence is the last resort, and is left to `Scheduler`.
+    """
 
     def __init__(self, capacity: Capacity, adapter_slots: int) -> None:
         self.pages, self.adapters = PagePool(capacity.pages), AdapterCache(adapter_slots)
-        self._adapter_limit = capacity.adapter_pages  # for all adapters together
-        self._last_prefetch = ""  # a digest; only one prefetch runs at a time
+        self._adapter_limit = capacity.adapter_pages  # page limit for all adapters together
+        self._last_prefetch = ""  # digest of the latest prefetch; only one runs at a time
 
     def spare_pages(self, adapter: Adapter | None = None) -> int:
-        """The most pages that `allocate` could give while `adapter` is resident and busy."""
+        """The most pages that `allocate` could return, by evicting everything that is evictable.
+
+        If `adapter` is given, the count leaves out the pages that it needs to be resident.
+        """
         adapters = self.adapters
         spare = self.pages.available + adapters.idle_pages
         if adapter and (
@@ -25,15 +32,16 @@ class CacheManager:
         return spare
 
     def allocate(self, count: int) -> list[int]:
-        """Pages for any use. The caller must have checked `spare_pages`."""
+        """Allocate pages for any use, evicting as needed. The caller must check `spare_pages`."""
         while self.pages.available < count:
             self._evict_idle_adapter()
         return self.pages.allocate(count)
 
     def within_adapter_limits(self, adapter: Adapter) -> bool:
-        """Whether a slot and the adapters' share of pages allow it beside the busy adapters.
+        """Whether `adapter` is resident, or could be loaded without evicting a busy adapter.
 
-        A lone adapter may pass that share, or a large one could never run.
+        This checks the slots and the adapters' share of the arena, not the free pages. An adapter
+        may exceed that share when no other is busy, or a very large one could never run.
         """
         adapters = self.adapters
         if adapter.digest in adapters.residents:
@@ -43,7 +51,7 @@ class CacheManager:
         return has_slot and (busy_pages == 0 or busy_pages + adapter.pages <= self._adapter_limit)
 
     def fits_by_evicting_below(self, adapter: Adapter, priority: int) -> bool:
-        """Whether an absent adapter fits if only adapters of a lower priority are evicted."""
+        """Whether a non-resident adapter fits if only adapters below `priority` are evicted."""
         adapters = self.adapters
         victims = [r for digest, r in adapters.idle.items() if adapters.priority(digest) < priority]
         room = min(self.pages.available, self._adapter_limit - adapters.held_pages)
@@ -51,7 +59,10 @@ class CacheManager:
         return bool(victims or adapters.free_slots) and adapter.pages <= room
 
     def load_adapter(self, adapter: Adapter) -> AdapterLoad:
-        """Make room for an absent adapter. Returns the load that the ranks must then run."""
+        """Reserve a slot and pages for a non-resident adapter, evicting as needed.
+
+        The caller must have checked that the adapter fits. Returns the load for the ranks to run.
+        """
         adapters = self.adapters
         while adapters.idle and (
             not adapters.free_slots or adapters.held_pages + adapter.pages > self._adapter_limit
@@ -61,7 +72,10 @@ class CacheManager:
         return AdapterLoad(adapter, resident.slot, resident.pages)
 
     def prefetch(self) -> list[AdapterLoad]:
-        """At most one load of an assigned adapter, which evicts only less important ones."""
+        """Start loading the next assigned adapter, if it fits and the last prefetch has finished.
+
+        Returns at most one load. A prefetch evicts only adapters of a lower priority than its own.
+        """
         adapters = self.adapters
         last = adapters.residents.get(self._last_prefetch)
         if not adapters.to_prefetch or (last and not last.ready):
@@ -77,5 +91,5 @@ class CacheManager:
         self.pages.release(self.adapters.remove(digest))
 
     def _evict_idle_adapter(self) -> None:
-        """Of those with the lowest priority, the least recently used."""
+        """Evict the least recently used of the idle adapters with the lowest priority."""
         self.evict_adapter(min(self.adapters.idle, key=self.adapters.priority))

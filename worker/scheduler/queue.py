@@ -7,18 +7,22 @@ from itertools import count
 from worker.messages import Request
 from worker.scheduler.sequence import QueueKey, Sequence
 
-PRIORITY_TURNS = 1000  # one level of priority is worth this long a wait, so none starves
+# One priority level equals this many turns of waiting. A low-priority request therefore gets ahead
+# of new high-priority ones eventually, and cannot starve.
+PRIORITY_TURNS = 1000
 
 
 class WaitingQueue:
-    """Adapters take turns: in each, every adapter with waiting sequences gets one admitted.
+    """A round-robin queue over adapters, with the base model counted as one adapter.
 
-    So however many one adapter has queued, another's first goes in the next turn.
+    A turn is one round, in which each adapter with waiting sequences has one admitted. So however
+    many sequences one adapter has queued, another adapter's first sequence gets the next turn.
     """
 
     def __init__(self) -> None:
         self.sequences: list[Sequence] = []  # the most urgent first
-        self._turn, self._serials = 0, count()
+        self._turn, self._serials = 0, count()  # the latest turn admitted; arrival numbers
+        # The number of waiting sequences for each (adapter digest, priority).
         self._backlog: Counter[tuple[str | None, int]] = Counter()
 
     def __len__(self) -> int:
@@ -26,10 +30,12 @@ class WaitingQueue:
 
     @property
     def digests(self) -> frozenset[str]:
+        """Digests of the adapters with waiting sequences. A mixture counts as its first part."""
         return frozenset(digest for digest, _ in self._backlog if digest)
 
     def place(self, request: Request) -> QueueKey:
-        # A stream that was cut off elsewhere has had its wait.
+        """Compute a new request's sort key, which the sequence keeps if it is preempted."""
+        # A request with output has already queued on another replica, so it joins the current turn.
         turn = self._turn + (0 if request.output else 1 + self._backlog[_line(request)])
         return QueueKey(turn + request.priority * PRIORITY_TURNS, next(self._serials), turn)
 
@@ -45,18 +51,27 @@ class WaitingQueue:
             del self._backlog[line]
 
     def admit(self, sequence: Sequence) -> None:
+        """Remove a sequence that starts to run, and advance the current turn to the sequence's."""
         self.remove(sequence)
         self._turn = max(self._turn, sequence.order.turn)
         sequence.accepted = True
 
     def overflow(self, limit: int) -> list[Sequence]:
-        """Those to turn away, which are the last: a flood's own, and not a newcomer."""
+        """The sequences to reject so that at most `limit` wait. Accepted ones are never rejected.
+
+        They come from the tail, so the adapter that floods the queue loses its own requests, and a
+        new request for another adapter stays.
+        """
         if (excess := len(self.sequences) - limit) <= 0:
             return []
         return [sequence for sequence in self.sequences if not sequence.accepted][-excess:]
 
 
 def _line(request: Request) -> tuple[str | None, int]:
-    """A mixture queues as its first part, or each new scale would get a turn of its own."""
+    """The (adapter digest, priority) group within which a request queues in arrival order.
+
+    A mixture counts as its first part. Otherwise each new set of mixture weights would be a new
+    adapter with a turn of its own.
+    """
     parts = request.adapter.parts if request.adapter else ()
     return parts[0][0].digest if parts else request.digest, request.priority

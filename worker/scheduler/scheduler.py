@@ -1,7 +1,12 @@
-"""Continuous batching: who runs in each step, and on which pages. No tensors and no clock.
+"""Continuous batching: chooses the sequences that run in each step, and allocates their pages.
 
-Steps run in the order in which they are planned. So a page may be read by the very step that
-writes it, and may be given away while the last step that used it is still in flight.
+As in vLLM, prefill and decode share one token budget, long prompts are prefilled in chunks, and a
+preempted sequence is recomputed later. A request's adapter is loaded first, and the request is
+admitted only when every rank has the adapter.
+
+Ranks run steps in the order in which they are scheduled. So a page can be published to the prefix
+cache as soon as the step that writes it is scheduled, and another sequence may read it in that same
+step. A page can also be reallocated while the last step that used it is still in flight.
 """
 
 from bisect import insort
@@ -22,12 +27,23 @@ from worker.scheduler.queue import WaitingQueue
 from worker.scheduler.sequence import Sequence
 from worker.scheduler.step import NOT_FINITE, Chunk, ModelRunnerOutput, SchedulerOutput
 
-PATIENCE = 64  # steps for which a request that waits for adapter room may be overtaken
-EXTRA_LOADS = 3  # beyond one for each free seat, so that a slow load holds up no other
-SHORT_SHARE = 0.25  # of a step's budget, that short prompts may take ahead of longer ones
+# For this many steps after it arrives, a request whose adapter does not fit may be overtaken by
+# requests for other adapters.
+PATIENCE = 64
+# Adapter loads allowed beyond one for each free req_index, so that a slow load blocks no others.
+EXTRA_LOADS = 3
+# The share of the budget left after decodes that new short prompts may take ahead of running
+# prefills.
+SHORT_SHARE = 0.25
 
 
 class Scheduler:
+    """Schedules the steps of one engine. It is not thread-safe: only rank 0's step loop calls it.
+
+    `max_num_seqs` limits the running sequences, `slots` the resident adapters, and `token_budget`
+    the tokens in one step. Methods that can end a request return the outputs for the client.
+    """
+
     def __init__(
         self, capacity: Capacity, max_num_seqs: int, slots: int, token_budget: int
     ) -> None:
@@ -35,20 +51,25 @@ class Scheduler:
         self.token_budget = token_budget
         self.cache = CacheManager(capacity, slots)
         self.pages, self.adapters = self.cache.pages, self.cache.adapters
-        self.sequences: dict[str, Sequence] = {}
+        self.sequences: dict[str, Sequence] = {}  # waiting and running, by request id
         self.running: list[Sequence] = []  # the most urgent first
         self.waiting = WaitingQueue()
         self._free_req_indices = list(reversed(range(max_num_seqs)))
+        # The batches that are scheduled but not yet passed to `complete`, oldest first.
         self._in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
-        self._now = 0
+        self._now = 0  # number of calls to `schedule`; the scheduler's only measure of time
         self._preemptions = self._batch_adapters = 0
-        self._unready = 0  # waiting sequences that lack only their adapter or their first mask
-        # The step being planned:
+        self._unready = 0  # waiting sequences that lack only their adapter or a grammar mask
+        # State of the step that is being scheduled:
         self._step, self._budget = SchedulerOutput(), 0
         self._batch: list[tuple[Sequence, Chunk]] = []
 
     def add(self, request: Request) -> None:
-        """Queue a request. One that is accepted can always finish, if need be alone."""
+        """Queue a request, whose id must not be in use.
+
+        Raises `ValueError` if the prompt is empty, `max_tokens` is not positive, or the request
+        could not fit even with the whole arena to itself. So every queued request can finish.
+        """
         needed = len(request.prompt) + request.sampling.max_tokens
         room = self.capacity.room(request.adapter)
         if not 0 < len(request.prompt) < needed <= room:
@@ -60,22 +81,31 @@ class Scheduler:
         self.waiting.add(sequence)
 
     def shed(self, limit: int) -> list[EngineCoreOutput]:
-        """Turn away what is left past the queue's limit, once a step has admitted all it could."""
+        """Reject the waiting requests beyond `limit`, with the finish reason "full".
+
+        Call this after `schedule` has admitted all it can. A sequence that waits only for its
+        adapter or its grammar mask does not count against the limit if a req_index is free for it.
+        """
         overflow = self.waiting.overflow(limit + min(self._unready, len(self._free_req_indices)))
         for sequence in overflow:
             self._end(sequence)
         return [EngineCoreOutput(sequence.request.id, finish="full") for sequence in overflow]
 
     def abort(self, request_id: str) -> None:
+        """End a request without an output. An unknown or finished id is ignored."""
         if sequence := self.sequences.get(request_id):
             self._end(sequence)
 
     def loaded(self, digest: str, error: str) -> list[EngineCoreOutput]:
-        """Take note that every rank is done with a load."""
+        """Record that every rank has finished loading an adapter. `error` is empty on success.
+
+        After an error, the adapter is evicted and the requests that waited for it fail.
+        """
         if not error:
             self.adapters.mark_ready(digest)
             return []
-        # A request that names another folder has a mended copy, which is yet to be tried.
+        # Compare whole adapters, not digests. A request with the same digest and another folder
+        # refers to a repaired copy, so it stays queued and triggers a new load.
         failed = self.adapters.residents[digest].adapter
         users = [s for s in self.waiting.sequences if s.request.adapter == failed]
         cause = f"the adapter could not be loaded: {error}"
@@ -86,7 +116,7 @@ class Scheduler:
     def masked(
         self, request_id: str, allowed: bytes, error: BaseException | None
     ) -> list[EngineCoreOutput]:
-        """Take a guide's word on a sequence's next token."""
+        """Record the grammar bitmask for a request's next token, or fail the request on `error`."""
         if sequence := self.sequences.get(request_id):
             if isinstance(error, OSError):
                 cause = f"the adapter's tokenizer could not be loaded: {error}"
@@ -98,20 +128,26 @@ class Scheduler:
         return []
 
     def schedule(self) -> SchedulerOutput:
-        """Plan a step. If it has chunks, its outcome is owed to `complete`, in order."""
+        """Plan the next step: decodes, then prefill chunks, then admissions, then a prefetch.
+
+        If the step has chunks, the caller must pass its result to `complete`. Several steps may be
+        in flight, and they must complete in order.
+        """
         self._step, self._batch, self._budget = SchedulerOutput(), [], self.token_budget
         self._now += 1
         preemptions = self._preemptions
-        # Decoding goes first, so that a long prompt stalls no stream. Preemption shortens the list
-        # only from the end, which this loop has not reached.
+        # Decodes go first, so that a long prompt does not stall streaming. `_grow` may preempt
+        # during this loop. That is safe, since it removes sequences only from the end of `running`,
+        # where none has been scheduled yet.
         for sequence in self.running:
             decoding = sequence.length - sequence.computed == 1
             if decoding and sequence.runnable and self._budget and self._grow(sequence):
                 self._run(sequence)
         decoded = {sequence for sequence, _ in self._batch}
         prefilling = [s for s in self.running if s not in decoded and s.runnable]
-        may_admit = self._preemptions == preemptions
-        if prefilling and may_admit:  # or one long prompt would hold up every short one
+        may_admit = self._preemptions == preemptions  # a preemption means that pages are short
+        if prefilling and may_admit:
+            # Admit short prompts first, or one long prefill would delay all of them.
             self._admit(short_rows=int(SHORT_SHARE * self._budget))
         for sequence in prefilling:
             if self._budget:
@@ -120,17 +156,18 @@ class Scheduler:
             self._admit()
             self._step.loads += self.cache.prefetch()
         if self._batch:
-            self._batch.sort(key=lambda entry: entry[0].slot)  # rows of one adapter lie together
+            # The LoRA kernels work on runs of adjacent rows that use the same adapter.
+            self._batch.sort(key=lambda entry: entry[0].slot)
             self._step.chunks = [chunk for _, chunk in self._batch]
             self._in_flight.append(self._batch)
             self._batch_adapters = len({sequence.slot for sequence, _ in self._batch})
         return self._step
 
     def complete(self, runner_output: ModelRunnerOutput) -> list[EngineCoreOutput]:
-        """Take the outcome of the oldest step in flight."""
+        """Apply the result of the oldest step in flight, and return the requests' new outputs."""
         outputs = []
         for sequence, chunk in self._in_flight.popleft():
-            if sequence.done:
+            if sequence.done:  # aborted or finished after this step was scheduled
                 continue
             if chunk.scored:
                 sequence.prompt_logprobs[chunk.start :] = runner_output.prompt_logprobs[
@@ -139,7 +176,8 @@ class Scheduler:
             if not chunk.samples:
                 continue
             if (token := runner_output.tokens[chunk.req_index]) == NOT_FINITE:
-                # In a tiled product, an infinity can reach the KV of earlier positions.
+                # In a tiled kernel, an infinity can spread to the KV of earlier positions, so
+                # remove all of the sequence's pages from the prefix cache.
                 self.pages.withdraw(map(sequence.page_key, range(sequence.published)))
                 outputs.append(
                     self._fail(sequence, "the model's output overflowed; try another --dtype")
@@ -167,9 +205,11 @@ class Scheduler:
         )
 
     def _admit(self, short_rows: int | None = None) -> None:
-        """Seat waiting sequences in order, passing over those that cannot run yet.
+        """Start waiting sequences in queue order, and start loading the adapters that they need.
 
-        With `short_rows`, stop at the first whose tokens would take the total past that.
+        A sequence that waits for its adapter or its grammar mask is skipped. One that lacks pages
+        stops the scan, so that smaller requests cannot starve it. With `short_rows`, the scan also
+        stops at the first sequence that would take the total of admitted tokens past that number.
         """
         index, loading, adapters_wait = 0, set[str](), False
         self._unready = 0
@@ -177,10 +217,11 @@ class Scheduler:
             sequence = self.waiting.sequences[index]
             adapter = sequence.request.adapter
             resident = self.adapters.residents.get(adapter.digest) if adapter else None
-            if sequence.pending:
+            if sequence.pending:  # preempted, and its last token is not read back yet
                 return
             if adapter and (adapters_wait or not self.cache.within_adapter_limits(adapter)):
-                # Once it has waited long enough, the busy adapters get no more sequences.
+                # After `PATIENCE` steps, admit no later sequence that has an adapter. The busy
+                # adapters then become idle as their sequences finish, which makes room.
                 adapters_wait |= self._now - sequence.arrival > PATIENCE
             elif adapter and not (resident and resident.ready):
                 if resident is None and self._may_load(adapter, len(loading)):
@@ -190,7 +231,9 @@ class Scheduler:
                     sequence.loads += 1
                 loading.add(adapter.digest)
                 self._unready += 1
-                if sequence.loads > 1:  # those that passed it got its adapter evicted before
+                # This sequence's adapter was loaded before, and was evicted for sequences that
+                # overtook it. Stop the scan so that this cannot happen again.
+                if sequence.loads > 1:
                     return
             elif not sequence.runnable:
                 self._unready += 1
@@ -205,30 +248,39 @@ class Scheduler:
             index += 1
 
     def _may_load(self, adapter: Adapter, ahead: int) -> bool:
-        """`ahead` loads are under way. A load beyond the free seats evicts no planned adapter."""
+        """Whether to start a load, when earlier sequences already wait for `ahead` other adapters.
+
+        Each free req_index allows one load. `EXTRA_LOADS` more are allowed, but only if they evict
+        no assigned or pinned adapter.
+        """
         extra = ahead - len(self._free_req_indices)
         return extra < 0 or (
             extra < EXTRA_LOADS and self.cache.fits_by_evicting_below(adapter, ASSIGNED)
         )
 
     def _room_for(self, sequence: Sequence) -> PrefixHit | None:
-        """The cached prefix to go on from, if a sequence's adapter and all its tokens fit."""
+        """The prefix hit to start a sequence from, or `None` if the sequence does not fit.
+
+        There must be pages for the sequence's adapter, its recurrent state and all its current
+        tokens.
+        """
         state_pages = self.capacity.state_pages
         hit = find_prefix(self.pages, sequence, state_pages)
         fresh = sequence.pages_needed - len(hit.pages)
         spare = self.cache.spare_pages(sequence.request.adapter) - state_pages
+        # Cached pages with no users were counted as spare, but this sequence would retain them.
         if fresh + sum(self.pages.users[page] == 0 for page in hit.pages + hit.snapshot) <= spare:
             return hit
-        # There may be room for all but the snapshot.
+        # The sequence may still fit if it gives up the hit, and so needs no pages for the snapshot.
         return PrefixHit() if hit.snapshot and sequence.pages_needed <= spare else None
 
     def _start(self, sequence: Sequence, hit: PrefixHit) -> None:
-        """Give a waiting sequence its seat, its adapter and pages for all its tokens."""
+        """Admit a waiting sequence: give it a req_index, its adapter and pages for its tokens."""
         request, state_pages = sequence.request, self.capacity.state_pages
         fresh = sequence.pages_needed - len(hit.pages)
         self.waiting.admit(sequence)
         insort(self.running, sequence)
-        self.pages.retain(hit.pages + hit.snapshot)
+        self.pages.retain(hit.pages + hit.snapshot)  # before any allocation can evict them
         if request.adapter:
             sequence.adapter = self.adapters.acquire(request.adapter.digest)
         sequence.loads = 0
@@ -244,7 +296,10 @@ class Scheduler:
         self._step.new_sequences.append(sequence.new_sequence(req_index))
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Make room for one more position, by preempting the least urgent if need be."""
+        """Ensure that a sequence has a page for its next position, preempting if necessary.
+
+        The least urgent sequences are preempted first. Returns false if `sequence` itself was.
+        """
         if sequence.computed < len(sequence.pages) * PAGE_TOKENS:
             return True
         while self.cache.spare_pages() == 0:
@@ -258,12 +313,18 @@ class Scheduler:
         return True
 
     def _attach(self, sequence: Sequence, pages: list[int]) -> None:
+        """Append KV pages to a sequence, and record the page table edits for the ranks."""
         assert sequence.req_index is not None
         for index, page in enumerate(pages, len(sequence.pages)):
             self._step.page_edits.append((sequence.req_index, index, page))
         sequence.pages += pages
 
     def _run(self, sequence: Sequence) -> None:
+        """Add a sequence's next chunk to the step, and advance the sequence as if it had run.
+
+        The chunk ends at the sequence's last token, at its next snapshot position, or where the
+        token budget runs out.
+        """
         assert sequence.req_index is not None
         start, end = sequence.computed, sequence.length
         if sequence.checkpoints:
@@ -283,14 +344,14 @@ class Scheduler:
             self._publish(sequence)
 
     def _publish(self, sequence: Sequence) -> None:
-        """Offer the prefix cache each page that is full, once its tokens are known."""
+        """Add the sequence's full pages to the prefix cache, except any with a pending token."""
         while sequence.published < min(sequence.computed, len(sequence.tokens)) // PAGE_TOKENS:
             index = sequence.published
             self.pages.publish(sequence.pages[index], sequence.page_key(index))
             sequence.published += 1
 
     def _release(self, sequence: Sequence) -> None:
-        """The one place where a sequence gives back what it holds."""
+        """Free a running sequence's req_index, pages and adapter. No other method frees them."""
         assert sequence.req_index is not None
         self.running.remove(sequence)
         self._free_req_indices.append(sequence.req_index)
@@ -300,6 +361,7 @@ class Scheduler:
         sequence.req_index, sequence.adapter, sequence.pages, sequence.state = None, None, [], []
 
     def _end(self, sequence: Sequence) -> None:
+        """Remove a waiting or running sequence for good."""
         if sequence.req_index is None:
             self.waiting.remove(sequence)
         else:

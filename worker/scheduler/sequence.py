@@ -1,4 +1,4 @@
-"""A request as the scheduler tracks it."""
+"""The scheduler's state for one request."""
 
 import hashlib
 from array import array
@@ -10,42 +10,45 @@ from worker.messages import PAGE_TOKENS, EngineCoreOutput, Finish, Logprobs, Req
 from worker.scheduler.adapter_cache import ResidentAdapter
 from worker.scheduler.step import NewSequence
 
-NEVER = 2**31 - 1
+NEVER = 2**31 - 1  # a `first_adapted` past every position; the largest int32
 
 
 class QueueKey(NamedTuple):
-    """A place in the queue. Lower is more urgent."""
+    """A sequence's sort key among both waiting and running sequences. Lower is more urgent."""
 
-    rank: int
-    serial: int
-    turn: int
+    rank: int  # `turn`, offset by the request's priority
+    serial: int  # arrival order, which breaks ties
+    turn: int  # the round of `WaitingQueue`'s round robin in which the sequence is due
 
 
 class Sequence:
+    """A request's tokens and progress, and the resources that it holds while it runs."""
+
     def __init__(self, request: Request, now: int, order: QueueKey) -> None:
         self.request = request
-        self.arrival = now
+        self.arrival = now  # in scheduler steps
         self.order = order
-        self.accepted = request.accepted
-        self.tokens = [*request.prompt, *request.output]
-        self.length = len(self.tokens)  # with those that are pending
+        self.accepted = request.accepted  # if true, a full queue may not reject the sequence
+        self.tokens = [*request.prompt, *request.output]  # the tokens known on the host
+        self.length = len(self.tokens)  # also counts `pending` tokens
         self.full_length = len(request.prompt) + request.sampling.max_tokens
         self.prompt_logprobs: list[Logprobs] = []
-        self.cached_tokens = 0
+        self.cached_tokens = 0  # prompt tokens that hit the prefix cache
         self.done = False
-        self.loads = 0  # of its adapter, that it has caused since it last ran
+        self.loads = 0  # adapter loads started for this sequence since it was last admitted
         self.first_adapted = _first_adapted(request)
         stop_tokens = request.sampling.stop_tokens
         self.matcher = request.constraint.matcher(stop_tokens) if request.constraint else None
-        self.mask = b""  # the guide's word on the next token, once it has spoken
-        # What it holds while it runs:
-        self.req_index: int | None = None
+        self.mask = b""  # bitmask of the tokens allowed next; empty until computed
+        # Set when the sequence is admitted, and meaningful only while it runs:
+        self.req_index: int | None = None  # its row in each rank's `InputBatch`
         self.adapter: ResidentAdapter | None = None
-        self.pages: list[int] = []
-        self.computed = 0  # positions whose KV is written, or will be by a launched step
-        self.published = 0  # pages that the prefix cache knows of
-        self.state: list[int] = []  # pages
-        self.checkpoints: list[int] = []  # positions at which a chunk should end, for a snapshot
+        self.pages: list[int] = []  # KV pages, in order of position
+        self.computed = 0  # positions whose KV is written, or will be by a scheduled step
+        self.published = 0  # number of leading pages already offered to the prefix cache
+        self.state: list[int] = []  # pages of recurrent state
+        self.checkpoints: list[int] = []  # positions at which to end a chunk and take a snapshot
+        # Memoized results of `page_key`, which stay valid after a preemption.
         self._keys: list[bytes] = []
 
     def __lt__(self, other: "Sequence") -> bool:
@@ -57,7 +60,7 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        """Tokens that were sampled on the device and are not read back yet."""
+        """The number of tokens that scheduled steps will sample, and that are not read back yet."""
         return self.length - len(self.tokens)
 
     @property
@@ -70,15 +73,22 @@ class Sequence:
 
     @property
     def runnable(self) -> bool:
+        """False while the sequence waits for a grammar mask, or after its last token is planned."""
         guided = self.matcher is None or bool(self.mask)
         return guided and self.length < self.full_length
 
     @property
     def scores_prompt(self) -> bool:
+        """Whether the request's prompt logprobs still have to be computed."""
         return self.request.sampling.prompt_logprobs is not None and self.generated == 0
 
     def page_key(self, index: int) -> bytes:
-        """A digest of what a page's KV depends on: the adapter, and every token up to its end."""
+        """The prefix cache key of the sequence's page `index`, like vLLM's block hash.
+
+        Keys form a hash chain over all that the page's KV depends on: the cache salt, every token
+        up to the end of the page, and the adapter. The adapter joins the chain at the page where it
+        starts to apply, so activated LoRA shares earlier pages with the base model.
+        """
         while (known := len(self._keys)) <= index:
             tokens = array("i", self.tokens[known * PAGE_TOKENS : (known + 1) * PAGE_TOKENS])
             before = self._keys[-1] if self._keys else self._salt()
@@ -88,10 +98,11 @@ class Sequence:
         return self._keys[index]
 
     def state_keys(self, pages: int, count: int) -> Iterator[bytes]:
-        """The keys of the `count` pages of a snapshot, taken after so many `pages` of tokens."""
+        """The keys of the `count` pages of a state snapshot taken after `pages` pages of tokens."""
         return (self.page_key(pages - 1) + index.to_bytes(4) for index in range(count))
 
     def new_sequence(self, req_index: int) -> NewSequence:
+        """The message that adds this sequence to each rank's `InputBatch`."""
         prompt_length, sampling = len(self.request.prompt), self.request.sampling
         return NewSequence(
             req_index,
@@ -104,7 +115,7 @@ class Sequence:
         )
 
     def append(self, token: int, logprobs: Logprobs | None) -> EngineCoreOutput:
-        """Take a token that was read back."""
+        """Record a token that was read back. Returns its output, with any finish reason."""
         sampling = self.request.sampling
         self.tokens.append(token)
         count = len(self.tokens) - len(self.request.prompt)
@@ -123,7 +134,11 @@ class Sequence:
 
 
 def _first_adapted(request: Request) -> int:
-    """Where an activated adapter starts. Before it, a sequence shares the base model's KV."""
+    """The first position to which the adapter applies. Earlier positions run on the base model.
+
+    This is 0 except for activated LoRA, which starts at the last occurrence of its invocation
+    tokens in the prompt, or `NEVER` if the prompt does not contain them.
+    """
     invocation = list(request.adapter.invocation) if request.adapter else []
     if not invocation:
         return 0

@@ -1,56 +1,66 @@
-"""One step as rank 0 broadcasts it, and what comes of it. Ranks keep the rest by seat."""
+"""The messages between the scheduler and the model runners: a step's plan and its results.
+
+A plan carries only what changed. Each rank keeps the rest in its `InputBatch`, by `req_index`.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from worker.messages import Adapter, Logprobs, SamplingParams
 
-NOT_FINITE = -1  # in place of a token, when the logits were not finite
+NOT_FINITE = -1  # reported in place of a token when the logits were not finite
 
 
 class AdapterLoad(NamedTuple):
+    """Tells every rank to load an adapter into this directory slot and these arena pages."""
+
     adapter: Adapter
     slot: int
     pages: list[int]
 
 
 class AdapterLoadResult(NamedTuple):
-    """One rank's report on a `AdapterLoad`."""
+    """One rank's report that it has finished an `AdapterLoad`."""
 
     digest: str
-    error: str
+    error: str  # empty on success
 
 
 class NewSequence(NamedTuple):
-    """A sequence takes a seat: a row of the tables that each rank keeps on its device."""
+    """A sequence that starts or resumes, and takes row `req_index` of each rank's `InputBatch`."""
 
     req_index: int
     slot: int
-    tokens: list[int]
+    tokens: list[int]  # the prompt and any output so far
     prompt_length: int
     sampling: SamplingParams
     first_adapted: int = 0  # earlier positions run on the base model
-    state_pages: tuple[int, ...] = ()
+    state_pages: tuple[int, ...] = ()  # the pages that hold its recurrent state
 
 
 class Chunk(NamedTuple):
-    """Consecutive positions of one sequence to run."""
+    """The consecutive positions of one sequence that a step runs: a prefill chunk or a decode."""
 
     req_index: int
-    start: int
-    rows: int
-    samples: bool  # whether its last row yields a token
-    scored: int  # how many of its first rows report the next prompt token's log-probability
+    start: int  # the first position
+    rows: int  # the number of positions; each is one row of the batch
+    samples: bool  # whether a token is sampled from the last row
+    scored: int  # how many leading rows report the logprob of the next prompt token
 
 
 @dataclass
 class SchedulerOutput:
-    copies: list[tuple[list[int], list[int]]] = field(default_factory=list)  # pages from and to
+    """The plan of one step, which rank 0 broadcasts. It is falsy if there is nothing to do."""
+
+    # (source pages, target pages) copies that save or restore snapshots of recurrent state.
+    copies: list[tuple[list[int], list[int]]] = field(default_factory=list)
     loads: list[AdapterLoad] = field(default_factory=list)
     new_sequences: list[NewSequence] = field(default_factory=list)
-    page_edits: list[tuple[int, int, int]] = field(default_factory=list)  # seat, index, page
+    # New page table entries, as (req_index, index in the sequence's page table, page).
+    page_edits: list[tuple[int, int, int]] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
-    masks: dict[int, bytes] = field(default_factory=dict)  # by seat. Only rank 0 needs them
+    # Grammar bitmasks by req_index. They are not broadcast, since only rank 0 samples.
+    masks: dict[int, bytes] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(
@@ -60,7 +70,7 @@ class SchedulerOutput:
 
 @dataclass
 class ModelRunnerOutput:
-    """What a step computed, by seat."""
+    """The results of one step, keyed by `req_index`."""
 
     tokens: dict[int, int] = field(default_factory=dict)
     logprobs: dict[int, Logprobs] = field(default_factory=dict)

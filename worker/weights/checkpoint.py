@@ -1,4 +1,4 @@
-"""Reading slices of a base model's safetensors files."""
+"""Reads slices of a base model's tensors from its safetensors files."""
 
 import hashlib
 import os
@@ -18,15 +18,16 @@ from worker.models.spec import ModelSpec
 
 SAMPLED_ROWS = 16
 FLOAT_TYPES = "F64", "F32", "F16", "BF16"
-# Other tasks' heads, and frequencies that transformers works out anew from the config.
+# Tensors that are safe to ignore: heads for other tasks, and RoPE tables that transformers
+# recomputes from the config.
 UNUSED = re.compile(r"(score|v_head)\.|.*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 
 def fingerprint(model: str, lora_targets: LoraTargets) -> str:
-    """What tells a model from another, wherever it lies and however it is split into files.
+    """A hash that identifies a base model, whatever its path and however it is split into files.
 
-    It hashes a sample of the embedding, the head and the last layer's matrices. State dirs record
-    it, so it must never change.
+    It covers a sample of rows from the embedding, the head and the last layer's matrices. State
+    dirs store the value, so the way it is computed must never change.
     """
     modules = [module.name for own in lora_targets.projections for module in own.modules]
     last = max(int(name.split(".")[2]) for name in modules)
@@ -38,7 +39,7 @@ def fingerprint(model: str, lora_targets: LoraTargets) -> str:
 
 
 class _File:
-    """A weights file that is held open, so that a new save under its name does not replace it."""
+    """A safetensors file that is kept open, so reads still see it if its path is replaced."""
 
     def __init__(self, path: Path) -> None:
         self.name, self._descriptor = path.name, os.open(path, os.O_RDONLY)
@@ -46,7 +47,10 @@ class _File:
         self._version = self._current_version()
 
     def open(self) -> safe_open:
-        """A fresh mapping, so that the pages which a read touches do not stay resident."""
+        """Map the file anew, so that the memory a read touches is released with the mapping.
+
+        Raises `ValueError` if the file is damaged or was modified in place.
+        """
         if self._current_version() != self._version:
             raise ValueError(f"the base model's {self.name} was overwritten; restart the server")
         try:
@@ -62,15 +66,22 @@ class _File:
 
 
 class _Place(NamedTuple):
+    """Where a tensor is stored, with its shape and safetensors dtype."""
+
     file: _File
     key: str
     shape: tuple[int, ...]
     dtype: str
-    within: tuple[int, int] | None = None  # in a stack of experts: which one, and its first row
+    # (expert, first row), if the tensor is part of one that stacks all the experts.
+    within: tuple[int, int] | None = None
 
 
 class Checkpoint:
-    """The `Weights` in a model's files. They are memory-mapped, so only slices are read."""
+    """Implements `Weights` over a model's files, which are memory-mapped so only slices are read.
+
+    A hub model's files are downloaded first. `prefixes` limits that to the files that contain
+    tensors with such names.
+    """
 
     def __init__(
         self, model: str, lora_targets: LoraTargets, prefixes: tuple[str, ...] = ("",)
@@ -90,11 +101,16 @@ class Checkpoint:
 
     @classmethod
     def checked(cls, model: str, spec: ModelSpec) -> "Checkpoint":
-        """All of a model's weights. Each stored tensor is used, inert, or raises `ValueError`."""
+        """Open all of a model's weights, and check them against `spec`.
+
+        Raises `ValueError` if a tensor is missing, quantized or of the wrong shape, or if a stored
+        tensor is neither used nor known to be safe to ignore.
+        """
         checkpoint, shapes = cls(model, spec.lora_targets), spec.tensor_shapes
         for name, place in checkpoint._places.items():
             layer = re.match(r"model\.layers\.(\d+)\.", name)
-            is_cut_off = layer and int(layer[1]) >= len(spec.layers)  # transformers skips it too
+            # transformers also ignores layers beyond the config's `num_hidden_layers`.
+            is_cut_off = layer and int(layer[1]) >= len(spec.layers)
             if not (name in shapes or is_cut_off or NOT_TEXT.match(name) or UNUSED.match(name)):
                 raise ValueError(
                     f"the checkpoint holds {place.key}, which config.json gives no use"
@@ -108,10 +124,10 @@ class Checkpoint:
         return self._find(name).key
 
     def samples(self, prefixes: tuple[str, ...]) -> Iterator[Tensor]:
-        """A few evenly spaced rows of each such matrix."""
+        """Yield a few evenly spaced rows of each matrix whose name has one of `prefixes`."""
         for name in sorted(self._places):
             file, key, shape, *_ = self._places[name]
-            # Experts are left out, since they have two layouts.
+            # Skip experts: the same model may store them stacked or one by one.
             if name.startswith(prefixes) and ".experts." not in name and len(shape) == 2:
                 with file.open() as opened:
                     stored = opened.get_slice(key)
@@ -141,7 +157,7 @@ class Checkpoint:
         return place
 
     def _unstack(self, lora_targets: LoraTargets) -> None:
-        """Give each expert's module its part of a tensor that holds all the experts."""
+        """Register each expert's weight under its own name, as a slice of the stacked tensor."""
         for projection in lora_targets.projections:
             if stack := self._places.pop(projection.stacked, None):
                 inputs, groups = projection.input.width, projection.groups

@@ -1,4 +1,4 @@
-"""Random weights and adapters of a model's true shapes, for benchmarks."""
+"""Random weights and adapters with a real model's shapes, for benchmarks."""
 
 import json
 from pathlib import Path
@@ -10,11 +10,11 @@ from torch import Tensor
 from lora.checkpoint.folder import CONFIG, WEIGHTS
 from worker.models.spec import ModelSpec
 
-SPREAD = 0.02
+SPREAD = 0.02  # standard deviation of the random values
 
 
 class RandomWeights:
-    """`Weights` that are made on the device as they are read."""
+    """Implements `Weights` by generating new random values on the device for each read."""
 
     def __init__(self, device: str) -> None:
         self._device = device
@@ -33,7 +33,10 @@ class RandomWeights:
 def write_random_adapter(
     folder: Path, spec: ModelSpec, rank: int, seed: int, within: str = ""
 ) -> None:
-    """A PEFT adapter on every projection whose name has `within`, with B as random as A."""
+    """Write a PEFT LoRA adapter for every linear module whose name contains `within`.
+
+    B is random like A, not zero as in PEFT's initialization, so the adapter changes the output.
+    """
     generator, tensors, targets = torch.Generator().manual_seed(seed), {}, set()
     for projection in spec.lora_targets.projections:
         for module in (m for m in projection.modules if within in m.name):
@@ -48,7 +51,10 @@ def write_random_adapter(
 
 
 def write_twin(folder: Path, index: int) -> Path:
-    """A folder beside an adapter's, with the same weights and a digest of its own."""
+    """Create a sibling of an adapter's folder with the same weights and a different digest.
+
+    The weights are hard-linked, and trailing spaces in the config change the digest.
+    """
     (twin := folder.with_name(f"{folder.name}-{index}")).mkdir()
     (twin / CONFIG).write_text((folder / CONFIG).read_text() + " " * (index + 1))
     (twin / WEIGHTS).hardlink_to(folder / WEIGHTS)
