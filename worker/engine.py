@@ -39,12 +39,12 @@ class Engine:
         followers: Sequence[Connection] = (),
     ) -> None:
         config = rank_plan.config
-        own_reports, own_sender = Pipe(duplex=False)
-        self.runner = ModelRunner(rank_plan, weights, group or TPGroup(), own_sender)
+        local_reports, local_sender = Pipe(duplex=False)
+        self.runner = ModelRunner(rank_plan, weights, group or TPGroup(), local_sender)
         self.scheduler = Scheduler(
             self.runner.capacity, config.max_num_seqs, rank_plan.adapter_slots, config.token_budget
         )
-        self._reports = [own_reports, *followers]  # each rank's `AdapterLoadResult`s arrive here
+        self._reports = [local_reports, *followers]  # each rank's `AdapterLoadResult`s arrive here
         self._config, self._followers, self._mask_workers = config, followers, MaskWorkers()
         self.wakeups = [*self._reports, self._mask_workers.bell]
         self.idle = True  # no progress is possible until a message, a load result or a mask arrives
@@ -69,7 +69,7 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Queue a request. If it can never run, the next `step` returns an error output for it."""
         if not self._config.prefix_caching:
-            # a unique salt matches no other request
+            # A unique salt keeps the request from matching any cached prefix of another.
             request = replace(request, cache_salt=request.id)
         try:
             self.scheduler.add(request)

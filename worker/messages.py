@@ -28,7 +28,7 @@ class Adapter:
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """A request's sampling options. Those that vLLM also has mean the same here."""
+    """A request's sampling options, modelled on vLLM's. The default is greedy decoding."""
 
     max_tokens: int = 16
     min_tokens: int = 0

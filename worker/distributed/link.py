@@ -49,9 +49,9 @@ class Listener:
             while True:
                 with suppress(ConnectionAbortedError):
                     peer, _ = self._socket.accept()
-                    threading.Thread(target=self._greet, args=[peer], daemon=True).start()
+                    threading.Thread(target=self._handshake, args=[peer], daemon=True).start()
 
-    def _greet(self, peer: socket.socket) -> None:
+    def _handshake(self, peer: socket.socket) -> None:
         with suppress(EOFError, OSError):
             link = _authenticate(peer, self.address.key, deliver_challenge, answer_challenge)
             self._on_connect(link.recv(), link)

@@ -29,7 +29,7 @@ def run_leader(config: EngineConfig, listener: RankListener) -> None:
     group = _host_group(config, listener.address.host, followers) if followers else TPGroup()
     rank_plan = RankPlan(config)
     engine = Engine(rank_plan, Checkpoint.checked(config.model, rank_plan.spec), group, followers)
-    _settle()
+    _freeze_gc()
     client.send(engine.runner.capacity)
     with suppress(EOFError, ConnectionError):
         while True:
@@ -53,7 +53,7 @@ def run_follower(config: EngineConfig, rank: int, address: Address) -> None:
         runner = ModelRunner(
             rank_plan, Checkpoint.checked(config.model, rank_plan.spec), group, leader
         )
-        _settle()
+        _freeze_gc()
         with suppress(EOFError, ConnectionError):
             while True:
                 runner.launch(leader.recv())
@@ -78,7 +78,7 @@ def _host_group(config: EngineConfig, host: str, followers: list[Connection]) ->
     return join_group(config, 0, store)
 
 
-def _settle() -> None:
+def _freeze_gc() -> None:
     """Exempt start-up's objects from garbage collection, so that no step pauses to scan them."""
     gc.collect()
     gc.freeze()

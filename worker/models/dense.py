@@ -15,8 +15,10 @@ FEED_FORWARD = ("gate_proj", "up_proj", "down_proj")
 
 
 def llama(config: Any) -> ModelSpec:
-    parts = SpecBuilder(config, ATTENTION * config.attention_bias + FEED_FORWARD * config.mlp_bias)
-    spec = parts.model(parts.layer(name, parts.attention(name)) for name in parts.names)
+    builder = SpecBuilder(
+        config, ATTENTION * config.attention_bias + FEED_FORWARD * config.mlp_bias
+    )
+    spec = builder.model(builder.layer(name, builder.attention(name)) for name in builder.names)
     # transformers' Llama attention ignores `sliding_window`, but its KV cache applies it. The two
     # agree only within the window, so limit sequences to that length.
     window = getattr(config, "sliding_window", None) or spec.max_model_len
@@ -24,14 +26,18 @@ def llama(config: Any) -> ModelSpec:
 
 
 def mistral(config: Any) -> ModelSpec:
-    parts, window = SpecBuilder(config), config.sliding_window
-    return parts.model(parts.layer(name, parts.attention(name, window)) for name in parts.names)
+    builder, window = SpecBuilder(config), config.sliding_window
+    return builder.model(
+        builder.layer(name, builder.attention(name, window)) for name in builder.names
+    )
 
 
 def ministral(config: Any, biased: tuple[str, ...] = ()) -> ModelSpec:
-    parts = SpecBuilder(config, biased)
-    windows = zip(parts.names, _windows(config), strict=True)
-    return parts.model(parts.layer(name, parts.attention(name, window)) for name, window in windows)
+    builder = SpecBuilder(config, biased)
+    windows = zip(builder.names, _windows(config), strict=True)
+    return builder.model(
+        builder.layer(name, builder.attention(name, window)) for name, window in windows
+    )
 
 
 def qwen2(config: Any) -> ModelSpec:
@@ -39,44 +45,44 @@ def qwen2(config: Any) -> ModelSpec:
 
 
 def qwen3(config: Any) -> ModelSpec:
-    parts = SpecBuilder(config, ATTENTION * config.attention_bias)
-    windows = zip(parts.names, _windows(config), strict=True)
-    return parts.model(
-        parts.layer(name, parts.attention(name, w, normed=True)) for name, w in windows
+    builder = SpecBuilder(config, ATTENTION * config.attention_bias)
+    windows = zip(builder.names, _windows(config), strict=True)
+    return builder.model(
+        builder.layer(name, builder.attention(name, w, normed=True)) for name, w in windows
     )
 
 
 def phi3(config: Any) -> ModelSpec:
-    parts = SpecBuilder(config, partial_rope=True)
-    hidden, q, kv, ff = parts.hidden, parts.q, parts.kv, parts.ff
+    builder = SpecBuilder(config, partial_rope=True)
+    hidden, q, kv, ff = builder.hidden, builder.q, builder.kv, builder.ff
 
     def layer(name: str) -> LayerSpec:
-        qkv = parts.projection(f"{name}.self_attn", hidden, qkv_proj=(q, kv, kv))
-        gate_up = parts.projection(f"{name}.mlp", hidden, gate_up_proj=(ff, ff))
-        mixer = replace(parts.attention(name, config.sliding_window), qkv=qkv)
-        return parts.layer(name, mixer, replace(parts.feed_forward(name), gate_up=gate_up))
+        qkv = builder.projection(f"{name}.self_attn", hidden, qkv_proj=(q, kv, kv))
+        gate_up = builder.projection(f"{name}.mlp", hidden, gate_up_proj=(ff, ff))
+        mixer = replace(builder.attention(name, config.sliding_window), qkv=qkv)
+        return builder.layer(name, mixer, replace(builder.feed_forward(name), gate_up=gate_up))
 
-    return parts.model(map(layer, parts.names))
+    return builder.model(map(layer, builder.names))
 
 
 def gemma3(config: Any) -> ModelSpec:
     require("attn_logit_softcapping", config.attn_logit_softcapping, None)
     require("use_bidirectional_attention", bool(config.use_bidirectional_attention), False)
-    parts = SpecBuilder(config, ATTENTION * config.attention_bias, norm_offset=1.0)
+    builder = SpecBuilder(config, ATTENTION * config.attention_bias, norm_offset=1.0)
 
     def layer(name: str, window: int | None, kind: str) -> LayerSpec:
-        attention = parts.attention(name, window, normed=True, rope_kind=kind)
+        attention = builder.attention(name, window, normed=True, rope_kind=kind)
         after = f"{name}.post_attention_layernorm", f"{name}.post_feedforward_layernorm"
         return LayerSpec(
-            mixer_norm=parts.norm(f"{name}.input_layernorm"),
+            mixer_norm=builder.norm(f"{name}.input_layernorm"),
             mixer=replace(attention, scale=config.query_pre_attn_scalar**-0.5),
-            feed_forward_norm=parts.norm(f"{name}.pre_feedforward_layernorm"),
-            feed_forward=parts.feed_forward(name, "hidden_activation"),
-            output_norms=tuple(map(parts.norm, after)),
+            feed_forward_norm=builder.norm(f"{name}.pre_feedforward_layernorm"),
+            feed_forward=builder.feed_forward(name, "hidden_activation"),
+            output_norms=tuple(map(builder.norm, after)),
         )
 
     return replace(
-        parts.model(map(layer, parts.names, _windows(config), config.layer_types)),
+        builder.model(map(layer, builder.names, _windows(config), config.layer_types)),
         embedding_gain=config.hidden_size**0.5,
         logit_cap=config.final_logit_softcapping,
         multimodal=True,

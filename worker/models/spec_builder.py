@@ -53,7 +53,7 @@ class SpecBuilder:
         self.kv = Axis("KV heads", config.num_key_value_heads, self.head_dim, Rule.SHARE)
         self.ff = Axis("feed-forward features", config.intermediate_size, rule=Rule.SPLIT)
         self.names = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
-        self._contexts: list[int] = []  # the length limit of each attention layer built so far
+        self._length_limits: list[int] = []  # the length limit of each attention layer built so far
 
     def projection(
         self, block: str, source: Axis, **outputs: Axis | tuple[Axis, ...]
@@ -114,7 +114,7 @@ class SpecBuilder:
 
     def model(self, layers: Iterable[LayerSpec]) -> ModelSpec:
         config, layers = self.config, tuple(layers)
-        if not self._contexts:
+        if not self._length_limits:
             raise ValueError("the model has no attention layer, which is not supported")
         return ModelSpec(
             vocabulary=Axis("tokens", config.vocab_size, rule=Rule.PAD),
@@ -124,7 +124,7 @@ class SpecBuilder:
             final_norm=self.norm("model.norm"),
             tied=config.tie_word_embeddings,
             eps=config.rms_norm_eps,
-            max_model_len=min(self._contexts),
+            max_model_len=min(self._length_limits),
             dtype=str(config.dtype or torch.float32).removeprefix("torch."),
         )
 
@@ -135,7 +135,7 @@ class SpecBuilder:
         share = rope.get("partial_rotary_factor", 1)
         if not self.partial_rope:
             require("partial_rotary_factor", share, 1)
-        self._contexts.append(_max_model_len(rope, self.config.max_position_embeddings))
+        self._length_limits.append(_max_model_len(rope, self.config.max_position_embeddings))
         if rope["rope_type"] == "default":
             rotary_dim = int(self.head_dim * share)
             frequencies, amplitude = (

@@ -110,7 +110,7 @@ class AdapterLoader:
         with ExitStack() as files:
             if adapter.parts:
                 opened = [(*self._open(part, files, pause), w) for part, w in adapter.parts]
-                parts = [MixturePart(own.plan, tensors, weight) for own, tensors, weight in opened]
+                parts = [MixturePart(p.plan, tensors, weight) for p, tensors, weight in opened]
                 page_plan = PagePlan(mixed_plan([part.plan for part in parts]), layout)
                 tensors = mixed_tensors(parts)
             else:

@@ -27,32 +27,34 @@ class MaskWorkers:
 
     def __init__(self) -> None:
         # `bell` receives one empty message for each finished mask, which wakes an idle step loop.
-        self.bell, self._ringer = Pipe(duplex=False)
+        self.bell, self._bell_sender = Pipe(duplex=False)
         # A request's first mask may have to compile the grammar. First masks have their own pool,
         # so that running sequences never wait behind a compilation.
-        self._first, self._later = (ThreadPoolExecutor(THREADS, "guide") for _ in range(2))
-        self._made: deque[Mask] = deque()
-        self._fresh: set[str] = set()  # ids of the requests whose masks started since `collect`
+        self._first_pool, self._later_pool = (ThreadPoolExecutor(THREADS, "mask") for _ in range(2))
+        self._finished: deque[Mask] = deque()
+        self._just_started: set[str] = set()  # request ids passed to `start` since `collect` ran
 
     def start(
         self, request_id: str, matcher: GrammarMatcher, tokens: Sequence[int], is_first: bool
     ) -> None:
         """Start computing the mask that follows `tokens`, which `matcher` has not yet consumed."""
-        self._fresh.add(request_id)
-        (self._first if is_first else self._later).submit(self._run, request_id, matcher, tokens)
+        self._just_started.add(request_id)
+        (self._first_pool if is_first else self._later_pool).submit(
+            self._run, request_id, matcher, tokens
+        )
 
     def collect(self) -> Iterator[Mask]:
         """Yield finished masks, waiting up to `PATIENCE_S` for any started since the last call."""
         deadline = time.monotonic() + PATIENCE_S
-        while self.bell.poll(max(0, deadline - time.monotonic()) if self._fresh else 0):
+        while self.bell.poll(max(0, deadline - time.monotonic()) if self._just_started else 0):
             self.bell.recv_bytes()
-            self._fresh.discard((mask := self._made.popleft()).id)
+            self._just_started.discard((mask := self._finished.popleft()).id)
             yield mask
-        self._fresh.clear()
+        self._just_started.clear()
 
     def _run(self, request_id: str, matcher: GrammarMatcher, tokens: Sequence[int]) -> None:
         try:
-            self._made.append(Mask(request_id, matcher.after(tokens)))
+            self._finished.append(Mask(request_id, matcher.after(tokens)))
         except BaseException as error:  # a panic in a Rust library is not an `Exception`
-            self._made.append(Mask(request_id, b"", error))
-        self._ringer.send_bytes(b"")
+            self._finished.append(Mask(request_id, b"", error))
+        self._bell_sender.send_bytes(b"")

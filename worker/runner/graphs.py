@@ -79,7 +79,7 @@ class DecodeGraphs:
         self._stream = torch.cuda.Stream() if backend.on_gpu else None
         logger.info("Capturing %d decode graphs", len(KINDS) * len(sizes))
         self._graphs = {}
-        with _no_collection():
+        with _gc_disabled():
             for size, kind in product(sizes, KINDS):
                 batch = ForwardBatch(
                     input_batch.padding(size), LoraBatch.blank(pool, size, pool.all_needs(*kind))
@@ -124,7 +124,7 @@ class DecodeGraphs:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """Pause garbage collection: freeing an earlier engine's graph would invalidate a capture."""
     gc.collect()
     gc.disable()

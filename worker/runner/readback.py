@@ -33,12 +33,12 @@ class LogprobsTensors:
         """One result for each row. The copies must have finished."""
         rows = zip(self._alternatives, *(column.tolist() for column in self._columns), strict=True)
         return [
-            Logprobs(logprob, rank, _possible(tokens[:count], values[:count]))
+            Logprobs(logprob, rank, _top_logprobs(tokens[:count], values[:count]))
             for count, logprob, rank, tokens, values in rows
         ]
 
 
-def _possible(tokens: list[int], values: list[float]) -> list[tuple[int, float]]:
+def _top_logprobs(tokens: list[int], values: list[float]) -> list[tuple[int, float]]:
     """Pair tokens with logprobs, omitting any at `-inf`, such as another adapter's added tokens."""
     return [entry for entry in zip(tokens, values, strict=True) if entry[1] != -torch.inf]
 
@@ -56,11 +56,11 @@ class Readback:
         """Block until the step has finished on the device, and return its results."""
         if self.fence is not None:
             self.fence.synchronize()
-        outcome = ModelRunnerOutput()
+        output = ModelRunnerOutput()
         if self.tokens:
-            outcome.tokens = dict(zip(self.tokens[0], self.tokens[1].tolist(), strict=True))
+            output.tokens = dict(zip(self.tokens[0], self.tokens[1].tolist(), strict=True))
         if self.logprobs:
-            outcome.logprobs = dict(zip(self.logprobs[0], self.logprobs[1].read(), strict=True))
+            output.logprobs = dict(zip(self.logprobs[0], self.logprobs[1].read(), strict=True))
         for req_index, scores in self.prompt_logprobs:
-            outcome.prompt_logprobs.setdefault(req_index, []).extend(scores.read())
-        return outcome
+            output.prompt_logprobs.setdefault(req_index, []).extend(scores.read())
+        return output

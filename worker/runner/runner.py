@@ -104,7 +104,7 @@ class ModelRunner:
             if chunk.scored:
                 scored = slice(first, first + chunk.scored)
                 self._score_prompt(hidden[scored], rows.slots[scored], chunk, readback)
-        if ending := [chunk for chunk in step.chunks if chunk.samples]:
+        if sampled_chunks := [chunk for chunk in step.chunks if chunk.samples]:
             last = (rows.firsts + rows.counts - 1)[[chunk.samples for chunk in step.chunks]]
             logits = self._logits(hidden[self.backend.upload(last)], rows.slots[last])
             sample_rows = [
@@ -113,7 +113,7 @@ class ModelRunner:
                     c.start + c.rows,
                     step.masks.get(c.req_index, b""),
                 )
-                for c in ending
+                for c in sampled_chunks
             ]
             self._sample(logits, sample_rows, readback)
         readback.fence = self.backend.fence()
@@ -125,7 +125,7 @@ class ModelRunner:
         x = self.model.vocabulary.embed(
             self.input_batch.tokens[req_indices, positions], self.pool.vocabularies(rows.slots)
         )
-        # one row per sequence
+        # Graphs serve only the steps in which every sequence has one row.
         if self.graphs and len(rows.counts) == len(rows) <= self.graphs.most_rows:
             return self.graphs(x, rows)
         lora = LoraBatch.of(self.pool, rows.slots, self.backend.upload)
@@ -155,7 +155,7 @@ class ModelRunner:
         else:
             tokens = logits.new_empty(len(sample_rows), dtype=torch.int32)
         req_indices, positions = self.backend.upload(
-            np.array([(d.new_sequence.req_index, d.position) for d in sample_rows])
+            np.array([(row.new_sequence.req_index, row.position) for row in sample_rows])
         ).T
         self.input_batch.tokens[req_indices, positions] = self.group.broadcast(tokens)
 
@@ -163,17 +163,17 @@ class ModelRunner:
         """Run the sampler on rank 0, and start reading back the tokens and requested logprobs."""
         req_indices = [sample_row.new_sequence.req_index for sample_row in sample_rows]
         asked = {
-            i: d.sampling.logprobs
-            for i, d in enumerate(sample_rows)
-            if d.sampling.logprobs is not None
+            i: row.sampling.logprobs
+            for i, row in enumerate(sample_rows)
+            if row.sampling.logprobs is not None
         }
         index = self.backend.upload(list(asked))
         # The sampler overwrites `logits`, so first copy the rows whose logprobs are needed.
-        untouched, finite = logits[index], logits.amax(1).isfinite()
+        raw_logits, finite = logits[index], logits.amax(1).isfinite()
         tokens = self.sampler(logits, sample_rows)
         readback.tokens = req_indices, to_host(torch.where(finite, tokens, NOT_FINITE))
         if asked:
-            scores = LogprobsTensors(untouched, tokens[index], list(asked.values()))
+            scores = LogprobsTensors(raw_logits, tokens[index], list(asked.values()))
             readback.logprobs = [req_indices[i] for i in asked], scores
         return tokens
 

@@ -73,11 +73,11 @@ class Sampler:
         index = self._upload(list(penalties))
         repetition, frequency, presence = self._columns(list(penalties.values()))
         prompt_end, end = self._columns(
-            [(d.new_sequence.prompt_length, d.position) for d in chosen]
+            [(r.new_sequence.prompt_length, r.position) for r in chosen]
         )
         req_indices, longest = (
-            self._upload([d.new_sequence.req_index for d in chosen]),
-            max(d.position for d in chosen),
+            self._upload([r.new_sequence.req_index for r in chosen]),
+            max(r.position for r in chosen),
         )
         # Entries past a sequence's end are stale, and may be another adapter's added tokens, which
         # lie outside these logits. Clamp them to valid indices; `counts` ignores them.

@@ -36,19 +36,19 @@ class WaitingQueue:
     def place(self, request: Request) -> QueueKey:
         """Compute a new request's sort key, which the sequence keeps if it is preempted."""
         # A request with output has already queued on another replica, so it joins the current turn.
-        turn = self._turn + (0 if request.output else 1 + self._backlog[_line(request)])
+        turn = self._turn + (0 if request.output else 1 + self._backlog[_queue_group(request)])
         return QueueKey(turn + request.priority * PRIORITY_TURNS, next(self._serials), turn)
 
     def add(self, sequence: Sequence) -> None:
         insort(self.sequences, sequence)
-        self._backlog[_line(sequence.request)] += 1
+        self._backlog[_queue_group(sequence.request)] += 1
 
     def remove(self, sequence: Sequence) -> None:
         self.sequences.remove(sequence)
-        line = _line(sequence.request)
-        self._backlog[line] -= 1
-        if not self._backlog[line]:
-            del self._backlog[line]
+        group = _queue_group(sequence.request)
+        self._backlog[group] -= 1
+        if not self._backlog[group]:
+            del self._backlog[group]
 
     def admit(self, sequence: Sequence) -> None:
         """Remove a sequence that starts to run, and advance the current turn to the sequence's."""
@@ -67,7 +67,7 @@ class WaitingQueue:
         return [sequence for sequence in self.sequences if not sequence.accepted][-excess:]
 
 
-def _line(request: Request) -> tuple[str | None, int]:
+def _queue_group(request: Request) -> tuple[str | None, int]:
     """The (adapter digest, priority) group within which a request queues in arrival order.
 
     A mixture counts as its first part. Otherwise each new set of mixture weights would be a new

@@ -41,7 +41,7 @@ class Scheduler:
     """Schedules the steps of one engine. It is not thread-safe: only rank 0's step loop calls it.
 
     `max_num_seqs` limits the running sequences, `slots` the resident adapters, and `token_budget`
-    the tokens in one step. Methods that can end a request return the outputs for the client.
+    the tokens in one step. Any `EngineCoreOutput` that a method returns is for the client.
     """
 
     def __init__(
@@ -142,7 +142,7 @@ class Scheduler:
         for sequence in self.running:
             decoding = sequence.length - sequence.computed == 1
             if decoding and sequence.runnable and self._budget and self._grow(sequence):
-                self._run(sequence)
+                self._schedule_chunk(sequence)
         decoded = {sequence for sequence, _ in self._batch}
         prefilling = [s for s in self.running if s not in decoded and s.runnable]
         may_admit = self._preemptions == preemptions  # a preemption means that pages are short
@@ -151,7 +151,7 @@ class Scheduler:
             self._admit(short_rows=int(SHORT_SHARE * self._budget))
         for sequence in prefilling:
             if self._budget:
-                self._run(sequence)
+                self._schedule_chunk(sequence)
         if may_admit:
             self._admit()
             self._step.loads += self.cache.prefetch()
@@ -211,7 +211,7 @@ class Scheduler:
         stops the scan, so that smaller requests cannot starve it. With `short_rows`, the scan also
         stops at the first sequence that would take the total of admitted tokens past that number.
         """
-        index, loading, adapters_wait = 0, set[str](), False
+        index, loading, adapters_blocked = 0, set[str](), False
         self._unready = 0
         while index < len(self.waiting) and self._free_req_indices and self._budget:
             sequence = self.waiting.sequences[index]
@@ -219,20 +219,20 @@ class Scheduler:
             resident = self.adapters.residents.get(adapter.digest) if adapter else None
             if sequence.pending:  # preempted, and its last token is not read back yet
                 return
-            if adapter and (adapters_wait or not self.cache.within_adapter_limits(adapter)):
+            if adapter and (adapters_blocked or not self.cache.within_adapter_limits(adapter)):
                 # After `PATIENCE` steps, admit no later sequence that has an adapter. The busy
                 # adapters then become idle as their sequences finish, which makes room.
-                adapters_wait |= self._now - sequence.arrival > PATIENCE
+                adapters_blocked |= self._now - sequence.arrival > PATIENCE
             elif adapter and not (resident and resident.ready):
                 if resident is None and self._may_load(adapter, len(loading)):
-                    if self._room_for(sequence) is None:
+                    if self._prefix_hit_if_fits(sequence) is None:
                         return
                     self._step.loads.append(self.cache.load_adapter(adapter))
                     sequence.loads += 1
                 loading.add(adapter.digest)
                 self._unready += 1
-                # This sequence's adapter was loaded before, and was evicted for sequences that
-                # overtook it. Stop the scan so that this cannot happen again.
+                # A second load means that the adapter was evicted for sequences that overtook this
+                # one. Stop the scan so that this cannot happen again.
                 if sequence.loads > 1:
                     return
             elif not sequence.runnable:
@@ -240,10 +240,10 @@ class Scheduler:
             else:
                 if short_rows is not None and (short_rows := short_rows - sequence.length) < 0:
                     return
-                if (hit := self._room_for(sequence)) is None:
+                if (hit := self._prefix_hit_if_fits(sequence)) is None:
                     return
                 self._start(sequence, hit)
-                self._run(sequence)
+                self._schedule_chunk(sequence)
                 continue
             index += 1
 
@@ -258,7 +258,7 @@ class Scheduler:
             extra < EXTRA_LOADS and self.cache.fits_by_evicting_below(adapter, ASSIGNED)
         )
 
-    def _room_for(self, sequence: Sequence) -> PrefixHit | None:
+    def _prefix_hit_if_fits(self, sequence: Sequence) -> PrefixHit | None:
         """The prefix hit to start a sequence from, or `None` if the sequence does not fit.
 
         There must be pages for the sequence's adapter, its recurrent state and all its current
@@ -266,10 +266,11 @@ class Scheduler:
         """
         state_pages = self.capacity.state_pages
         hit = find_prefix(self.pages, sequence, state_pages)
-        fresh = sequence.pages_needed - len(hit.pages)
+        new_pages = sequence.pages_needed - len(hit.pages)
         spare = self.cache.spare_pages(sequence.request.adapter) - state_pages
         # Cached pages with no users were counted as spare, but this sequence would retain them.
-        if fresh + sum(self.pages.users[page] == 0 for page in hit.pages + hit.snapshot) <= spare:
+        idle_hits = sum(self.pages.users[page] == 0 for page in hit.pages + hit.snapshot)
+        if new_pages + idle_hits <= spare:
             return hit
         # The sequence may still fit if it gives up the hit, and so needs no pages for the snapshot.
         return PrefixHit() if hit.snapshot and sequence.pages_needed <= spare else None
@@ -277,7 +278,7 @@ class Scheduler:
     def _start(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Admit a waiting sequence: give it a req_index, its adapter and pages for its tokens."""
         request, state_pages = sequence.request, self.capacity.state_pages
-        fresh = sequence.pages_needed - len(hit.pages)
+        new_pages = sequence.pages_needed - len(hit.pages)
         self.waiting.admit(sequence)
         insort(self.running, sequence)
         self.pages.retain(hit.pages + hit.snapshot)  # before any allocation can evict them
@@ -289,7 +290,7 @@ class Scheduler:
         sequence.state, sequence.checkpoints = self.cache.allocate(state_pages), hit.checkpoints
         if sequence.generated == 0:
             sequence.cached_tokens = sequence.computed
-        self._attach(sequence, hit.pages + self.cache.allocate(fresh))
+        self._attach(sequence, hit.pages + self.cache.allocate(new_pages))
         if hit.snapshot:
             self._step.copies.append((hit.snapshot, sequence.state))
             self.pages.release(hit.snapshot)
@@ -319,7 +320,7 @@ class Scheduler:
             self._step.page_edits.append((sequence.req_index, index, page))
         sequence.pages += pages
 
-    def _run(self, sequence: Sequence) -> None:
+    def _schedule_chunk(self, sequence: Sequence) -> None:
         """Add a sequence's next chunk to the step, and advance the sequence as if it had run.
 
         The chunk ends at the sequence's last token, at its next snapshot position, or where the

@@ -73,9 +73,9 @@ class Sequence:
 
     @property
     def runnable(self) -> bool:
-        """False while the sequence waits for a grammar mask, or after its last token is planned."""
-        guided = self.matcher is None or bool(self.mask)
-        return guided and self.length < self.full_length
+        """False while a grammar mask is awaited, and once the last token is scheduled."""
+        mask_ready = self.matcher is None or bool(self.mask)
+        return mask_ready and self.length < self.full_length
 
     @property
     def scores_prompt(self) -> bool:

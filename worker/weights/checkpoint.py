@@ -29,7 +29,7 @@ def fingerprint(model: str, lora_targets: LoraTargets) -> str:
     It covers a sample of rows from the embedding, the head and the last layer's matrices. State
     dirs store the value, so the way it is computed must never change.
     """
-    modules = [module.name for own in lora_targets.projections for module in own.modules]
+    modules = [module.name for p in lora_targets.projections for module in p.modules]
     last = max(int(name.split(".")[2]) for name in modules)
     prefixes = f"{lora_targets.embedding}.", f"{lora_targets.head}.", f"model.layers.{last}."
     digest = hashlib.sha256()
