@@ -1,13 +1,16 @@
-"""Which part of each term a rank holds, and where the kernels look it up.
+"""The layout of the directory: the device table in which kernels look up resident adapters.
 
-A and transposed B are both `[rank, width]`. Each is cut into strips of up to `STRIP_ROWS` rank rows
-and `strip_width` columns, so that no strip crosses a page. An output's `[scale - 1, shift]` is cut
-in the same way. A resident adapter has one directory row, with this entry for each module:
+A and transposed B are both `[rank, width]`. Each is cut into strips of up to `STRIP_ROWS` rows and
+`strip_width` columns, so that no strip crosses a page. A module's affine update,
+`[scale - 1, shift]`, is cut in the same way. Each resident adapter has one slot, which is one int32
+row of the directory. The row has this entry for each module of the model:
 
-    rank, scale (float32 bits), whether it is affine, and the addresses of A's strips, of B's, and
-    of the affine strips
+    RANK      the LoRA rank, or 0 if the adapter has no A and B for the module
+    SCALE     the LoRA scale, as the bits of a float32
+    AFFINE    1 if the module has an affine update
+    A_STRIPS  the addresses of A's strips, then those of B's, then those of the affine strips
 
-A factor's `[j, k]` lies in strip number `k // strip_width * MAX_STRIPS + j // STRIP_ROWS`.
+Element `[j, k]` of a factor is in strip number `k // strip_width * MAX_STRIPS + j // STRIP_ROWS`.
 """
 
 from dataclasses import dataclass, replace
@@ -16,22 +19,22 @@ from typing import NamedTuple
 from lora.checkpoint.config import MAX_RANK
 from lora.layout import Axis, LoraTargets, Module, Projection, Shard
 
-NO_ADAPTER = -1  # in place of a slot
+NO_ADAPTER = -1  # The slot of a row that uses only the base model
 STRIP_ROWS = 8
-MAX_STRIPS = MAX_RANK // STRIP_ROWS
-ROW_ALIGN = 16  # a strip's rows are padded with zeros to whole vector loads
-# Addresses count units of this many elements. That fits a large arena into int32, and lets the
-# GPU compiler prove alignment.
+MAX_STRIPS = MAX_RANK // STRIP_ROWS  # Strips needed for the rows of the largest LoRA rank
+ROW_ALIGN = 16  # A strip's rows are zero-padded to a multiple of this, for whole vector loads
+# Strip addresses are arena offsets in units of this many elements. That lets int32 address a large
+# arena, and lets the GPU compiler prove that loads are aligned.
 ADDRESS_UNIT = 64
-RANK, SCALE, AFFINE, A_STRIPS = range(4)  # offsets in a module's entry
+RANK, SCALE, AFFINE, A_STRIPS = range(4)  # Offsets of the fields in a module's entry
 
 
 class OutputSlice(NamedTuple):
-    """Some of a module's rows on one rank."""
+    """The output features of a module that one TP rank's B, or its affine update, covers."""
 
-    rows: tuple[range, ...]
-    start: int  # where they begin in the rank's output of the projection
-    strips: int  # where the directory row holds the addresses of their strips
+    rows: tuple[range, ...]  # Rows of the unsharded weight, one range per output axis
+    start: int  # The slice's first column in this TP rank's output of the projection
+    strips: int  # The index in the directory row at which the slice's strip addresses begin
 
     @property
     def width(self) -> int:
@@ -39,29 +42,37 @@ class OutputSlice(NamedTuple):
 
 
 class SiteModule(NamedTuple):
+    """One module of a `LoraSite`, with its position in the directory row and in the output."""
+
     module: Module
-    entry: int
+    entry: int  # The index in the directory row at which the module's entry begins
     b: OutputSlice
-    affine: OutputSlice  # always the rows of the base weight
+    affine: OutputSlice  # Always the same rows as the base weight's shard, even when fully sharded
 
 
 @dataclass(frozen=True)
 class LoraSite:
-    """One projection's targets on one rank. A norm is a site with no input."""
+    """A place in the model where adapters apply: one fused projection or norm, on one TP rank.
+
+    A norm is represented as a projection whose input has width 0.
+    """
 
     projection: Projection
-    cols: range  # of A
-    in_start: int  # where those columns begin in the rank's input to the projection
+    cols: range  # The columns of A that this TP rank holds
+    in_start: int  # Where `cols` begins in this TP rank's input to the projection
     targets: tuple[SiteModule, ...]
-    expert_stride: int  # between two experts' entries
+    expert_stride: int  # The distance in the directory row between consecutive experts' entries
 
 
 class DirectoryLayout:
-    """The sites of a model on one rank.
+    """The sites of a model on one TP rank, and the position of each module in a directory row.
 
-    By default a factor is sliced exactly as the base weight is, so one of each pair is repeated on
-    every rank. When `fully_sharded`, that one is split along its width too, and the ranks sum their
-    rank-sized products. Splitting the width, not the rank, is what lets any rank work.
+    By default A and B are sharded exactly as the base weight is, so one of the two is replicated on
+    every TP rank. With `fully_sharded`, that factor is also split along its width, and the TP ranks
+    all-reduce the small product `A @ x`. Splitting the width, and not the LoRA rank, works for any
+    LoRA rank.
+
+    `page_size` is in elements. Raises `ValueError` if the TP size does not divide an axis.
     """
 
     def __init__(
@@ -70,8 +81,9 @@ class DirectoryLayout:
         self.lora_targets, self.shard = lora_targets, shard
         self.fully_sharded = fully_sharded
         self.page_size = page_size
+        # The largest power of two for which a full strip fits in a page.
         self.strip_width = 1 << (page_size // STRIP_ROWS).bit_length() - 1
-        self.row_size = 0
+        self.row_size = 0  # The int32 values in one directory row
         norms = [Projection(Axis("inputs", 0), modules) for modules in lora_targets.norms]
         self.sites = [
             self._add_site(projection) for projection in [*lora_targets.projections, *norms]
@@ -79,7 +91,7 @@ class DirectoryLayout:
         self._indices = {site.targets[0].module: index for index, site in enumerate(self.sites)}
 
     def index(self, modules: tuple[Module, ...]) -> int:
-        """The site of a projection's or a norm's modules."""
+        """Return the index in `sites` of the projection or norm that consists of `modules`."""
         return self._indices[modules[0]]
 
     def _add_site(self, projection: Projection) -> LoraSite:
@@ -95,18 +107,24 @@ class DirectoryLayout:
                     rows = replace(module, outputs=tuple(a.divided() for a in module.outputs)).rows(
                         shard
                     )
-                entry = self._reserve(A_STRIPS + self._pieces(cols) * MAX_STRIPS)
+                entry = self._reserve(A_STRIPS + self._strips_across(cols) * MAX_STRIPS)
                 b_start = offset + rows[0].start - base_rows[0].start
-                b = OutputSlice(rows, b_start, self._reserve(self._pieces(*rows) * MAX_STRIPS))
-                affine = OutputSlice(base_rows, offset, self._reserve(self._pieces(*base_rows)))
+                b = OutputSlice(
+                    rows, b_start, self._reserve(self._strips_across(*rows) * MAX_STRIPS)
+                )
+                affine = OutputSlice(
+                    base_rows, offset, self._reserve(self._strips_across(*base_rows))
+                )
                 targets.append(SiteModule(module, entry, b, affine))
                 offset += affine.width
         stride = (self.row_size - first_entry) // projection.experts
         return LoraSite(projection, cols, cols.start - base_cols.start, tuple(targets), stride)
 
     def _reserve(self, count: int) -> int:
+        """Append `count` values to the directory row, and return the index of the first."""
         self.row_size += count
         return self.row_size - count
 
-    def _pieces(self, *runs: range) -> int:
+    def _strips_across(self, *runs: range) -> int:
+        """Count the strips needed side by side to cover the total width of `runs`."""
         return -(-sum(map(len, runs)) // self.strip_width)

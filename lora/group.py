@@ -1,4 +1,4 @@
-"""The collectives of one tensor-parallel group: NCCL on GPUs, gloo on CPU."""
+"""The collectives of one tensor-parallel group: NCCL on GPUs, gloo on CPUs."""
 
 from typing import NamedTuple
 
@@ -10,18 +10,22 @@ from lora.layout import Shard
 
 
 class TPGroup(NamedTuple):
-    """With no process group, this is a group of one whose collectives do nothing."""
+    """One rank's handle on its TP group. Every rank must make the same calls in the same order.
+
+    Without a process group, it is a group of one whose collectives return their input.
+    """
 
     shard: Shard = Shard()
     process_group: dist.ProcessGroup | None = None
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        """Sum `x` over the ranks in place, and return it."""
         if self.process_group is not None:
             dist.all_reduce(x, group=self.process_group)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, joined along the last dimension."""
+        """Return every rank's `x`, concatenated along the last dimension."""
         if self.process_group is None:
             return x
         parts = [torch.empty_like(x) for _ in range(self.shard.size)]
@@ -29,7 +33,7 @@ class TPGroup(NamedTuple):
         return torch.cat(parts, dim=-1)
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """Overwrite `x` with rank 0's."""
+        """Overwrite `x` with rank 0's `x`, and return it."""
         if self.process_group is not None:
             dist.broadcast(x, src=0, group=self.process_group)
         return x

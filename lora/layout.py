@@ -1,7 +1,8 @@
-"""A model's geometry, declared once as shared axes.
+"""The shapes of a model's weights, and how tensor parallelism (TP) shards them.
 
-The base loader, the adapter sharder and the caches all read these declarations, so they cannot
-disagree about a width or about which rank holds a row.
+Each dimension is declared once, as an `Axis` that weights share. The base weight loader, the
+adapter packer and the caches all read these declarations, so they cannot disagree about a width or
+about which TP rank holds a row.
 """
 
 import re
@@ -9,21 +10,22 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-# The names of what no text passes through, in a model that also takes images or drafts tokens.
+# Matches the names of weights that text generation does not use: vision towers, their projectors,
+# and multi-token prediction layers.
 NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
 
 
 class Rule(Enum):
     """How an axis is divided among tensor-parallel ranks."""
 
-    WHOLE = auto()  # every rank holds all of it
-    SPLIT = auto()  # equal runs of whole units
-    SHARE = auto()  # split, or repeat a unit when there are fewer units than ranks
-    PAD = auto()  # split after padding the end
+    WHOLE = auto()  # Replicated: every rank holds the whole axis
+    SPLIT = auto()  # Every rank holds an equal, contiguous range of units
+    SHARE = auto()  # Like SPLIT, but units are replicated if there are fewer than ranks (KV heads)
+    PAD = auto()  # Like SPLIT, after padding the end to a multiple of the TP size (the vocabulary)
 
 
 class Shard(NamedTuple):
-    """One rank's place in its tensor-parallel group."""
+    """A tensor-parallel rank and the size of its group."""
 
     rank: int = 0
     size: int = 1
@@ -31,6 +33,12 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True)
 class Axis:
+    """One dimension of a weight, made of units that are never split across TP ranks.
+
+    For example, the query axis has one unit per attention head, and `unit_width` is the head size.
+    `name` describes the units in error messages.
+    """
+
     name: str
     units: int
     unit_width: int = 1
@@ -41,7 +49,10 @@ class Axis:
         return self.units * self.unit_width
 
     def take(self, shard: Shard) -> range:
-        """The indices that a rank holds. On a padded axis they may run past the width."""
+        """Return the element indices that a TP rank holds. With `Rule.PAD` they may exceed `width`.
+
+        Raises `ValueError` if the rule cannot divide the units among `shard.size` ranks.
+        """
         if self.rule is Rule.WHOLE:
             first, count = 0, self.units
         elif self.rule is Rule.SHARE and shard.size % self.units == 0:
@@ -60,13 +71,16 @@ class Axis:
         return len(self.take(shard)) // self.unit_width
 
     def divided(self) -> "Axis":
-        """This axis, split if it was whole."""
+        """Return this axis with `Rule.WHOLE` changed to `Rule.SPLIT`, for fully sharded LoRA."""
         return replace(self, rule=Rule.SPLIT) if self.rule is Rule.WHOLE else self
 
 
 @dataclass(frozen=True)
 class Module:
-    """One weight matrix of the checkpoint. Its rows are its output axes, end to end."""
+    """One weight of the checkpoint, such as a layer's `q_proj`.
+
+    Its rows are its output axes, concatenated: a fused `qkv_proj` has three.
+    """
 
     name: str
     outputs: tuple[Axis, ...]
@@ -77,7 +91,7 @@ class Module:
         return sum(axis.width for axis in self.outputs)
 
     def rows(self, shard: Shard) -> tuple[range, ...]:
-        """The rows that a rank holds: one run for each output axis."""
+        """Return the rows of the weight that a TP rank holds, as one range per output axis."""
         runs, offset = [], 0
         for axis in self.outputs:
             held = axis.take(shard)
@@ -91,22 +105,23 @@ class Module:
 
 @dataclass(frozen=True)
 class Projection:
-    """Modules that read the same input, and so run as one matrix product."""
+    """Modules that read the same input, and so are fused into one matrix product."""
 
     input: Axis
     modules: tuple[Module, ...]
-    experts: int = 1  # with more, `modules` holds each expert's in turn
-    stacked: str = ""  # the name of the parameter that holds all those experts in transformers
+    experts: int = 1  # If above 1, `modules` lists all of expert 0's modules, then expert 1's, ...
+    # For experts, the name of the 3-D parameter that holds all of them in transformers.
+    stacked: str = ""
 
     @property
     def groups(self) -> list[tuple[Module, ...]]:
-        """Each expert's modules."""
+        """The modules, grouped by expert. A dense projection has one group."""
         size = len(self.modules) // self.experts
         return [self.modules[first : first + size] for first in range(0, len(self.modules), size)]
 
     @property
     def partial(self) -> bool:
-        """Whether each rank computes a partial sum, to be all-reduced."""
+        """Whether the projection is row-parallel: each TP rank computes a sum to be all-reduced."""
         return self.input.rule is not Rule.WHOLE
 
 
@@ -115,11 +130,11 @@ class LoraTargets:
     """Everything in a model that an adapter may change."""
 
     projections: tuple[Projection, ...]
-    norms: tuple[tuple[Module, ...], ...]  # each group is applied by one kernel
+    norms: tuple[tuple[Module, ...], ...]  # The norms of one inner tuple run in one kernel call
     vocabulary: Axis
     hidden: Axis
-    tied: bool = False
-    multimodal: bool = False  # its adapters may also hold tensors that no text passes through
+    tied: bool = False  # Whether the config ties the embedding and the LM head
+    multimodal: bool = False  # If so, adapter tensors that match NOT_TEXT are accepted and ignored
     embedding: str = "model.embed_tokens"
     head: str = "lm_head"
 
@@ -131,5 +146,5 @@ class LoraTargets:
 
 
 def text_name(name: str) -> str:
-    """A tensor's name in the text model, whichever class of the family it was saved from."""
+    """Convert a name saved from a multimodal model class to its name in the text-only class."""
     return re.sub(r"^model\.language_model\.", "model.", name).removeprefix("language_model.")

@@ -1,7 +1,8 @@
-"""What `adapter_config.json` means: which modules it selects, at what rank and scale.
+"""Parsing `adapter_config.json`: which modules an adapter targets, at what rank and scale.
 
-Every field that PEFT obeys is obeyed or refused. PEFT ignores the others, which are exporters'
-notes, and so do we, unless a PEFT newer than any that we know may have written them.
+Every field that affects PEFT's output is either implemented or refused. Unknown fields are usually
+an exporter's metadata, and are ignored as PEFT ignores them. The exception is a config written by a
+PEFT newer than `NEWEST_KNOWN_PEFT`, where an unknown field may be a new option and is refused.
 """
 
 import json
@@ -15,9 +16,10 @@ import regex
 from lora.checkpoint.refusal import RefusedError
 
 MAX_RANK = 512
-REGEX_SECONDS = 2
+REGEX_SECONDS = 2  # The time limit for one match of a regex from an adapter's config
 NEWEST_KNOWN_PEFT = (0, 22, 0)
 
+# PEFT fields that do not affect inference with a saved adapter.
 NO_EFFECT = frozenset({
     "astra_config", "auto_mapping", "base_model_name_or_path", "corda_config",
     "eva_config", "fan_in_fan_out", "inference_mode", "loftq_config",
@@ -26,6 +28,7 @@ NO_EFFECT = frozenset({
     "velora_config",
 })  # fmt: skip
 
+# Fields that enable unsupported LoRA variants, with each variant's name for the error message.
 NOT_SERVED = {
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
@@ -33,9 +36,12 @@ NOT_SERVED = {
     "use_bdlora": "block-diagonal LoRA",
 }
 
+# Fields in which Unsloth records the layout of stacked expert tensors (see `bind.experts`).
 UNSLOTH_RECORD, UNSLOTH_MARKER = "unsloth_fused_expert_lora", "lora_B_layout"
-# A trainer may mislabel a decoder as SEQ_2_SEQ_LM, and PEFT then adds no head or other weight.
+# SEQ_2_SEQ_LM is accepted because trainers sometimes mislabel a decoder with it, and PEFT adds no
+# head or other weight for that task.
 GENERATING_TASKS = "CAUSAL_LM", "SEQ_2_SEQ_LM"
+# The values of `init_lora_weights` that leave the base weights unchanged, unlike PiSSA or LoftQ.
 BASE_KEEPING_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
@@ -74,7 +80,7 @@ def _is_pattern(is_value: Callable[[Any], bool]) -> Callable[[Any], bool]:
     )
 
 
-# For each field that is read: the test of its value, and what the test expects.
+# For each validated field: a test of its value, and the text that describes a valid value.
 EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "task_type": (lambda value: value in GENERATING_TASKS, "CAUSAL_LM"),
     "bias": (lambda value: value in ("none", "all", "lora_only"), "none, all or lora_only"),
@@ -114,7 +120,11 @@ EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 @dataclass(frozen=True)
 class AdapterConfig:
-    """The fields that decide a LoRA adapter's output, with PEFT's defaults."""
+    """The fields of PEFT's `LoraConfig` that affect an adapter's output, with PEFT's defaults.
+
+    Methods take a module's full name in the trainer's model (see `TensorClaims.path`). Those that
+    match a regex from the config raise `RefusedError` if the match times out.
+    """
 
     task_type: str | None = None
     r: int = 8
@@ -135,10 +145,11 @@ class AdapterConfig:
     trainable_token_indices: list[int] | Mapping[str, list[int]] = field(default_factory=list)
     alora_invocation_tokens: list[int] = field(default_factory=list)
     peft_version: str = ""
-    notes: Mapping[str, Any] = field(default_factory=dict)  # all other fields that are set
+    notes: Mapping[str, Any] = field(default_factory=dict)  # All other fields that are set
 
     @classmethod
     def read(cls, data: bytes) -> "AdapterConfig":
+        """Parse the bytes of `adapter_config.json`. Raises `RefusedError` if it is unusable."""
         try:
             fields = json.loads(data)
         except (ValueError, RecursionError) as error:
@@ -148,7 +159,7 @@ class AdapterConfig:
         if (method := fields.get("peft_type")) != "LORA":
             raise RefusedError(f"peft_type is {method!r}, and only 'LORA' is supported")
         given = {name: value for name, value in fields.items() if value is not None}
-        if reasons := list(_objections(given)):
+        if reasons := list(_invalid_fields(given)):
             raise RefusedError(*reasons)
         if given.get("target_parameters"):
             given.setdefault("target_modules", [])
@@ -161,7 +172,7 @@ class AdapterConfig:
 
     @property
     def written_by(self) -> tuple[int, ...]:
-        """PEFT's version, or an empty one for those that did not record it."""
+        """The PEFT version that wrote the config, such as `(0, 19, 1)`, or `()` if not recorded."""
         return tuple(map(int, regex.findall(r"\d{1,9}", self.peft_version)[:3]))
 
     @property
@@ -178,25 +189,29 @@ class AdapterConfig:
             )
 
     def saves(self, module: str) -> bool:
+        """Return whether `modules_to_save` names the module."""
         return _matches(self.modules_to_save, module)
 
     def selects_parameter(self, parameter: str) -> bool:
+        """Return whether `target_parameters` names the parameter."""
         return _matches(self.target_parameters, parameter)
 
     def trained_tokens(self, module: str, is_embedding: bool) -> list[int]:
+        """Return a module's `trainable_token_indices`. A plain list applies to the embedding."""
         indices = self.trainable_token_indices
         if isinstance(indices, list):
             return indices if is_embedding else []
         return next((tokens for name, tokens in indices.items() if _matches([name], module)), [])
 
     def selects(self, module: str) -> bool:
+        """Return whether `target_modules`, after exclusions and layer filters, names the module."""
         if _matches(self.exclude_modules, module) or self.saves(module):
             return False
         if self.target_modules == "all-linear":
             return True
         if not _matches(self.target_modules, module):
             return False
-        # PEFT applies the layer filter to suffix matches only.
+        # PEFT applies `layers_to_transform` only to suffix matches, not to a regex or a full name.
         by_suffix = isinstance(self.target_modules, list) and module not in self.target_modules
         return not by_suffix or self._in_chosen_layer(module)
 
@@ -218,7 +233,8 @@ class AdapterConfig:
         return False
 
 
-def _objections(given: Mapping[str, Any]) -> Iterator[str]:
+def _invalid_fields(given: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a reason to refuse for each invalid value and each unsupported option."""
     for name, value in given.items():
         if name in EXPECTED:
             accepts, expected = EXPECTED[name]
@@ -233,7 +249,7 @@ def _is_set(value: Any) -> bool:
 
 
 def _match(pattern: str, module: str) -> regex.Match[str] | None:
-    """As `re.fullmatch`, but a pattern that backtracks without end cannot hang the server."""
+    """Like `re.fullmatch`, with a timeout so that catastrophic backtracking cannot hang a load."""
     try:
         return regex.fullmatch(pattern, module, timeout=REGEX_SECONDS)
     except (TimeoutError, regex.error) as error:
@@ -241,13 +257,14 @@ def _match(pattern: str, module: str) -> regex.Match[str] | None:
 
 
 def _matches(selector: str | list[str], module: str) -> bool:
+    """Match as PEFT does: a string is a regex for the whole name, and a list holds suffixes."""
     if isinstance(selector, str):
         return _match(selector, module) is not None
     return any(f".{module}".endswith(f".{name}") for name in selector)
 
 
 def _first_match(pattern: Mapping[str, float], module: str, default: float) -> float:
-    """The value of the first regex that covers the module's path, or a tail of it after a dot."""
+    """Return the value of the first regex that matches the whole name, or all of it after a dot."""
     for key, value in pattern.items():
         if _match(rf"(.*\.)?({key})", module):
             return value

@@ -1,4 +1,4 @@
-"""Reading a PEFT adapter folder."""
+"""Opening a PEFT adapter folder, and computing the digest that identifies its contents."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable
@@ -12,11 +12,16 @@ from lora.checkpoint.refusal import RefusedError
 from lora.checkpoint.tensors import Tensors
 from lora.layout import LoraTargets
 
-HASHED_BYTES = 1 << 20  # at a time
+HASHED_BYTES = 1 << 20  # Bytes hashed between two calls of `pause`
 
 
 def open_tensors(folder: Path) -> Tensors:
-    adapter_files(folder)  # it explains a folder that holds no adapter
+    """Open an adapter's weights, which may be sharded.
+
+    Raises `FileNotFoundError` if there is no such folder, and `RefusedError` if a file is missing
+    or damaged.
+    """
+    adapter_files(folder)  # Called for its errors, which say what the folder lacks
     paths = [path for path in weight_files(folder) if not path.name.endswith(INDEX)]
     return Tensors.joined([Tensors.open(path) for path in paths])
 
@@ -24,13 +29,13 @@ def open_tensors(folder: Path) -> Tensors:
 def read_plan(
     folder: Path, lora_targets: LoraTargets, copies: Collection[str] | None = None
 ) -> LoadPlan:
-    """Bind an adapter to a model from its config and its tensors' header alone."""
+    """Call `bind` on the adapter in a folder. Uses only its config and its tensors' header."""
     header = open_tensors(folder).header
     return bind(lora_targets, AdapterConfig.read((folder / CONFIG).read_bytes()), header, copies)
 
 
 def checked_digest(folder: Path) -> str:
-    """The adapter's identity, given once every value has been found finite."""
+    """Return an adapter's digest. Raises `RefusedError` if a tensor holds NaN or infinity."""
     tensors = open_tensors(folder)
     if broken := [key for key in tensors.header if not tensors.is_finite(key)]:
         raise RefusedError(*(f"{key} holds NaN or infinite values" for key in broken))
@@ -38,7 +43,10 @@ def checked_digest(folder: Path) -> str:
 
 
 def digest_of(files: Iterable[Path], pause: Callable[[], None] = lambda: None) -> str:
-    """`pause` is called between small pieces of the work."""
+    """Return a SHA-256 hex digest of the files' names and contents, in the order given.
+
+    `pause` is called after each block, so that a background thread can yield the CPU.
+    """
     digest = hashlib.sha256()
     for path in files:
         content = hashlib.sha256()
@@ -51,7 +59,7 @@ def digest_of(files: Iterable[Path], pause: Callable[[], None] = lambda: None) -
 
 
 def is_intact(folder: Path, digest: str, pause: Callable[[], None] = lambda: None) -> bool:
-    """Whether a folder still holds the very files that have this digest."""
+    """Return whether the adapter in a folder has this digest. False if files are missing."""
     try:
         return digest_of(adapter_files(folder), pause) == digest
     except (RefusedError, FileNotFoundError):
@@ -59,7 +67,10 @@ def is_intact(folder: Path, digest: str, pause: Callable[[], None] = lambda: Non
 
 
 def stamp_of(files: Iterable[Path]) -> str:
-    """A quick stand-in for a digest. Any write changes it, since no program can set a ctime."""
+    """Return a hash of the files' metadata, to detect changes without reading their contents.
+
+    The hash includes ctime, which every write updates and no program can set.
+    """
     stats = [(file.name, file.stat()) for file in files]
     facts = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""Which files of a folder make up a PEFT adapter."""
+"""Finding the files that make up a PEFT adapter in a folder."""
 
 import json
 import re
@@ -10,11 +10,13 @@ from lora.checkpoint.refusal import RefusedError
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 PICKLED_WEIGHTS = "adapter_model.bin"
-INDEX = ".index.json"  # the suffix of a file that lists shards
-WEIGHT_FILES = WEIGHTS, PICKLED_WEIGHTS, WEIGHTS + INDEX, PICKLED_WEIGHTS + INDEX  # the first wins
+INDEX = ".index.json"  # The suffix of the file that lists a sharded checkpoint's files
+# In order of preference.
+WEIGHT_FILES = WEIGHTS, PICKLED_WEIGHTS, WEIGHTS + INDEX, PICKLED_WEIGHTS + INDEX
 SHARD = re.compile(r"\w[\w.-]{0,99}-\d{1,9}-of-\d{1,9}\.(safetensors|bin)")
 NAMED_TEMPLATES = "additional_chat_templates"
-# An adapter's digest hashes its files in this order, so a new name goes at the end.
+# Optional tokenizer, chat template and generation files. An adapter's digest hashes them in this
+# order, so add new names at the end.
 TEXT_FILES = (
     "added_tokens.json", "chat_template.jinja", "chat_template.json", "generation_config.json",
     "merges.txt", "special_tokens_map.json", "tokenizer.json", "tokenizer.model",
@@ -25,7 +27,11 @@ KNOWN_FILES = CONFIG, *WEIGHT_FILES, *TEXT_FILES
 
 
 def adapter_files(folder: Path) -> list[Path]:
-    """The files that define the adapter in a folder: its config, its weights, and any tokenizer."""
+    """Return an adapter's config, weights and tokenizer files, in the order of its digest.
+
+    Raises `FileNotFoundError` if there is no such folder, and `RefusedError` if the config or the
+    weights are missing.
+    """
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no adapter folder at {folder}")
     if not (folder / CONFIG).is_file():
@@ -34,7 +40,7 @@ def adapter_files(folder: Path) -> list[Path]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """One file, or an index and then its shards."""
+    """Return the one weights file, or an index and then its shards. Raises `RefusedError`."""
     first = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
     if first is None:
         raise RefusedError(f"{folder} has no {WEIGHTS}")
@@ -49,7 +55,10 @@ def text_files(folder: Path) -> list[Path]:
 
 
 def shard_names(weights: Path) -> list[str]:
-    """The files that an index lists. Any other weights file has none."""
+    """Return the sorted file names that an index lists, or `[]` if `weights` is not an index.
+
+    Raises `RefusedError` if the index is malformed or a name does not match `SHARD`.
+    """
     if not weights.name.endswith(INDEX):
         return []
     try:
@@ -62,14 +71,17 @@ def shard_names(weights: Path) -> list[str]:
 
 
 def checkpoint_hint(run: Path) -> str:
-    """For a trainer's output folder, the end of a message that says which checkpoint to name."""
+    """Suggest a checkpoint, for a user who passed a trainer's output folder as an adapter.
+
+    Returns text to append to an error message, or "" if no subfolder holds an adapter.
+    """
     names = sorted((path.parent.name for path in run.glob(f"*/{CONFIG}")), key=_by_step)
     if not names:
         return ""
     found = f"; name one of the {len(names)} adapter folders in it"
     for state in run / "trainer_state.json", run / names[-1] / "trainer_state.json":
         with suppress(OSError, ValueError, LookupError, TypeError):
-            # The path is the trainer's own, on a machine that may have been Windows.
+            # The path was written on the training machine, so it may use either kind of slash.
             best = PureWindowsPath(json.loads(state.read_bytes())["best_model_checkpoint"]).name
             if best in names:
                 return f"{found}, such as {best}, which trainer_state.json records as the best"

@@ -1,4 +1,9 @@
-"""The values of an adapter's terms. Some depend on base weights, read here from the checkpoint."""
+"""Computing the tensor values that a `LoadPlan` calls for, other than plain A and B.
+
+Some values, such as DoRA's scale, depend on base weights. Those are read unsharded from the base
+checkpoint, so no collective is needed. This module also compares an adapter's saved embedding and
+LM head with the base model's.
+"""
 
 import hashlib
 from typing import Protocol
@@ -11,40 +16,48 @@ from lora.checkpoint.refusal import RefusedError
 from lora.checkpoint.tensors import Tensors
 from lora.layout import LoraTargets, Module
 
-BLOCK = 2048  # rows of a base weight that are held at once
+BLOCK = 2048  # Rows of a base weight that are read at a time, to bound memory use
 
 
 class Weights(Protocol):
-    """A base model's tensors."""
+    """Read access to the base model's checkpoint."""
 
     def stored_name(self, name: str) -> str:
-        """The same for two names that are one tied tensor."""
+        """Return the name under which a tensor is stored. Tied weights have the same one."""
 
     def read(self, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
-        """Part of a tensor that must have this shape. Ranges are cut short at its end."""
+        """Read part of a tensor whose full shape must be `shape`.
+
+        `ranges` index the leading dimensions, and are clipped to the tensor's size.
+        """
 
 
 def find_copies(
     plan: LoadPlan, tensors: Tensors, lora_targets: LoraTargets, base: Weights
 ) -> frozenset[str]:
-    """PEFT saves the embedding and the head beside LoRA on them, usually unchanged."""
+    """Return the keys of saved embedding and LM head weights that equal the base model's.
+
+    PEFT saves these weights whenever LoRA targets them, usually unchanged, and an unchanged copy
+    needs no pages. Rows beyond the base vocabulary are not compared. Raises `RefusedError` if the
+    adapter relies on tied weights that differ in the base checkpoint.
+    """
     shape = lora_targets.vocabulary.width, lora_targets.hidden.width
     _check_tie(plan, lora_targets, base)
-    verdicts: dict[str, bool] = {}
+    is_copy: dict[str, bool] = {}
     for name in lora_targets.embedding, lora_targets.head:
         if key := plan.updates.get(name, ModuleUpdate()).table:
             table = tensors.read(key)
-            verdicts[key] = verdicts.get(key, True) and all(
+            is_copy[key] = is_copy.get(key, True) and all(
                 torch.equal(
                     table[r.start : r.stop].float(), base.read(f"{name}.weight", shape, r).float()
                 )
                 for r in _blocks(range(min(len(table), shape[0])))
             )
-    return frozenset(key for key, same in verdicts.items() if same)
+    return frozenset(key for key, same in is_copy.items() if same)
 
 
 def tables_digest(lora_targets: LoraTargets, base: Weights) -> str:
-    """A hash of all that `find_copies` reads of a base model."""
+    """Hash the base embedding and LM head, to tell if a stored `find_copies` result is valid."""
     digest, shape = hashlib.sha256(), (lora_targets.vocabulary.width, lora_targets.hidden.width)
     names = (f"{name}.weight" for name in (lora_targets.embedding, lora_targets.head))
     for name in {base.stored_name(name): name for name in names}.values():
@@ -54,12 +67,16 @@ def tables_digest(lora_targets: LoraTargets, base: Weights) -> str:
 
 
 def _check_tie(plan: LoadPlan, lora_targets: LoraTargets, base: Weights) -> None:
-    """transformers unties a model whose checkpoint holds two tables that differ."""
-    sides = lora_targets.embedding, lora_targets.head
-    embedding, head = (plan.updates.get(name, ModuleUpdate()) for name in sides)
+    """Refuse an adapter that shares a tensor between embedding and head, if the base's differ.
+
+    transformers unties the two when the checkpoint holds different weights for them, even if the
+    config says that they are tied.
+    """
+    modules = lora_targets.embedding, lora_targets.head
+    embedding, head = (plan.updates.get(name, ModuleUpdate()) for name in modules)
     shared = {embedding.table, embedding.token_rows} & {head.table, head.token_rows} - {None}
     names, shape = (
-        [f"{name}.weight" for name in sides],
+        [f"{name}.weight" for name in modules],
         (lora_targets.vocabulary.width, lora_targets.hidden.width),
     )
     if shared and base.stored_name(names[0]) != base.stored_name(names[1]):
@@ -72,7 +89,12 @@ def _check_tie(plan: LoadPlan, lora_targets: LoraTargets, base: Weights) -> None
 
 
 class UpdateValues:
-    """Everything that it returns is float32, on the host."""
+    """Computes an adapter's affine updates and replaced rows, as float32 tensors on the host.
+
+    An affine update is `[2, outputs]`: `scale - 1` and `shift`, applied as `y * scale + shift`.
+    Storing `scale - 1` keeps a scale near 1 precise in 16 bits. `device` is where the matrix
+    products for DoRA's norms run.
+    """
 
     def __init__(self, tensors: Tensors, base: Weights, device: torch.device) -> None:
         self.tensors, self._base, self._device = tensors, base, device
@@ -80,7 +102,11 @@ class UpdateValues:
     def projection_affine(
         self, module: Module, inputs: int, update: ModuleUpdate, rows: range
     ) -> Tensor:
-        """`[scale - 1, shift]` for some rows, to apply after the base bias and the pair."""
+        """Return the affine update of the output features `rows` of a linear layer.
+
+        The update applies to an output that already includes the base bias and `B @ A @ x`. DoRA
+        does not scale the bias, so the shift removes the scaled bias and adds the right one.
+        """
         part, shape = slice(rows.start, rows.stop), (module.width, inputs)
         scale = torch.ones(len(rows))
         if update.magnitude:
@@ -92,11 +118,14 @@ class UpdateValues:
         bias = torch.zeros(len(rows))
         if module.bias:
             bias = self._base.read(f"{module.name}.bias", shape[:1], rows).float()
-        wanted = self.tensors.read(update.vector)[part] if update.vector else bias
-        return torch.stack([scale - 1, wanted - scale * bias + self._lora_bias(update, rows)])
+        new_bias = self.tensors.read(update.vector)[part] if update.vector else bias
+        return torch.stack([scale - 1, new_bias - scale * bias + self._lora_bias(update, rows)])
 
     def norm_affine(self, module: Module, update: ModuleUpdate, rows: range) -> Tensor:
-        """A replaced weight is a shift of the base's, whether the norm adds 1 to it or not."""
+        """Return the affine update that turns a base norm's weight into the adapter's.
+
+        The shift is the difference of the two, so it also suits norms that use `1 + weight`.
+        """
         assert update.vector is not None
         base = self._base.read(f"{module.name}.weight", (module.width,), rows).float()
         return torch.stack([torch.zeros_like(base), self.tensors.read(update.vector) - base])
@@ -104,7 +133,7 @@ class UpdateValues:
     def vocabulary_affine(
         self, lora_targets: LoraTargets, name: str, update: ModuleUpdate, size: int
     ) -> Tensor:
-        """`[scale - 1, shift]` over the head's tokens, or over the embedding's features."""
+        """Return the affine update of the LM head's `size` logits, or of the embedding's output."""
         is_head, shape = (
             name == lora_targets.head,
             (lora_targets.vocabulary.width, lora_targets.hidden.width),
@@ -114,9 +143,11 @@ class UpdateValues:
         if update.magnitude:
             squares = []
             for r in _blocks(range(size)):
-                own = update.table and self.tensors.read(update.table)[r.start : r.stop]
+                saved = update.table and self.tensors.read(update.table)[r.start : r.stop]
                 weight = (
-                    own if isinstance(own, Tensor) else self._base.read(f"{name}.weight", shape, r)
+                    saved
+                    if isinstance(saved, Tensor)
+                    else self._base.read(f"{name}.weight", shape, r)
                 )
                 merged = self._merged(weight, update, r, transposed=not is_head)
                 squares.append(merged.square().sum(int(is_head)).cpu())
@@ -125,7 +156,7 @@ class UpdateValues:
         return torch.stack([scale - 1, self._lora_bias(update, outputs)])
 
     def replaced_rows(self, update: ModuleUpdate, tokens: list[int], width: int) -> Tensor:
-        """The adapter's own rows for some of its `replaced_tokens`."""
+        """Return the adapter's `[len(tokens), width]` rows for some of `update.replaced_tokens`."""
         rows = (
             self.tensors.read(update.table)[tokens].float()
             if update.table
@@ -143,7 +174,11 @@ class UpdateValues:
     def _merged(
         self, weight: Tensor, update: ModuleUpdate, rows: range, transposed: bool = False
     ) -> Tensor:
-        """Whole rows of `W + scale * B @ A`, since DoRA's norm spans every rank's columns."""
+        """Return `rows` of `W + scale * B @ A`, given those rows of W as `weight`.
+
+        The rows are unsharded, because DoRA's norm spans the columns of every TP rank. `transposed`
+        is for the embedding, whose update is `(B @ A).T`.
+        """
         assert update.low_rank is not None
         a, b = self.tensors.factor(update.low_rank.a), self.tensors.factor(update.low_rank.b)
         left, right = (a.T, b.T) if transposed else (b, a)

@@ -1,4 +1,7 @@
-"""A weighted sum of plain adapters as one: their factors side by side, as in PEFT's `cat`."""
+"""Mixtures: a weighted sum of plain LoRA adapters, served as one adapter.
+
+Their factors are concatenated along the rank, as in PEFT's `add_weighted_adapter` with `cat`.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,19 +18,24 @@ from lora.layout import LoraTargets
 
 
 class MixturePart(NamedTuple):
+    """One adapter of a mixture, with its weight in the sum."""
+
     plan: LoadPlan
     tensors: Tensors
     weight: float
 
 
 def check_plain(name: str, plan: LoadPlan, lora_targets: LoraTargets) -> None:
-    """Only updates that are added to the base's weights have a sum."""
+    """Raise `RefusedError` unless the adapter `name` can be part of a mixture.
+
+    Only plain LoRA qualifies, because only updates that add to the base weights can be summed.
+    """
     updates = plan.updates.values()
     traits = {
-        "uses DoRA": any(own.magnitude for own in updates),
-        "changes biases or norms": any(own.lora_bias or own.vector for own in updates),
+        "uses DoRA": any(update.magnitude for update in updates),
+        "changes biases or norms": any(update.lora_bias or update.vector for update in updates),
         "has its own vocabulary": plan.vocabulary != lora_targets.vocabulary.width,
-        "replaces token rows": any(own.table_rows or own.tokens for own in updates),
+        "replaces token rows": any(update.table_rows or update.tokens for update in updates),
         "is an activated LoRA": plan.invocation,
     }
     if found := [trait for trait, has_it in traits.items() if has_it]:
@@ -35,12 +43,16 @@ def check_plain(name: str, plan: LoadPlan, lora_targets: LoraTargets) -> None:
 
 
 def mixed_plan(plans: Sequence[LoadPlan]) -> LoadPlan:
-    """Its factors' keys are those of `mixed_tensors`, which also take in the scales."""
+    """Return the plan of a mixture of adapters that have passed `check_plain`.
+
+    The plan's keys refer to `mixed_tensors`, which folds all scales into B, so each scale here is
+    1. Raises `RefusedError` if a module's ranks add up to more than `MAX_RANK`.
+    """
     ranks: dict[str, int] = defaultdict(int)
     for plan in plans:
-        for module, own in plan.updates.items():
-            if own.low_rank:
-                ranks[module] += own.low_rank.rank
+        for module, update in plan.updates.items():
+            if update.low_rank:
+                ranks[module] += update.low_rank.rank
     if (most := max(ranks.values(), default=0)) > MAX_RANK:
         raise RefusedError(f"the ranks add up to {most}, and the limit is {MAX_RANK}")
     updates = {
@@ -51,6 +63,8 @@ def mixed_plan(plans: Sequence[LoadPlan]) -> LoadPlan:
 
 
 def mixed_tensors(ingredients: Sequence[MixturePart]) -> Tensors:
+    """Return the tensors that `mixed_plan` refers to. Each is concatenated when it is read."""
+
     def read(key: str) -> Tensor:
         module, _, side = key.rpartition(".")
         pieces = []

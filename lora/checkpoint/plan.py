@@ -1,4 +1,8 @@
-"""What an adapter does to a model. Every PEFT option lowers to these few terms of a module."""
+"""`LoadPlan`: what a validated adapter changes in each module of a model.
+
+Every supported PEFT option reduces to the few fields of `ModuleUpdate`. A plan refers to tensors by
+their keys in the adapter's weights file, and holds no tensor values.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,16 +10,16 @@ from typing import NamedTuple
 
 
 class Factor(NamedTuple):
-    """A matrix in the adapter's file: a tensor, or one expert's part of a stacked one."""
+    """Where to find an A or B matrix: a whole tensor, or one expert's slice of a stacked tensor."""
 
     key: str
     rows: slice = slice(None)
     cols: slice = slice(None)
-    transposed: bool = False  # before `rows` and `cols` are taken
+    transposed: bool = False  # Whether to transpose the tensor before taking `rows` and `cols`
 
 
 class LowRank(NamedTuple):
-    """The update `scale * B @ A`."""
+    """The LoRA update `scale * B @ A`, where A is `[rank, inputs]` and B is `[outputs, rank]`."""
 
     a: Factor
     b: Factor
@@ -25,35 +29,37 @@ class LowRank(NamedTuple):
 
 @dataclass
 class ModuleUpdate:
-    """The strings are keys in the adapter's file."""
+    """What an adapter changes in one module. Each string is a key in the adapter's weights file."""
 
     low_rank: LowRank | None = None
-    magnitude: str | None = None  # DoRA's, which becomes a scale on the output
-    lora_bias: str | None = None
-    vector: str | None = None  # replaces a projection's bias, or a norm's weight
-    # For the embedding and the head:
-    table: str | None = None  # replaces the whole matrix
-    table_rows: range = range(0)  # those of its rows that may differ from the base's
-    token_rows: str | None = None  # replaces the rows of `tokens`
-    tokens: tuple[int, ...] = ()
+    magnitude: str | None = None  # DoRA's magnitude vector, applied as a scale on the output
+    lora_bias: str | None = None  # The bias of `lora_B`
+    vector: str | None = None  # Replaces a projection's bias, or a norm's weight
+    # The remaining fields apply only to the embedding and the LM head.
+    table: str | None = None  # Replaces the whole weight matrix
+    table_rows: range = range(0)  # The rows of `table` that may differ from the base model's
+    token_rows: str | None = None  # Replaces the rows of `tokens`
+    tokens: tuple[int, ...] = ()  # PEFT's `trainable_token_indices`
 
     @property
     def affine(self) -> bool:
-        """Whether the output is scaled or shifted."""
+        """Whether the module's output needs an elementwise scale or shift."""
         return bool(self.magnitude or self.lora_bias or self.vector)
 
     @property
     def replaced_tokens(self) -> list[int]:
+        """The sorted ids of the tokens whose rows come from the adapter, not the base model."""
         return sorted({*self.table_rows, *self.tokens})
 
 
 @dataclass(frozen=True)
 class LoadPlan:
-    """Only `bind` makes one from an adapter's files, and `mixed_plan` from other plans."""
+    """A validated adapter. Only `bind` (from files) and `mixed_plan` (from plans) create one."""
 
-    updates: Mapping[str, ModuleUpdate]  # by module
-    vocabulary: int
-    invocation: tuple[int, ...] = ()  # activated LoRA starts at the last occurrence of these tokens
-    inert: list[str] = field(default_factory=list)  # keys that cannot affect text
-    base_model: str = ""  # as `adapter_config.json` names it
-    notices: tuple[str, ...] = ()  # what the adapter's owner should know, though it is served
+    updates: Mapping[str, ModuleUpdate]  # By module name; unchanged modules are left out
+    vocabulary: int  # The adapter's vocabulary size, which may differ from the base model's
+    # For activated LoRA (aLoRA): the adapter applies from the last occurrence of these tokens.
+    invocation: tuple[int, ...] = ()
+    inert: list[str] = field(default_factory=list)  # Ignored keys, which cannot affect text output
+    base_model: str = ""  # `base_model_name_or_path` in adapter_config.json
+    notices: tuple[str, ...] = ()  # Warnings for the user that do not prevent serving the adapter

@@ -1,10 +1,10 @@
-"""The one way in which an adapter is turned away."""
+"""The exception raised for any adapter that fails validation."""
 
-SHOWN = 6
+SHOWN = 6  # The most reasons that an error message spells out
 
 
 class RefusedError(ValueError):
-    """An adapter cannot be served as PEFT would serve it. Its arguments are all the reasons."""
+    """An adapter cannot be served with the results that PEFT gives. `args` lists the reasons."""
 
     def __str__(self) -> str:
         hidden = len(self.args) - SHOWN

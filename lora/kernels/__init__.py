@@ -1,6 +1,8 @@
-"""The paged adapter kernels, three times over the same tables.
+"""The interface of the LoRA kernels, which read adapters directly from arena pages.
 
-`reference` is plain torch and is the oracle, `cpu` is Numba and `gpu` is Triton.
+Three modules implement `LoraKernels` with the same arguments: `gpu` in Triton, `cpu` in Numba, and
+`reference` in plain torch, against which the other two are tested. As in Punica and vLLM, "shrink"
+is the product with A and "expand" is the product with B.
 """
 
 from dataclasses import dataclass
@@ -8,57 +10,70 @@ from typing import Protocol
 
 from torch import Tensor
 
-SHORT_BATCH = 512  # rows
+SHORT_BATCH = 512  # Batches of up to this many rows use the kernel settings tuned for decode
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """Where a site's modules write."""
+    """The output columns that each module of a site writes, for B or for the affine update."""
 
-    table: Tensor  # [modules, 4]: entry, first strip's address, first column, width
-    width: int  # of the widest module
-    align: int  # a power of two that divides every module's first column and width
+    # [modules, 4]: the index of the module's entry in a directory row, the index at which its strip
+    # addresses begin, its first output column, and its width.
+    table: Tensor
+    width: int  # The width of the widest module
+    align: int  # A power of two that divides every module's first column and width
 
 
 @dataclass(frozen=True)
 class SiteTables:
-    """What the kernels know of one site. Nothing here depends on an adapter."""
+    """The kernel arguments for one `LoraSite`. They stay the same as adapters are loaded."""
 
-    arena: Tensor
-    directory: Tensor  # flat; `lora.directory` describes its rows
+    arena: Tensor  # [pages, page size]
+    directory: Tensor  # Flattened; `lora.directory` describes its rows
     strip_width: int
-    in_start: int
-    in_width: int
+    in_start: int  # The first column of the input that this TP rank's A multiplies
+    in_width: int  # The number of such columns
     b: Outputs
     affine: Outputs
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """A batch's adapted rows, grouped once for the whole step."""
+    """The rows of a batch that have an adapter, as runs of consecutive rows with the same one."""
 
-    # [tiles, 3]: the offset that turns entries into places in the directory, first row, row count.
-    # A count of 0 is padding.
+    # [tiles, 3]: directory offset, first row, row count. The offset is where the adapter's row
+    # begins in the flattened directory, plus the expert's offset within that row at an MoE site. A
+    # tile with a count of 0 is padding.
     table: Tensor
-    height: int  # no tile has more rows
-    max_rank: int  # no adapter in the batch has a higher one
+    height: int  # An upper bound on a tile's row count
+    max_rank: int  # An upper bound on the LoRA ranks in the batch
 
 
 class LoraKernels(Protocol):
+    """The functions of a kernel module. `x` is `[rows, inputs]` and `y` is `[rows, outputs]`.
+
+    `y` is updated in place, and only in the rows that `tiles` covers.
+    """
+
     def add_low_rank(self, y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
-        """`shrink` and then `expand`, for when no collective comes between them."""
+        """Run `shrink` and then `expand`, for when no all-reduce is needed between them."""
 
     def shrink(self, x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
-        """`A @ x` as float32 partial sums, `[parts, rows, modules, max_rank]`.
+        """Return `x @ A.T` as float32 partial sums, `[parts, rows, modules, max_rank]`.
 
-        Values past a module's rank, and rows outside the tiles, are undefined.
+        Summing over `parts` gives the product. The last dimension may be padded. Values beyond a
+        module's LoRA rank, and rows outside the tiles, are undefined.
         """
 
     def expand(self, y: Tensor, low: Tensor, site: SiteTables, tiles: Tiles) -> None:
-        """Add `scale * B @ low.sum(0)` to `y`."""
+        """Add `scale * low.sum(0) @ B.T` to `y`, where `low` is the result of `shrink`."""
 
     def affine(self, y: Tensor, site: SiteTables, tiles: Tiles) -> None:
-        """Scale and shift `y`, where a module has such a term."""
+        """Compute `y * scale + shift` for each module that has an affine update."""
 
     def project(self, x: Tensor, arena: Tensor, pages: Tensor, stride: int, height: int) -> Tensor:
-        """`x @ matrix.T` in float32, where each of `pages` holds as many whole rows as fit."""
+        """Return `x @ matrix.T` as float32 `[rows, height]`, for an embedding or LM head update.
+
+        The matrix has `height` rows, `stride` elements apart, in the arena pages that `pages`
+        lists. Each page holds as many whole rows as fit.
+        """

@@ -1,4 +1,4 @@
-"""The LoRA kernels in Numba. Factors stay in their stored type, and all sums are float32."""
+"""`LoraKernels` in Numba. A and B are read in their stored dtype, and all sums are float32."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -35,11 +35,11 @@ from lora.kernels.simd.vectors import LANES, Matrix, View, corner, emits, from_b
 
 
 def add_low_rank(y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
-    _run(as_array(y), _blank(x, site, tiles), as_array(x), site, tiles)
+    _run(as_array(y), _shrink_buffer(x, site, tiles), as_array(x), site, tiles)
 
 
 def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
-    low = _blank(x, site, tiles)
+    low = _shrink_buffer(x, site, tiles)
     _run(ABSENT, low, as_array(x), site, tiles)
     return as_tensor(low[None])
 
@@ -58,7 +58,7 @@ def project(x: Tensor, arena: Tensor, pages: Tensor, stride: int, height: int) -
     return as_tensor(out)
 
 
-def _blank(x: Tensor, site: SiteTables, tiles: Tiles) -> Array:
+def _shrink_buffer(x: Tensor, site: SiteTables, tiles: Tiles) -> Array:
     return np.zeros((len(as_array(x)), len(as_array(site.b.table)), tiles.max_rank), np.float32)
 
 
@@ -73,7 +73,7 @@ def _tables(site: SiteTables, outputs: Outputs, tiles: Tiles) -> Iterator[Array]
 
 @inline
 def _strip(arena: Array, addresses: View, j: int, col: int, cols: int, strip_width: int) -> View:
-    """The strip of `cols` columns whose first element is `[j, col]` of its factor."""
+    """Return a view of the strip, `cols` wide, that begins at element `[j, col]` of a factor."""
     address = addresses[0][col // strip_width * MAX_STRIPS + j // STRIP_ROWS]
     return view(arena, address * ADDRESS_UNIT, (cols + ROW_ALIGN - 1) // ROW_ALIGN * ROW_ALIGN)
 
@@ -90,7 +90,11 @@ def _low_rank_tasks(
     counter: Array, y: Array, low: Array, x: Array, tiles: Array, arena: Array, directory: Array,
     targets: Array, strip_width: int, in_start: int, in_width: int,
 ) -> None:  # fmt: skip
-    """Shrink `x` into `low`; scale that in place, and expand it into `y`. Either may be absent."""
+    """Run tasks until none is left. A task is one module for one tile.
+
+    It shrinks `x` into `low`, scales `low` in place, and expands it into `y`. If `x` is `ABSENT`
+    the shrink is skipped, and if `y` is `ABSENT` the scaling and the expand are skipped.
+    """
     _, modules, max_rank = low.shape
     while True:
         task = next_task(counter)
@@ -102,11 +106,11 @@ def _low_rank_tasks(
         rank = directory[entry + RANK] if count else 0
         if rank == 0:
             continue
-        middle = view(low, (first * modules + module) * max_rank, modules * max_rank)
+        tile_low = view(low, (first * modules + module) * max_rank, modules * max_rank)
         if len(x):
             inputs = view(x, first * x.shape[1] + in_start, x.shape[1])
             addresses = view(directory, entry + A_STRIPS, 0)
-            _shrink(middle, inputs, arena, addresses, count, rank, in_width, strip_width)
+            _shrink(tile_low, inputs, arena, addresses, count, rank, in_width, strip_width)
         if len(y):
             scale = from_bits(directory[entry + SCALE])
             for row in range(first, first + count):
@@ -114,7 +118,7 @@ def _low_rank_tasks(
                     low[row, module, j] *= scale
             out = view(y, first * y.shape[1] + start, y.shape[1])
             addresses = view(directory, offset + targets[module, 1], 0)
-            _expand(out, middle, arena, addresses, count, rank, width, strip_width)
+            _expand(out, tile_low, arena, addresses, count, rank, width, strip_width)
 
 
 @inline
@@ -164,6 +168,7 @@ def _affine(
 
 @emits
 def _scale_and_shift(builder: Any, out: Matrix, update: Matrix, col: Any, count: Any) -> None:
+    """Apply the affine `update` to the vector of `out` at `col`, in at most `count` lanes."""
     values = out.load(0, col, count)
     change = builder.fadd(builder.fmul(values, update.load(0, col)), update.load(1, col))
     out.store(0, col, builder.fadd(values, change), count)

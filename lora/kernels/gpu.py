@@ -1,7 +1,10 @@
-"""The LoRA kernels in Triton: two launches for a projection, whatever its adapters.
+"""`LoraKernels` in Triton: one shrink and one expand launch per projection, for all adapters.
 
-The shrink writes split-K partials and the expand sums them, so there is no zero fill, no atomic
-and no run-to-run variation. Each program loops to its own adapter's rank, read from the directory.
+The shrink writes split-K partial sums and the expand adds them up. That needs no zero fill and no
+atomics, so results are deterministic. Each program reads its adapter's LoRA rank from the
+directory, and loops only that far.
+
+In the kernels, `i` indexes a tile's rows, `j` a factor's rank dimension, and `k` its width.
 """
 
 import torch
@@ -22,7 +25,8 @@ ROW_ALIGN = tl.constexpr(directory.ROW_ALIGN)
 ADDRESS_UNIT = tl.constexpr(directory.ADDRESS_UNIT)
 BLOCK_RANK = tl.constexpr(16)
 
-DECODE_PARTS = 8  # a short batch has too few tiles to fill the card, so its width is split
+# The split-K factor for short batches, which have too few tiles to occupy the whole GPU.
+DECODE_PARTS = 8
 
 
 def add_low_rank(y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
@@ -31,7 +35,8 @@ def add_low_rank(y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
 
 def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
     parts = DECODE_PARTS if len(x) <= SHORT_BATCH else 1
-    # A power of two no wider than a strip, so that each program stays within one column of strips.
+    # `span` is the input columns per program. It is a power of two no wider than a strip, so that a
+    # program's columns never cross a strip boundary.
     span = min(max(triton.next_power_of_2(site.in_width) // parts, 64), site.strip_width)
     parts, modules = triton.cdiv(site.in_width, span), len(site.b.table)
     rank_stride = triton.cdiv(tiles.max_rank, 16) * 16
@@ -78,9 +83,10 @@ def _row_starts(
     addresses: tl.tensor, j: tl.tensor, rank: tl.tensor, col: tl.tensor, width: tl.tensor,
     strip_width: tl.constexpr, per_piece: tl.constexpr = MAX_STRIPS,
 ) -> tl.tensor:  # fmt: skip
-    """The arena offsets at which rank rows `j` of a factor would have their column 0.
+    """Return offsets such that element `[j, k]` of a factor is at `arena + offset + k`.
 
-    They hold for the column of strips that `col` lies in.
+    The offsets are valid only for columns `k` in the same strip as column `col`. `per_piece` is the
+    number of addresses that the directory reserves for each `strip_width` columns.
     """
     piece = col // strip_width
     piece_width = tl.minimum(width - piece * strip_width, strip_width)
@@ -91,8 +97,8 @@ def _row_starts(
 
 @triton.jit
 def _columns(target: tl.tensor, align: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A module's first output column and its width."""
-    # Dividing and multiplying changes no value, and proves the alignment to the compiler.
+    """Return a module's first output column and its width, from its row of `Outputs.table`."""
+    # Dividing and multiplying by `align` changes no value, but proves alignment to the compiler.
     return tl.load(target + 2) // align * align, tl.load(target + 3) // align * align
 
 
@@ -103,6 +109,7 @@ def _shrink(
     module_stride: int, width: tl.constexpr, strip_width: tl.constexpr, span: tl.constexpr,
     block_rows: tl.constexpr, block_cols: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each program multiplies `span` input columns of one tile by one module's A."""
     tile, module, part = tiles + 3 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
     count = tl.load(tile + 2)
     if count == 0:
@@ -132,6 +139,7 @@ def _expand(
     module_stride: int, parts: tl.constexpr, strip_width: tl.constexpr, align: tl.constexpr,
     block_rows: tl.constexpr, block_cols: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each program adds `block_cols` output columns of one module's update to one tile."""
     col, tile, module = (
         tl.program_id(1) * block_cols,
         tiles + 3 * tl.program_id(0),
@@ -185,14 +193,14 @@ def _affine(
     k = col + tl.arange(0, block_cols)[None, :]
     starts = _row_starts(directory_row + tl.load(target + 1), j, 2, col, width, strip_width, 1)
     both = tl.load(arena + starts[:, None] + k, mask=k < width, other=0).to(tl.float32)
-    excess, shift = tl.split(tl.trans(both))
+    scale_minus_one, shift = tl.split(tl.trans(both))
     out = y + (tl.load(tile + 1) + i).to(tl.int64) * y_stride + out_start + k
     inside = (i < count) & (k < width)
     values = tl.load(out, mask=inside, other=0).to(tl.float32)
-    tl.store(out, values + values * excess[None, :] + shift[None, :], mask=inside)
+    tl.store(out, values + values * scale_minus_one[None, :] + shift[None, :], mask=inside)
 
 
-# Sizes are left unspecialised, so that a new adapter seldom means a new compilation.
+# Triton does not specialise on these sizes, so a new adapter seldom triggers a compilation.
 @triton.jit(do_not_specialize=["rows", "height", "page_rows"])
 def _project(
     out: tl.tensor, x: tl.tensor, arena: tl.tensor, pages: tl.tensor, rows: int, height: int,

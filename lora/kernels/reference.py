@@ -1,4 +1,4 @@
-"""The adapter kernels in plain torch: slow, and plainly right."""
+"""`LoraKernels` in plain torch: slow but simple, as the reference for testing the others."""
 
 from collections.abc import Iterator
 
@@ -55,7 +55,7 @@ def project(x: Tensor, arena: Tensor, pages: Tensor, stride: int, height: int) -
 def _where_set(
     field: int, site: SiteTables, tiles: Tiles
 ) -> Iterator[tuple[slice, int, Tensor, int]]:
-    """The rows, module, directory row and value of each entry whose `field` is not 0."""
+    """Yield (rows, module index, directory row, value) wherever a tile's `field` is not 0."""
     for offset, first, count in tiles.table.tolist():
         for module, entry in enumerate(site.b.table[:, 0].tolist()):
             if count and (value := int(site.directory[offset + entry + field])):
@@ -63,7 +63,10 @@ def _where_set(
 
 
 def _gather(site: SiteTables, addresses: Tensor, height: int, width: int, per_piece: int) -> Tensor:
-    """A `[height, width]` matrix, from its strips."""
+    """Reassemble a `[height, width]` float32 matrix from the strips at `addresses`.
+
+    `per_piece` is the number of addresses reserved for each `strip_width` columns.
+    """
     j = torch.arange(height, device=addresses.device)[:, None]
     k = torch.arange(width, device=addresses.device)
     piece, col = k // site.strip_width, k % site.strip_width

@@ -1,4 +1,4 @@
-"""Fitting one rank's share of an adapter into pages. This needs shapes, and no values."""
+"""Assigning one TP rank's shard of an adapter to pages, from its shapes alone."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,34 +21,43 @@ from lora.directory import (
 from lora.layout import Axis, Rule
 
 HashableHeader = tuple[tuple[str, TensorInfo], ...]
+# The kinds of matrix stored for a module. "rows" are replaced rows of the embedding or LM head.
 Part = Literal["a", "b", "affine", "rows"]
 
 
 @dataclass(slots=True)
 class Strip:
+    """A block of A, transposed B or an affine update, stored contiguously within one page."""
+
     rows: slice
     cols: slice
-    entry: int  # where the directory row holds its address
-    size: int
-    start: int = 0  # in the adapter's pages, taken end to end
+    entry: int  # The index in the directory row that holds the strip's address
+    size: int  # In elements, with padding
+    start: int = 0  # The element offset in the adapter's pages, as if they were contiguous
 
 
 class Table(NamedTuple):
-    """A matrix of the embedding's or the head's, split among the ranks by row, in its own pages.
+    """Where one matrix of an embedding or LM head update is stored.
 
-    Its height is the adapter's to choose, so it has no place in the fixed directory.
+    The matrix is split by row among the TP ranks, and has pages of its own. Its height can depend
+    on the adapter's vocabulary size, so the fixed-size directory cannot describe it.
     """
 
     height: int
     width: int
-    held: range  # this rank's rows, padded so that every rank has as many
-    stride: int
-    page_rows: int
-    pages: range  # among the adapter's
+    held: range  # This TP rank's rows; may run past `height`, so that all ranks have equally many
+    stride: int  # Elements from one row to the next
+    page_rows: int  # Rows per page
+    pages: range  # Indices into the adapter's own list of pages
 
 
 class PagePlan:
-    """Shards are equally large, so every rank finds the same page count."""
+    """The position of each of an adapter's matrices within its pages, on one TP rank.
+
+    `strips` (for projections and norms) and `tables` (for the embedding and LM head) are keyed by
+    module name and `Part`. `pages` is the page count, which is the same on every TP rank because
+    shards are equally large. Raises `RefusedError` if a row of a table is longer than a page.
+    """
 
     def __init__(self, plan: LoadPlan, layout: DirectoryLayout) -> None:
         self.plan, self.layout = plan, layout
@@ -93,6 +102,11 @@ class PagePlan:
     def _cut(
         self, height: int, width: int, first_entry: int, entries_per_piece: int
     ) -> list[Strip]:
+        """Cut a `[height, width]` matrix into strips.
+
+        Their addresses begin at index `first_entry` of the directory row, which reserves
+        `entries_per_piece` addresses for each `strip_width` columns.
+        """
         step, strips = self.layout.strip_width, []
         for col in range(0, width, step):
             stride = _round_up(min(step, width - col), ROW_ALIGN)
@@ -105,11 +119,11 @@ class PagePlan:
         return strips
 
     def _fit(self, strips: list[Strip]) -> int:
-        """Give each strip its start by first fit, largest first, and return the page count."""
+        """Set each strip's `start` by first-fit decreasing, and return the page count."""
         page_size, used = self.layout.page_size, list[int]()
-        for size, alike in groupby(sorted(strips, key=lambda s: -s.size), key=lambda s: s.size):
+        for size, same_size in groupby(sorted(strips, key=lambda s: -s.size), key=lambda s: s.size):
             page = 0
-            for strip in alike:
+            for strip in same_size:
                 while page < len(used) and used[page] + size > page_size:
                     page += 1
                 if page == len(used):
@@ -133,10 +147,11 @@ class PagePlan:
 def plan_pages(
     config: bytes, header: HashableHeader, copies: frozenset[str] | None, layout: DirectoryLayout
 ) -> PagePlan:
-    """Validate an adapter by its config and tensor shapes, and fit it into pages.
+    """Validate an adapter by its config and tensor shapes, and assign it to pages.
 
-    Raises `RefusedError`. The arguments are hashable, so that callers can cache the result: most
-    adapters of a deployment share a few shapes. `copies` is as in `bind`.
+    `config` is the content of `adapter_config.json`, and `copies` is as in `bind`. Raises
+    `RefusedError`. The arguments are hashable so that callers can cache the result, since most
+    adapters of a deployment share a few shapes.
     """
     plan = bind(layout.lora_targets, AdapterConfig.read(config), dict(header), copies)
     return PagePlan(plan, layout)

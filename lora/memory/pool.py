@@ -1,4 +1,4 @@
-"""The adapters that lie in one rank's arena."""
+"""The adapters that are resident in one TP rank's arena."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,11 @@ from lora.memory.vocabulary import PagedTable, TableUpdate, VocabularyUpdate
 
 
 class AdapterPool:
-    """A fixed directory over the arena's pages. The scheduler decides what goes where."""
+    """Owns the directory, and copies adapters into the arena, which is `[pages, page size]`.
+
+    The scheduler chooses every slot and page; the pool allocates nothing. There is no removal: an
+    evicted adapter's slot and pages are overwritten when they are reused.
+    """
 
     def __init__(
         self,
@@ -32,9 +36,9 @@ class AdapterPool:
         group: TPGroup,
     ) -> None:
         self.arena, self.layout, self.kernels, self.group = arena, layout, kernels, group
-        # Kernels read only the rows of installed slots, so the rest need no value.
+        # Left uninitialised, because kernels read only the rows of installed slots.
         self.directory = arena.new_empty((slots, layout.row_size), dtype=torch.int32)
-        self.tables = [self._tables(site) for site in layout.sites]
+        self.tables = [self._site_tables(site) for site in layout.sites]
         self._needs = [KernelNeeds()] * slots
         self._vocabularies: dict[int, VocabularyUpdate] = {}
 
@@ -45,7 +49,12 @@ class AdapterPool:
         pages: list[int],
         pause: Callable[[], None] = lambda: None,
     ) -> None:
-        """Copy an adapter in. No step may be using the slot or the pages."""
+        """Copy an adapter into the arena's `pages`, and write its directory row at `slot`.
+
+        Runs on a loader thread. No step may be using the slot or the pages. On a GPU, the caller
+        must synchronise the current stream before a step uses the adapter. `pause` is called after
+        each page, so that the thread can yield the CPU.
+        """
         for page, values in zip(pages, packed.pages, strict=True):
             self.arena[page].copy_(values, non_blocking=True)
             pause()
@@ -54,17 +63,21 @@ class AdapterPool:
         self._vocabularies.pop(slot, None)
         lora_targets = self.layout.lora_targets
         if packed.tables or packed.vocabulary != lora_targets.vocabulary.width:
-            sides = (
-                self._side(name, packed, pages)
+            updates = (
+                self._table_update(name, packed, pages)
                 for name in (lora_targets.embedding, lora_targets.head)
             )
-            self._vocabularies[slot] = VocabularyUpdate(packed.vocabulary, *sides)
+            self._vocabularies[slot] = VocabularyUpdate(packed.vocabulary, *updates)
 
     def needs(self, slots: set[int]) -> KernelNeeds:
+        """Return the combined needs of the adapters in `slots`, which must exclude `NO_ADAPTER`."""
         return reduce(or_, (self._needs[slot] for slot in slots), KernelNeeds())
 
     def all_needs(self, low_rank: bool, affine: bool) -> KernelNeeds:
-        """What any adapters with these kinds of term could need."""
+        """Return needs that cover every possible adapter with these kinds of update.
+
+        CUDA graphs are captured with these, so that one graph serves any such adapters.
+        """
         sites = [(1 << i, site.projection) for i, site in enumerate(self.layout.sites)]
         return KernelNeeds(
             MAX_RANK,
@@ -73,7 +86,7 @@ class AdapterPool:
         )
 
     def vocabularies(self, slots: NDArray[np.int32]) -> list[tuple[slice, VocabularyUpdate]]:
-        """The runs of rows whose adapter changes the embedding or the head."""
+        """Given each row's slot, find the row ranges whose adapter has a `VocabularyUpdate`."""
         runs = tile_rows(slots, len(slots)).tolist() if self._vocabularies else []
         return [
             (slice(first, first + count), self._vocabularies[slot])
@@ -81,7 +94,7 @@ class AdapterPool:
             if slot in self._vocabularies
         ]
 
-    def _side(self, name: str, packed: PackedAdapter, pages: list[int]) -> TableUpdate:
+    def _table_update(self, name: str, packed: PackedAdapter, pages: list[int]) -> TableUpdate:
         parts: dict[str, Any] = {
             part: PagedTable(table, gain, pages, self.arena, self.kernels, self.group)
             for (owner, part), (table, gain) in packed.tables.items()
@@ -90,7 +103,8 @@ class AdapterPool:
         tokens = packed.replaced_tokens.get(name)
         return TableUpdate(None if tokens is None else tokens.to(self.arena.device), **parts)
 
-    def _tables(self, site: LoraSite) -> SiteTables:
+    def _site_tables(self, site: LoraSite) -> SiteTables:
+        """Build a site's kernel arguments. They list only expert 0; `Tiles` offsets pick others."""
         targets = site.targets[: len(site.targets) // site.projection.experts]
 
         def outputs(spans: list[OutputSlice]) -> Outputs:

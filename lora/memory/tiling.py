@@ -1,4 +1,8 @@
-"""Cutting a batch's rows into tiles that share a matrix: (key, first row, row count)."""
+"""Cutting a batch into tiles: runs of consecutive rows that use the same adapter or expert.
+
+A kernel multiplies all the rows of a tile by one matrix. A table of tiles is int32 `[tiles, 3]`:
+the key (such as a slot), the first row, and the row count.
+"""
 
 import numpy as np
 import torch
@@ -10,12 +14,12 @@ from lora.kernels import SHORT_BATCH
 
 
 def tile_height(rows: int, experts: int = 1) -> int:
-    """Short tiles suit decoding, where few rows share an adapter or an expert."""
+    """Return the most rows per tile. Short tiles suit decode, where few rows share a matrix."""
     return 16 if rows <= max(SHORT_BATCH, 32 * experts) else 64
 
 
 def tile_rows(slots: NDArray[np.int32], height: int) -> NDArray[np.int32]:
-    """On the host, by slot. Rows with no adapter are left out."""
+    """Tile rows by slot on the host, without reordering. Rows with no adapter get no tile."""
     rows = np.arange(len(slots))
     starts_run = np.diff(slots, prepend=NO_ADAPTER - 1) != 0
     place_in_run = rows - np.maximum.accumulate(rows * starts_run)
@@ -25,10 +29,10 @@ def tile_rows(slots: NDArray[np.int32], height: int) -> NDArray[np.int32]:
 
 
 def tile_sorted(keys: Tensor, height: int, distinct: int) -> Tensor:
-    """On the device, by sorted keys of which at most `distinct` differ.
+    """Tile rows on the device, given their sorted `keys` with at most `distinct` different values.
 
-    The table's length does not depend on the keys' values, so nothing is read back. Surplus tiles
-    have no rows.
+    The table's length does not depend on the keys' values, so there is no device-to-host sync.
+    Unused tiles have a row count of 0.
     """
     count = len(keys)
     rows = torch.arange(count + 1, device=keys.device)

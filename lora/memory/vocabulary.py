@@ -1,7 +1,8 @@
-"""An adapter's terms on the embedding and the head.
+"""Applying an adapter's updates to the embedding and the LM head.
 
-They act on whole rows, after the ranks' parts are joined, and outside any graph. So an adapter can
-have a vocabulary of its own size, and a batch with no such adapter does no such work.
+These updates run outside CUDA graphs, on full-width outputs, after the TP ranks' parts have been
+combined. So an adapter can have its own vocabulary size, and a batch without such an adapter pays
+nothing. The methods here run collectives, so every TP rank must call them.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,11 @@ from lora.memory.page_plan import Table
 
 
 class PagedTable:
-    """A matrix whose rows are split among the ranks. Results are float32, and whole on each."""
+    """A matrix stored in arena pages, and split by row among the TP ranks.
+
+    Results are float32, multiplied by `gain`, and complete on every TP rank. `pages` lists all the
+    adapter's arena pages, of which `table.pages` selects this matrix's.
+    """
 
     def __init__(
         self,
@@ -33,7 +38,7 @@ class PagedTable:
         self._arena = arena
 
     def lookup(self, index: Tensor) -> Tensor:
-        """`matrix[index]`."""
+        """Return `matrix[index]`, as `[len(index), width]`."""
         table, local = self._table, index - self._table.held.start
         held = local.clamp(0, len(table.held) - 1)
         shape = len(self._arena), table.page_rows, table.width
@@ -42,23 +47,26 @@ class PagedTable:
         return self._group.all_reduce(found * (held == local)[:, None]) * self._gain
 
     def project(self, x: Tensor) -> Tensor:
-        """`x @ matrix.T`."""
+        """Return `x @ matrix.T`, as `[len(x), height]`."""
         table = self._table
-        own = self._kernels.project(
+        local = self._kernels.project(
             x.contiguous(), self._arena, self._pages, table.stride, len(table.held)
         )
-        return self._group.all_gather(own)[:, : table.height] * self._gain
+        return self._group.all_gather(local)[:, : table.height] * self._gain
 
 
 @dataclass(frozen=True)
 class TableUpdate:
-    tokens: Tensor | None = None  # sorted; `rows` has one row for each
-    rows: PagedTable | None = None
-    a: PagedTable | None = None
-    b: PagedTable | None = None
-    affine: PagedTable | None = None
+    """One adapter's update of the embedding or of the LM head. Absent parts are `None`."""
+
+    tokens: Tensor | None = None  # Sorted ids of the tokens whose rows are replaced
+    rows: PagedTable | None = None  # [len(tokens), hidden]: the replacement rows
+    a: PagedTable | None = None  # [vocabulary, rank] for the embedding; [rank, hidden] for the head
+    b: PagedTable | None = None  # [outputs, rank]; its gain includes the LoRA scale
+    affine: PagedTable | None = None  # [outputs, 2]: scale - 1, and shift
 
     def finish(self, y: Tensor, low: Tensor | None, dtype: torch.dtype) -> None:
+        """Add `low @ B.T` to `y` in place, then apply the affine update. `low` is A's output."""
         if self.b and low is not None:
             y += self.b.project(low.to(dtype))
         if self.affine:
@@ -68,23 +76,28 @@ class TableUpdate:
 
 @dataclass(frozen=True)
 class VocabularyUpdate:
+    """One adapter's vocabulary size, and its updates of the embedding and the LM head."""
+
     size: int
     embedding: TableUpdate
     head: TableUpdate
 
     def adapt_embedding(self, x: Tensor, tokens: Tensor) -> None:
-        """Turn the base model's embeddings into the adapter's, in place."""
-        side = self.embedding
-        if side.rows and side.tokens is not None:
-            index = torch.searchsorted(side.tokens, tokens).clamp(max=len(side.tokens) - 1)
+        """Apply the adapter in place to `x`, the base `[rows, hidden]` embeddings of `tokens`."""
+        update = self.embedding
+        if update.rows and update.tokens is not None:
+            index = torch.searchsorted(update.tokens, tokens).clamp(max=len(update.tokens) - 1)
             x.copy_(
-                torch.where((side.tokens[index] == tokens)[:, None], side.rows.lookup(index), x)
+                torch.where((update.tokens[index] == tokens)[:, None], update.rows.lookup(index), x)
             )
-        side.finish(x, side.a.lookup(tokens) if side.a else None, x.dtype)
+        update.finish(x, update.a.lookup(tokens) if update.a else None, x.dtype)
 
     def adapt_logits(self, logits: Tensor, hidden: Tensor) -> None:
-        """Turn the first `size` of the base model's logits into the adapter's, in place."""
-        side, logits = self.head, logits[:, : self.size]
-        if side.rows and side.tokens is not None:
-            logits[:, side.tokens] = side.rows.project(hidden)
-        side.finish(logits, side.a.project(hidden) if side.a else None, hidden.dtype)
+        """Apply the adapter in place to the first `size` columns of the base model's `logits`.
+
+        `hidden` is the LM head's input. The caller pads `logits` to at least `size` columns.
+        """
+        update, logits = self.head, logits[:, : self.size]
+        if update.rows and update.tokens is not None:
+            logits[:, update.tokens] = update.rows.project(hidden)
+        update.finish(logits, update.a.project(hidden) if update.a else None, hidden.dtype)

@@ -1,4 +1,7 @@
-"""Validation that returns the load plan: each tensor is used, inert, or a reason to refuse."""
+"""Binding: matching an adapter's tensors to a model's modules, which validates the adapter.
+
+Every tensor in the file is either used, known to have no effect, or a reason to refuse.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -17,16 +20,25 @@ def bind(
     header: Mapping[str, TensorInfo],
     copies: Collection[str] | None = None,
 ) -> LoadPlan:
-    """Match an adapter's tensors to a model, or raise `RefusedError` with every reason.
+    """Validate an adapter against a model, and return its load plan. Reads no tensor values.
 
-    `copies` are the keys of tables that repeat the base's rows, or `None` if nobody has compared.
+    `header` gives the shape and dtype of each tensor in the weights file. `copies` is the result of
+    `find_copies`: the keys of saved embedding or LM head weights that only repeat the base model's
+    rows. Pass `None` if they have not been compared yet. The plan then replaces all their rows, but
+    they are not counted as a reason to refuse an activated LoRA.
+
+    Raises `RefusedError` with every reason found.
     """
     claims = TensorClaims(config, header, lora_targets.multimodal)
     updates = bind_projections(claims, lora_targets.projections)
     for module in (module for norm in lora_targets.norms for module in norm):
         updates[module.name] = ModuleUpdate(vector=claims.saved_weight(module.name, module.width))
-    vocabulary, sides = bind_vocabulary(claims, lora_targets, copies or ())
-    updates = {module: own for module, own in (updates | sides).items() if own != ModuleUpdate()}
+    vocabulary, vocabulary_updates = bind_vocabulary(claims, lora_targets, copies or ())
+    updates = {
+        module: update
+        for module, update in (updates | vocabulary_updates).items()
+        if update != ModuleUpdate()
+    }
 
     invocation = tuple(config.alora_invocation_tokens)
     if invocation:
@@ -34,15 +46,19 @@ def bind(
             claims.refuse("alora_invocation_tokens needs task_type CAUSAL_LM, or PEFT ignores it")
         if max(invocation) >= vocabulary:
             claims.refuse(f"alora_invocation_tokens lie outside the vocabulary of {vocabulary}")
-        # PEFT applies these from the first token, and we apply a whole adapter or none of it.
+        # PEFT applies the changes below to every token, even before the invocation tokens. Here a
+        # token gets either the whole adapter or none of it, so the results would differ.
         always_on = any(
-            own.vector or own.magnitude or own.tokens or (own.table_rows and copies is not None)
-            for own in updates.values()
+            update.vector
+            or update.magnitude
+            or update.tokens
+            or (update.table_rows and copies is not None)
+            for update in updates.values()
         )
         if (
             always_on
             or config.modules_to_save
-            or sides[lora_targets.embedding].low_rank
+            or vocabulary_updates[lora_targets.embedding].low_rank
             or vocabulary != lora_targets.vocabulary.width
         ):
             claims.refuse("alora_invocation_tokens can be combined only with LoRA on linear layers")

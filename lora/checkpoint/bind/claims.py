@@ -1,4 +1,8 @@
-"""An adapter's tensors by module and role. A tensor that nothing claims is a reason to refuse."""
+"""Tracking which of an adapter's tensors have been matched to a module of the model.
+
+A key is parsed into a module name and a role, such as `lora_A.weight`. The binding functions claim
+tensors by those two. A tensor that is still unclaimed at the end is a reason to refuse.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -9,7 +13,7 @@ from lora.checkpoint.plan import Factor, LowRank, ModuleUpdate
 from lora.layout import NOT_TEXT, text_name
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-# Left in keys by PEFT's own wrapper, torch.compile and activation checkpointing.
+# Parts of a key that PEFT's wrappers, torch.compile and activation checkpointing add.
 WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|base_model\.model)\.|\.default\b")
 KEY = re.compile(
     r"(?P<module>.+?)(\.token_adapter)?\.(?P<role>lora_[AB]\.(weight|bias)|lora_embedding_[AB]"
@@ -19,33 +23,44 @@ KEY = re.compile(
 
 
 class TensorInfo(NamedTuple):
+    """A tensor's shape, and its dtype as safetensors names it, such as `BF16`."""
+
     shape: tuple[int, ...]
     dtype: str
 
 
 class TensorClaims:
+    """The state of one `bind` call: unclaimed tensors, reasons to refuse, and warnings.
+
+    Methods record a problem and carry on, so that the user sees all problems at once. A `module`
+    argument is a name in this server's model. A `path` is the name in the model that the adapter
+    was trained on, which is what the patterns in its config match.
+    """
+
     def __init__(
         self, config: AdapterConfig, header: Mapping[str, TensorInfo], multimodal: bool
     ) -> None:
         self.config, self.header = config, header
-        self.inert: list[str] = []
-        self.notices: dict[str, None] = {}  # in order, and each once
+        self.inert: list[str] = []  # Keys of tensors that cannot affect text output
+        self.notices: dict[str, None] = {}  # Warnings; the dict serves as an ordered set
         self._reasons: list[str] = []
-        self._unclaimed: dict[tuple[str, str], str] = {}
-        self._stack = "model."  # what the trainer's model class called the text model
-        self._outer = ""  # and what it put before the head
+        self._unclaimed: dict[tuple[str, str], str] = {}  # (module, role) -> key
+        self._decoder_prefix = "model."  # The decoder's prefix in the trainer's model class
+        self._head_prefix = ""  # The LM head's prefix in that class
         for key in header:
             bare = WRAPPERS.sub("", key)
             if multimodal and NOT_TEXT.match(bare):
                 self.inert.append(key)
             elif found := KEY.fullmatch(bare):
-                place = text_name(found["module"]), found["role"].removeprefix("base_layer.")
-                if (other := self._unclaimed.setdefault(place, key)) != key:
+                parsed = text_name(found["module"]), found["role"].removeprefix("base_layer.")
+                if (other := self._unclaimed.setdefault(parsed, key)) != key:
                     self.refuse(f"{key} and {other} name the same tensor")
                 if found["module"].startswith("language_model."):
-                    self._outer = "language_model."
-                if place[0].startswith("model."):
-                    self._stack = found["module"].removesuffix(place[0].removeprefix("model."))
+                    self._head_prefix = "language_model."
+                if parsed[0].startswith("model."):
+                    self._decoder_prefix = found["module"].removesuffix(
+                        parsed[0].removeprefix("model.")
+                    )
             else:
                 self.refuse(f"{key} is of no kind that is supported")
 
@@ -56,12 +71,13 @@ class TensorClaims:
         self.notices[text] = None
 
     def path(self, module: str) -> str:
-        """A module's name as the adapter's config knows it."""
+        """Return a module's name in the trainer's model, to match against the adapter's config."""
         if module.startswith("model."):
-            return self._stack + module.removeprefix("model.")
-        return self._outer + module
+            return self._decoder_prefix + module.removeprefix("model.")
+        return self._head_prefix + module
 
     def peek(self, module: str, role: str) -> TensorInfo | None:
+        """Return an unclaimed tensor's shape and dtype without claiming it."""
         key = self._unclaimed.get((module, role))
         return self.header[key] if key else None
 
@@ -69,7 +85,11 @@ class TensorClaims:
         self, module: str, role: str, *shape: int, why: str = "",
         also: tuple[int, ...] | None = None,
     ) -> str | None:  # fmt: skip
-        """The key of a tensor, if there is one. It must have exactly this shape, or else `also`."""
+        """Claim a tensor and return its key, or return `None` if there is no such tensor.
+
+        Records a refusal unless the tensor has one of `FLOAT_TYPES`, and its shape is `shape` or
+        the alternative `also`. `why` follows the expected shape in the message.
+        """
         if key := self._unclaimed.pop((module, role), None):
             found = self.header[key]
             if found.shape != shape and found.shape != also:
@@ -82,7 +102,11 @@ class TensorClaims:
         return key
 
     def saved_weight(self, module: str, *shape: int) -> str | None:
-        """A module's whole weight. Of the copies that PEFT may write, the plain one counts."""
+        """Claim the full weight saved for a module, as by `modules_to_save`, and return its key.
+
+        PEFT may write up to three copies, and all are claimed. `weight` takes precedence over
+        `modules_to_save.weight`, and `original_module.weight` is never used.
+        """
         roles = "weight", "modules_to_save.weight", "original_module.weight"
         plain, trained, _ = (self.take(module, role, *shape) for role in roles)
         if not (plain or trained) and self.config.saves(self.path(module)):
@@ -93,9 +117,12 @@ class TensorClaims:
         self, holder: str, path: str, selected: bool, outputs: int, inputs: int, copies: int = 1,
         roles: tuple[str, str] = ("lora_A.weight", "lora_B.weight"), b_by_copy: bool = False,
     ) -> LowRank | None:  # fmt: skip
-        """The factors under `holder`, at the rank and scale that the config gives `path`.
+        """Claim a module's A and B. Returns `None` if either is missing.
 
-        With `b_by_copy`, B may also be stored as `[outputs, copies, rank]`.
+        `holder` is the module name in the tensors' keys, and `path` determines the rank and scale.
+        `selected` says whether the config targets the module. `copies` is the number of experts
+        stacked in the tensors: A is `[copies * rank, inputs]` and B is `[outputs, copies * rank]`.
+        With `b_by_copy`, B may also be `[outputs, copies, rank]`.
         """
         if not any(self.peek(holder, role) for role in roles):
             if selected and self.config.init_lora_weights is False:
@@ -113,7 +140,10 @@ class TensorClaims:
         return None
 
     def beside_pair(self, module: str, low_rank: LowRank | None, outputs: int) -> ModuleUpdate:
-        """A pair with its DoRA magnitudes and its bias, which must be as the config says."""
+        """Claim the DoRA magnitude and `lora_B` bias that go with `low_rank`, and return all three.
+
+        Records a refusal unless each is present exactly when the config enables it.
+        """
         if low_rank is None:
             return ModuleUpdate()
         keys = []
@@ -129,7 +159,7 @@ class TensorClaims:
         return ModuleUpdate(low_rank, magnitude=keys[0], lora_bias=keys[1])
 
     def finish(self, modules: Collection[str]) -> list[str]:
-        """Every reason to refuse."""
+        """Refuse each unclaimed tensor, and return all reasons. `modules` are the model's."""
         for (module, role), key in self._unclaimed.items():
             if module not in modules:
                 self.refuse(f"{key}: the model has no such module; is the adapter for this model?")

@@ -1,7 +1,8 @@
-"""Cutting stacked factors, which hold all of a layer's experts, into one pair for each expert.
+"""Binding MoE adapters whose A and B each stack all the experts of a layer.
 
-Trainers have stacked them in several ways, some with equal shapes. A file's layout is therefore
-read from what its writer recorded, and a file that leaves it in doubt is refused.
+PEFT's `target_parameters` saves such tensors, and this module slices them into one pair per expert.
+Trainers have used several layouts, some with identical shapes. So the layout is read from what the
+trainer recorded in the config, and a file that leaves it ambiguous is refused.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,18 +14,22 @@ from lora.checkpoint.config import UNSLOTH_MARKER, UNSLOTH_RECORD, AdapterConfig
 from lora.checkpoint.plan import Factor, LowRank
 from lora.layout import Projection
 
-FIRST_UNTRANSPOSED_PEFT = (0, 19, 1)  # earlier ones factored each expert's transposed update
-INTERLEAVED, IN_BLOCKS = "rank_major", "grouped_by_expert"  # Unsloth's names for B's column orders
+# Before this PEFT version, `B @ A` was the transpose of each expert's update.
+FIRST_UNTRANSPOSED_PEFT = (0, 19, 1)
+# Unsloth's names for the order of B's columns. Interleaved, which is PEFT's order, gives expert `e`
+# the columns `e::experts`. In blocks, each expert has `rank` adjacent columns.
+INTERLEAVED, IN_BLOCKS = "rank_major", "grouped_by_expert"
 
 
 def bind_stacked(claims: TensorClaims, projections: Sequence[Projection]) -> dict[str, LowRank]:
-    """The pairs, by the name of each expert's module."""
+    """Claim the stacked tensors, and return the A and B of each expert's modules by module name."""
     selects = claims.config.selects_parameter
     chosen = [p for p in projections if p.stacked and selects(claims.path(p.stacked))]
     stacks = {
         block + ".base_layer" * depth: projection
         for block, group in groupby(chosen, key=lambda p: p.stacked.rpartition(".")[0])
-        # PEFT wraps the block once for each parameter, so the first lies deepest.
+        # PEFT wraps the experts module once per targeted parameter, and each later wrapper adds
+        # `.base_layer` to the earlier ones' keys. So the first parameter is nested deepest.
         for depth, projection in enumerate(reversed(list(group)))
     }
     for name in claims.config.unknown_fields if stacks else ():
@@ -40,12 +45,16 @@ def bind_stacked(claims: TensorClaims, projections: Sequence[Projection]) -> dic
 
 
 def _widths(projection: Projection) -> tuple[int, int]:
-    """One expert's outputs and inputs."""
+    """Return one expert's output width and input width."""
     return sum(module.width for module in projection.groups[0]), projection.input.width
 
 
 def _are_transposed(claims: TensorClaims, stacks: Mapping[str, Projection]) -> bool:
-    """A factor's shape tells, unless the expert's matrix is square. Then PEFT's version must."""
+    """Return whether the file uses the transposed layout of PEFT before 0.19.1.
+
+    A's shape shows the layout, unless the expert's weight is square. Then the other stacked tensors
+    and `peft_version` must point to exactly one layout, or the adapter is refused.
+    """
     config, by_shape, squares = claims.config, set[bool](), []
     for holder, projection in stacks.items():
         (outputs, inputs), a = _widths(projection), claims.peek(holder, "lora_A.weight")
@@ -54,9 +63,12 @@ def _are_transposed(claims: TensorClaims, stacks: Mapping[str, Projection]) -> b
         elif a and a.shape[1:] in ((outputs,), (inputs,)):
             by_shape.add(a.shape[1] == outputs)
     version = config.written_by
-    is_dated = version and not (version == FIRST_UNTRANSPOSED_PEFT and "dev" in config.peft_version)
-    by_version = {version < FIRST_UNTRANSPOSED_PEFT} if is_dated else set()
-    if not squares:  # only an old PEFT explains swapped widths; otherwise they are a wrong shape
+    version_decides = version and not (
+        version == FIRST_UNTRANSPOSED_PEFT and "dev" in config.peft_version
+    )
+    by_version = {version < FIRST_UNTRANSPOSED_PEFT} if version_decides else set()
+    # Swapped widths from a PEFT known to be newer are a shape error, not the old layout.
+    if not squares:
         return by_shape == {True} and by_version != {False}
     if len(evidence := by_shape | by_version) != 1:
         claims.refuse(
@@ -68,13 +80,13 @@ def _are_transposed(claims: TensorClaims, stacks: Mapping[str, Projection]) -> b
 
 
 def _b_layout(claims: TensorClaims, parameter: str) -> Any:
-    """The order of B's columns for one parameter, such as `down_proj`."""
+    """Return the recorded order of B's columns for a parameter such as `down_proj`, or `None`."""
     config = claims.config
     record = _unsloth_record(config)
     if (a_layout := record.get("lora_A_layout", IN_BLOCKS)) != IN_BLOCKS:
         claims.refuse(f"lora_A_layout is {a_layout!r:.80}, expected {IN_BLOCKS}")
-    own = _mapping(_mapping(record.get("parameters")).get(parameter))
-    markers = (place.get(UNSLOTH_MARKER) for place in (own, record, config.notes))
+    parameter_record = _mapping(_mapping(record.get("parameters")).get(parameter))
+    markers = (place.get(UNSLOTH_MARKER) for place in (parameter_record, record, config.notes))
     layout = next(filter(None, markers), None)
     if layout is None and _mapping(config.notes.get("auto_mapping")).get("unsloth_fixed"):
         claims.notice(
@@ -88,6 +100,7 @@ def _b_layout(claims: TensorClaims, parameter: str) -> Any:
 
 
 def _unsloth_record(config: AdapterConfig) -> Mapping[str, Any]:
+    """Return Unsloth's layout metadata, from the config's top level or else from `auto_mapping`."""
     copy = _mapping(config.notes.get("auto_mapping")).get(UNSLOTH_RECORD)
     return _mapping(config.notes.get(UNSLOTH_RECORD) or copy)
 
@@ -99,7 +112,10 @@ def _mapping(value: Any) -> Mapping[str, Any]:
 def _unstack(
     claims: TensorClaims, holder: str, projection: Projection, transposed: bool
 ) -> dict[str, LowRank]:
-    """A holds the experts in blocks of rows. B's columns are interleaved, or in blocks too."""
+    """Claim one stacked A and B, and slice them into a pair for each module of each expert.
+
+    Each expert has `rank` adjacent rows of A. Its columns of B are interleaved or adjacent.
+    """
     experts, path = projection.experts, claims.path(projection.stacked)
     in_blocks = _b_layout(claims, path.rpartition(".")[2]) == IN_BLOCKS
     outputs, inputs = _widths(projection)[:: -1 if transposed else 1]
@@ -111,14 +127,14 @@ def _unstack(
         block = slice(expert * rank, (expert + 1) * rank)
         columns = block if in_blocks else slice(expert, None, experts)
         a, b = Factor(stacked.a.key, rows=block), Factor(stacked.b.key, cols=columns)
-        if transposed:  # the update is (B @ A).T, which is A.T @ B.T
+        if transposed:  # The update is (B @ A).T, which equals A.T @ B.T
             a, b = (
                 Factor(b.key, rows=columns, transposed=True),
                 Factor(a.key, cols=block, transposed=True),
             )
         row = 0
         for module in modules:
-            own_rows = b._replace(rows=slice(row, row + module.width))
-            pairs[module.name] = stacked._replace(a=a, b=own_rows)
+            module_b = b._replace(rows=slice(row, row + module.width))
+            pairs[module.name] = stacked._replace(a=a, b=module_b)
             row += module.width
     return pairs

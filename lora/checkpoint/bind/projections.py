@@ -1,4 +1,4 @@
-"""Binding the layers' projections, with every layout of experts turned into per-expert factors."""
+"""Binding an adapter's tensors to the linear layers of the decoder, MoE experts included."""
 
 from collections.abc import Sequence
 
@@ -11,17 +11,22 @@ from lora.layout import Projection
 def bind_projections(
     claims: TensorClaims, projections: Sequence[Projection]
 ) -> dict[str, ModuleUpdate]:
+    """Claim the projections' tensors, and return updates by module name. Some may be empty.
+
+    Experts get one update per expert module, whether the file stacks their tensors or not.
+    """
     config, updates = claims.config, {}
     for projection in projections:
         for module in projection.modules:
             name, path = module.name, claims.path(module.name)
-            # A router is a bare parameter in newer models, and was a linear layer in older ones.
+            # An MoE router is a bare parameter in newer transformers models, and a linear layer in
+            # older ones. So either `target_parameters` or `target_modules` may select it.
             if config.selects_parameter(f"{path}.weight"):
                 path, selected = f"{path}.weight", True
             else:
                 selected = config.selects(path)
             if projection.stacked and not any(claims.peek(name, f"lora_{f}.weight") for f in "AB"):
-                continue  # experts' tensors may be stacked, or left out one by one
+                continue  # This expert is not adapted, or its tensors are stacked (see below)
             low_rank = claims.pair(name, path, selected, module.width, projection.input.width)
             if projection.stacked and (config.use_dora or config.lora_bias):
                 claims.refuse("use_dora and lora_bias are not supported on experts")

@@ -1,1 +1,1 @@
-"""What the CPU kernels are built from: Numba settings, LLVM vectors and register tiles."""
+"""Building blocks of the CPU kernels: Numba settings, LLVM vector code and tiled products."""

@@ -1,4 +1,7 @@
-"""How the CPU's kernels are compiled and cached, and how they get their arrays and tasks."""
+"""Numba support for the CPU kernels: decorators, the compile cache, threads and array views.
+
+Importing this module sets Numba's process-wide cache folder and threading layer priority.
+"""
 
 import hashlib
 import os
@@ -18,14 +21,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Array = NDArray[Any]
-ABSENT = np.empty((0, 0), np.float32)  # in place of a matrix, so that a kernel has one signature
+# Passed for an optional matrix instead of None, so that a kernel compiles for only one signature.
+ABSENT = np.empty((0, 0), np.float32)
 
-# OpenMP's workers wake fastest, and a step makes hundreds of short parallel calls.
+# Prefer OpenMP, whose threads wake fastest, because a step makes hundreds of short parallel calls.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
 
 def _cache_folder() -> str:
-    """Numba would miss a change in a file that a kernel inlines, so all of them name the folder."""
+    """Return a folder for Numba's cache, named by a hash of all the CPU kernels' sources.
+
+    Numba checks only the file that defines a kernel. It would keep using stale code after a change
+    to a function or constant that the kernel takes from another file.
+    """
     root = Path(__file__).parents[3]
     patterns = (
         "lora/checkpoint/config.py",
@@ -44,7 +52,7 @@ def _cache_folder() -> str:
     folder = Path(numba.config.CACHE_DIR or Path(caches, "polyrank"), digest[:16])
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    # Numba's own second choice would be a folder that outlives a change.
+    # If the folder is not writable, Numba would fall back to one that is not named by the hash.
     return str(folder) if os.access(folder, os.W_OK) else tempfile.mkdtemp(prefix="polyrank-")
 
 
@@ -53,45 +61,54 @@ numba.config.CACHE_DIR = _cache_folder()
 _chosen = numba.config.CPU_FEATURES
 FEATURES = (get_host_cpu_features() if _chosen is None else _chosen).split(",")
 
-# A kernel's threads claim tasks until none is left, so it is no harm if fewer than this run.
+# The most threads that Numba can run. A kernel's threads take tasks from a shared counter until
+# none is left, so the kernel is still correct when fewer run.
 THREADS: int = numba.config.NUMBA_NUM_THREADS
 
+# Decorators: `inline` for helpers compiled into their callers, `serial` for single-threaded
+# kernels, and `threaded` for kernels that use `prange`.
 inline = numba.njit(fastmath=True, error_model="numpy", forceinline=True)
 serial = numba.njit(fastmath=True, error_model="numpy", nogil=True, cache=True)
 threaded = numba.njit(fastmath=True, error_model="numpy", nogil=True, cache=True, parallel=True)
 
-_CARRIERS = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}
+# Numba has no 16-bit floats, so they are passed as integers. The sign tells the two types apart.
+_INT_TYPES = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}
 
 
 def as_array(tensor: Tensor) -> Array:
-    """The same memory. The tensor keeps it, since converting takes as long as a short kernel."""
-    kept: dict[str, Array] = vars(tensor)
-    if "array" not in kept:
-        carrier = _CARRIERS.get(tensor.dtype)
-        kept["array"] = (tensor.view(carrier) if carrier else tensor).numpy()
-    return kept["array"]
+    """Return a NumPy view of a CPU tensor, with float16 as uint16 and bfloat16 as int16.
+
+    The view is cached on the tensor, because creating it takes as long as a short kernel.
+    """
+    attributes: dict[str, Array] = vars(tensor)
+    if "array" not in attributes:
+        int_type = _INT_TYPES.get(tensor.dtype)
+        attributes["array"] = (tensor.view(int_type) if int_type else tensor).numpy()
+    return attributes["array"]
 
 
 def as_tensor(array: Array) -> Tensor:
+    """Return a tensor that shares the array's memory, with `as_array`'s cache already filled."""
     tensor = torch.from_numpy(array)
     vars(tensor)["array"] = array
     return tensor
 
 
 def use_threads(count: int) -> None:
-    """Give a rank's cores to its kernels. A second pool, torch's, would only fight them."""
+    """Run kernels on up to `count` threads, and torch on one so that the pools do not compete."""
     numba.set_num_threads(min(count, THREADS))
     torch.set_num_threads(1)
 
 
 @serial
 def task_counter() -> Array:
+    """Return a new counter for `next_task`, to be shared by the threads of one kernel call."""
     return np.zeros(1, np.int64)
 
 
 @intrinsic
 def next_task(_: Any, counter: Any) -> Any:
-    """Claim a number from a shared counter, so that a delayed thread just takes fewer."""
+    """Atomically take the next task number from `counter`, so a slow thread takes fewer tasks."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         data = context.make_array(counter)(context, builder, values[0]).data

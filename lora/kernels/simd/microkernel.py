@@ -1,8 +1,9 @@
-"""The register-tiled products behind the CPU's projections, LoRA and attention.
+"""Register-tiled matrix products for the CPU's linear layers, LoRA and attention.
 
-Each tile is written out for every height that it can have, so that its sums stay in registers.
-Stored rows are read up to the next multiple of `LANES`. They are prefetched, because hardware
-prefetchers follow such short runs poorly.
+A tile is a small block of the output. Separate code is generated for each possible tile height, so
+that the accumulators stay in registers. `x` and `out` are float32, and `w` may be 16-bit. Rows of
+`w` are read up to the next multiple of `LANES`, so that memory must be readable. They are
+prefetched explicitly, because hardware prefetchers do poorly on such short runs.
 """
 
 from collections.abc import Iterator
@@ -15,21 +16,22 @@ from lora.kernels.simd.halves import FLOAT
 from lora.kernels.simd.jit import FEATURES, inline
 from lora.kernels.simd.vectors import I64, LANES, VECTOR, Matrix, View, call, corner, emits
 
-# AVX-512's registers hold 32 of these vectors. AVX2's and Arm's hold 8.
+# Tile sizes that fit the registers, which hold 32 vectors of `LANES` floats with AVX-512, and 8
+# with AVX2 or on Arm. TILE_* are for `multiply`, and DOT_* are for `add_dots`.
 TILE_ROWS, TILE_VECTORS, DOT_ROWS = (8, 3, 4) if "+avx512f" in FEATURES else (6, 1, 1)
 TILE_COLS = TILE_VECTORS * LANES
 DOT_COLS = 4
-_WIDE = range(0, TILE_COLS, LANES)
-ROW_PANELS = 96 // TILE_COLS
+_WIDE = range(0, TILE_COLS, LANES)  # The first column of each vector in a full tile
+ROW_PANELS = 96 // TILE_COLS  # The weight panels that `multiply_row` reads at once
 
 
 @inline
 def multiply(
     out: View, x: View, w: View, rows: int, depth: int, cols: int, add: bool, ahead: int
 ) -> None:
-    """Store `x[:rows, :depth] @ w[:depth, :cols]` in `out`, or `add` it.
+    """Store `x[:rows, :depth] @ w[:depth, :cols]` in `out`, or with `add`, add it to `out`.
 
-    What lies `ahead` elements further on in `w` is prefetched.
+    `ahead` is the prefetch distance in `w`, in elements.
     """
     whole = cols - cols % TILE_COLS
     for row in range(0, rows, TILE_ROWS):
@@ -69,6 +71,10 @@ def _tile(
     builder: Any, out: Matrix, x: Matrix, w: Matrix, height: Any, depth: Any, add: Any, ahead: Any,
     cols: range, count: Any,
 ) -> None:  # fmt: skip
+    """Emit one tile of `multiply`, with a vector at each of `cols`.
+
+    `count` is the number of valid lanes in a partial vector, or `None` if all are valid.
+    """
     for rows in _each_height(builder, height, TILE_ROWS):
         sums = _Sums(builder, rows, cols)
         with builder.if_then(add):
@@ -82,9 +88,10 @@ def _tile(
 
 @emits
 def multiply_row(builder: Any, out: Matrix, x: Matrix, w: Matrix, depth: Any, ahead: Any) -> None:
-    """One row times `ROW_PANELS` panels of `[depth, TILE_COLS]` that follow each other in `w`.
+    """Multiply one row by `ROW_PANELS` consecutive `[depth, TILE_COLS]` panels of `w`.
 
-    Memory sets a lone row's pace, and it serves several runs of reads faster than one.
+    A single row's product is bound by memory bandwidth, which is higher for several sequential
+    streams of reads than for one.
     """
     sums = _Sums(builder, range(1), range(0, ROW_PANELS * TILE_COLS, LANES))
     with for_range(builder, depth) as loop:
@@ -97,7 +104,8 @@ def multiply_row(builder: Any, out: Matrix, x: Matrix, w: Matrix, depth: Any, ah
 
 
 def _read(builder: Any, w: Matrix, row: Any, cols: range, ahead: Any) -> list[Any]:
-    for col in cols[::2]:  # a cache line holds two 16-bit vectors
+    """Emit loads of the vectors at `cols` in one row of `w`, and prefetches `ahead` of them."""
+    for col in cols[::2]:  # A cache line holds two vectors of 16-bit values
         w.prefetch(row, builder.add(ahead, I64(col)))
     return [w.load(row, col) for col in cols]
 
@@ -106,7 +114,8 @@ def _read(builder: Any, w: Matrix, row: Any, cols: range, ahead: Any) -> list[An
 def _dots(
     builder: Any, out: Matrix, x: Matrix, w: Matrix, height: Any, depth: Any, width: Any
 ) -> None:
-    # Surplus sums repeat the first row of `w`, and are never stored.
+    """Emit one tile of `add_dots`: `height` rows of `x` times `width` rows of `w`."""
+    # Accumulators beyond `width` reread the first row of `w` to stay in bounds, and are not stored.
     wanted = [builder.icmp_signed("<", I64(col), width) for col in range(DOT_COLS)]
     sources = [builder.select(wanted[col], I64(col), I64(0)) for col in range(DOT_COLS)]
     whole = builder.and_(depth, I64(-LANES))
@@ -114,10 +123,8 @@ def _dots(
         sums = _Sums(builder, rows, range(DOT_COLS))
         for start, stop, count in (I64(0), whole, None), (whole, depth, builder.sub(depth, whole)):
             with for_range_slice(builder, start, stop, I64(LANES)) as (k, _):
-                for half in (
-                    0,
-                    2 * LANES,
-                ):  # the next tile but one, at the pace at which this is read
+                # Prefetch the rows of `w` two tiles ahead, as fast as this tile's rows are read.
+                for half in (0, 2 * LANES):
                     w.prefetch(2 * DOT_COLS, builder.add(builder.mul(k, I64(DOT_COLS)), I64(half)))
                 sums.add([x.load(row, k, count) for row in rows], [w.load(j, k) for j in sources])
         for (row, col), place in sums.places.items():
@@ -128,20 +135,21 @@ def _dots(
 
 
 def _each_height(builder: Any, height: Any, most: int) -> Iterator[range]:
-    """What is written for each range of rows runs only when `height` is its length."""
+    """Yield `range(n)` for n from 1 to `most`, each within an emitted `if height == n` block."""
     for count in range(1, most + 1):
         with builder.if_then(builder.icmp_signed("==", height, I64(count))):
             yield range(count)
 
 
 class _Sums:
-    """A vector for each row and column, at first zero."""
+    """A tile's accumulators: one vector for each row and column, initially zero."""
 
     def __init__(self, builder: Any, rows: range, cols: range) -> None:
         self._builder = builder
         self.places = {at: alloca_once_value(builder, VECTOR(None)) for at in product(rows, cols)}
 
     def add(self, by_row: list[Any], by_col: list[Any]) -> None:
+        """Emit `sums[i, j] += by_row[i] * by_col[j]` for every accumulator."""
         builder = self._builder
         for place, factors in zip(self.places.values(), product(by_row, by_col), strict=True):
             total = call(builder, "llvm.fmuladd.v16f32", VECTOR, *factors, builder.load(place))

@@ -1,8 +1,8 @@
-"""Float32 vectors for Numba, as portable LLVM IR.
+"""Explicit float32 SIMD vectors for Numba, emitted as portable LLVM IR.
 
-Numba's auto-vectoriser cannot keep a tile of sums in registers, and has no 16-bit floats. So
-float16 travels as uint16 and bfloat16 as int16, and both widen to float32 as they are loaded.
-A `View` is a pointer and a row stride. Nothing here checks bounds.
+Numba's auto-vectoriser cannot keep a tile of accumulators in registers, and Numba has no 16-bit
+floats. So float16 is passed as uint16 and bfloat16 as int16, and both are converted to float32 as
+they are loaded. Nothing here checks bounds.
 """
 
 import inspect
@@ -24,20 +24,24 @@ from lora.kernels.simd.halves import (
     widen_float16,
 )
 
-LANES = 16
+LANES = 16  # float32 values per vector
 I64 = ir.IntType(64)
 VECTOR = ir.VectorType(FLOAT, LANES)
-View = tuple[Any, int]
+View = tuple[Any, int]  # A matrix in jitted code: a pointer, and a row stride in elements
 
 
 def call(builder: Any, name: str, result: Any, *values: Any, **flags: Any) -> Any:
+    """Emit a call of the LLVM intrinsic `name`, whose return type is `result`."""
     signature = ir.FunctionType(result, [value.type for value in values])
     function = cgutils.get_or_insert_function(builder.module, signature, name)
     return builder.call(function, values, **flags)
 
 
 class Matrix:
-    """A `View` while code is being written: each method adds instructions."""
+    """A `View` at code generation time. Each method emits instructions through `builder`.
+
+    `stored` is the Numba element type: float32, uint16 for float16, or int16 for bfloat16.
+    """
 
     def __init__(self, builder: Any, view: Any, stored: Any) -> None:
         self._builder, self._stored = builder, stored
@@ -49,7 +53,11 @@ class Matrix:
         return builder.gep(self._pointer, [builder.add(builder.mul(row, self._stride), col)])
 
     def load(self, row: Any, col: Any, count: Any = None) -> Any:
-        """A vector of any stored type, or with a `count`, so many float32 values and then zeros."""
+        """Load `LANES` elements as a float32 vector.
+
+        With `count`, only that many are read and the other lanes are zero. The matrix must then be
+        stored as float32.
+        """
         builder, address = self._builder, self.address(row, col)
         if count is not None:
             rest = I32(4), self._lanes_below(count), VECTOR(None)
@@ -62,11 +70,11 @@ class Matrix:
         return widen(builder, values)
 
     def broadcast(self, row: Any, col: Any) -> Any:
-        """One float32 value in every lane."""
+        """Load one element of a float32 matrix into every lane of a vector."""
         return self._repeat(self._builder.load(self.address(row, col), typ=FLOAT))
 
     def store(self, row: Any, col: Any, values: Any, count: Any = None) -> None:
-        """Write a vector, or its first `count` lanes, as float32."""
+        """Store a vector, or only its first `count` lanes, in a float32 matrix."""
         builder = self._builder
         address = builder.bitcast(self.address(row, col), VECTOR.as_pointer())
         if count is None:
@@ -83,7 +91,7 @@ class Matrix:
         self._builder.store(value, self.address(row, col))
 
     def prefetch(self, row: Any, col: Any) -> None:
-        """Start a read into the level 2 cache. Any address is safe."""
+        """Prefetch an element into the L2 cache. An address out of bounds is harmless."""
         address = self._builder.bitcast(self.address(row, col), cgutils.voidptr_t)
         call(self._builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
@@ -98,7 +106,11 @@ class Matrix:
 
 
 def emits(emit: Callable[..., None]) -> Callable[..., None]:
-    """Turn `emit(builder, *arguments)` into a function for jitted code. A view becomes a matrix."""
+    """Decorator that turns a code generator, `emit(builder, *arguments)`, into a Numba intrinsic.
+
+    Jitted code calls the result without `builder`. `emit` receives each `View` argument as a
+    `Matrix`, and the others as LLVM values, with integers widened to int64.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         arguments = [
@@ -114,14 +126,14 @@ def emits(emit: Callable[..., None]) -> Callable[..., None]:
         ), generate
 
     typer.__name__ = typer.__qualname__ = emit.__name__
-    # Numba matches a call against the typer's parameters, less the first.
+    # Numba matches a call's arguments against the typer's parameters, skipping the first.
     typer.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
     return intrinsic(typer)
 
 
 @intrinsic
 def view(_: Any, array: Any, start: Any, stride: Any) -> Any:
-    """The rows that begin at a flat offset in a contiguous array."""
+    """Return a `View` of a C-contiguous array, from flat offset `start`, with row `stride`."""
     if array.layout != "C":
         raise TypeError("a view needs a contiguous array")
     result = types.Tuple([types.CPointer(array.dtype), types.int64])
@@ -135,7 +147,7 @@ def view(_: Any, array: Any, start: Any, stride: Any) -> Any:
 
 @intrinsic
 def corner(_: Any, rows: Any, row: Any, col: Any) -> Any:
-    """The part of a view that begins at `[row, col]`."""
+    """Return the sub-matrix `rows[row:, col:]` of a `View`."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         address = Matrix(builder, values[0], rows[0].dtype).address(*values[1:])
@@ -146,10 +158,11 @@ def corner(_: Any, rows: Any, row: Any, col: Any) -> Any:
 
 @intrinsic
 def from_bits(_: Any, bits: Any) -> Any:
-    """The float32 whose bits are those of an int32."""
+    """Reinterpret the bits of an int32 as a float32."""
     return types.float32(bits), lambda _, builder, __, values: builder.bitcast(values[0], FLOAT)
 
 
 @emits
 def store_one(builder: Any, out: Matrix, row: Any, col: Any, value: Any) -> None:
+    """`Matrix.store_one`, for jitted code."""
     out.store_one(row, col, value)
