@@ -1,6 +1,9 @@
-"""The decoder's kernels, three times over the same tables.
+"""The interface of the base model's kernels. The LoRA kernels are in `lora.kernels`.
 
-`reference` is plain torch and is the oracle, `cpu` is Numba and `gpu` is Triton.
+Three modules implement `Kernels` with the same arguments: `gpu` in Triton, `cpu` in Numba, and
+`reference` in plain torch, against which the other two are tested. A "row" is one token of the
+flattened batch, and a "chunk" is the consecutive rows of one sequence. Head counts and widths are
+those of one tensor-parallel rank.
 """
 
 from dataclasses import dataclass
@@ -9,54 +12,57 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-VALUES, KEYS = 0, 1  # the two halves of a layer's part of a page
-PREFILL_ROWS = 64  # the most rows in a prefill tile
-L2_EPS = 1e-6  # under the root, when the delta rule normalises queries and keys
+VALUES, KEYS = 0, 1  # Indices into dimension 2 of `AttentionMetadata.cache`
+PREFILL_ROWS = 64  # The most rows in a prefill tile
+L2_EPS = 1e-6  # Added under the square root when the delta rule L2-normalises queries and keys
 
 
 class Activation(IntEnum):
     SILU = 0
-    GELU = 1  # in its tanh form
+    GELU = 1  # The tanh approximation
     SIGMOID = 2
 
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Where each row of a step stands in its sequence, and where that sequence's past lies."""
+    """Each row's sequence and position, and where to find that sequence's KV cache and state."""
 
-    # [pages, layers, 2, KV heads, page tokens, head width]. Unwritten places may hold NaN. The
-    # order within one head's block is private to each set of kernels.
+    # The arena as [pages, attention layers, 2, KV heads, page tokens, head_dim]. Unwritten elements
+    # may hold NaN. Each kernel implementation chooses its own order for the last two dimensions.
     cache: Tensor
-    page_table: Tensor  # [seats, pages]
-    state: Tensor  # the same arena as float32. A page holds as many whole rows of state as fit
-    state_table: Tensor  # [seats, pages]
-    req_indices: Tensor  # [rows]
-    positions: Tensor  # [rows]; -1 marks a padding row, which reads and writes no past
-    chunks: Tensor  # [sequences, 2]: first row and row count
-    decode_rows: Tensor  # the rows that are their sequence's only one
-    prefill_tiles: Tensor  # [tiles, 2]: first row and row count, for all other rows
+    page_table: Tensor  # [max_num_seqs, pages]: each sequence's KV pages, like vLLM's block table
+    # The same arena as float32 [pages, elements], for GatedDeltaNet's recurrent state. A page holds
+    # as many whole rows of state as fit (see `DeltaNetParams`).
+    state: Tensor
+    state_table: Tensor  # [max_num_seqs, pages]: the pages of each sequence's recurrent state
+    req_indices: Tensor  # [rows]: the index of each row's sequence in the two tables above
+    positions: Tensor  # [rows]; -1 marks a padding row, which touches no KV cache or state
+    chunks: Tensor  # [sequences, 2]: each chunk's first row and row count
+    decode_rows: Tensor  # The indices of the rows whose chunk has only one row
+    prefill_tiles: Tensor  # [tiles, 2]: first row and row count; longer chunks cut to PREFILL_ROWS
 
 
 @dataclass(frozen=True)
 class RopeParams:
-    """What is done to queries and keys before they meet."""
+    """The optional QK norm, and the rotary embedding, to apply to queries and keys."""
 
-    cos_sin: Tensor  # [positions, turned features], float32: the cosines, then the sines
-    norms: Tensor | None  # [1 or rows, 2 * head width]: RMS norm weights for queries, then keys
+    cos_sin: Tensor  # [positions, rotary_dim], float32: the cosines, then the sines
+    norms: Tensor | None  # [1 or rows, 2 * head_dim]: RMS norm weights for queries, then keys
     eps: float
 
 
 @dataclass(frozen=True)
 class DeltaNetParams:
-    """One GatedDeltaNet layer on one rank. Its tensors are float32.
+    """The float32 parameters of one GatedDeltaNet layer on one tensor-parallel rank.
 
-    A sequence's state is rows of `value_width`. From `first_row` on lie each head's `key_width`
-    rows, and then the convolution's last inputs as a flat `[taps - 1, channels]`.
+    A sequence's recurrent state, for all layers together, is a matrix with `value_width` columns.
+    This layer's part begins at `first_row`. It has `key_width` rows for each head, followed by the
+    convolution state: the latest inputs, `[taps - 1, channels]`, flattened.
     """
 
-    taps: Tensor  # [taps, channels]
-    decay_rate: Tensor  # [heads]
-    decay_bias: Tensor  # [heads]
+    taps: Tensor  # [taps, channels]: the convolution's weights; `taps` is its kernel size
+    decay_rate: Tensor  # [heads]: exp(A_log)
+    decay_bias: Tensor  # [heads]: dt_bias
     key_heads: int
     key_width: int
     value_width: int
@@ -64,54 +70,76 @@ class DeltaNetParams:
 
     @property
     def heads(self) -> int:
+        """The number of value heads, which is a multiple of `key_heads`."""
         return self.decay_rate.shape[0]
 
     @property
     def recent_row(self) -> int:
+        """The row of the state at which the convolution state begins."""
         return self.first_row + self.heads * self.key_width
 
 
 class Kernels(Protocol):
+    """The functions of a kernel module. Activations are `[rows, features]` unless noted."""
+
     def pack(self, weight: Tensor) -> Any:
-        """An `[out, in]` or `[experts, out, in]` weight in the form that the products read."""
+        """Convert a weight, once at load, to the layout that `linear` and `grouped_linear` read.
+
+        `weight` is `[out, in]` or `[experts, out, in]`.
+        """
 
     def linear(self, x: Tensor, weight: Any) -> Tensor:
-        """`x @ weight.T`."""
+        """Return `x @ weight.T`, where `weight` comes from `pack`."""
 
     def grouped_linear(self, x: Tensor, weight: Any, tiles: Tensor, height: int) -> Tensor:
-        """The same for each tile of (expert, first row, at most `height` rows)."""
+        """Like `linear`, but multiply each tile of rows by the weight of that tile's expert.
+
+        `tiles` is `[tiles, 3]`: expert, first row, and a row count of at most `height`.
+        """
 
     def norm(self, x: Tensor, residual: Tensor | None, weights: Tensor, eps: float) -> Tensor:
-        """The RMS norm of `x`, or of `residual` once `x` has been added to it in place.
+        """Return the RMS norm of `x`. Given `residual`, add `x` to it in place and normalise that.
 
-        Each row of the float32 `weights` serves an equal run of rows.
+        `weights` is float32 `[n, width]`. The rows of `x` form `n` equal consecutive groups, and
+        each group uses one row of `weights`. That lets each token use its adapter's weights.
         """
 
     def gate(self, gates_and_values: Tensor, activation: Activation) -> Tensor:
-        """The activation of the first half of each row, times the second half."""
+        """Return `activation(first half) * second half` of each row, like vLLM's `SiluAndMul`."""
 
     def rotate_and_store(
         self, qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int
     ) -> Tensor:
-        """Cache each row's keys and values. Return its queries as `[rows, heads, head width]`.
+        """Apply `rope` to queries and keys, and write keys and values to the KV cache.
 
-        `qkv` may be overwritten.
+        `qkv` is the fused projection's output, and may be overwritten. `layer` counts attention
+        layers only. Returns the queries as `[rows, heads, head_dim]`.
         """
 
     def attend(
         self, q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: float
     ) -> Tensor:
-        """Causal attention over the last `window` cached positions, as `[rows, heads * width]`."""
+        """Return causal attention over the KV cache, as `[rows, heads * head_dim]`.
+
+        `q` comes from `rotate_and_store`. Each row attends to the last `window` positions, its own
+        included. `scale` multiplies the scores before the softmax.
+        """
 
     def convolve(
         self, projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata
     ) -> Tensor:
-        """SiLU of the causal convolution of each row's first channels. Position 0 has no past."""
+        """Return SiLU of GatedDeltaNet's causal depthwise convolution, as `[rows, channels]`.
+
+        The input is the first `channels` columns of `projected`. Each sequence's convolution state
+        is read and then updated. A chunk that begins at position 0 starts from zeros.
+        """
 
     def delta_rule(
         self, qkv: Tensor, projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata
     ) -> Tensor:
-        """Advance each head's state, and read it with the queries, as `[rows, heads * width]`.
+        """Run the gated delta rule, and return its output as `[rows, heads * value_width]`.
 
-        The last columns of `projected` are each head's write strength, and then each head's decay.
+        `qkv` comes from `convolve`. The last `2 * heads` columns of `projected` are transformers'
+        `b` and then `a`, which give each head's beta (write strength) and decay. Each sequence's
+        state is read and then updated. A chunk that begins at position 0 starts from zeros.
         """

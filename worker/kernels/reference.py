@@ -1,4 +1,4 @@
-"""The decoder's kernels in plain torch: slow, and plainly right."""
+"""`Kernels` in plain torch: slow but simple, as the reference for testing the others."""
 
 from collections.abc import Iterator
 
@@ -39,12 +39,12 @@ def norm(x: Tensor, residual: Tensor | None, weights: Tensor, eps: float) -> Ten
 
 def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
     gates, values = gates_and_values.float().chunk(2, dim=1)
-    opening = {
+    activated = {
         Activation.SILU: functional.silu(gates),
         Activation.GELU: functional.gelu(gates, approximate="tanh"),
         Activation.SIGMOID: gates.sigmoid(),
     }
-    return (opening[activation] * values).to(gates_and_values.dtype)
+    return (activated[activation] * values).to(gates_and_values.dtype)
 
 
 def rotate_and_store(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
@@ -57,9 +57,12 @@ def rotate_and_store(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, la
     cos_sin = rope.cos_sin[batch.positions, None]
     real = batch.positions >= 0
     req_indices, positions = batch.req_indices[real], batch.positions[real]
-    pages, places = batch.page_table[req_indices, positions // page_tokens], positions % page_tokens
-    batch.cache[pages, layer, KEYS, :, places] = _rotate(k, cos_sin)[real].to(batch.cache.dtype)
-    batch.cache[pages, layer, VALUES, :, places] = v[real].to(batch.cache.dtype)
+    pages, offsets = (
+        batch.page_table[req_indices, positions // page_tokens],
+        positions % page_tokens,
+    )
+    batch.cache[pages, layer, KEYS, :, offsets] = _rotate(k, cos_sin)[real].to(batch.cache.dtype)
+    batch.cache[pages, layer, VALUES, :, offsets] = v[real].to(batch.cache.dtype)
     return _rotate(q, cos_sin).to(qkv.dtype)
 
 
@@ -70,9 +73,9 @@ def attend(q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: 
         torch.stack([batch.req_indices, batch.positions], 1).tolist()
     ):
         seen = torch.arange(max(0, position + 1 - window), position + 1, device=q.device)
-        pages, places = batch.page_table[req_index, seen // page_tokens], seen % page_tokens
-        k = batch.cache[pages, layer, KEYS, :, places].float()
-        v = batch.cache[pages, layer, VALUES, :, places].float()
+        pages, offsets = batch.page_table[req_index, seen // page_tokens], seen % page_tokens
+        k = batch.cache[pages, layer, KEYS, :, offsets].float()
+        v = batch.cache[pages, layer, VALUES, :, offsets].float()
         scores = torch.einsum("hgd,thd->hgt", q[row].float().view(kv_heads, -1, head_dim), k)
         weights = (scores * scale).softmax(-1)
         out[row] = torch.einsum("hgt,thd->hgd", weights, v).flatten(0, 1)
@@ -117,7 +120,11 @@ def delta_rule(
 def _states(
     layer: DeltaNetParams, batch: AttentionMetadata, first_row: int, shape: tuple[int, ...]
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk's rows with a copy of part of its state, which is written back afterwards."""
+    """Yield each chunk's rows, with a copy of its sequence's state from `first_row` as `shape`.
+
+    The caller updates the copy in place, and it is written back before the next chunk is yielded.
+    Padding chunks are skipped.
+    """
     used = batch.state.shape[1] // layer.value_width * layer.value_width
     flat = first_row * layer.value_width + torch.arange(torch.Size(shape).numel()).view(shape)
     flat = flat.to(batch.state.device)

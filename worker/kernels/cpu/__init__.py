@@ -1,4 +1,4 @@
-"""The decoder's kernels in Numba. Weights and KV may be 16-bit; activations are float32."""
+"""`Kernels` in Numba. Weights and the KV cache may be 16-bit; activations are float32."""
 
 from worker.kernels.cpu.attention import attend, rotate_and_store
 from worker.kernels.cpu.delta import convolve, delta_rule

@@ -1,8 +1,8 @@
-"""RoPE and paged attention.
+"""RoPE and paged attention on the CPU.
 
-A page holds each head's keys transposed, as `[head head_dim, page tokens]`, so that both of
-attention's products are the tiled one. A row of values may be read a little past its end, which
-stays inside the page because the keys follow.
+A page holds each head's keys transposed, as `[head_dim, page tokens]`, so that both of attention's
+matrix products can use `microkernel.multiply`. That function may read a little past the end of a
+row of values. The read stays inside the page, because the keys are stored after the values.
 """
 
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ from lora.kernels.simd.vectors import from_bits, store_one, view
 from worker.kernels import KEYS, VALUES, AttentionMetadata, RopeParams
 from worker.kernels.cpu.rowwise import exp, rms_norm
 
-RUN_ROWS = 8
+RUN_ROWS = 8  # The most rows in a run: consecutive rows of a sequence that one task computes
 
 
 def rotate_and_store(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
@@ -55,7 +55,7 @@ def _tables(batch: AttentionMetadata) -> Iterator[Array]:
 
 @inline
 def _block(cache: Array, page: int, layer: int, half: int, head: int) -> int:
-    """The flat offset of one head's keys or values in one page."""
+    """Return the flat offset in `cache` of one head's keys or values in one page."""
     _, layers, halves, heads, tokens, head_dim = cache.shape
     return int((((page * layers + layer) * halves + half) * heads + head) * tokens * head_dim)
 
@@ -107,29 +107,30 @@ def _store_row(
 
 
 @inline
-def _ordered(bits: np.int32) -> np.int32:
-    """From a float's bits to an integer that sorts as the float does, and back."""
+def _sort_key(bits: np.int32) -> np.int32:
+    """Map a float's bits to an integer that sorts as the float does. The map is its own inverse."""
     return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
 
 
 @inline
-def _weigh(scores: Array, scale: np.float32) -> np.float32:
-    """Softmax, but for the division by the sum, which is returned."""
+def _softmax_numerators(scores: Array, scale: np.float32) -> np.float32:
+    """Replace `scores` with `exp((scores - max) * scale)`, and return their sum."""
     bits, top, largest = scores.view(np.int32), np.int32(-(2**31)), np.int32(0)
-    for i in range(len(scores)):  # as integers, since the maximum of floats is not vectorised
-        top, largest = max(top, _ordered(bits[i])), max(largest, np.int32(bits[i] & 0x7FFFFFFF))
-    peak, mass = from_bits(_ordered(top)), np.float32(0)
+    for i in range(len(scores)):  # Compare as integers, because a float maximum is not vectorised
+        top, largest = max(top, _sort_key(bits[i])), max(largest, np.int32(bits[i] & 0x7FFFFFFF))
+    peak, total = from_bits(_sort_key(top)), np.float32(0)
     for i in range(len(scores)):
         scores[i] = exp((scores[i] - peak) * scale)
-        mass += scores[i]
-    # Fast maths would turn an overflowed key into some finite weight. All bits set make a NaN.
+        total += scores[i]
+    # With fastmath, an infinite or NaN score from an overflowed key would get a finite weight. Set
+    # all bits of the first weight, which makes it NaN, so that the overflow is not hidden.
     bits[0] |= -np.int32(largest >= INFINITY)
-    return mass
+    return total
 
 
 @inline
-def _joins(row: int, req_indices: Array, positions: Array) -> bool:
-    """Whether a row is in the same run as the one before it."""
+def _continues_run(row: int, req_indices: Array, positions: Array) -> bool:
+    """Return whether a row belongs to the same run as the previous row."""
     if not 0 < row < len(positions) or positions[row] % RUN_ROWS == 0:
         return False
     return bool(
@@ -149,41 +150,46 @@ def _attend_tasks(
     counter: Array, out: Array, q: Array, window: int, scale: float, layer: int,
     cache: Array, page_table: Array, req_indices: Array, positions: Array,
 ) -> None:  # fmt: skip
-    """A task is one KV head for a run of a sequence's rows, which share each key and value read."""
+    """Run tasks until none is left. A task is one KV head for one run of rows.
+
+    The rows of a run share each read of a key or value. There is a task number for every row, and
+    those of rows that do not start a run are skipped.
+    """
     rows, heads, head_dim = q.shape
     kv_heads, page_tokens = cache.shape[3], cache.shape[4]
-    if counter[0] >= rows * kv_heads:  # before the scratch is made
+    if counter[0] >= rows * kv_heads:  # No task is left, so skip allocating the scratch arrays
         return
     group = heads // kv_heads
     queries = np.empty((RUN_ROWS * group, head_dim), np.float32)
-    mixed = np.empty_like(queries)
-    pages_across = (positions.max() // page_tokens + 1) | 1  # odd, so rows fall in other cache sets
+    weighted = np.empty_like(queries)
+    # An odd page count keeps the rows of `scores` from mapping to the same CPU cache sets.
+    pages_across = (positions.max() // page_tokens + 1) | 1
     scores = np.empty((len(queries), pages_across * page_tokens), np.float32)
-    masses = np.empty(len(queries), np.float32)
+    totals = np.empty(len(queries), np.float32)
     while True:
         task = next_task(counter)
         if task >= rows * kv_heads:
             return
         head, row, run = task // rows, task % rows, 1
         position, pages = positions[row], page_table[req_indices[row]]
-        if position < 0 or _joins(row, req_indices, positions):
+        if position < 0 or _continues_run(row, req_indices, positions):
             continue
-        while _joins(row + run, req_indices, positions):
+        while _continues_run(row + run, req_indices, positions):
             run += 1
         count, start, end = run * group, max(0, position + 1 - window), position + run
         for i in range(count):
             for k in range(head_dim):
-                queries[i, k], mixed[i, k] = q[row + i // group, head * group + i % group, k], 0
+                queries[i, k], weighted[i, k] = q[row + i // group, head * group + i % group, k], 0
         _score(scores, queries, count, start, end, cache, pages, layer, head)
         for i in range(count):
-            own_end = position + i // group + 1
-            own_start = max(0, own_end - window)
-            masses[i] = _weigh(scores[i, own_start:own_end], np.float32(scale))
-            scores[i, start:own_start] = scores[i, own_end:end] = 0
-        _mix(mixed, scores, count, start, end, cache, pages, layer, head)
+            query_end = position + i // group + 1
+            query_start = max(0, query_end - window)
+            totals[i] = _softmax_numerators(scores[i, query_start:query_end], np.float32(scale))
+            scores[i, start:query_start] = scores[i, query_end:end] = 0
+        _sum_values(weighted, scores, count, start, end, cache, pages, layer, head)
         for i in range(count):
             for k in range(head_dim):
-                out[row + i // group, head * group + i % group, k] = mixed[i, k] / masses[i]
+                out[row + i // group, head * group + i % group, k] = weighted[i, k] / totals[i]
 
 
 @inline
@@ -191,29 +197,29 @@ def _score(
     scores: Array, queries: Array, count: int, start: int, end: int, cache: Array, pages: Array,
     layer: int, head: int,
 ) -> None:  # fmt: skip
+    """Write the scores of `count` queries for each page that overlaps positions `start:end`."""
     page_tokens, head_dim = cache.shape[4:]
     last = (end - 1) // page_tokens
     for index in range(start // page_tokens, last + 1):
         at = _block(cache, pages[index], layer, KEYS, head)
         ahead = _block(cache, pages[min(index + 1, last)], layer, KEYS, head) - at
-        some, keys = (
-            view(scores, index * page_tokens, scores.shape[1]),
-            view(cache, at, page_tokens),
-        )
-        multiply(some, view(queries, 0, head_dim), keys, count, head_dim, page_tokens, False, ahead)
+        out = view(scores, index * page_tokens, scores.shape[1])
+        keys = view(cache, at, page_tokens)
+        multiply(out, view(queries, 0, head_dim), keys, count, head_dim, page_tokens, False, ahead)
 
 
 @inline
-def _mix(
-    mixed: Array, scores: Array, count: int, start: int, end: int, cache: Array, pages: Array,
+def _sum_values(
+    out: Array, scores: Array, count: int, start: int, end: int, cache: Array, pages: Array,
     layer: int, head: int,
 ) -> None:  # fmt: skip
+    """Add the values at positions `start:end`, weighted by `scores`, to `count` rows of `out`."""
     page_tokens, head_dim = cache.shape[4:]
     last = (end - 1) // page_tokens
     for index in range(start // page_tokens, last + 1):
         low, high = max(start, index * page_tokens), min(end, (index + 1) * page_tokens)
         at = _block(cache, pages[index], layer, VALUES, head)
         ahead = _block(cache, pages[min(index + 1, last)], layer, VALUES, head) - at
-        some = view(scores, low, scores.shape[1])
+        weights = view(scores, low, scores.shape[1])
         values = view(cache, at + low % page_tokens * head_dim, head_dim)
-        multiply(view(mixed, 0, head_dim), some, values, count, high - low, head_dim, True, ahead)
+        multiply(view(out, 0, head_dim), weights, values, count, high - low, head_dim, True, ahead)

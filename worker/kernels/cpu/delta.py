@@ -1,4 +1,8 @@
-"""GatedDeltaNet. A head's state fits in the cache, so prefill runs the recurrence too."""
+"""GatedDeltaNet on the CPU.
+
+One head's state fits in the CPU cache, so prefill uses the same token-by-token recurrence as
+decode, and there is no chunkwise form.
+"""
 
 import numpy as np
 from numba import prange
@@ -43,7 +47,7 @@ def _tables(batch: AttentionMetadata) -> list[Array]:
 
 @inline
 def _copy_rows(local: Array, state: Array, pages: Array, first_row: int, to_state: bool) -> None:
-    """Copy between `local` and as many rows of a sequence's state."""
+    """Fill `local` from a sequence's paged state at `first_row`, or with `to_state`, write back."""
     count, width = local.shape
     page_rows = state.shape[1] // width
     for row in range(count):
@@ -73,6 +77,7 @@ def _convolve_chunk(
     out: Array, x: Array, taps: Array, state: Array, pages: Array, first_row: int, width: int,
     resumes: bool,
 ) -> None:  # fmt: skip
+    """Convolve one chunk and update its state. `resumes` is false at the start of a sequence."""
     past, channels = len(taps) - 1, taps.shape[1]
     stored = np.zeros(((past * channels + width - 1) // width, width), f32)
     if resumes:
@@ -99,7 +104,8 @@ def _delta_rule(
     key_width: int, first_row: int, chunks: Array, req_indices: Array, positions: Array,
     state: Array, table: Array,
 ) -> None:  # fmt: skip
-    for task in prange(len(rates) * len(chunks)):  # by head first, so that threads share each chunk
+    # Tasks are ordered by head, so that a long chunk is spread over all the threads.
+    for task in prange(len(rates) * len(chunks)):
         head, chunk = np.int64(task) // len(chunks), np.int64(task) % len(chunks)
         first, end = chunks[chunk, 0], chunks[chunk, 0] + chunks[chunk, 1]
         if positions[first] >= 0:
@@ -111,7 +117,7 @@ def _delta_rule(
 
 
 @inline
-def _inverse_length(x: Array) -> np.float32:
+def _inverse_l2_norm(x: Array) -> np.float32:
     squares = f32(L2_EPS)
     for i in range(len(x)):
         squares += x[i] * x[i]
@@ -123,6 +129,7 @@ def _run_head(
     out: Array, qkv: Array, projected: Array, head: int, rate: float, bias: float, key_heads: int,
     key_width: int, state: Array, pages: Array, first_row: int, resumes: bool,
 ) -> None:  # fmt: skip
+    """Run one head's recurrence over one chunk. `resumes` is false at the start of a sequence."""
     _, heads, width = out.shape
     keys, key_start = key_heads * key_width, head // (heads // key_heads) * key_width
     s, write = np.zeros((key_width, width), f32), np.empty(width, f32)
@@ -131,8 +138,8 @@ def _run_head(
     for t in range(len(out)):
         q, k = qkv[t, key_start:][:key_width], qkv[t, keys + key_start :][:key_width]
         v, read = qkv[t, 2 * keys + head * width :], out[t, head]
-        q_gain, k_gain = f32(_inverse_length(q) / np.sqrt(key_width)), _inverse_length(k)
-        strength, a = sigmoid(projected[t, head - 2 * heads]), projected[t, head - heads] + bias
+        q_gain, k_gain = f32(_inverse_l2_norm(q) / np.sqrt(key_width)), _inverse_l2_norm(k)
+        beta, a = sigmoid(projected[t, head - 2 * heads]), projected[t, head - heads] + bias
         decay = f32(np.exp(-rate * (max(a, 0) + np.log1p(np.exp(-abs(a))))))
         write[:] = 0
         for d in range(key_width):
@@ -140,7 +147,7 @@ def _run_head(
             for e in range(width):
                 write[e] += row[e] * key
         for e in range(width):
-            write[e] = strength * (v[e] - decay * write[e])
+            write[e] = beta * (v[e] - decay * write[e])
         for d in range(key_width):
             row, key, query = s[d], k[d] * k_gain, q[d] * q_gain
             for e in range(width):

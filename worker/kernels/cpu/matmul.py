@@ -1,4 +1,4 @@
-"""Base projections over weights that are packed once, at load."""
+"""The base model's linear layers on the CPU, with weights that are repacked once at load."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,13 +22,16 @@ from lora.kernels.simd.jit import (
 from lora.kernels.simd.microkernel import ROW_PANELS, TILE_COLS, TILE_ROWS, multiply, multiply_row
 from lora.kernels.simd.vectors import corner, view
 
-BLOCK_ROWS = 8 * TILE_ROWS  # so many input rows stay in the level 2 cache while weights stream by
-PREFETCH, ROW_PREFETCH = 2048, 1024  # elements ahead
+# Input rows per tile: few enough to stay in the L2 cache as weights are read.
+BLOCK_ROWS = 8 * TILE_ROWS
+PREFETCH, ROW_PREFETCH = 2048, 1024  # Prefetch distances in elements: many rows, and one row
 
 
 @dataclass(frozen=True)
 class PackedWeight:
-    panels: Array  # [experts, outputs / TILE_COLS, inputs, TILE_COLS], to be read front to back
+    """A weight cut into panels of `TILE_COLS` output features, each read sequentially."""
+
+    panels: Array  # [experts, ceil(outputs / TILE_COLS), inputs, TILE_COLS], zero-padded
     outputs: int
 
 
@@ -48,7 +51,7 @@ def grouped_linear(x: Tensor, weight: PackedWeight, tiles: Tensor, height: int) 
 
 @lru_cache(16)
 def _blocks(rows: int) -> Array:
-    """All rows as tiles of one expert."""
+    """Return tiles that assign every row to expert 0, so `linear` can use the grouped kernel."""
     tiles = [(0, row, min(BLOCK_ROWS, rows - row)) for row in range(0, rows, BLOCK_ROWS)]
     return np.array(tiles, np.int32)
 
@@ -68,7 +71,7 @@ def _linear(threads: int, *arguments: Any) -> None:
 
 @serial
 def _linear_tasks(counter: Array, y: Array, x: Array, panels: Array, tiles: Array) -> None:
-    """A task is one tile's product with `ROW_PANELS` panels."""
+    """Run tasks until none is left. A task multiplies one tile by up to `ROW_PANELS` panels."""
     (_, per_expert, depth, _), outputs = panels.shape, y.shape[1]
     across = (per_expert + ROW_PANELS - 1) // ROW_PANELS
     while True:

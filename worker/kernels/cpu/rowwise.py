@@ -1,4 +1,7 @@
-"""Norm and activation. A lone row takes less time than starting the threads would."""
+"""RMS norm and gated activations on the CPU.
+
+A single row runs on the calling thread, because it takes less time than waking the others.
+"""
 
 from typing import Any
 
@@ -30,7 +33,7 @@ def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
 
 @inline
 def exp(x: np.float32) -> np.float32:
-    """e^x for x <= 0, to float32 accuracy. Unlike libm's, it vectorises."""
+    """Return e^x for x <= 0, to float32 accuracy. Unlike libm's `exp`, this can be vectorised."""
     x = max(x, f32(-87))
     whole = np.floor(x * f32(1.4426950408889634) + f32(0.5))
     r = x - whole * f32(0.6931471805599453)
@@ -89,6 +92,7 @@ def _gate_row(row: int, out: Array, x: Array, activation: int) -> None:
     gates, values, result = x[row, :width], x[row, width:], out[row]
     for i in range(width):
         g = gates[i]
+        # GELU's tanh approximation equals `g * sigmoid(gelu_input)`.
         gelu_input = f32(1.5957691216057308) * (g + f32(0.044715) * g * g * g)
-        opening = sigmoid(gelu_input if activation == GELU else g)
-        result[i] = (opening if activation == SIGMOID else opening * g) * values[i]
+        factor = sigmoid(gelu_input if activation == GELU else g)
+        result[i] = (factor if activation == SIGMOID else factor * g) * values[i]

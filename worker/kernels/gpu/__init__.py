@@ -1,4 +1,4 @@
-"""The decoder's kernels in Triton. Dense base projections are left to cuBLAS."""
+"""`Kernels` in Triton. Dense linear layers use torch, and so cuBLAS."""
 
 from worker.kernels.gpu.attention import attend
 from worker.kernels.gpu.delta import convolve, delta_rule

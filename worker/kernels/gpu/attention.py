@@ -1,4 +1,8 @@
-"""Paged attention: tiles of queries for prefill, and split contexts for decode."""
+"""Paged attention in Triton.
+
+Prefill runs FlashAttention on tiles of queries. Decode splits each row's context into parts that
+run in parallel and then merges them, as Flash-Decoding does.
+"""
 
 import math
 
@@ -9,9 +13,9 @@ from torch import Tensor
 
 from worker.kernels import KEYS, PREFILL_ROWS, VALUES, AttentionMetadata
 
-DECODE_PROGRAMS = 512  # contexts are split until about so many programs fill the card
-MAX_PARTS = 16
-# Finite, so that a block in which a query sees nothing gives no NaN.
+DECODE_PROGRAMS = 512  # Decode splits contexts to reach about this many programs, to fill the GPU
+MAX_PARTS = 16  # The most parts that one context is split into
+# The initial running maximum of the scores. With -inf, a fully masked block would give NaN.
 LOWEST = tl.constexpr(-1e30)
 
 
@@ -25,7 +29,7 @@ def attend(q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: 
         window, scale * math.log2(math.e),
     )  # fmt: skip
     shape = {"heads": heads, "head_dim": head_dim, "block_dim": block_dim}
-    # Wide or float32 heads take shorter blocks, to stay within shared memory.
+    # Wide or float32 heads use fewer keys per block, to stay within shared memory.
     block_keys = max(16, min(64, 16384 // (block_dim * q.element_size())))
     paging = {"group": heads // kv_heads, "page_tokens": page_tokens, "block_keys": block_keys}
     if tiles := len(batch.prefill_tiles):
@@ -38,14 +42,12 @@ def attend(q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: 
             triton.next_power_of_2(triton.cdiv(DECODE_PROGRAMS, rows * kv_heads)), MAX_PARTS
         )
         partials = q.new_empty((rows, heads, parts, head_dim), dtype=torch.float32)
-        log_masses = q.new_empty((rows, heads, parts), dtype=torch.float32)
+        lse = q.new_empty((rows, heads, parts), dtype=torch.float32)
         _decode[rows, kv_heads, parts](
-            partials, log_masses, q, batch.decode_rows, *context, **shape, **paging,
+            partials, lse, q, batch.decode_rows, *context, **shape, **paging,
             block_group=max(16, triton.next_power_of_2(heads // kv_heads)), num_stages=3,
         )  # fmt: skip
-        _merge[rows, heads](
-            out, partials, log_masses, batch.decode_rows, parts, **shape, num_warps=1
-        )
+        _merge[rows, heads](out, partials, lse, batch.decode_rows, parts, **shape, num_warps=1)
     return out.flatten(1)
 
 
@@ -55,30 +57,35 @@ def _flash(
     values: tl.tensor, page_stride: int, pages: tl.tensor, window: int, scale: float,
     head_dim: tl.constexpr, page_tokens: tl.constexpr, block_keys: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Attention of a block of queries over positions `start` to `end`, and log2 of its mass."""
+    """Attend a block of queries to the positions `start:end`, with an online softmax.
+
+    Returns the output and each query's log-sum-exp (LSE) in base 2. `scale` must include the factor
+    log2(e), because the exponentials are in base 2.
+    """
     d = tl.arange(0, q.shape[1])[None, :]
-    peak = tl.full((q.shape[0],), LOWEST, tl.float32)
-    mass = tl.zeros((q.shape[0],), tl.float32)
+    row_max = tl.full((q.shape[0],), LOWEST, tl.float32)
+    row_sum = tl.zeros((q.shape[0],), tl.float32)
     total = tl.zeros(q.shape, tl.float32)
     for first in range(start, end, block_keys):
         t = first + tl.arange(0, block_keys)
         page = tl.load(pages + t // page_tokens, mask=t < end, other=0).to(tl.int64)
         at = (page * page_stride + t % page_tokens * head_dim)[:, None] + d
-        # A recycled page may hold NaN past the end, so the loads are masked, not just the scores.
+        # A reused page may hold NaN past `end`, so mask the loads as well as the scores.
         written = (t[:, None] < end) & (d < head_dim)
         k = tl.load(keys + at, mask=written, other=0)
         v = tl.load(values + at, mask=written, other=0)
-        age = q_positions[:, None] - t[None, :]
-        visible = (age >= 0) & (age < window) & (t[None, :] < end)
+        distance = q_positions[:, None] - t[None, :]
+        visible = (distance >= 0) & (distance < window) & (t[None, :] < end)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, 1)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    mass = tl.maximum(mass, 1.0)  # the peak's own weight is 1, so this lifts only an empty range
-    return total / mass[:, None], peak + tl.log2(mass)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        total = tl.dot(weights.to(v.dtype), v, total * rescale[:, None], input_precision="ieee")
+        row_max = new_max
+    # Avoid 0 / 0 for an empty range. Any other sum is at least 1, the weight of the top score.
+    row_sum = tl.maximum(row_sum, 1.0)
+    return total / row_sum[:, None], row_max + tl.log2(row_sum)
 
 
 @triton.jit
@@ -89,6 +96,7 @@ def _prefill(
     block_dim: tl.constexpr, group: tl.constexpr, page_tokens: tl.constexpr,
     block_keys: tl.constexpr, block_rows: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each program computes one query head for one tile of rows."""
     tile, head = tiles + 2 * tl.program_id(0), tl.program_id(1)
     first, count = tl.load(tile), tl.load(tile + 1)
     position, pages = (
@@ -110,13 +118,13 @@ def _prefill(
 
 @triton.jit
 def _decode(
-    partials: tl.tensor, log_masses: tl.tensor, q: tl.tensor, rows: tl.tensor, keys: tl.tensor,
+    partials: tl.tensor, lse: tl.tensor, q: tl.tensor, rows: tl.tensor, keys: tl.tensor,
     values: tl.tensor, page_stride: int, page_table: tl.tensor, table_stride: int,
     req_indices: tl.tensor, positions: tl.tensor, window: int, scale: float, heads: tl.constexpr,
     head_dim: tl.constexpr, block_dim: tl.constexpr, group: tl.constexpr, page_tokens: tl.constexpr,
     block_keys: tl.constexpr, block_group: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One part of one row's context, for all the query heads that share a KV head."""
+    """Each program covers one part of one row's context, for all query heads of one KV head."""
     index, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     parts = tl.num_programs(2)
     row = tl.load(rows + index)
@@ -133,25 +141,26 @@ def _decode(
         q + (row.to(tl.int64) * heads + head)[:, None] * head_dim + d, mask=inside, other=0
     )
     block = kv_head * page_tokens * head_dim
-    result, log_mass = _flash(
+    result, part_lse = _flash(
         queries, position + 0 * member, start, tl.minimum(start + span, position + 1),
         keys + block, values + block, page_stride, pages, window, scale,
         head_dim, page_tokens, block_keys,
     )  # fmt: skip
     at = (index * heads + head) * parts + part
     tl.store(partials + at[:, None] * head_dim + d, result, mask=inside)
-    tl.store(log_masses + at, log_mass, mask=member < group)
+    tl.store(lse + at, part_lse, mask=member < group)
 
 
 @triton.jit
 def _merge(
-    out: tl.tensor, partials: tl.tensor, log_masses: tl.tensor, rows: tl.tensor,
+    out: tl.tensor, partials: tl.tensor, lse: tl.tensor, rows: tl.tensor,
     parts: tl.constexpr, heads: tl.constexpr, head_dim: tl.constexpr, block_dim: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each program combines the parts of one row and head, weighted by their log-sum-exps."""
     index, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, block_dim)
     at = (index * heads + head) * parts + tl.arange(0, parts)
-    log_mass = tl.load(log_masses + at)
-    weights = tl.exp2(log_mass - tl.max(log_mass))
+    part_lse = tl.load(lse + at)
+    weights = tl.exp2(part_lse - tl.max(part_lse))
     results = tl.load(
         partials + at[:, None] * head_dim + d[None, :], mask=d[None, :] < head_dim, other=0
     )

@@ -1,4 +1,7 @@
-"""GatedDeltaNet: the convolution, a recurrent step for decode, and a chunkwise form for prefill."""
+"""GatedDeltaNet in Triton: the convolution, and the delta rule's recurrent and chunkwise forms.
+
+Decode uses the recurrent form, and prefill uses the chunkwise one.
+"""
 
 import triton
 import triton.language as tl
@@ -8,7 +11,7 @@ from worker import kernels
 from worker.kernels import AttentionMetadata, DeltaNetParams
 
 L2_EPS = tl.constexpr(kernels.L2_EPS)
-BLOCK = tl.constexpr(16)  # tokens that the chunkwise form takes at once
+BLOCK = tl.constexpr(16)  # Tokens that the chunkwise form processes at once
 
 
 def convolve(projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata) -> Tensor:
@@ -53,18 +56,18 @@ def _paging(layer: DeltaNetParams, batch: AttentionMetadata, first_row: int) -> 
 def _row_offsets(
     pages: tl.tensor, rows: tl.tensor, mask: tl.tensor, page_size: tl.constexpr, width: tl.constexpr
 ) -> tl.tensor:  # fmt: skip
-    """Where rows of a sequence's state lie in the arena."""
+    """Return the arena offsets of `rows` of a sequence's state, whose page table is `pages`."""
     page_rows: tl.constexpr = page_size // width
     page = tl.load(pages + rows // page_rows, mask=mask, other=0).to(tl.int64)
     return page * page_size + rows % page_rows * width
 
 
 @triton.jit
-def _recent(
+def _conv_state_pointers(
     state: tl.tensor, pages: tl.tensor, first_row: int, index: tl.tensor, mask: tl.tensor,
     page_size: tl.constexpr, width: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Pointers into the flat run of the convolution's last inputs."""
+    """Return pointers to the elements `index` of a sequence's flattened convolution state."""
     return (
         state
         + _row_offsets(pages, first_row + index // width, mask, page_size, width)
@@ -80,6 +83,7 @@ def _convolve(
     channels: tl.constexpr, taps: tl.constexpr, block_channels: tl.constexpr,
     block_rows: tl.constexpr, block_taps: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each program convolves `block_channels` channels of one chunk, and updates their state."""
     chunk = chunks + 2 * tl.program_id(0)
     first, count = tl.load(chunk).to(tl.int64), tl.load(chunk + 1)
     position = tl.load(positions + first)
@@ -99,61 +103,64 @@ def _convolve(
             )
             if start < past:
                 stored = inside & (source < 0) & (position > 0)
-                old = _recent(
+                old = _conv_state_pointers(
                     state, pages, first_row, (t + tap) * channels + c, stored, page_size, width
                 )
                 values += tl.load(old, mask=stored, other=0)
             total += values * tl.load(weights + tap * channels + c, mask=c < channels, other=0)
         tl.store(out + (first + t) * channels + c, total * tl.sigmoid(total), mask=inside)
 
+    # Save the last `past` inputs as the new state. A shorter chunk keeps some of the old state.
     j = tl.arange(0, block_taps)[:, None].to(tl.int64)
     kept, newest = (j < past) & (c < channels), count + j - past
     shifted = kept & (newest < 0) & (position > 0)
-    earlier = _recent(
+    earlier = _conv_state_pointers(
         state, pages, first_row, (count + j) * channels + c, shifted, page_size, width
     )
     latest = tl.load(inputs + newest * x_stride, mask=kept & (newest >= 0), other=0).to(tl.float32)
     latest += tl.load(earlier, mask=shifted, other=0)
-    tl.debug_barrier()  # every read of the old inputs comes before the writes
+    tl.debug_barrier()  # All reads of the old state must finish before it is overwritten
     tl.store(
-        _recent(state, pages, first_row, j * channels + c, kept, page_size, width),
+        _conv_state_pointers(state, pages, first_row, j * channels + c, kept, page_size, width),
         latest,
         mask=kept,
     )
 
 
 @triton.jit
-def _unit(x: tl.tensor) -> tl.tensor:
+def _l2_normalise(x: tl.tensor) -> tl.tensor:
     x = x.to(tl.float32)
     return x * tl.rsqrt(tl.sum(x * x, 1) + L2_EPS)[:, None]
 
 
 @triton.jit
 def _step(
-    s: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, strength: tl.tensor,
+    s: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor,
     log_decay: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """One token: the recurrence as it is defined."""
+    """Apply the recurrence to the state `s` for one token. Return the new state and the output."""
     s *= tl.exp(log_decay)[:, None]
-    s += tl.trans(k) * (strength[:, None] * (v - tl.sum(s * tl.trans(k), 0)[None, :]))
+    s += tl.trans(k) * (beta[:, None] * (v - tl.sum(s * tl.trans(k), 0)[None, :]))
     return s, tl.sum(s * tl.trans(q), 0)[None, :]
 
 
 @triton.jit
 def _block(
-    s: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, strength: tl.tensor,
+    s: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor,
     log_decay: tl.tensor, precision: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """`BLOCK` tokens as matrix products.
+    """Apply `BLOCK` tokens to the state `s` as matrix products. Return the new state and output.
 
-    Each token's write depends on those before it, so the writes `u` solve `(I + L) u = wanted`
-    with `L` strictly lower triangular.
+    The value that each token writes to the state depends on the earlier tokens' writes. So the
+    written values `u` solve `(I + L) u = rhs`, where `L` is the strictly lower triangle of
+    `overlaps`.
     """
     i, j = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
     since_start = tl.cumsum(log_decay, 0)
     between = tl.exp(tl.where(i >= j, since_start[:, None] - since_start[None, :], float("-inf")))
-    overlaps = tl.dot(k, tl.trans(k), input_precision=precision) * between * strength[:, None]
-    # Invert by blocks that double in size. A power series would have large terms to cancel.
+    overlaps = tl.dot(k, tl.trans(k), input_precision=precision) * between * beta[:, None]
+    # Invert I + L by merging diagonal blocks that double in size, log2(BLOCK) times. A power series
+    # would lose precision, because its large terms must cancel.
     inverse = (i == j).to(tl.float32)
     for level in tl.static_range(4):
         joining = tl.where((i > j) & ((i ^ j) >> level == 1), overlaps, 0)
@@ -161,8 +168,8 @@ def _block(
             tl.dot(inverse, joining, input_precision=precision), inverse, input_precision=precision
         )
     decayed = tl.exp(since_start)[:, None]
-    wanted = strength[:, None] * (v - decayed * tl.dot(k, s, input_precision=precision))
-    u = tl.dot(inverse, wanted, input_precision=precision)
+    rhs = beta[:, None] * (v - decayed * tl.dot(k, s, input_precision=precision))
+    u = tl.dot(inverse, rhs, input_precision=precision)
     scores = tl.dot(q, tl.trans(k), input_precision=precision) * between
     out = tl.dot(
         scores, u, decayed * tl.dot(q, s, input_precision=precision), input_precision=precision
@@ -181,7 +188,10 @@ def _delta_rule(
     block_keys: tl.constexpr, block_values: tl.constexpr, prefill: tl.constexpr,
     precision: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Some columns of one head's state, through one chunk. Each form leaves the other's chunks."""
+    """Each program advances `block_values` columns of one head's state through one chunk.
+
+    With `prefill` the kernel skips chunks of one row, and without it the kernel skips all others.
+    """
     chunk, head = chunks + 2 * tl.program_id(0), tl.program_id(1)
     first, count = tl.load(chunk), tl.load(chunk + 1)
     position = tl.load(positions + first)
@@ -193,14 +203,14 @@ def _delta_rule(
     )
     pages = table + tl.load(req_indices + first) * table_stride
     offsets = _row_offsets(pages, first_row + head * key_width + d, d < key_width, page_size, width)
-    cells, held = state + offsets[:, None] + e, (d[:, None] < key_width) & (e < width)
-    s = tl.load(cells, mask=held & (position > 0), other=0)
+    cells, in_state = state + offsets[:, None] + e, (d[:, None] < key_width) & (e < width)
+    s = tl.load(cells, mask=in_state & (position > 0), other=0)
 
     keys: tl.constexpr = key_heads * key_width
     tokens: tl.constexpr = BLOCK if prefill else 1
     rate, bias = tl.load(rates + head), tl.load(biases + head)
     for start in range(0, count, tokens):
-        # Tokens past the end neither write nor decay.
+        # Tokens past the end of the chunk are masked, so they neither write to nor decay the state.
         t = start + tl.arange(0, tokens)
         rows, real = (first + t).to(tl.int64), t < count
         row = qkv + rows[:, None] * (2 * keys + heads * width)
@@ -208,17 +218,17 @@ def _delta_rule(
             head // (heads // key_heads) * key_width + d[None, :],
             real[:, None] & (d[None, :] < key_width),
         )
-        q = _unit(tl.load(row + at, mask=has_key, other=0)) * key_width**-0.5
-        k = _unit(tl.load(row + keys + at, mask=has_key, other=0))
+        q = _l2_normalise(tl.load(row + at, mask=has_key, other=0)) * key_width**-0.5
+        k = _l2_normalise(tl.load(row + keys + at, mask=has_key, other=0))
         has_value = real[:, None] & (e < width)
         v = tl.load(row + 2 * keys + head * width + e, mask=has_value, other=0).to(tl.float32)
-        own = gates + rows * gates_stride + head
-        strength = tl.sigmoid(tl.load(own, mask=real, other=0).to(tl.float32))
-        a = tl.load(own + heads, mask=real, other=0).to(tl.float32) + bias
+        head_gates = gates + rows * gates_stride + head
+        beta = tl.sigmoid(tl.load(head_gates, mask=real, other=0).to(tl.float32))
+        a = tl.load(head_gates + heads, mask=real, other=0).to(tl.float32) + bias
         log_decay = tl.where(real, -rate * (tl.maximum(a, 0) + tl.log(1 + tl.exp(-tl.abs(a)))), 0)
         if prefill:
-            s, read = _block(s, q, k, v, strength, log_decay, precision)
+            s, read = _block(s, q, k, v, beta, log_decay, precision)
         else:
-            s, read = _step(s, q, k, v, strength, log_decay)
+            s, read = _step(s, q, k, v, beta, log_decay)
         tl.store(out + (rows[:, None] * heads + head) * width + e, read, mask=has_value)
-    tl.store(cells, s, mask=held)
+    tl.store(cells, s, mask=in_state)

@@ -1,4 +1,4 @@
-"""The grouped product: each tile of rows meets its own expert's weight."""
+"""The MoE grouped matrix product in Triton: each tile of rows uses its own expert's weight."""
 
 import triton
 import triton.language as tl
@@ -32,7 +32,7 @@ def _grouped_linear(
     total = tl.zeros((block_rows, block_outputs), tl.float32)
     for col in range(0, inputs, block_inputs):
         k = col + tl.arange(0, block_inputs)[None, :]
-        some = tl.load(x + rows * inputs + k, mask=(i < count) & (k < inputs), other=0)
+        x_block = tl.load(x + rows * inputs + k, mask=(i < count) & (k < inputs), other=0)
         weights = tl.load(expert + k, mask=(j[:, None] < outputs) & (k < inputs), other=0)
-        total = tl.dot(some, tl.trans(weights), total, input_precision="ieee")
+        total = tl.dot(x_block, tl.trans(weights), total, input_precision="ieee")
     tl.store(y + rows * outputs + j[None, :], total, mask=(i < count) & (j[None, :] < outputs))

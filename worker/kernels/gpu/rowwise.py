@@ -1,4 +1,4 @@
-"""Fused norm, activation and RoPE: each reads and writes its row once."""
+"""Fused RMS norm, gated activation and RoPE kernels in Triton, each one pass over a row."""
 
 import triton
 import triton.language as tl
@@ -69,13 +69,14 @@ def _gate(
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     g = tl.load(x + row * 2 * width + i, mask=i < width, other=0).to(tl.float32)
     if activation == SIGMOID:
-        opening = tl.sigmoid(g)
+        activated = tl.sigmoid(g)
     elif activation == GELU:
-        opening = g * tl.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
+        # GELU's tanh approximation, written with a sigmoid.
+        activated = g * tl.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
     else:
-        opening = g * tl.sigmoid(g)
+        activated = g * tl.sigmoid(g)
     values = tl.load(x + (row * 2 + 1) * width + i, mask=i < width, other=0)
-    tl.store(out + row * width + i, opening * values, mask=i < width)
+    tl.store(out + row * width + i, activated * values, mask=i < width)
 
 
 @triton.jit
@@ -84,20 +85,22 @@ def _rotate(
     norm_start: tl.tensor, eps: float, head_dim: tl.constexpr, rotary_dim: tl.constexpr,
     block_heads: tl.constexpr, block_dim: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Norm and rotate `count` consecutive heads."""
+    """Apply the optional RMS norm, and then RoPE, to `count` consecutive heads."""
     half: tl.constexpr = rotary_dim // 2
     head, i = tl.arange(0, block_heads)[:, None], tl.arange(0, block_dim)[None, :]
     partner, inside = (i + half) % rotary_dim, (head < count) & (i < head_dim)
-    own = tl.load(x + head * head_dim + i, mask=inside, other=0).to(tl.float32)
-    other = tl.load(x + head * head_dim + partner, mask=inside, other=0).to(tl.float32)
+    values = tl.load(x + head * head_dim + i, mask=inside, other=0).to(tl.float32)
+    partners = tl.load(x + head * head_dim + partner, mask=inside, other=0).to(tl.float32)
     if norms is not None:
-        gain = tl.rsqrt(tl.sum(own * own, 1) / head_dim + eps)[:, None]
-        own *= gain * tl.load(norms + norm_start + i, mask=i < head_dim, other=0)
-        other *= gain * tl.load(norms + norm_start + partner)
+        gain = tl.rsqrt(tl.sum(values * values, 1) / head_dim + eps)[:, None]
+        values *= gain * tl.load(norms + norm_start + i, mask=i < head_dim, other=0)
+        partners *= gain * tl.load(norms + norm_start + partner)
     cos = tl.load(cos_sin + i % half, mask=i < rotary_dim, other=1)
     sin = tl.load(cos_sin + half + i % half, mask=i < rotary_dim, other=0)
     tl.store(
-        out + head * head_dim + i, own * cos + other * tl.where(i < half, -sin, sin), mask=inside
+        out + head * head_dim + i,
+        values * cos + partners * tl.where(i < half, -sin, sin),
+        mask=inside,
     )
 
 
@@ -109,6 +112,7 @@ def _rotate_and_store(
     kv_heads: tl.constexpr, head_dim: tl.constexpr, rotary_dim: tl.constexpr,
     page_tokens: tl.constexpr, block_group: tl.constexpr, block_dim: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each program handles one KV head of one row, and the query heads that share it."""
     group: tl.constexpr = heads // kv_heads
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(positions + row)
