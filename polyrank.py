@@ -14,7 +14,7 @@ __all__ = ["LLM", "Answer", "build_app", "main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the `polyrank` command, and return its exit status."""
+    """Run the `polyrank` command with `argv` (by default `sys.argv`); return its exit status."""
     _claim_packages()
     from deploy.cli.main import run
 
@@ -22,7 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
-    """The Ray Serve application for these settings, which are named as `polyrank serve`'s flags."""
+    """Build the Ray Serve application, for `serve run`, `serve deploy` or a RayService.
+
+    The keys of `args` are the names of `polyrank serve`'s flags. The model and the start-up
+    adapters are checked here: a bad setting or adapter raises `ValueError`, and a file that cannot
+    be read `OSError`.
+    """
     _claim_packages()
     from deploy import builder
 
@@ -31,19 +36,22 @@ def build_app(args: Mapping[str, Any]) -> Any:
 
 @dataclass(frozen=True)
 class Answer:
+    """One generated sequence, like vLLM's `CompletionOutput`."""
+
     text: str
     token_ids: list[int]
-    logprobs: list[float]  # of each of those tokens
+    logprobs: list[float]  # one for each of `token_ids`
     finish_reason: str
-    choice: dict[str, Any]  # all of it, as the HTTP API gives it
+    choice: dict[str, Any]  # the complete choice object, as the HTTP API returns it
 
 
 class LLM:
-    """A model and its adapters on this machine, with no server and no Ray.
+    """Offline inference: a model and its adapters on this machine, with no server and no Ray.
 
-    `settings` are named as `polyrank serve`'s flags, and `fields` as the HTTP API's. `adapter` is
-    a name, `None` for the base model, or a list with one of those for each prompt. Bad input raises
-    `ValueError`, and a missing file `OSError`.
+    `settings` have the names of `polyrank serve`'s flags. In `generate` and `chat`, `fields` are
+    the HTTP API's request fields, such as `max_tokens`, and `adapter` is an adapter's name, `None`
+    for the base model, or a list with one of those for each prompt. Bad input raises `ValueError`,
+    a missing file `OSError`, and an engine failure `RuntimeError`.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -59,7 +67,11 @@ class LLM:
         adapter: str | Iterable[str | None] | None = None,
         **fields: Any,
     ) -> list[Answer]:
-        """Go on from each text or list of tokens, all at once. Each gets `n` answers, in order."""
+        """Complete one prompt or a list of prompts, which run concurrently.
+
+        A prompt is text, a list of token ids, or a dict with `prompt` or `prompt_token_ids`. The
+        result is a flat list with `n` answers for each prompt, in the order of the prompts.
+        """
         from deploy.offline.arguments import completion_bodies
 
         choices = self._offline.answer(completion_bodies(prompts, adapter, fields))
@@ -71,7 +83,10 @@ class LLM:
         adapter: str | Iterable[str | None] | None = None,
         **fields: Any,
     ) -> list[Answer]:
-        """Answer a list of messages, or each of several such lists, all at once."""
+        """Answer one conversation (a list of messages) or a list of them, which run concurrently.
+
+        The result is a flat list with `n` answers for each conversation, in the order given.
+        """
         from deploy.offline.arguments import chat_bodies
 
         answers = []
@@ -81,11 +96,11 @@ class LLM:
         return answers
 
     def load(self, name: str, source: str | os.PathLike[str]) -> None:
-        """Add or replace an adapter, from a folder or a hub id."""
+        """Add or replace the adapter called `name`. `source` is a folder or a Hub id."""
         self._offline.load(name, os.fspath(source))
 
     def close(self) -> None:
-        """End the ranks, and so free their memory."""
+        """Stop the rank processes, which frees their memory. Calling it again does nothing."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -97,12 +112,18 @@ class LLM:
 
 def _answer(choice: dict[str, Any], text: str | None, logprobs: list[float] | None) -> Answer:
     tokens, scores = choice["token_ids"], logprobs or []
-    own_scores = scores[max(len(scores) - len(tokens), 0) :]  # with `echo`, the prompt's come first
-    return Answer(text or "", tokens, own_scores, choice["finish_reason"], choice)
+    # With `echo`, the prompt's logprobs come first and must be dropped.
+    output_scores = scores[max(len(scores) - len(tokens), 0) :]
+    return Answer(text or "", tokens, output_scores, choice["finish_reason"], choice)
 
 
 def _claim_packages() -> None:
-    """Import our packages from beside this file. Their names are common, and a user's may lead."""
+    """Import Polyrank's four packages from the folder of this file, ignoring `sys.path`.
+
+    Their names are common words, so a user's `worker.py` or `deploy.py` could shadow them. Raises
+    `ImportError` if a package is missing, or if another module of that name is already imported.
+    Ray also calls this function, by name, at the start of each worker process.
+    """
     for name in ("lora", "worker", "cluster", "deploy"):
         spec = PathFinder.find_spec(name, [str(Path(__file__).absolute().parent)])
         if spec is None or spec.loader is None:

@@ -1,6 +1,7 @@
-"""All that needs a GPU, from a clone: `python -m benchmarks.gpu`.
+"""Runs every check that needs a GPU: `python -m benchmarks.gpu`, from a clone.
 
-It runs workload G, PEFT's mixed batch on the same shapes, and the GPU tests. It needs no Ray.
+These are workload G (see `benchmarks.workload_g`), PEFT's mixed-adapter batch on the same model
+shapes, and the GPU tests. Ray is not needed.
 """
 
 import gc
@@ -16,16 +17,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from benchmarks.workload_g import LLAMA_8B, Figure, Workload, run_on_card
 
-LIMIT_S = 570
+LIMIT_S = 570  # seconds after the start at which the tests are stopped
 PEFT_STEPS = 8
-TEST_PROCESSES = 8  # they mostly wait for Triton's compiler
-ALONE = "arena_fills"  # the test that measures the card's free memory
+TEST_PROCESSES = 8  # pytest-xdist workers, which mostly wait for Triton's compiler
+ALONE = "arena_fills"  # this test measures the GPU's free memory, so it must run alone
 
 
 def peft_decode_seconds(
     config: PreTrainedConfig, workload: Workload, adapters: int, device: str
 ) -> float:
-    """The quickest of a few steps."""
+    """The fastest of `PEFT_STEPS` decode steps in PEFT, with `adapters` adapters in the batch."""
     lora = LoraConfig(r=workload.rank, target_modules="all-linear", init_lora_weights=False)
     names = [f"adapter-{row % adapters}" for row in range(workload.batch)]
     with torch.device(device), torch.no_grad():
@@ -40,7 +41,7 @@ def peft_decode_seconds(
             start = time.perf_counter()
             out = model(tokens, past_key_values=past, adapter_names=names, logits_to_keep=1)
             tokens, past = out.logits.argmax(2), out.past_key_values
-            tokens.cpu()  # waits for the step
+            tokens.cpu()  # synchronizes with the GPU
             seconds.append(time.perf_counter() - start)
     return min(seconds[1:])
 
@@ -57,7 +58,7 @@ def _tests_pass(deadline: float, *arguments: str) -> bool:
     return done.returncode == 0
 
 
-def _free_the_card() -> None:
+def _free_gpu_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -65,11 +66,11 @@ def _free_the_card() -> None:
 def main() -> int:
     deadline = time.monotonic() + LIMIT_S
     ours = run_on_card()[-1]
-    _free_the_card()
+    _free_gpu_memory()
     config = AutoConfig.for_model("llama", **LLAMA_8B)
     theirs = peft_decode_seconds(config, Workload(), ours.adapters, "cuda")
     print(Figure("Decode, over PEFT's mixed batch", theirs / ours.decode_seconds, 20), flush=True)
-    _free_the_card()
+    _free_gpu_memory()
     together = _tests_pass(deadline, "-k", f"not {ALONE}", f"--numprocesses={TEST_PROCESSES}")
     return 0 if _tests_pass(deadline, "-k", ALONE) and together else 1
 

@@ -1,6 +1,6 @@
-"""One server with thousands of adapters, cold loads and long prompts.
+"""Measures one server with thousands of adapters, cold loads, long prompts and a long queue.
 
-`python -m benchmarks.scale` needs about 8 GB of disk.
+Run it with `python -m benchmarks.scale`. It needs about 8 GB of disk.
 """
 
 import random
@@ -24,12 +24,15 @@ from worker.weights.synthetic import write_random_adapter
 RANK, FEW, ROUNDS = 8, 32, 7
 UNIFORM = Traffic(requests=64, popularity="uniform")
 STREAMS = Traffic(requests=16, prompt_tokens=1, output_tokens=128)
+# One-token requests that are sent while `STREAMS` runs, to trigger adapter loads.
 VISITS = Traffic(requests=20, rate=2, cv=0.1, prompt_tokens=1, output_tokens=1)
 CONTEXTS = 400, 4000
 
 
 @dataclass
 class Bench:
+    """The measurements, on one running server whose adapters are `names`."""
+
     server: BenchServer
     names: list[str]
     draw: random.Random
@@ -39,10 +42,14 @@ class Bench:
         return self.server.endpoint.run(calls, traffic.clients, stream).checked()
 
     def touch(self, names: list[str]) -> Run:
+        """Send a one-token request to each of these adapters, which loads it."""
         return self.run(Traffic(len(names), FEW, prompt_tokens=1, output_tokens=1), names)
 
     def memory(self) -> Iterator[str]:
-        """As every adapter is used once, long after the tiers have filled."""
+        """Use every adapter once, and report the server's memory after each quarter of them.
+
+        The arena and the host cache fill early, so memory should then stay flat.
+        """
         quarter = len(self.names) // 4
         for start in range(0, len(self.names), quarter):
             seconds = self.touch(self.names[start : start + quarter]).seconds
@@ -50,7 +57,8 @@ class Bench:
             yield f"Adapters {start} to {start + quarter}: {seconds:.1f} s, then {size:.0f} MiB"
 
     def latency(self) -> str:
-        few, cold = self.names[:FEW], cycle(self.names[FEW:])  # the longest unused come first
+        """Measure how much loading cold adapters delays the tokens of running streams."""
+        few, cold = self.names[:FEW], cycle(self.names[FEW:])  # least recently used first
 
         def p99(visited: list[str]) -> float:
             self.touch(few)
@@ -67,6 +75,8 @@ class Bench:
         )
 
     def throughput(self) -> str:
+        """Compare throughput over all the adapters with throughput over a few resident ones."""
+
         def rate(names: list[str]) -> float:
             self.touch(self.names[:FEW])
             return self.run(UNIFORM, names).tokens_per_second
@@ -78,6 +88,8 @@ class Bench:
         )
 
     def context(self, spec: ModelSpec) -> str:
+        """Compare how prefill time and prefill arithmetic grow with the prompt's length."""
+
         def seconds(tokens: int) -> float:
             return self.run(Traffic(1, prompt_tokens=tokens, output_tokens=1), self.names).seconds
 
@@ -90,6 +102,8 @@ class Bench:
         )
 
     def queue(self) -> str:
+        """Compare the time for a burst of 1,000 requests with that for a burst of 100."""
+
         def seconds(requests: int) -> float:
             burst = Traffic(requests, requests, prompt_tokens=4, output_tokens=2)
             return self.run(burst, self.names[:FEW]).seconds
@@ -100,12 +114,17 @@ class Bench:
 
 
 def _prompt_products(spec: ModelSpec, tokens: int) -> int:
-    """Each token meets every weight, and on average half of the keys and of the values."""
+    """The multiply-adds in the prefill of a prompt of this length.
+
+    Each token is multiplied by every layer weight and, under the causal mask, by half of the keys
+    and half of the values on average.
+    """
     widths = sum(attention.out.input.width for attention in spec.attentions)
     return tokens * (spec.layer_weights + widths * tokens)
 
 
 def _compared(title: str, first: Callable[[], float], second: Callable[[], float]) -> str:
+    """Measure `first` and `second` alternately; report the median ratio and all the values."""
     pairs = [(first(), second()) for _ in range(ROUNDS)]
     rounds = ", ".join(f"{a:.4g} / {b:.4g}" for a, b in pairs)
     return f"{title}: {median(a / b for a, b in pairs):.2f} ({rounds})"

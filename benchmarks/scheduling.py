@@ -1,4 +1,4 @@
-"""The scheduler's own cost in a decode step: `python -m benchmarks.scheduling`."""
+"""Measures the scheduler's CPU time per decode step: `python -m benchmarks.scheduling`."""
 
 import time
 from statistics import median
@@ -8,11 +8,12 @@ from worker.scheduler.scheduler import Scheduler
 from worker.scheduler.step import ModelRunnerOutput
 
 MAX_NUM_SEQS, ADAPTERS, STEPS = 256, 32, 256
-CASES = (512, 0), (5120, 0), (512, 1024), (512, 10_240)  # tokens of context, sequences in the queue
+# Each case is (context length in tokens, number of waiting sequences).
+CASES = (512, 0), (5120, 0), (512, 1024), (512, 10_240)
 
 
 def step_seconds(context: int, queued: int) -> float:
-    """The median time to plan a step in which every seat decodes, and to take its outcome."""
+    """The median time to schedule a decode step for a full batch and to process its output."""
     scheduler = Scheduler(
         Capacity(1 << 17, 1, 1 << 15), MAX_NUM_SEQS, ADAPTERS, MAX_NUM_SEQS * context
     )

@@ -1,6 +1,7 @@
-"""Workload G, through the engine alone: `python -m benchmarks.workload_g`.
+"""Workload G, the GPU benchmark of decode and prefill: `python -m benchmarks.workload_g`.
 
-Llama-3.1-8B's shapes with random bfloat16 weights. It needs one GPU of 40 GB, and no Ray.
+It drives the engine directly, with Llama-3.1-8B's shapes and random bfloat16 weights. It needs one
+40 GB GPU, and no Ray.
 """
 
 import random
@@ -33,7 +34,8 @@ LLAMA_8B = {
     "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
     "max_position_embeddings": 8192, "rope_theta": 500000.0, "dtype": "bfloat16",
 }  # fmt: skip
-DECODE_TARGETS = {4: 0.93, 32: 0.8}  # by the number of distinct adapters
+# Number of distinct adapters in the batch -> target decode speed, relative to the base model's.
+DECODE_TARGETS = {4: 0.93, 32: 0.8}
 
 
 @dataclass(frozen=True)
@@ -43,17 +45,21 @@ class Workload:
     steps: int = 64
     rank: int = 16
     distinct_adapters: tuple[int, ...] = (0, 4, 32)
-    prefill_prompts: int = 16  # of `context` tokens each
+    prefill_prompts: int = 16  # prompts in the prefill measurement, each of `context` tokens
 
 
 class Row(NamedTuple):
+    """The measurements for one number of distinct adapters in the batch."""
+
     adapters: int
-    decode_seconds: float
-    decode_bytes: int  # the least that a step must read
-    prefill_rate: float  # tokens a second
+    decode_seconds: float  # mean time of a decode step
+    decode_bytes: int  # bytes that a decode step must read: weights, KV cache and adapters
+    prefill_rate: float  # prompt tokens per second
 
 
 class Figure(NamedTuple):
+    """A measured ratio, and the target that it should reach or exceed."""
+
     title: str
     found: float
     target: float
@@ -64,16 +70,21 @@ class Figure(NamedTuple):
 
 
 def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterator[Row]:
+    """Yield a `Row` for each adapter count in `workload.distinct_adapters`."""
     rank_plan = RankPlan(config, spec=spec)
-    engine, draw = Engine(rank_plan, RandomWeights(config.device)), random.Random(0)
+    engine, rng = Engine(rank_plan, RandomWeights(config.device)), random.Random(0)
     weights = spec.layer_weights + spec.vocabulary.width * spec.hidden.width
     weight_bytes = weights * rank_plan.dtype.itemsize
     kv_pages = workload.batch * (workload.context + workload.steps // 2) // PAGE_TOKENS
 
     def run(adapters: list[Adapter], prompts: int, tokens: int) -> list[float]:
-        """When each step that gave every request a token ended, after the time of the start."""
+        """Run `prompts` requests to completion, and return timestamps.
+
+        The first is the start. The others are the ends of the steps in which every request got a
+        token.
+        """
         for index in range(prompts):
-            prompt = draw.choices(range(spec.vocabulary.width), k=workload.context)
+            prompt = rng.choices(range(spec.vocabulary.width), k=workload.context)
             adapter = adapters[index % len(adapters)] if adapters else None
             engine.submit(
                 Request(uuid.uuid4().hex, prompt, adapter, SamplingParams(max_tokens=tokens))
@@ -93,12 +104,13 @@ def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterat
         folder = Path(name, "adapter")
         write_random_adapter(folder, spec, workload.rank, seed=0)
         pages = PagePlan(read_plan(folder, spec.lora_targets), rank_plan.layout).pages
-        # Timing does not depend on the values, so one weights file fills every slot.
+        # Timing does not depend on the weights' values, so all the adapters share one weights file.
+        # They have different digests, so each takes its own slot.
         twins = [write_twin(folder, index) for index in range(max(workload.distinct_adapters))]
-        everyone = [Adapter(digest_of(adapter_files(twin)), str(twin), pages) for twin in twins]
+        all_adapters = [Adapter(digest_of(adapter_files(twin)), str(twin), pages) for twin in twins]
         for count in workload.distinct_adapters:
-            adapters = everyone[:count]
-            run(adapters, workload.batch, 2)  # loads them
+            adapters = all_adapters[:count]
+            run(adapters, workload.batch, 2)  # warm-up, which loads the adapters
             ends = run(adapters, workload.batch, workload.steps)[1:]
             prefills = [run(adapters, workload.prefill_prompts, 1) for _ in range(4)]
             yield Row(
@@ -112,6 +124,7 @@ def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterat
 
 
 def _seconds(work: Callable[[], object], repeats: int = 20) -> float:
+    """The mean time of `work` on the GPU, after one warm-up call."""
     work()
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -122,18 +135,23 @@ def _seconds(work: Callable[[], object], repeats: int = 20) -> float:
 
 
 def _bandwidth() -> float:
-    """Bytes read and written a second, in a large copy."""
+    """GPU memory bandwidth: bytes read plus bytes written per second in a large copy."""
     source, target = torch.empty(2, 1 << 30, dtype=torch.uint8, device="cuda")
     return 2 * int(source.nbytes) / _seconds(lambda: target.copy_(source))
 
 
 def _matrix_rate(side: int = 8192) -> float:
-    """Floating-point operations a second, in a large bfloat16 product."""
+    """The GPU's FLOP/s in a large bfloat16 matmul."""
     square = torch.randn(side, side, dtype=torch.bfloat16, device="cuda")
     return 2 * side**3 / _seconds(lambda: square @ square)
 
 
 def figures(rows: list[Row], spec: ModelSpec, bandwidth: float, matrix_rate: float) -> list[Figure]:
+    """Compare the base model with the hardware's limits, and each adapter count with the base.
+
+    `rows[0]` must be the row without adapters. The "floor" is the time that it takes to read a
+    decode step's bytes at `bandwidth`.
+    """
     base, *adapted = rows
     floor, products = base.decode_bytes / bandwidth, 2 * spec.layer_weights * base.prefill_rate
     found = [
@@ -148,6 +166,7 @@ def figures(rows: list[Row], spec: ModelSpec, bandwidth: float, matrix_rate: flo
 
 
 def run_on_card() -> list[Row]:
+    """Run workload G on the current GPU, print the results, and return the rows."""
     if not torch.cuda.is_available():
         sys.exit("Workload G needs a CUDA device")
     bandwidth, matrix_rate, card = _bandwidth(), _matrix_rate(), torch.cuda.get_device_name()

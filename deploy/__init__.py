@@ -1,1 +1,1 @@
-"""Settings, the command line, the application builder and the benchmark."""
+"""Ways to run Polyrank: settings, the CLI, the Serve builder, offline use and `polyrank bench`."""

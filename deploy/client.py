@@ -13,7 +13,7 @@ CONNECT_TIMEOUT_S = 10
 
 
 def root_of(url: str) -> str:
-    """A server's URL with a scheme, and without `/v1`."""
+    """Normalize a server's URL: add `http://` if it has no scheme, and drop a trailing `/v1`."""
     return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
 
 
@@ -22,16 +22,21 @@ def authorization(key: str | None) -> dict[str, str]:
 
 
 class ApiClient(NamedTuple):
+    """A blocking client for the server at `url`. `key` is sent as the bearer token."""
+
     url: str
     key: str | None
 
     def call(self, method: str, route: str, name: str | None = None, **options: Any) -> Json:
-        """Request `/v1/ROUTE/NAME`. Raises `ValueError` with the server's message, or `OSError`."""
+        """Send a request to `/v1/ROUTE` or `/v1/ROUTE/NAME`, and return the JSON response.
+
+        `options` go to `aiohttp.request`. Raises `ValueError` with the server's message if it
+        returns an error, and `OSError` if it cannot be reached.
+        """
         base, options["headers"] = root_of(self.url), authorization(self.key)
         path = route if name is None else f"{route}/{quote(name, safe='')}"
-        target = URL(
-            f"{URL(base)}/v1/{path}", encoded=True
-        )  # so that a name such as ".." stays one
+        # `encoded` turns off URL normalization, which would resolve an adapter named "..".
+        target = URL(f"{URL(base)}/v1/{path}", encoded=True)
 
         async def exchange() -> tuple[bool, Json]:
             timeout = aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S)

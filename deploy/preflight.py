@@ -1,4 +1,7 @@
-"""From settings to a service that can start, or to the reason why not."""
+"""Start-up checks: turns `Settings` into a `ServiceConfig`, or raises the reason it cannot.
+
+The checks run before any rank starts, so that a bad flag, model or adapter fails quickly.
+"""
 
 import logging
 import os
@@ -25,10 +28,16 @@ from worker.weights.checkpoint import Checkpoint, fingerprint
 
 logger = logging.getLogger("polyrank")
 
-JOB_FOLDERS = "working_dir_files"  # where Ray unpacks a job's working folder, for that job alone
+# The directory in which Ray unpacks a job's `working_dir`. Ray deletes it after the job.
+JOB_FOLDERS = "working_dir_files"
 
 
 def engine_config(settings: Settings, device: Device) -> EngineConfig:
+    """Build the `EngineConfig` from the settings that have the same names as its fields.
+
+    The model becomes an absolute path, or a Hub id pinned to one commit, so that every node loads
+    the same files.
+    """
     model = Path(settings.model).expanduser()
     shared = settings.model_dump(include={field.name for field in fields(EngineConfig)})
     shared |= {
@@ -39,6 +48,7 @@ def engine_config(settings: Settings, device: Device) -> EngineConfig:
 
 
 def check_generation_config(settings: Settings, tokenizer: Tokenizer) -> None:
+    """Raise `ValueError` if `generation_config.json` applies and sets an unsupported field."""
     if settings.generation_config == "auto" and (fields := tokenizer.generation.unsupported):
         raise ValueError(
             f"the model's generation_config.json sets {', '.join(fields)}, which is not supported; "
@@ -47,6 +57,7 @@ def check_generation_config(settings: Settings, tokenizer: Tokenizer) -> None:
 
 
 def check_lasting(path: Path, flag: str) -> None:
+    """Raise `ValueError` if Ray will delete `path` after the job. `flag` names it in the error."""
     if JOB_FOLDERS in path.parts:
         raise ValueError(
             f"{flag} lies in the job's working folder, which Ray deletes after the job; give an "
@@ -55,7 +66,12 @@ def check_lasting(path: Path, flag: str) -> None:
 
 
 class Preflight:
-    """Making one checks all that needs no weights. Both steps raise `ValueError` or `OSError`."""
+    """The start-up sequence: construct, optionally `download`, then `store`.
+
+    The constructor checks everything that needs no base weights: the chat template, the model's
+    config and tokenizer, and the start-up adapters' names and shapes. Each step raises `ValueError`
+    or `OSError`.
+    """
 
     def __init__(self, settings: Settings, device: Device) -> None:
         self._settings, self._working_dir = settings, Path.cwd()
@@ -80,14 +96,22 @@ class Preflight:
         self._sources = self._checked(named)
 
     def download(self) -> None:
-        """Fetch a hub model's weights, so that no other process of this machine asks the hub."""
+        """Download a Hub model's weights, and point `engine` at the local folder.
+
+        No other process on this machine then needs to contact the Hub.
+        """
         fetch_weights(self.engine.model)
         self.engine = replace(self.engine, model=str(locate(self.engine.model)))
 
     def store(self, is_server: bool = True) -> ServiceConfig:
-        """Claim the state dir, and put the start-up adapters in it."""
+        """Copy the start-up adapters into the state dir, and return the service's configuration.
+
+        The state dir is created for this base model, or checked to belong to it. `is_server` is
+        false for a batch job or `polyrank.LLM`, which do not lock the default state dir, and use
+        every start-up adapter, even one that was replaced or removed over HTTP.
+        """
         settings, model, spec = self._settings, self.engine.model, self._rank_plan.spec
-        if has_weights(model):  # or else each rank checks them, once it has downloaded them
+        if has_weights(model):  # otherwise each rank checks the weights after downloading them
             Checkpoint.checked(model, spec)
         identity = fingerprint(model, spec.lora_targets)
         given = settings.state_dir
@@ -126,6 +150,7 @@ class Preflight:
         )
 
     def _checked(self, named: dict[str, str]) -> dict[str, Source]:
+        """Locate each start-up adapter and check its shapes. A `ValueError` lists all failures."""
         sources, problems = {}, []
         for name, given in named.items():
             try:
@@ -148,7 +173,8 @@ def _access(settings: Settings) -> Access:
     on_loopback = is_loopback(settings.host)
     if not (on_loopback or api_key):
         logger.warning("Without --api-key, anyone who reaches %s can ask", settings.host)
-    # vLLM's switch for changes at run time. Left unset, they are allowed here.
+    # vLLM's switch for loading and unloading adapters at run time. Here it only turns off changes
+    # without a key, and leaving it unset allows them.
     updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
     is_off = updating.strip().lower() in ("0", "false")
     return Access(
@@ -166,6 +192,7 @@ def _access(settings: Settings) -> Access:
 
 
 def _state_dir(given: str) -> str:
+    """Normalize `--state-dir` to a remote URI or an absolute path."""
     if is_remote(given := given.removeprefix("file://")):
         return given.rstrip("/")
     check_lasting(folder := Path(given).expanduser().absolute(), "--state-dir")
@@ -173,15 +200,19 @@ def _state_dir(given: str) -> str:
 
 
 def _default_state_dir(identity: str) -> str:
-    """It is private, since it holds copies of adapters that may be."""
+    """Create the default state dir for the model whose fingerprint is `identity`.
+
+    Only its owner may read it, since it holds copies of adapters that may be private.
+    """
     home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     folder = Path(home, "polyrank", identity[:16]).expanduser().absolute()
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    folder.chmod(0o700)  # it may have been made with the user's umask
+    folder.chmod(0o700)  # the folder may already exist with wider permissions
     return str(folder)
 
 
 def _named_adapters(settings: Settings) -> dict[str, str]:
+    """The start-up adapters from `--lora-dir` and `--lora-modules`, as name -> path or Hub id."""
     pairs = _adapters_in(settings.lora_dir.expanduser()) if settings.lora_dir else []
     for entry in settings.lora_modules:
         name, _, path = entry.partition("=")
@@ -197,12 +228,17 @@ def _named_adapters(settings: Settings) -> dict[str, str]:
 
 
 def _adapters_in(parent: Path) -> list[tuple[str, str]]:
+    """The name and path of each adapter folder directly under `parent`.
+
+    A training run's folder, whose adapters are in checkpoint subfolders, is skipped with a warning.
+    Raises `ValueError` if there is no adapter at all.
+    """
     folders = sorted(parent.iterdir())
-    pairs = [(own.name, str(own.absolute())) for own in folders if _holds_adapter(own)]
+    pairs = [(folder.name, str(folder.absolute())) for folder in folders if _holds_adapter(folder)]
     runs = [
-        f"{own} is a training run{hint}"
-        for own in folders
-        if not _holds_adapter(own) and (hint := checkpoint_hint(own))
+        f"{folder} is a training run{hint}"
+        for folder in folders
+        if not _holds_adapter(folder) and (hint := checkpoint_hint(folder))
     ]
     if not pairs:
         found = ["it is itself an adapter, for --lora-modules"] * _holds_adapter(parent) + runs[:1]
@@ -213,5 +249,5 @@ def _adapters_in(parent: Path) -> list[tuple[str, str]]:
 
 
 def _holds_adapter(folder: Path) -> bool:
-    """Half an adapter counts, so that it is refused and not passed over."""
+    """Any `adapter_*` file counts, so that an incomplete adapter is refused rather than skipped."""
     return folder.is_dir() and any(folder.glob("adapter_*"))

@@ -1,4 +1,4 @@
-"""What `serve` and `batch` do first: check, store the adapters, and start or join a Ray."""
+"""Start-up shared by `polyrank serve` and `polyrank batch`: the preflight, Ray and signals."""
 
 import logging
 import signal
@@ -22,20 +22,27 @@ STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 @contextmanager
 def prepared(settings: Settings, is_server: bool) -> Iterator[ServiceConfig]:
-    """Within it, a signal to stop raises `KeyboardInterrupt`."""
+    """Run the preflight and start or join Ray, then yield the service's configuration.
+
+    Inside the block, the first SIGINT, SIGTERM or SIGHUP raises `KeyboardInterrupt`, and later ones
+    are ignored. Use it on the main thread. Raises `ValueError` or `OSError` if start-up fails.
+    """
     working_dir = Path.cwd()
     config = None if settings.cluster else _prepare_locally(settings, is_server)
     with ray_session(settings.cluster):
         with chdir(working_dir):
             config = config or _prepare_on_cluster(settings, is_server)
         with hold_state_dir(config) or nullcontext():
-            _stop_on_signals()  # after Ray has set its own handlers
+            _stop_on_signals()  # after `ray.init`, which installs its own handlers
             yield config
 
 
 @contextmanager
 def cut_short_by_signal() -> Iterator[None]:
-    """For a wait during the clean-up, which otherwise ignores signals."""
+    """Let a stop signal end the block early, without raising.
+
+    This is for a long wait during shutdown, when stop signals are otherwise ignored.
+    """
     with suppress(KeyboardInterrupt):
         _stop_on_signals()
         yield
@@ -43,7 +50,11 @@ def cut_short_by_signal() -> Iterator[None]:
 
 
 def _prepare_locally(settings: Settings, is_server: bool) -> ServiceConfig:
-    """Do before Ray starts all that may fail, or that should show its progress here."""
+    """Run the preflight before a private Ray starts.
+
+    Errors then appear without waiting for Ray, and the download shows its progress in this
+    terminal.
+    """
     gpus = torch.cuda.device_count()
     preflight = Preflight(settings, settings.device_among(torch.cuda.device_count))
     engine = preflight.engine
@@ -55,13 +66,16 @@ def _prepare_locally(settings: Settings, is_server: bool) -> ServiceConfig:
     preflight.download()
     config = preflight.store(is_server)
     if config.locks_state_dir:
+        # Fail early if another server holds the lock. `prepared` takes it once Ray is running.
         lock_state_dir(config.state_dir, "a Ray that is yet to start").close()
     logger.info("Starting Ray and %d %s ranks", ranks, "GPU" if engine.on_gpu else "CPU")
     return config
 
 
 def _prepare_on_cluster(settings: Settings, is_server: bool) -> ServiceConfig:
-    from cluster.serve.application import check_none_runs  # it imports Ray
+    """Run the preflight after joining a cluster, whose GPUs decide `--device auto`."""
+    # Imported late, because the module imports Ray.
+    from cluster.serve.application import check_none_runs
 
     if is_server and not settings.replace:
         check_none_runs()
@@ -78,7 +92,7 @@ def _check_port(host: str, port: int) -> None:
 
 def _stop_on_signals() -> None:
     def interrupt(*_: object) -> None:
-        _ignore_signals()  # a second one must not cut the clean-up short
+        _ignore_signals()  # a second signal must not interrupt the clean-up
         raise KeyboardInterrupt
 
     for number in STOP_SIGNALS:

@@ -1,4 +1,7 @@
-"""Ask the base model and every adapter one question, all at once: `python examples/chat.py`."""
+"""Ask the base model and every adapter the same question, concurrently.
+
+Start a server on port 8000, then run `python examples/chat.py [QUESTION]`.
+"""
 
 import asyncio
 import sys

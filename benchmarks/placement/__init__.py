@@ -1,1 +1,1 @@
-"""Our placement against other policies: simulated at scale, and checked on two real replicas."""
+"""Compares adapter placement with other routing policies, in simulation and on real replicas."""

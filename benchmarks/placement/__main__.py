@@ -1,4 +1,8 @@
-"""`python -m benchmarks.placement fit | simulate | check`."""
+"""The command line: `python -m benchmarks.placement fit | simulate | check`.
+
+`fit` measures the engine and writes the cost model, `simulate` compares routing policies on a large
+simulated cluster, and `check` compares the simulator with two real replicas.
+"""
 
 import argparse
 import json
@@ -15,10 +19,12 @@ FITTED = Path(__file__).with_name("costs.json")
 
 
 def simulate(scenario: scale.Scenario) -> None:
+    """Print each policy's highest sustainable request rate, and how often it loads an adapter."""
     best = scale.best_tunings(scenario)
     if scale.OURS not in best or len(best) == 1:
         raise SystemExit(f"No rate keeps P99 within {scenario.p99_s:g} s")
-    # Loads are compared at one rate, since a higher one spreads the first uses more thinly.
+    # Compare adapter loads at one common request rate. At a higher rate, the unavoidable first load
+    # of each adapter is spread over more requests, which would favour the faster policy.
     rate = max(outcome.rate for name, (_, outcome) in best.items() if name != scale.OURS)
     print(f"\nSimulated, with P99 latency within {scenario.p99_s:g} s")
     print(f"{'policy':<36}{'requests/s':>12}{f'loads in 100 requests at {rate:.1f}/s':>36}")
@@ -33,6 +39,7 @@ def simulate(scenario: scale.Scenario) -> None:
 
 
 def check(costs: Costs) -> None:
+    """Print measured and predicted results for each routing policy, twice, in ABBA order."""
     policies: list[Routing] = ["placement", "least-loaded", "least-loaded", "placement"]
     rows = [(p, reality.measure(MODEL, costs, p), reality.predict(costs, p)) for p in policies]
     print(f"\n{'policy':<14}{'tokens/s':>10}{'predicted':>11}{'loads':>8}{'predicted':>11}")

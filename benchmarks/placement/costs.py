@@ -1,4 +1,4 @@
-"""What a step and a load cost, fitted to the real engine."""
+"""The simulator's cost model: the time of a step and of an adapter load, fitted to the engine."""
 
 import random
 import tempfile
@@ -27,19 +27,24 @@ DECODE_STEPS = 6
 
 
 class Costs(NamedTuple):
-    """In seconds."""
+    """The coefficients of the linear cost model. Times are in seconds."""
 
-    step: float
-    decode_row: float
-    prompt_row: float
-    adapter_page: float  # of each distinct adapter in the batch
-    adapted_row_page: float  # of each row's own adapter
-    load: float
-    load_page: float
-    pages_by_rank: tuple[int, ...]
+    step: float  # fixed cost of a step
+    decode_row: float  # per decoded token
+    prompt_row: float  # per prompt token
+    adapter_page: float  # per page of each distinct adapter in the batch
+    adapted_row_page: float  # per token, per page of that token's adapter
+    load: float  # fixed cost of loading an adapter
+    load_page: float  # per page loaded
+    pages_by_rank: tuple[int, ...]  # an adapter's size in pages, for each LoRA rank in `RANKS`
     error: float  # the fit's median relative error on a step
 
     def of_step(self, decoded: int, prompted: int, pages: int, row_pages: int) -> float:
+        """The time of a step with `decoded` decode tokens and `prompted` prompt tokens.
+
+        `pages` sums the sizes of the batch's distinct adapters. `row_pages` sums, over all tokens,
+        the size of each token's adapter.
+        """
         rows = self.decode_row * decoded + self.prompt_row * prompted
         return self.step + rows + self.adapter_page * pages + self.adapted_row_page * row_pages
 
@@ -48,7 +53,10 @@ class Costs(NamedTuple):
 
 
 def fit(model: str) -> Costs:
-    """Time steps and loads on one core, which is what each of two replicas gets of two."""
+    """Time the real engine's steps and adapter loads, and fit the cost model to them.
+
+    The engine uses one thread, because two replicas on a 2-core machine get one core each.
+    """
     use_threads(1)
     rank_plan = RankPlan(EngineConfig(model, host_cache_memory=0))
     bench = _Bench(Engine(rank_plan, Checkpoint(model, rank_plan.spec.lora_targets)))
@@ -64,7 +72,7 @@ def fit(model: str) -> Costs:
     return Costs(step, decode_row, prompt_row, page, row_page, load, load_page, sizes, error)
 
 
-Sample = tuple[tuple[int, ...], float]
+Sample = tuple[tuple[int, ...], float]  # the cost model's features, and the measured seconds
 
 
 class _Bench:
@@ -73,6 +81,7 @@ class _Bench:
         self.steps: list[Sample] = []
 
     def load(self, adapter: Adapter) -> float:
+        """The seconds from submitting a request for a cold adapter until its load finishes."""
         start = time.perf_counter()
         self._ask(adapter, 1, 1)
         self._engine.step()
@@ -83,6 +92,7 @@ class _Bench:
         return seconds
 
     def batch(self, rows: int, adapters: list[Adapter]) -> None:
+        """Run `rows` requests through prefill and a few decode steps, adding samples to `steps`."""
         scheduler = self._engine.scheduler
         for index in range(rows):
             adapter = adapters[index % len(adapters)] if adapters else None
@@ -112,7 +122,10 @@ class _Bench:
 
 
 def _least_squares(samples: Sequence[Sample]) -> tuple[list[float], float]:
-    """The fit of least relative error, and its median error."""
+    """Fit coefficients that minimize the squared relative error, clipping negative ones to 0.
+
+    Returns the coefficients and the median relative error.
+    """
     scaled = np.array([np.array(features) / seconds for features, seconds in samples])
     weights = np.linalg.lstsq(scaled, np.ones(len(samples)))[0].clip(0)
     return weights.tolist(), float(median(abs(scaled @ weights - 1)))

@@ -1,4 +1,4 @@
-"""Two real replicas with a small arena, beside what the simulator predicts of them."""
+"""Validates the simulator: runs one load on two real replicas with small arenas, and simulated."""
 
 import random
 import tempfile
@@ -20,15 +20,18 @@ from worker.rank_plan import RankPlan
 
 REPLICAS, CLIENTS = 2, 16
 WARM_UP, REQUESTS = 48, 128
-ARENA = 0.85  # of all the adapters' pages, so that one replica holds about two thirds of them
+# Each replica's arena, as a fraction of the adapters' total pages. Adapters may fill only part of
+# an arena, so one replica holds about two thirds of them.
+ARENA = 0.85
 
 
 class CheckResult(NamedTuple):
     tokens_per_second: float
-    loads: int
+    loads: int  # adapter loads on all replicas, after the warm-up
 
 
 def measure(model: str, costs: Costs, routing: Routing) -> CheckResult:
+    """Run the load on a real server."""
     rank_plan = RankPlan(EngineConfig(model))
     with tempfile.TemporaryDirectory(prefix="polyrank-bench-") as folder:
         write_adapters(rank_plan, Path(folder))
@@ -50,6 +53,7 @@ def measure(model: str, costs: Costs, routing: Routing) -> CheckResult:
 
 
 def predict(costs: Costs, routing: Routing) -> CheckResult:
+    """Run the same load in the simulator."""
     planned, sizes = routing == "placement", costs.pages_by_rank
     router = ByPlacement(MAX_NUM_SEQS) if planned else LeastLoaded()
     cluster = SimCluster(costs, REPLICAS, _pages(costs), router, planned)
@@ -78,5 +82,6 @@ def _pages(costs: Costs) -> int:
 
 
 def _calls() -> list[list[BenchRequest]]:
-    draw, traffic = random.Random(0), Traffic(popularity="uniform", vocabulary=256)
-    return [replace(traffic, requests=n).calls(ADAPTERS, draw) for n in (WARM_UP, REQUESTS)]
+    """The warm-up requests and the measured requests. They are the same on every call."""
+    rng, traffic = random.Random(0), Traffic(popularity="uniform", vocabulary=256)
+    return [replace(traffic, requests=n).calls(ADAPTERS, rng) for n in (WARM_UP, REQUESTS)]

@@ -1,4 +1,4 @@
-"""The policies to compare with. Each sees the same exact, live loads as ours."""
+"""Baseline routing policies. They see the same exact, current replica loads as Polyrank's."""
 
 import hashlib
 import math
@@ -9,11 +9,15 @@ from cluster.control.messages import Routes
 from cluster.control.routing import LeastLoaded, ReplicaState
 from worker.messages import Request
 
-POINTS = 100  # on the ring, for each replica
+POINTS = 100  # virtual nodes on the hash ring, per replica
 
 
 class BoundedHashing:
-    """The first replica along a ring whose load is within a factor of the mean."""
+    """Consistent hashing with bounded loads.
+
+    It starts at the adapter's position on the hash ring, and takes the first replica that has fewer
+    sequences than `factor` times the mean.
+    """
 
     def __init__(self, factor: float) -> None:
         self._factor = factor
@@ -35,9 +39,10 @@ class BoundedHashing:
 
 
 class StickyLru:
-    """As Ray Serve's multiplexing: a replica that has the adapter, unless all such are full.
+    """Like Ray Serve's model multiplexing: prefer a replica that already holds the adapter.
 
-    It then takes the least loaded of all, which is kinder than Serve's choice between two.
+    If every such replica has `most_ongoing` sequences or more, it takes the least loaded of all
+    replicas. That favours this baseline, since Serve only compares two random replicas.
     """
 
     def __init__(self, most_ongoing: float) -> None:

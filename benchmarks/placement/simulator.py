@@ -1,4 +1,8 @@
-"""The production controller, dispatcher, relays and residency, around engines that only cost."""
+"""A discrete-event simulator of a cluster, with the real control plane and a cost model.
+
+`PlacementController`, `Dispatcher`, `ReplicaCore` and `CacheManager` are the production classes. No
+model runs: a step only advances the simulated clock by the time that `Costs` predicts.
+"""
 
 import heapq
 import time
@@ -40,6 +44,8 @@ MAX_NUM_SEQS = EngineConfig.max_num_seqs
 
 @dataclass(order=True)
 class Running:
+    """A running sequence, ordered by the step at which it finishes."""
+
     last_step: int
     serial: int
     request: Request
@@ -47,7 +53,7 @@ class Running:
 
 
 class SimReplica:
-    """A load takes its time out of the replica's steps, as it does on a CPU."""
+    """A simulated replica. An adapter load adds to the step's time, as it does on a CPU."""
 
     def __init__(self, cluster: "SimCluster", info: ReplicaInfo) -> None:
         self._cluster, self.name, capacity = cluster, info.id, info.capacity
@@ -57,7 +63,7 @@ class SimReplica:
         self._running: list[Running] = []
         self._batch, self._row_pages = LoadCounter(), 0
         self._steps, self._busy = 0, False
-        self.core = ReplicaCore[None](info, self.stats(), self._obey)
+        self.core = ReplicaCore[None](info, self.stats(), self._handle)
         self.core.connect(None)
 
     def stats(self) -> SchedulerStats:
@@ -66,7 +72,7 @@ class SimReplica:
             running, len(self._waiting), 1, 0, 0, 0, 0, adapters.loads, adapters.ready
         )
 
-    def _obey(self, message: Request | Abort | AdapterAssignment) -> None:
+    def _handle(self, message: Request | Abort | AdapterAssignment) -> None:
         if isinstance(message, AdapterAssignment):
             self.adapters.assign(message)
         elif isinstance(message, Request):
@@ -91,6 +97,7 @@ class SimReplica:
             self._cluster.after(seconds, lambda: self._end_step(loads))
 
     def _admit(self, request: Request, loads: list[AdapterLoad]) -> bool:
+        """Start the request if it fits, appending to `loads` if its adapter must be loaded."""
         adapter, tokens = request.adapter, request.sampling.max_tokens
         pages = -(-(len(request.prompt) + tokens) // PAGE_TOKENS)
         if len(self._running) == MAX_NUM_SEQS or pages > self._cache.spare_pages(adapter):
@@ -101,8 +108,8 @@ class SimReplica:
             if adapter.digest not in self.adapters.residents:
                 loads.append(self._cache.load_adapter(adapter))
             self.adapters.acquire(adapter.digest)
-        serial, own = next(self._cluster.serials), self._cache.allocate(pages)
-        heapq.heappush(self._running, Running(self._steps + tokens, serial, request, own))
+        serial, kv_pages = next(self._cluster.serials), self._cache.allocate(pages)
+        heapq.heappush(self._running, Running(self._steps + tokens, serial, request, kv_pages))
         self._batch.add(adapter)
         self._row_pages += _pages(request)
         return True
@@ -126,11 +133,14 @@ class SimReplica:
 
 
 class SimCluster:
-    """One ingress and its replicas. Without `planned`, no controller runs."""
+    """One ingress and `size` replicas, each with an arena of `pages` pages.
+
+    The placement controller runs only if `planned` is true. `now` is the simulated time in seconds.
+    """
 
     def __init__(self, costs: Costs, size: int, pages: int, router: Router, planned: bool) -> None:
         self.costs, self.now, self.serials = costs, 0.0, count()
-        self.slowest_round = 0.0  # of planning, in real seconds
+        self.slowest_round = 0.0  # longest planning round of the controller, in real seconds
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._callbacks: dict[str, Callable[[], None]] = {}
         self._controller = PlacementController()
@@ -145,16 +155,20 @@ class SimCluster:
 
     @property
     def loads(self) -> int:
+        """The number of adapter loads so far, on all replicas."""
         return sum(replica.adapters.loads for replica in self._replicas.values())
 
     def ask(self, request: Request, answered: Callable[[], None]) -> None:
+        """Submit a request. `answered` is called when it finishes."""
         self._callbacks[request.id] = answered
         self.dispatcher.submit(request)
 
     def after(self, seconds: float, action: Callable[[], None]) -> None:
+        """Schedule `action` to run after this many simulated seconds."""
         heapq.heappush(self._events, (self.now + seconds, next(self.serials), action))
 
     def run(self, until: Callable[[], bool]) -> None:
+        """Process events in time order until `until()` is true."""
         while not until():
             self.now, _, action = heapq.heappop(self._events)
             action()
@@ -174,7 +188,7 @@ class SimCluster:
         self.dispatcher.follow(self._controller.routing_table(self.dispatcher.epoch, []))
         self.after(ROUND_S, self._plan)
 
-    # As the dispatcher's `Wires`, with no delay and no faults:
+    # The methods below implement the dispatcher's `Transport`, with no delay and no faults.
 
     def connect(self, info: ReplicaInfo) -> None: ...
 

@@ -1,4 +1,7 @@
-"""Who may ask, who may change adapters, and how much they may send. No body is read before this."""
+"""Authentication, authorization and body size limits, as ASGI middleware.
+
+The key and `Content-Length` are checked before any of the body is read.
+"""
 
 import hmac
 from contextlib import suppress
@@ -13,20 +16,25 @@ from cluster.api.status import PAGE
 from cluster.api.uploads import is_upload
 from cluster.config import Access, is_loopback, key_digest
 
-OPEN = {"/health", "/openapi.json", *PAGE}  # the pages hold no data
-# Prefixes, since a route also matches with a slash or a newline after it.
+# Paths that need no key. The HTML pages and their assets are static and hold no data.
+OPEN = {"/health", "/openapi.json", *PAGE}
+# Routes that change adapters. They are matched as prefixes, because the router also accepts a path
+# with a trailing slash or newline.
 CHANGES = (
     "/v1/adapters", "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/load_lora_adapter",
     "/unload_lora_adapter",
 )  # fmt: skip
-PROXY_HEADERS = "forwarded", "via", "x-real-ip", "x-forwarded-"  # prefixes
-# Parsing holds the event loop, for a time that grows with a body's values more than with its bytes.
-# These marks are counted inside strings too, which takes no parsing.
+PROXY_HEADERS = "forwarded", "via", "x-real-ip", "x-forwarded-"  # header name prefixes
+# Limits on the number of JSON punctuation characters in a body. Parsing blocks the event loop for a
+# time that depends more on the number of values than on the number of bytes. Characters inside
+# strings count too, so that counting needs no parsing.
 MOST_MARKS = {b",": 5_000_000, b":": 500_000, b"[{": 500_000}
 
 
 class Caller(NamedTuple):
-    tenant: str  # callers share cached prefixes only within one. Each key is a tenant
+    """Who sent a request. `Guard` stores it in `request.state.caller`."""
+
+    tenant: str  # the prefix cache is shared only within a tenant; each API key is one tenant
     is_admin: bool = False
 
 
@@ -34,9 +42,11 @@ ANYONE, USER, ADMIN = Caller("anyone"), Caller("user"), Caller("admin", is_admin
 
 
 def is_local(request: Request, access: Access) -> bool:
-    """Whether a program on this machine sent it, and not a proxy or another site's page.
+    """Whether the request came directly from a program on this machine.
 
-    A page can point its own name at loopback, but cannot hide that name in `Host` and `Origin`.
+    Requests through a proxy or from another site's web page do not count. With DNS rebinding, a
+    page can resolve its own host name to loopback, but that name still appears in `Host` and
+    `Origin`.
     """
     headers = request.headers
     if not (access.on_loopback and request.client and is_loopback(request.client.host)):
@@ -51,6 +61,11 @@ def is_local(request: Request, access: Access) -> bool:
 
 
 class Guard:
+    """ASGI middleware that rejects a request with 401, 403 or 413 according to `Access`.
+
+    The body is also measured as it arrives, since `Content-Length` may be absent.
+    """
+
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
 
@@ -76,14 +91,14 @@ class Guard:
         return await self._app(scope, counted, send)
 
     def _identify(self, request: Request) -> Caller:
-        """Raises `HTTPException` if the caller may not make this request."""
+        """Identify the caller by its key. Raises `HTTPException` if the request is not allowed."""
         access = self._access
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        shown = key_digest(key.strip().encode("latin-1")) if scheme.lower() == "bearer" else b""
+        presented = key_digest(key.strip().encode("latin-1")) if scheme.lower() == "bearer" else b""
         is_admin, is_user = (
-            bool(own) and hmac.compare_digest(shown, own)
-            for own in (access.admin_key, access.api_key)
+            bool(expected) and hmac.compare_digest(presented, expected)
+            for expected in (access.admin_key, access.api_key)
         )
         if is_admin or path in OPEN:
             return ADMIN if is_admin else ANYONE
@@ -114,6 +129,7 @@ def _carries_files(request: Request) -> bool:
 
 
 def _count_marks(data: bytes, counts: dict[bytes, int]) -> None:
+    """Add a chunk's JSON punctuation to `counts`, and raise a 413 if a limit is exceeded."""
     for marks, limit in MOST_MARKS.items():
         counts[marks] += sum(map(data.count, marks))
         if counts[marks] > limit:

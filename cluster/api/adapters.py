@@ -1,4 +1,4 @@
-"""Listing and changing adapters, by our own routes and by vLLM's and SGLang's."""
+"""Routes that list, load, pin and unload adapters: `/v1/adapters`, and vLLM's and SGLang's."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -39,9 +39,15 @@ class PinBody(Body):
 def adapter_routes(
     config: ServiceConfig, engine_client: EngineClient, registry: AdapterRegistry
 ) -> APIRouter:
+    """Build the router. The `Guard` middleware, not these routes, checks who may make changes."""
     router, uploads = APIRouter(), Uploads()
 
     def locator(source: str, request: Request) -> Callable[[], Path]:
+        """A function that resolves `source` to a folder, downloading it if it is a Hub id.
+
+        Paths must lie under `--adapter-root`. If that is unset, a local caller may name any path,
+        and other callers none.
+        """
         root = config.access.adapter_root
         if root is None and is_local(request, config.access):
             return partial(locate_adapter, source, config.working_dir, config.home)
@@ -50,6 +56,7 @@ def adapter_routes(
     async def load(
         name: str, source: str, locate: Callable[[], Path], param: str, **options: Any
     ) -> AdapterRecord:
+        """Register an adapter. A bad source becomes an `ApiError` about the field `param`."""
         try:
             return await registry.load(
                 name, source, locate, await engine_client.capacity(), **options
@@ -68,6 +75,7 @@ def adapter_routes(
         return await load(name, source, locator(source, request), "lora_path", **options)
 
     async def as_sglang(change: Awaitable[AdapterRecord | None]) -> JSONResponse:
+        """Await a load or an unload, and report its result in SGLang's response format."""
         status, message, changed = 200, "", None
         try:
             changed = await change
@@ -114,7 +122,7 @@ def adapter_routes(
 
     @router.post("/v1/load_lora_adapter")
     async def load_as_vllm(body: LoadBody, request: Request) -> PlainTextResponse:
-        notices = (f". Notice: {own}" for own in (await load_by_path(body, request)).notices)
+        notices = (f". Notice: {notice}" for notice in (await load_by_path(body, request)).notices)
         return PlainTextResponse(f"Success: loaded {body.lora_name}{''.join(notices)}")
 
     @router.post("/v1/unload_lora_adapter")
@@ -136,6 +144,7 @@ def adapter_routes(
 def _card(
     name: str, record: AdapterRecord, pinned: bool, overview: ClusterOverview
 ) -> dict[str, Any]:
+    """An adapter's JSON description. `replicas` lists the replicas on which it is resident."""
     replicas = overview.replicas.items()
     return {
         "name": name,
@@ -145,5 +154,7 @@ def _card(
         "created": record.created,
         "pinned": pinned,
         "notices": record.notices,
-        "replicas": [m.id for m, status in replicas if record.digest in status.stats.resident],
+        "replicas": [
+            info.id for info, status in replicas if record.digest in status.stats.resident
+        ],
     }

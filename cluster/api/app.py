@@ -1,4 +1,4 @@
-"""The HTTP application."""
+"""Assembles the FastAPI application from the routers and the middleware."""
 
 from importlib.metadata import version
 
@@ -22,10 +22,11 @@ def create_app(
     registry: AdapterRegistry,
     drain: Drain | None = None,
 ) -> FastAPI:
+    """Build the application that an ingress serves. Pass `drain` to control graceful shutdown."""
     app = FastAPI(
         title="Polyrank",
         version=version("polyrank"),
-        docs_url=None,  # FastAPI's page does not pin its scripts
+        docs_url=None,  # FastAPI's page loads unpinned scripts, so `status_routes` serves /docs
         redoc_url=None,
         responses={"default": {"model": ErrorBody, "description": "An error"}},
     )

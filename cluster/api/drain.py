@@ -1,4 +1,4 @@
-"""Letting open answers finish before a server stops."""
+"""Graceful shutdown: lets in-flight requests finish before the server stops."""
 
 import asyncio
 
@@ -10,16 +10,20 @@ POLL_S = 0.05
 
 
 class Drain:
+    """Counts in-flight HTTP requests. Use it only on the application's event loop."""
+
     def __init__(self) -> None:
         self._open, self._is_stopping = 0, False
 
     async def finish(self) -> None:
-        """Turn new work away, and return once no request is open."""
+        """Start refusing new work, and return once no request is in flight."""
         self._is_stopping = True
         while self._open:
             await asyncio.sleep(POLL_S)
 
     def middleware(self, app: ASGIApp) -> ASGIApp:
+        """Wrap `app`. While draining, `/health` and every method but GET get a 503."""
+
         async def counted(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":
                 return await app(scope, receive, send)

@@ -1,4 +1,4 @@
-"""The whole cluster as Prometheus text."""
+"""The Prometheus metrics of the whole cluster, which any ingress serves at `/metrics`."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,8 +9,9 @@ from prometheus_client import Metric
 from cluster.transport.client import ClusterOverview
 from worker.messages import PAGE_TOKENS, SchedulerStats
 
-MOST_LISTED = 512  # adapters in one label
+MOST_LISTED = 512  # the most adapter names to list in one label's value
 
+# Per-replica metrics: name -> (help text, function that reads the value from `SchedulerStats`).
 FROM_STATS: dict[str, tuple[str, Callable[[SchedulerStats], float]]] = {
     "vllm:num_requests_running": ("Sequences that hold a place in the batch.", lambda s: s.running),
     "vllm:num_requests_waiting": ("Sequences in the queue.", lambda s: s.waiting),
@@ -38,7 +39,7 @@ class ClusterCollector:
 
     overview: ClusterOverview
     model_name: str
-    names: Mapping[str, list[str]]  # of adapters, by digest
+    names: Mapping[str, list[str]]  # digest -> the adapter's names
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_replicas()
@@ -46,15 +47,18 @@ class ClusterCollector:
         yield from self._for_gateways()
 
     def _of_replicas(self) -> Iterator[Metric]:
+        """Each replica's scheduler stats and request metrics, with a `replica` label."""
         stats = [({"replica": m.id}, s.stats) for m, s in self.overview.replicas.items()]
         for name, (meaning, read) in FROM_STATS.items():
-            yield self._metric(name, meaning, ((labels, read(own)) for labels, own in stats))
+            yield self._metric(name, meaning, ((labels, read(values)) for labels, values in stats))
         merged: dict[str, Metric] = {}
         for replica, metrics_reports in self.overview.metrics_reports.items():
             labels = {"model_name": self.model_name, "replica": replica}
-            for own in metrics_reports.metrics:
-                metric = merged.setdefault(own.name, Metric(own.name, own.documentation, own.type))
-                for sample in own.samples:
+            for reported in metrics_reports.metrics:
+                metric = merged.setdefault(
+                    reported.name, Metric(reported.name, reported.documentation, reported.type)
+                )
+                for sample in reported.samples:
                     if not sample.name.endswith("_created"):
                         metric.add_sample(sample.name, labels | sample.labels, sample.value)
         yield from merged.values()
@@ -76,7 +80,10 @@ class ClusterCollector:
         )
 
     def _for_gateways(self) -> Iterator[Metric]:
-        """A gateway sees the cluster as one server, so these have no replica."""
+        """vLLM's info metrics, which inference gateways read to route requests.
+
+        A gateway sees the cluster as one server, so these metrics have no `replica` label.
+        """
         replicas = self.overview.replicas
         pages = sum(info.capacity.pages for info in replicas)
         labels = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(pages)}
@@ -90,10 +97,12 @@ class ClusterCollector:
         yield self._metric("vllm:lora_requests_info", meaning, [(labels, time.time())])
 
     def _listed(self, groups: Iterable[frozenset[str]]) -> str:
+        """The names of these digests, joined by commas. Names that contain a comma are left out."""
         names = {name for digests in groups for d in digests for name in self.names.get(d, ())}
         return ",".join(sorted(name for name in names if "," not in name)[:MOST_LISTED])
 
     def _metric(self, name: str, meaning: str, series: Series) -> Metric:
+        """A metric with the `model_name` label: a counter if named `*_total`, else a gauge."""
         family = name.removesuffix("_total")
         metric = Metric(family, meaning, "gauge" if family == name else "counter")
         for labels, value in series:

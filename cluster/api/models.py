@@ -1,4 +1,4 @@
-"""OpenAI's list of models."""
+"""OpenAI's `/v1/models` routes, which list the base model and every adapter."""
 
 import time
 from typing import Any

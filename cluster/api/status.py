@@ -1,4 +1,4 @@
-"""How the cluster is doing: for probes, for Prometheus and for people."""
+"""Monitoring routes: `/health`, `/metrics`, `/v1/cluster`, and the status and docs pages."""
 
 import os
 from collections.abc import Callable
@@ -15,14 +15,17 @@ from cluster.config import ServiceConfig
 from cluster.control.messages import ReplicaInfo, ReplicaStatus, UnavailableError
 from cluster.transport.client import ClusterOverview, EngineClient
 
+# Static files: URL path -> file name in the `page` folder.
 PAGE = {
     "/": "index.html",
     "/status.css": "status.css",
     "/status.js": "status.js",
     "/docs": "docs.html",
 }
+# Content-Security-Policy headers.
 POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
-DOCS_POLICY = "connect-src 'self'; frame-ancestors 'none'"  # its outside files are pinned by hash
+# The docs page loads third-party files, which it pins by integrity hash.
+DOCS_POLICY = "connect-src 'self'; frame-ancestors 'none'"
 
 
 def status_routes(
@@ -37,7 +40,7 @@ def status_routes(
         return Response()
 
     async def survey() -> tuple[ClusterOverview, dict[str, list[str]]]:
-        """With the adapters' names by digest."""
+        """A fresh overview of the cluster, and a map from each digest to its adapter names."""
         await engine_client.refresh()
         names: dict[str, list[str]] = {}
         for name, record in (await registry.names()).records.items():
@@ -60,7 +63,7 @@ def status_routes(
         return JSONResponse(
             {
                 "model": config.model_name,
-                "replicas": [_replica(*own, names) for own in overview.replicas.items()],
+                "replicas": [_replica(*item, names) for item in overview.replicas.items()],
                 "adapter_count": sum(map(len, names.values())),
                 "placement": {
                     name: routes[digest] for digest in routes for name in names.get(digest, ())

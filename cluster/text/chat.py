@@ -1,4 +1,4 @@
-"""A conversation, and the prompt that a model's chat template makes of it."""
+"""A chat conversation, and its rendering into a prompt by the model's chat template."""
 
 import inspect
 import re
@@ -10,13 +10,15 @@ from cluster.errors import InvalidRequestError
 from cluster.text.tokenizer import Tokenizer
 from cluster.types import Json
 
-# Arguments of the renderer itself, which a request must not pass off as template variables.
+# Parameters of transformers' template renderer. A request may not set them through
+# `chat_template_kwargs`, which is only for template variables.
 RENDERER_ARGUMENTS = {
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
     "conversations",
     "messages",
 } - {"documents"}
-DEVELOPER_ROLE = re.compile(r"""['"]developer['"]""")  # OpenAI's name for `system`, in a template
+# Matches a template that handles `developer`, OpenAI's newer name for the `system` role.
+DEVELOPER_ROLE = re.compile(r"""['"]developer['"]""")
 
 
 @dataclass(frozen=True)
@@ -31,19 +33,24 @@ class Conversation:
     documents: list[Json] = field(default_factory=list)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    variables: Json = field(default_factory=dict)  # any others that the template reads
+    # Extra template variables: `chat_template_kwargs`.
+    variables: Json = field(default_factory=dict)
 
     @property
     def prefill(self) -> str:
-        """The text that the answer continues, if the last message is left open."""
+        """With `continue_final_message`, the text that the answer continues; otherwise empty."""
         content = self.messages[-1].get("content", "") if self.continue_final_message else ""
         return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
     def template(self, tokenizer: Tokenizer) -> str:
+        """The source of the chat template that applies to this conversation."""
         return tokenizer.template(with_tools=bool(self.tools))
 
     def render(self, tokenizer: Tokenizer) -> str:
-        """It blocks while the template runs. Raises `InvalidRequestError`."""
+        """Render the prompt text. Raises `InvalidRequestError`.
+
+        It blocks while the template runs, so do not call it on the event loop.
+        """
         if taken := RENDERER_ARGUMENTS & self.variables.keys():
             param = "chat_template_kwargs"
             raise InvalidRequestError(f"{param} may not set {min(taken)}", param)

@@ -1,4 +1,8 @@
-"""Chat templates: each is a program, so it is rendered in a sandbox."""
+"""Renders Jinja chat templates in a sandbox process, with limits on CPU time and memory.
+
+A template is a program, and can come from an uploaded adapter. Templates also differ in the message
+formats that they accept, so trial renderings with marker strings find out which format to pass.
+"""
 
 import json
 import re
@@ -11,11 +15,13 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from cluster.text.sandbox import LimitError, Sandbox, answer_calls
 
-GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")  # transformers' own extension
-MARK = re.compile(r"polyrank-mark-\d+\.")  # stands for a part's text, to see where that goes
+# transformers' `{% generation %}` tag, which plain Jinja cannot parse.
+GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
+MARK = re.compile(r"polyrank-mark-\d+\.")  # replaces a content part's text in a trial rendering
+# Matches when a template printed the Python repr of a list of parts instead of their text.
 PRINTED_MARK = re.compile(r"'text': 'polyrank-mark-")
-ARGUMENTS_MARK = '{"polyrank-mark":0}'  # stands for a call's arguments as text
-CPU_S = 2
+ARGUMENTS_MARK = '{"polyrank-mark":0}'  # replaces a tool call's JSON arguments in a trial rendering
+CPU_S = 2  # CPU seconds allowed for one call of `render`
 LONGEST_PROMPT = 64 << 20  # characters
 
 RENDERERS = Sandbox("cluster.text.chat_template")
@@ -25,12 +31,15 @@ Render = Callable[[list[Message]], str]
 
 
 def check_template(template: str) -> None:
-    """Raises `jinja2.TemplateSyntaxError`."""
+    """Parse the template without running it. Raises `jinja2.TemplateSyntaxError`."""
     Environment(extensions=["jinja2.ext.loopcontrols"]).parse(GENERATION_TAG.sub("", template))
 
 
 def render(template: str, messages: list[Message], variables: Mapping[str, Any]) -> str:
-    """What `apply_chat_template` gives. Raises `ValueError` if the template fails."""
+    """Render the prompt text, as `apply_chat_template` does. Blocks until the sandbox answers.
+
+    Raises `ValueError` if the template fails or exceeds a limit.
+    """
     try:
         return str(RENDERERS.call("_render", template, messages, variables))
     except LimitError:
@@ -39,11 +48,11 @@ def render(template: str, messages: list[Message], variables: Mapping[str, Any])
         ) from None
 
 
-# The rest runs in the sandbox.
+# The functions below run in the sandbox process.
 
 
 def _render(template: str, messages: list[Message], variables: dict[str, Any]) -> str:
-    """A template gets the messages as they were sent, as far as it can read that form."""
+    """Render the messages, converting them only where the template cannot read them as sent."""
 
     def apply(conversation: list[Message]) -> str:
         try:
@@ -62,7 +71,10 @@ def _render(template: str, messages: list[Message], variables: dict[str, Any]) -
 
 
 def _with_readable_arguments(messages: list[Message], apply: Render) -> list[Message]:
-    """The API has a call's arguments as JSON text, and most templates take only the object."""
+    """Parse tool calls' arguments into objects, unless the template prints JSON text unchanged.
+
+    OpenAI's API sends the arguments as JSON text, but most templates expect an object.
+    """
     with suppress(ValueError):
         if ARGUMENTS_MARK in apply(
             [_plain(_with_arguments(m, lambda _: ARGUMENTS_MARK)) for m in messages]
@@ -72,6 +84,8 @@ def _with_readable_arguments(messages: list[Message], apply: Render) -> list[Mes
 
 
 def _with_arguments(message: Message, change: Callable[[str], Any]) -> Message:
+    """A copy of the message, with `change` applied to each tool call's arguments that are text."""
+
     def changed(call: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(arguments := call["function"]["arguments"], str):
             return call
@@ -82,7 +96,10 @@ def _with_arguments(message: Message, change: Callable[[str], Any]) -> Message:
 
 
 def _with_readable_content(messages: list[Message], apply: Render) -> list[Message]:
-    """Parts are joined for a template that fails on them, prints the list, or leaves them out."""
+    """Join each list of content parts into one string, unless the template handles such lists.
+
+    A template does not handle them if it fails, prints the list's repr, or leaves out their text.
+    """
     if (plain := list(map(_plain, messages))) == messages:
         return messages
     with suppress(ValueError):
@@ -96,12 +113,14 @@ def _with_readable_content(messages: list[Message], apply: Render) -> list[Messa
 
 
 def _marked(message: Message, index: int) -> Message:
+    """A copy of the message in which each content part's text is a marker with `index`."""
     if not isinstance(parts := message.get("content"), list):
         return message
     return message | {"content": [part | {"text": f"polyrank-mark-{index}."} for part in parts]}
 
 
 def _plain(message: Message) -> Message:
+    """A copy of the message whose content is one string, with parts joined by newlines."""
     content = message.get("content", "")
     text = content if isinstance(content, str) else "\n".join(part["text"] for part in content)
     return message | {"content": text}

@@ -1,6 +1,6 @@
-"""Tokens to text, a little at a time. Whole and streamed answers both come through here.
+"""Incremental detokenization and stop strings, for both streamed and non-streamed responses.
 
-This runs on the event loop, so the work for one token is bounded, whatever came before it.
+This code runs on the event loop, so the work per token does not grow with the sequence's length.
 """
 
 import codecs
@@ -9,12 +9,15 @@ from itertools import compress
 
 from cluster.text.tokenizer import REPLACEMENT, Tokenizer
 
-LONGEST_CHARACTER = 4  # bytes, and so tokens
-LOOK_BACK = 1024  # tokens of a prompt in which its text is looked for
+LONGEST_CHARACTER = 4  # a UTF-8 character has at most 4 bytes, so it spans at most 4 tokens
+LOOK_BACK = 1024  # how many of the prompt's last tokens are searched for visible text
 
 
 class Detokenizer:
-    """Gives what the tokenizer would decode from all the tokens at once, from each one's bytes."""
+    """Decodes one sequence token by token, from each token's bytes.
+
+    The concatenated output equals what the tokenizer would decode from all the tokens at once.
+    """
 
     def __init__(
         self,
@@ -24,65 +27,75 @@ class Detokenizer:
         markers: Sequence[str] = (),
         echoed: bool = False,
     ) -> None:
-        """The text goes on from `prompt`'s. `markers` are kept even if they are special tokens.
+        """Start decoding a text that continues `prompt`. Pass an empty prompt for a new text.
 
-        An `echoed` prompt was given with its special tokens, and without a character that it cuts.
+        `markers` are tokens, such as tool-call tags, that are kept despite `skip_special_tokens`.
+        `echoed` means that the response already has the decoded prompt, with its special tokens,
+        but without an incomplete character at its end.
         """
         self._tokenizer, self._utf8 = tokenizer, codecs.getincrementaldecoder("utf-8")("replace")
         kept = {tokenizer.token_for(marker) for marker in markers}
         self._hidden = tokenizer.special - kept if skip_special_tokens else frozenset()
-        self._is_spoilt = False
+        self._run_is_invalid = False
         for token in prompt[-LONGEST_CHARACTER:]:
             self._utf8.decode(b"" if self.hides(token) else tokenizer.piece_bytes(token))
         self._at_start = not prompt or (not echoed and self._hidden.issuperset(prompt[-LOOK_BACK:]))
-        # The prompt's own text ends with a replacement for the character that it cuts.
-        self._is_inherited = bool(self._pending) and not echoed
+        # If the prompt ends inside a character, its decoded text already ends with U+FFFD for that
+        # character, and the output must not repeat it.
+        self._prompt_ends_mid_character = bool(self._pending) and not echoed
         self._in_byte_run = bool(prompt) and prompt[-1] in tokenizer.byte_tokens
-        self.length = 0  # of the text so far
-        self.offset = 0  # at which the last token begins
+        self.length = 0  # characters returned so far
+        self.offset = 0  # character offset at which the latest token's text begins
 
     def hides(self, token: int) -> bool:
+        """Whether the token is a special token that is left out of the text."""
         return token in self._hidden
 
     def push(self, token: int) -> str:
-        """The text that this token completes. Part of a character waits for the rest."""
+        """Add a token and return the new text. An incomplete character's bytes are held back."""
         data = b"" if self.hides(token) else self._tokenizer.piece_bytes(token)
-        if data and self._at_start:  # where some decoders drop a space
+        if data and self._at_start:  # some decoders drop a leading space at the start of a text
             self._at_start = False
             alone, piece = self._tokenizer.decode([token]), self._tokenizer.piece(token)
             data = data[len(piece) - len(alone) :] if piece.endswith(alone) else data
         is_byte = token in self._tokenizer.byte_tokens
-        goes_on = not data or (is_byte if self._in_byte_run else data[0] & 0xC0 == 0x80)
-        before = "" if goes_on else self.flush()
+        # Flush pending bytes unless this token can continue them: it is another byte token in a run
+        # of those, or it starts with a UTF-8 continuation byte.
+        continues = not data or (is_byte if self._in_byte_run else data[0] & 0xC0 == 0x80)
+        before = "" if continues else self.flush()
         self.offset = self.length
         self._in_byte_run = is_byte if data else self._in_byte_run
         text = self._decode_byte(data) if is_byte else self._utf8.decode(data)
-        return before + self._count(text)
+        return before + self._emit(text)
 
     def flush(self) -> str:
-        """Give up on a character that is not complete."""
-        pending, self._is_spoilt = self._pending, False
+        """Return U+FFFD for an incomplete character that is held back, and discard its bytes."""
+        pending, self._run_is_invalid = self._pending, False
         self._utf8.reset()
-        return self._count(REPLACEMENT * (len(pending) if self._in_byte_run else bool(pending)))
+        return self._emit(REPLACEMENT * (len(pending) if self._in_byte_run else bool(pending)))
 
     @property
     def _pending(self) -> bytes:
         return self._utf8.getstate()[0]
 
     def _decode_byte(self, byte: bytes) -> str:
-        """In a run of SentencePiece's byte tokens, one bad byte spoils each that follows."""
-        if self._is_spoilt:
+        """Decode one SentencePiece byte-fallback token.
+
+        After an invalid byte, every later byte in the same run of byte tokens becomes U+FFFD.
+        """
+        if self._run_is_invalid:
             return REPLACEMENT
         sent = self._pending + byte
         text = self._utf8.decode(byte)
         if not sent.startswith(text.encode()):
             self._utf8.reset()
-            self._is_spoilt, text = True, REPLACEMENT * len(sent)
+            self._run_is_invalid, text = True, REPLACEMENT * len(sent)
         return text
 
-    def _count(self, text: str) -> str:
-        if text and self._is_inherited:
-            self._is_inherited, text = False, text.removeprefix(REPLACEMENT)
+    def _emit(self, text: str) -> str:
+        """Add `text` to `length` and return it, without a U+FFFD that belongs to the prompt."""
+        if text and self._prompt_ends_mid_character:
+            self._prompt_ends_mid_character, text = False, text.removeprefix(REPLACEMENT)
         self.length += len(text)
         return text
 
@@ -96,25 +109,35 @@ class StopString:
             self._fallbacks.append(self.after(self._fallbacks[-1], letter))
 
     def after(self, matched: int, letter: str) -> int:
-        """How much of it ends a text that ended with `matched` letters of it, after one more."""
+        """Advance the match by one character.
+
+        `matched` is the length of the longest prefix of the stop string that ends the text so far.
+        Returns that length after `letter` is appended.
+        """
         while matched and (matched == len(self.text) or self.text[matched] != letter):
             matched = self._fallbacks[matched]
         return matched + (self.text[matched] == letter)
 
 
 class StopFilter:
-    """Passes text on up to the first stop string, and holds back what may begin one."""
+    """Passes text through up to the first stop string, holding back text that may begin one.
+
+    `matched` is the stop string that was found, if any. With `keep_stop`, the output includes it.
+    """
 
     def __init__(self, stops: Sequence[StopString], keep_stop: bool) -> None:
         self._stops, self._keep_stop = stops, keep_stop
         self._progress = [0] * len(stops)
-        self._held, self._shown = "", b""  # with a flag for each letter
+        # The held-back text, and a `shown` flag for each of its characters.
+        self._held, self._shown = "", b""
         self.matched: str | None = None
 
     def push(self, text: str, armed: bool = True, shown: bool = True) -> str:
-        """Unless `armed`, a stop string that this text completes does not count.
+        """Add text, and return the text that can now be sent.
 
-        Text that is not `shown`, such as a special token's, can match but is not passed on.
+        If `armed` is false, as before `min_tokens`, a stop string that this text completes is
+        ignored. If `shown` is false, as for a skipped special token, the text can match but is not
+        returned.
         """
         start = len(self._held)
         self._held, self._shown = self._held + text, self._shown + bytes([shown]) * len(text)
@@ -129,11 +152,12 @@ class StopFilter:
             self._progress[index] = matched
         if not hits:
             return self._release(len(self._held) - max(self._progress, default=0))
-        _, start, self.matched = min(hits)  # the first to be complete
+        _, start, self.matched = min(hits)  # the stop string that ends first wins
         before, self._held = self._release(start), ""
         return before + self.matched * self._keep_stop
 
     def flush(self) -> str:
+        """Return the held-back text, at the end of the sequence."""
         return self._release(len(self._held))
 
     def _release(self, count: int) -> str:

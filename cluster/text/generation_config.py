@@ -1,13 +1,14 @@
-"""The fields of `generation_config.json` that we obey, and those that we cannot."""
+"""Parses `generation_config.json`: the fields that Polyrank applies, and those it cannot."""
 
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 FILE = "generation_config.json"
-UNSET_MAX_LENGTH = 20  # transformers' own default, which old configs spell out
+UNSET_MAX_LENGTH = 20  # transformers' default, which old configs write out; treated as unset
 
-# Fields that change `generate`'s tokens and have no counterpart here, with their neutral values.
+# Fields that change the output of transformers' `generate` but are not implemented here. Each maps
+# to the value at which it has no effect.
 UNSUPPORTED: dict[str, Any] = {
     "num_beams": 1, "num_return_sequences": 1, "penalty_alpha": 0, "dola_layers": None,
     "guidance_scale": 1, "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0,
@@ -15,13 +16,14 @@ UNSUPPORTED: dict[str, Any] = {
     "forced_bos_token_id": None, "forced_eos_token_id": None, "token_healing": False,
     "exponential_decay_length_penalty": None, "watermarking_config": None, "max_time": None,
 }  # fmt: skip
+# Likewise, but these matter only when `do_sample` is true.
 UNSUPPORTED_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 
 Tokens = list[NonNegativeInt]
 
 
 class Defaults(BaseModel):
-    """The sampling fields that `generation_config.json` may preset, and a request override."""
+    """Sampling parameters that `generation_config.json` may preset and a request may override."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -31,6 +33,8 @@ class Defaults(BaseModel):
 
 
 class GenerationConfig(Defaults):
+    """A model's or an adapter's generation settings. Unsupported fields are kept as extras."""
+
     model_config = ConfigDict(extra="allow", frozen=True)
 
     do_sample: bool | None = None
@@ -44,7 +48,7 @@ class GenerationConfig(Defaults):
     max_length: NonNegativeInt = UNSET_MAX_LENGTH
 
     def updated(self, fields: dict[str, Any]) -> Self:
-        """With those of a file's fields that are set. Raises `ValueError`."""
+        """A copy, overridden by the known, non-null entries of `fields`. Raises `ValueError`."""
         known = {*type(self).model_fields, *UNSUPPORTED, *UNSUPPORTED_SAMPLING}
         given = {
             name: value for name, value in fields.items() if name in known and value is not None
@@ -57,6 +61,7 @@ class GenerationConfig(Defaults):
 
     @property
     def unsupported(self) -> list[str]:
+        """The names of the unsupported fields that are set to a value that has an effect."""
         neutral = UNSUPPORTED | (UNSUPPORTED_SAMPLING if self.do_sample else {})
         extra = self.model_extra or {}
         names = [name for name, value in extra.items() if value != neutral.get(name, value)]
@@ -65,7 +70,7 @@ class GenerationConfig(Defaults):
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """The defaults of a request's fields of the same names."""
+        """Default sampling parameters, by request field. `do_sample: false` means greedy."""
         presets = self.model_dump(include=set(Defaults.model_fields), exclude_none=True)
         return presets | ({"temperature": 0.0} if self.do_sample is False else {})
 
@@ -75,16 +80,21 @@ class GenerationConfig(Defaults):
         return list(filter(None, stops))
 
     def suppressed(self, stop_tokens: frozenset[int]) -> set[int]:
-        """As in transformers, a bad word cannot ban a token that ends the answer."""
+        """The token ids that may never be generated.
+
+        As in transformers, `bad_words_ids` cannot ban one of `stop_tokens`.
+        """
         words = {word[0] for word in self.bad_words_ids if len(word) == 1}
         return {*self.suppress_tokens, *(words - stop_tokens)}
 
     def least_tokens(self, prompt_length: int) -> int:
+        """The default minimum number of output tokens, for a prompt of this length."""
         if self.min_new_tokens is not None:
             return self.min_new_tokens
         return max(self.min_length - prompt_length, 0)
 
     def most_tokens(self, prompt_length: int) -> int | None:
+        """The default maximum number of output tokens, or `None` if the config sets no limit."""
         if self.max_new_tokens:
             return self.max_new_tokens
         is_set = self.max_length != UNSET_MAX_LENGTH and self.max_length > prompt_length

@@ -1,4 +1,7 @@
-"""A grammar as a request carries it, and llguidance's matcher for it, which runs in rank 0."""
+"""Structured output with llguidance: the grammar in a request, and the matcher that rank 0 runs.
+
+`Grammar` and `LlguidanceMatcher` implement `Constraint` and `GrammarMatcher` of `worker.messages`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +20,11 @@ REMEMBERED_GRAMMARS = 32
 
 @dataclass(frozen=True)
 class TokenSource:
-    """The base model's tokenizer, or else that in an adapter's stored files."""
+    """Says which tokenizer a grammar is compiled for.
+
+    With an empty `digest`, it is that of the base model `model`. Otherwise it is that adapter's,
+    whose tokenizer `files` are stored at `location` in the state dir.
+    """
 
     model: str
     digest: str = ""
@@ -27,6 +34,8 @@ class TokenSource:
 
 @dataclass(frozen=True)
 class Grammar:
+    """A grammar in llguidance's Lark syntax. It is pickled with the request and sent to rank 0."""
+
     lark: str
     source: TokenSource
 
@@ -35,21 +44,31 @@ class Grammar:
 
 
 class LlguidanceMatcher:
+    """Tracks one sequence's position in its grammar, and computes the masks of allowed tokens."""
+
     def __init__(self, grammar: Grammar, stop_tokens: frozenset[int]) -> None:
         self._grammar, self._stop_tokens = grammar, stop_tokens
-        self._matcher: LLMatcher | None = None  # made on first use, which is off the step loop
-        self._own_stops: list[int] = []
+        # Created by the first `after`, which runs on a mask thread, so that compiling does not
+        # block the step loop.
+        self._matcher: LLMatcher | None = None
+        self._tokenizer_eos: list[int] = []
 
     def after(self, tokens: Sequence[int]) -> bytes:
+        """Consume new output tokens, and return the bitmask of the tokens allowed next.
+
+        Token `t` is bit `t % 8` of byte `t // 8`. Raises `ValueError` if llguidance fails, or if
+        the grammar allows no token.
+        """
         if self._matcher is None:
-            fresh, self._own_stops = _compiled(self._grammar)
+            fresh, self._tokenizer_eos = _compiled(self._grammar)
             self._matcher = fresh.deep_copy()
         self._matcher.consume_tokens(list(tokens))
         allowed = bytearray(self._matcher.compute_bitmask())
         if self._matcher.is_error():
             raise ValueError(self._matcher.get_error().partition("\n")[0])
-        # A vocabulary is shared, and the tokens that end a sequence are each request's own.
-        for token in self._own_stops:
+        # The llguidance tokenizer is shared by requests, but stop tokens differ by request. So
+        # clear its EOS tokens, and allow this request's stop tokens where the grammar may end.
+        for token in self._tokenizer_eos:
             allowed[token // 8] &= ~(1 << token % 8)
         for token in self._stop_tokens if self._matcher.is_accepting() else ():
             allowed += bytes(max(0, token // 8 + 1 - len(allowed)))
@@ -61,23 +80,28 @@ class LlguidanceMatcher:
 
 @cached(LRUCache(REMEMBERED_GRAMMARS), condition=Condition())
 def _compiled(grammar: Grammar) -> tuple[LLMatcher, list[int]]:
-    """A matcher to copy, and the tokens with which it would end."""
+    """A cached matcher in its start state, which callers must copy, and its EOS token ids."""
     source = grammar.source
-    words = _adapters_vocabulary(source) if source.digest else base_vocabulary(source.model)
-    return LLMatcher(words, grammar.lark, log_level=0, limits=LIMITS), words.eos_tokens
+    vocabulary = _adapter_vocabulary(source) if source.digest else base_vocabulary(source.model)
+    return LLMatcher(vocabulary, grammar.lark, log_level=0, limits=LIMITS), vocabulary.eos_tokens
 
 
 @cached({}, condition=Condition())
 def base_vocabulary(model: str) -> LLTokenizer:
-    """Raises `ValueError`. It holds the GIL for long, so a rank calls it as it starts."""
-    # Imported late, since a replica passes grammars on and should not load torch for that.
+    """The base model's tokenizer in llguidance's form, cached. Raises `ValueError`.
+
+    Building it holds the GIL for a long time, so rank 0 calls this at start-up, before any step
+    runs.
+    """
+    # Imported late: the replica process imports this module only to forward grammars, and must not
+    # load torch for that.
     from cluster.text.tokenizer import Tokenizer
 
     return Tokenizer(model).for_grammars()
 
 
 @cached(LRUCache(REMEMBERED_VOCABULARIES), condition=Condition())
-def _adapters_vocabulary(source: TokenSource) -> LLTokenizer:
+def _adapter_vocabulary(source: TokenSource) -> LLTokenizer:
     from cluster.text.tokenizer import Tokenizer
 
     with local_copy(source.location, list(source.files)) as folder:

@@ -1,6 +1,7 @@
-"""Converting and trying a grammar in a sandbox, before a server's process compiles it.
+"""Converts and test-compiles a request's grammar in a sandbox, before rank 0 compiles it.
 
-A small grammar can take llguidance minutes, or overflow its stack. No limit on size rules that out.
+Even a small grammar can take llguidance minutes or overflow its stack, so a size limit is not
+enough. The public functions block until the sandbox answers, and cache their results.
 """
 
 import os
@@ -13,26 +14,32 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from cluster.text.sandbox import LimitError, Sandbox, answer_calls
 
-LIMITS = LLParserLimits(verbose_errors=False)  # a verbose one would put output in the log
-CPU_S = 1
-NICENESS = 5  # so that many slow grammars leave the cores to the engine
-STACK_BYTES = 1 << 20  # well below that of the threads which will compile it again
+LIMITS = LLParserLimits(verbose_errors=False)  # verbose errors would put generated text in the log
+CPU_S = 1  # CPU seconds allowed for one conversion or check
+NICENESS = 5  # low priority, so that slow grammars do not take CPU time from the engine
+# Much smaller than the stack of the rank 0 thread that will compile the grammar again, so that a
+# deeply nested grammar overflows here first.
+STACK_BYTES = 1 << 20
 REMEMBERED_VERDICTS = 256
 
-_TRIALS = Sandbox("cluster.text.grammar_check")
+_SANDBOX = Sandbox("cluster.text.grammar_check")
 
 
 def check_grammar(lark: str) -> None:
-    """Raises `ValueError` with the reason why it cannot be used."""
+    """Raise `ValueError` with the reason if a Lark grammar is invalid or too costly to compile."""
     _sandboxed("_try", lark)
 
 
 def lark_of_grammar(grammar: str) -> str:
-    """An expression for a GBNF or Lark grammar. Raises `ValueError`."""
+    """Convert a GBNF or Lark grammar to an expression for use in a Lark rule.
+
+    Raises `ValueError` if it cannot be converted.
+    """
     return _sandboxed("_convert_grammar", grammar)
 
 
 def lark_of_regex(regex: str) -> str:
+    """Convert a regular expression to a Lark terminal. Raises `ValueError`."""
     return _sandboxed("_convert_regex", regex)
 
 
@@ -45,21 +52,22 @@ def _sandboxed(function: str, text: str) -> str:
 
 @lru_cache(REMEMBERED_VERDICTS)
 def _verdict(function: str, text: str) -> tuple[str, str]:
+    """Call the sandbox, and return (error, result). Errors are returned so that they are cached."""
     try:
-        return "", _TRIALS.call(function, text)
+        return "", _SANDBOX.call(function, text)
     except LimitError:
         return f"it is nested too deeply, or takes more than {CPU_S} s to compile", ""
     except ValueError as error:
         return str(error), ""
 
 
-# The rest runs in the sandbox.
+# The functions below run in the sandbox process.
 
 
 def _convert_grammar(grammar: str) -> str:
     try:
         return f"%lark {{\n{any_to_lark(grammar)}\n}}"
-    except Exception as error:  # the converter raises the bare class
+    except Exception as error:  # llguidance's converter raises plain `Exception`
         raise ValueError(f"{type(error).__name__}: {error!s:.500}") from error
 
 
@@ -69,18 +77,20 @@ def _convert_regex(regex: str) -> str:
 
 def _try(lark: str) -> None:
     if problem := LLMatcher.validate_grammar(lark, limits=LIMITS):
-        # Its line numbers and excerpts are of our grammar, which the caller never saw.
+        # Strip line numbers and excerpts from the message. They refer to the generated Lark
+        # grammar, which the client never saw.
         raise ValueError(
             re.sub(r"^at \d+\(\d+\): |\s+\d+ \| .*", "", problem[:500], flags=re.DOTALL)
         )
-    # Only for the time that it takes, so any token will do for one of the model's.
-    words = _any_words()
-    plain = re.sub(r"<\[\d+\]>", f"<[{words.eos_token}]>", lark)
-    LLMatcher(words, plain, log_level=0, limits=LIMITS).compute_bitmask()
+    # Compute the first mask, only to check that it stays within the limits. The result is unused,
+    # so a byte tokenizer is enough, with its EOS in place of each of the model's token ids.
+    tokenizer = _byte_tokenizer()
+    plain = re.sub(r"<\[\d+\]>", f"<[{tokenizer.eos_token}]>", lark)
+    LLMatcher(tokenizer, plain, log_level=0, limits=LIMITS).compute_bitmask()
 
 
 @cache
-def _any_words() -> LLTokenizer:
+def _byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")
 
 

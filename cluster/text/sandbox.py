@@ -1,8 +1,8 @@
-"""Running what a caller or an adapter supplies, such as a grammar, in child processes with limits.
+"""Runs untrusted input, such as grammars and chat templates, in resource-limited child processes.
 
-A thread cannot be stopped, and shares the server's GIL and memory. A process that passes its limit
-just ends. Workers are forked from one process that has done the imports, so a call that finds none
-idle waits only milliseconds.
+A thread would not do: it cannot be killed, and it shares the server's GIL and memory. A process
+that exceeds its CPU or memory limit simply dies. Workers are forked from a fork server that has
+already done the imports, so starting one takes only milliseconds.
 """
 
 import json
@@ -21,8 +21,8 @@ from typing import IO, Any, NamedTuple
 
 from cluster.config import INSTALL_ROOT
 
-MEMORY_BYTES = 1 << 30
-IDLE_WORKERS = 4  # that are kept for later calls, with what they have compiled
+MEMORY_BYTES = 1 << 30  # what a worker may allocate beyond the fork server's memory
+IDLE_WORKERS = 4  # idle workers kept for reuse, along with their caches of compiled input
 
 
 class LimitError(ValueError):
@@ -31,25 +31,33 @@ class LimitError(ValueError):
 
 class _Worker(NamedTuple):
     pid: int
-    link: IO[bytes]  # the worker ends when this closes
+    link: IO[bytes]  # socket to the worker, which exits when it is closed
 
 
 class Sandbox:
-    """Each call gets a process to itself, so callers must bound how many they make at once."""
+    """A pool of worker processes that run one module's functions. It is thread-safe.
+
+    Each call in progress takes a whole process and the pool has no upper limit, so callers must
+    limit their own concurrency.
+    """
 
     def __init__(self, module: str) -> None:
-        """`module` calls `answer_calls` when it is run."""
+        """`module` is run with `python -m` as the fork server, and must call `answer_calls`."""
         self._module, self._lock = module, threading.Lock()
         self._fork_server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-        self._idle: list[_Worker] = []  # the last is the most recently used
+        self._idle: list[_Worker] = []  # most recently used last
 
     def start(self) -> socket.socket:
-        """Have the fork server running. Calling this early hides the time that its imports take."""
+        """Start the fork server unless it is running, and return the socket to it.
+
+        `call` does this on demand. Calling it earlier spares the first request the import time.
+        """
         with self._lock:
             if self._fork_server is None or self._fork_server[0].poll() is not None:
                 ours, theirs = socket.socketpair()
                 with theirs:
-                    # In a group of its own, since after Ctrl-C the server finishes open answers.
+                    # A separate process group keeps Ctrl-C from killing the fork server, which is
+                    # still needed while the server drains its in-flight requests.
                     process = subprocess.Popen(
                         [sys.executable, "-m", self._module],
                         stdin=theirs.fileno(),
@@ -60,7 +68,11 @@ class Sandbox:
             return self._fork_server[1]
 
     def call(self, function: str, *arguments: Any) -> Any:
-        """Arguments and result are JSON values. Raises `ValueError` if the function fails."""
+        """Run the named function in a worker, and block until it returns.
+
+        The arguments and the result must be JSON values. Raises `ValueError` if the function does,
+        `LimitError` if the worker dies, and `OSError` if no worker can be started.
+        """
         line, worker, answer = json.dumps([function, *arguments]), self._take(), b""
         with suppress(ConnectionError):
             worker.link.write(line.encode() + b"\n")
@@ -78,9 +90,10 @@ class Sandbox:
         return result
 
     def _take(self) -> _Worker:
+        """Take a live idle worker, or have the fork server fork a new one."""
         with self._lock:
             while self._idle:
-                with suppress(ProcessLookupError):  # it was killed while idle
+                with suppress(ProcessLookupError):  # skip a worker that was killed while idle
                     os.kill((worker := self._idle.pop()).pid, 0)
                     return worker
         ours, theirs = socket.socketpair()
@@ -93,12 +106,16 @@ class Sandbox:
 
 
 def answer_calls(cpu_seconds: float, *functions: Callable[..., Any]) -> None:
-    """The fork server's loop: a worker for each socket that arrives, until its input closes."""
-    pages = int(Path("/proc/self/statm").read_text().split()[5])  # of data, after the imports
+    """The fork server's main loop: fork a worker for each socket received on stdin, until EOF.
+
+    A worker runs `functions` by name, and each call may use `cpu_seconds` of CPU time.
+    """
+    # Size of data and stack after the imports, in OS pages.
+    pages = int(Path("/proc/self/statm").read_text().split()[5])
     limit = pages * resource.getpagesize() + MEMORY_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that ended workers need no `wait`
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps exited workers
     by_name = {function.__name__: function for function in functions}
     requests = socket.socket(fileno=sys.stdin.fileno())
     while descriptors := socket.recv_fds(requests, 1, 1)[1]:
@@ -106,7 +123,8 @@ def answer_calls(cpu_seconds: float, *functions: Callable[..., Any]) -> None:
             if os.fork() == 0:
                 try:
                     requests.close()
-                    # On a thread, whose stack the module may have limited.
+                    # Run on a new thread, so that a `threading.stack_size` set by the module
+                    # applies.
                     ThreadPoolExecutor(1).submit(_work, caller, cpu_seconds, by_name).result()
                 finally:
                     os._exit(0)
@@ -115,10 +133,11 @@ def answer_calls(cpu_seconds: float, *functions: Callable[..., Any]) -> None:
 def _work(
     caller: socket.socket, cpu_seconds: float, functions: dict[str, Callable[..., Any]]
 ) -> None:
+    """A worker's loop: send its pid, then answer each JSON line with `[error, result]`."""
     caller.sendall(b"%d\n" % os.getpid())
     for line in caller.makefile("rb"):
         name, *arguments = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends this process
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # on expiry, SIGPROF kills this process
         try:
             answer = json.dumps([None, functions[name](*arguments)])
         except ValueError as error:

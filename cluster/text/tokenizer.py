@@ -1,4 +1,7 @@
-"""A model's or an adapter's text side: its tokenizer, chat templates and generation settings."""
+"""The tokenizer, chat templates and generation settings of a base model or of an adapter.
+
+An adapter's folder may override any of them, for example to add tokens or a chat template.
+"""
 
 import copy
 import re
@@ -22,53 +25,68 @@ from worker.models.files import locate, read_json
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
-REPLACEMENT = "\ufffd"  # what a decoder gives for part of a character
-# SentencePiece spells so each byte of a character that it has no piece for.
+REPLACEMENT = "\ufffd"  # what decoding gives for an incomplete or invalid UTF-8 character
+# SentencePiece's byte-fallback tokens, such as <0xE2>, which encode characters that are not in the
+# vocabulary.
 BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
-LARGEST_GAP = 1 << 16  # between the base tokenizer's last token and an added one
+LARGEST_GAP = 1 << 16  # how far an added token's id may lie beyond the tokenizer's last id
+# Byte-level BPE writes each byte as a printable character. This is the reverse mapping.
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 class NoTokenizerError(ValueError):
-    pass
+    """The model's folder has no tokenizer files."""
 
 
 class Tokenizer:
+    """A transformers tokenizer, with its chat templates, generation config and stop token ids."""
+
     def __init__(self, model: str, chat_template: str | None = None) -> None:
+        """Load from a folder or a Hub id. `chat_template` replaces the model's templates.
+
+        Raises `NoTokenizerError` if there are no tokenizer files, and `ValueError` if they are
+        invalid.
+        """
         self._folder = folder = Path(model) if Path(model).is_dir() else locate(model)
-        self._adopt(_load(folder), folder)
-        self.added: dict[str, int] = {}  # an adapter's tokens that the base model's tokenizer lacks
-        self.notices: tuple[str, ...] = ()  # about an adapter's files
-        self._own_templates = _by_name(self._hf.chat_template)
-        self._templates = {"default": chat_template} if chat_template else self._own_templates
+        self._set_hf_tokenizer(_load(folder), folder)
+        # Text -> id of an adapter's tokens that the base tokenizer lacks or numbers differently.
+        self.added: dict[str, int] = {}
+        self.notices: tuple[str, ...] = ()  # warnings for the user about an adapter's files
+        self._model_templates = _by_name(self._hf.chat_template)
+        self._templates = {"default": chat_template} if chat_template else self._model_templates
         self.generation, self.stop_tokens = GenerationConfig(), frozenset[int]()
         fields = _read(folder / generation_config.FILE) or _read(folder / "config.json")
-        self._obey((fields.get("text_config") or {}) | fields)
+        self._apply_generation_config((fields.get("text_config") or {}) | fields)
 
     def for_adapter(self, folder: Path) -> "Tokenizer":
-        """This tokenizer, with whatever the adapter's own files change."""
-        own = copy.copy(self)
+        """A copy of this tokenizer with the overrides in an adapter's folder applied.
+
+        Raises `RefusedError` if the adapter's tokenizer files cannot be used.
+        """
+        adapted = copy.copy(self)
         try:
-            own._read_vocabulary(folder)
-            own._read_templates(folder)
-            own._obey(_read(folder / generation_config.FILE))
-        except Exception as error:  # whatever is wrong in these files, the cause is theirs
+            adapted._read_vocabulary(folder)
+            adapted._read_templates(folder)
+            adapted._apply_generation_config(_read(folder / generation_config.FILE))
+        except Exception as error:  # any failure here is caused by the adapter's files
             raise RefusedError(f"its tokenizer files cannot be used: {error!s:.300}") from error
-        if fields := sorted({*own.generation.unsupported} - {*self.generation.unsupported}):
+        if fields := sorted({*adapted.generation.unsupported} - {*self.generation.unsupported}):
             notice = f"its {generation_config.FILE} sets {', '.join(fields)}, which is ignored"
-            own.notices = (notice,)
-        return own
+            adapted.notices = (notice,)
+        return adapted
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Tokenize a prompt. Special tokens such as BOS may be added before it, but none after."""
         tokens = self._hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return list(tokens[: len(tokens) - self._appended * add_special_tokens])
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Where in a text each of its tokens begins."""
+        """The character offset in `text` at which each of `encode`'s tokens begins."""
         options = {"add_special_tokens": add_special_tokens, "verbose": False}
         spans = self._hf(text, return_offsets_mapping=True, **options)["offset_mapping"]
         spans = spans[: len(spans) - self._appended * add_special_tokens]
-        # A span may leave out its token's leading space, which begins where the last span ended.
+        # A token's span may exclude its leading space. The token then begins where the previous
+        # span ended.
         return [
             min(start, end) for (start, _), (_, end) in zip(spans, [(0, 0), *spans], strict=False)
         ]
@@ -77,28 +95,34 @@ class Tokenizer:
         return str(self._hf.decode(tokens, clean_up_tokenization_spaces=False))
 
     def spellings(self, tokens: list[int]) -> list[str]:
-        """As the vocabulary has them."""
+        """The tokens' raw vocabulary strings, such as `Ġthe`, rather than their decoded text."""
         return list(self._hf.convert_ids_to_tokens(tokens))
 
     def token_for(self, marker: str) -> int | None:
-        return self._whole_words.get(marker)
+        """The id of the added token whose text is `marker`, or `None` if there is none."""
+        return self._added_token_ids.get(marker)
 
     def for_grammars(self) -> LLTokenizer:
+        """Build llguidance's form of this tokenizer. This is slow, so callers cache the result."""
         return from_tokenizer(self._hf, eos_token=min(self.stop_tokens, default=None))
 
     def acts_like(self, other: "Tokenizer") -> bool:
+        """Whether both have the same added tokens, templates, generation config and stop tokens."""
         traits = attrgetter("added", "_templates", "generation", "stop_tokens")
         return bool(traits(self) == traits(other))
 
     def piece(self, token: int) -> str:
-        """One token's text, with the leading space that some decoders drop at the start."""
+        """One token's text, including a leading space that some decoders drop at the start.
+
+        To keep that space, the token is decoded after an anchor text, which is then removed.
+        """
         if token not in self._pieces:
             anchor = self.decode(self._anchor)
             self._pieces[token] = self.decode([*self._anchor, token]).removeprefix(anchor)
         return self._pieces[token]
 
     def piece_bytes(self, token: int) -> bytes:
-        """One token's bytes, which may be part of a character."""
+        """One token's UTF-8 bytes, which may be only part of a character."""
         if REPLACEMENT not in (piece := self.piece(token)):
             return piece.encode()
         spelling = self._hf.convert_ids_to_tokens(token)
@@ -108,11 +132,15 @@ class Tokenizer:
         return bytes(map(_BYTE_OF.__getitem__, spelling)) if is_byte_level else piece.encode()
 
     def template(self, with_tools: bool) -> str:
+        """The chat template, or "" if none. With tools, one named `tool_use` is preferred."""
         templates = self._templates
         return (with_tools and templates.get("tool_use")) or templates.get("default", "")
 
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        """Raises `ValueError` if there is no template, or if it rejects the conversation."""
+        """Render the messages into prompt text, blocking while the template runs in the sandbox.
+
+        Raises `ValueError` if there is no template, or if it rejects the conversation.
+        """
         if not (template := self.template(with_tools=bool(variables.get("tools")))):
             raise ValueError(
                 "the model has no chat template; start the server with --chat-template"
@@ -122,35 +150,44 @@ class Tokenizer:
         return render(template, messages, self._named_tokens | variables)
 
     def _refuse_control_tokens(self, sent: str, template: str) -> None:
-        """This tokenizer would encode them as plain text in a message, and we cannot."""
-        for word, token in self._whole_words.items():
+        """Raise `ValueError` if the request's text contains a control token.
+
+        A tokenizer with `sanitize_control_tokens` would encode such a token in a message as plain
+        text. Polyrank tokenizes the rendered prompt as a whole, so it cannot do the same.
+        """
+        for word, token in self._added_token_ids.items():
             if word.strip() and (token in self.special or word in template) and word in sent:
                 raise ValueError(f"the tokenizer's sanitize_control_tokens forbids {word!r} here")
 
-    def _adopt(self, tokenizer: Any, folder: Path) -> None:
+    def _set_hf_tokenizer(self, tokenizer: Any, folder: Path) -> None:
+        """Use this transformers tokenizer, and recompute everything that is derived from it."""
         self._hf, self._appended = tokenizer, 0
         added, vocabulary = tokenizer.added_tokens_decoder.items(), tokenizer.get_vocab()
-        self.special = frozenset(token for token, own in added if own.special)
-        self._whole_words: dict[str, int] = {own.content: token for token, own in added}
+        self.special = frozenset(token for token, entry in added if entry.special)
+        self._added_token_ids: dict[str, int] = {entry.content: token for token, entry in added}
         self._named_tokens: dict[str, Any] = dict(tokenizer.special_tokens_map)  # such as eos_token
         self._anchor = self.encode("a", add_special_tokens=False)
-        # Given no files, transformers makes a tokenizer of special tokens alone.
+        # Without tokenizer files, transformers builds a tokenizer that has only special tokens.
         if not self.decode([token for token in self._anchor if token not in self.special]):
             raise NoTokenizerError(f"{folder} has no tokenizer files")
-        # A trainer's `add_eos_token` is for whole examples. After a prompt it would end the text.
+        # Count the special tokens that the tokenizer appends, so that `encode` can drop them.
+        # `add_eos_token` is meant for training examples; after a prompt, EOS would end the text.
         self._appended = self.encode("a", add_special_tokens=True)[::-1].index(self._anchor[-1])
         self._pieces: dict[int, str] = {}
         self.size = max(vocabulary.values()) + 1
         self.longest_token = max(map(len, vocabulary))  # in characters
         self.byte_tokens = frozenset(
-            i for own, i in vocabulary.items() if BYTE_TOKEN.fullmatch(own)
+            i for text, i in vocabulary.items() if BYTE_TOKEN.fullmatch(text)
         )
 
     def _read_vocabulary(self, folder: Path) -> None:
+        """Apply an adapter's vocabulary files, added tokens and named special tokens."""
         known, settings = self._hf.get_vocab(), _read(folder / "tokenizer_config.json")
         if any((folder / name).is_file() for name in VOCABULARY_FILES):
-            self._adopt(self._load_beside_base(folder), folder)
-        legacy = _read(folder / "special_tokens_map.json")  # it wins only in an older layout
+            self._set_hf_tokenizer(self._load_beside_base(folder), folder)
+        # As in transformers, this file takes precedence only in the older layout, which has no
+        # `added_tokens_decoder`.
+        legacy = _read(folder / "special_tokens_map.json")
         settings = legacy | settings if "added_tokens_decoder" in settings else settings | legacy
         named = {
             k: _text_of(v) for k, v in settings.items() if k.endswith("_token") and _text_of(v)
@@ -158,14 +195,14 @@ class Tokenizer:
         present = self._hf.get_vocab()
         listed = _listed_tokens(folder, settings, {*named.values()})
         if missing := {i: token for i, token in listed.items() if token.content not in present}:
-            self._adopt(_extended(self._hf, self.size, missing), folder)
+            self._set_hf_tokenizer(_extended(self._hf, self.size, missing), folder)
             present = self._hf.get_vocab()
         self._named_tokens = self._named_tokens | named
         self.added = {text: token for text, token in present.items() if known.get(text) != token}
-        self._obey({"eos_token_id": present.get(named.get("eos_token"))})
+        self._apply_generation_config({"eos_token_id": present.get(named.get("eos_token"))})
 
     def _load_beside_base(self, folder: Path) -> Any:
-        """An adapter's own tokenizer. Without settings of its own, it has the base model's."""
+        """Load an adapter's tokenizer, with the base model's tokenizer config if it has none."""
         files = {file.name: file for file in text_files(folder) if file.parent == folder}
         if "tokenizer_config.json" not in files:
             inherited = (self._folder / name for name in SETTINGS_FILES)
@@ -173,22 +210,25 @@ class Tokenizer:
         with tempfile.TemporaryDirectory(prefix="polyrank-") as joined:
             for name, file in files.items():
                 Path(joined, name).symlink_to(file.absolute())
-            config = AutoConfig.from_pretrained(self._folder)  # for the tokenizer's class
+            config = AutoConfig.from_pretrained(self._folder)  # selects the tokenizer class
             return _load(Path(joined), config=config)
 
     def _read_templates(self, folder: Path) -> None:
+        """Apply an adapter's chat templates. `.jinja` files take precedence over JSON fields."""
         fields = _read(folder / "tokenizer_config.json") | _read(folder / "chat_template.json")
         files = [("default", folder / "chat_template.jinja")]
         files += [(n, folder / NAMED_TEMPLATES / f"{n}.jinja") for n in ("default", "tool_use")]
         found = {name: file.read_text("utf-8-sig") for name, file in files if file.is_file()}
         found = found or _by_name(fields.get("chat_template"))
-        # A copy of the model's templates is not the adapter's own, so --chat-template still wins.
-        if not found.items() <= self._own_templates.items():
+        # Templates that are only copies of the base model's are ignored, so that --chat-template
+        # still applies to this adapter.
+        if not found.items() <= self._model_templates.items():
             for template in found.values():
                 check_template(template)
             self._templates = {"default": self.template(with_tools=False)} | found
 
-    def _obey(self, fields: dict[str, Any]) -> None:
+    def _apply_generation_config(self, fields: dict[str, Any]) -> None:
+        """Merge `fields` into `generation`, and add their EOS tokens to `stop_tokens`."""
         self.generation = self.generation.updated(fields)
         eos = fields.get("eos_token_id")
         stops = [*(eos if isinstance(eos, list) else [eos]), self._hf.eos_token_id]
@@ -197,11 +237,12 @@ class Tokenizer:
 
 def _load(folder: Path, **options: Any) -> Any:
     try:
-        # Left to itself, transformers takes another backend if mistral-common is installed.
+        # Without `mistral_format=False`, transformers picks another backend when mistral-common is
+        # installed.
         tokenizer = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, mistral_format=False, **options
         )
-    except Exception as error:  # the tokenizers library raises the bare class
+    except Exception as error:  # the tokenizers library raises plain `Exception`
         has_files = any((folder / name).is_file() for name in VOCABULARY_FILES)
         kind = ValueError if has_files else NoTokenizerError
         raise kind(f"the tokenizer cannot be read: {' '.join(str(error).split()):.300}") from error
@@ -213,7 +254,7 @@ def _load(folder: Path, **options: Any) -> Any:
 def _listed_tokens(
     folder: Path, settings: Mapping[str, Any], named: set[str]
 ) -> dict[int, AddedToken]:
-    """The added tokens that a folder lists outside its vocabulary, by id."""
+    """The added tokens in `added_tokens.json` and in `added_tokens_decoder`, by id."""
     special = named | set(map(_text_of, settings.get("additional_special_tokens") or ()))
     listed = {
         token: AddedToken(text, special=text in special)
@@ -224,25 +265,26 @@ def _listed_tokens(
 
 
 def _extended(tokenizer: Any, size: int, tokens: dict[int, AddedToken]) -> Any:
-    """A copy of a tokenizer of `size` tokens that has these too, each at its own id."""
+    """A copy of `tokenizer`, which has `size` tokens, with `tokens` added at their given ids."""
     if not size <= min(tokens) <= max(tokens) < size + LARGEST_GAP:
         token = min(tokens) if min(tokens) < size else max(tokens)
         raise ValueError(f"it adds {tokens[token].content!r} as token {token}, which is not free")
     tokenizer = copy.deepcopy(tokenizer)
-    # Ids are given out in order, so placeholders fill the rows of a padded embedding.
+    # `add_tokens` assigns consecutive ids, so fill gaps with placeholders. Gaps occur when the
+    # embedding is padded beyond the tokenizer's size.
     ids = range(size, max(tokens) + 1)
     tokenizer.add_tokens([tokens.get(i, AddedToken(f"<|unused {i}|>", special=True)) for i in ids])
     return tokenizer
 
 
 def _text_of(token: Any) -> str:
-    """Tokenizer files give a token as its text or as an object."""
+    """A token's text. Tokenizer files store a token as a string or as an object with `content`."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else ""
 
 
 def _by_name(templates: Any) -> dict[str, str]:
-    """A tokenizer has one template, or several by name."""
+    """Normalize a `chat_template` value (a string, a list or a dict) to name -> template."""
     if isinstance(templates, list):
         return {entry["name"]: entry["template"] for entry in templates}
     if isinstance(templates, dict):

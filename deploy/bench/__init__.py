@@ -1,1 +1,1 @@
-"""`polyrank bench`: a load generator for any server, and our own beside its peers."""
+"""`polyrank bench`: a load generator for any server, and a comparison with llama.cpp and PEFT."""

@@ -1,4 +1,4 @@
-"""Our own rank with no Ray and no HTTP, which shows what those cost."""
+"""Runs Polyrank's engine without Ray or HTTP, so that the benchmark can show their overhead."""
 
 import uuid
 from collections.abc import Callable, Iterator
@@ -18,6 +18,10 @@ from worker.messages import Adapter, Request, SamplingParams
 def bare_engine(
     config: EngineConfig, adapters: list[Adapter]
 ) -> Iterator[Callable[[list[BenchRequest], int], Run]]:
+    """Start local ranks, and yield a function that runs requests with a given number of clients.
+
+    A request's `model` must be the folder name of one of `adapters`.
+    """
     by_name = {Path(adapter.folder).name: adapter for adapter in adapters}
 
     async def ask(call: BenchRequest, timing: Timing) -> None:

@@ -1,4 +1,4 @@
-"""The most that this machine's arithmetic and memory would allow."""
+"""A roofline estimate: the highest throughput that this CPU's FLOP/s and bandwidth allow."""
 
 import time
 from collections.abc import Callable
@@ -9,14 +9,16 @@ import torch
 from deploy.bench.traffic import Traffic
 from worker.models.spec import ModelSpec
 
-STORED_BYTES = 2
-SIDE = 1536  # of the matrices whose product is timed
+STORED_BYTES = 2  # bytes per weight
+SIDE = 1536  # size of the square matrices in the timed matmul
 TRIES = 12
 
 
 class Machine(NamedTuple):
-    flops: float  # a second, in float32
-    bandwidth: float  # bytes read a second
+    """The measured peak rates of this machine's CPU."""
+
+    flops: float  # float32 operations per second
+    bandwidth: float  # bytes read per second
 
     @classmethod
     def measure(cls) -> "Machine":
@@ -24,7 +26,11 @@ class Machine(NamedTuple):
         return cls(2 * SIDE**3 / _best(lambda: square @ square), large.nbytes / _best(large.sum))
 
     def tokens_per_second(self, spec: ModelSpec, traffic: Traffic, mean_rank: float) -> float:
-        """If every row has its own adapter, and a step costs only its weights' sums or reads."""
+        """The upper bound on output tokens per second, prefill included.
+
+        Each request is assumed to have a different adapter of rank `mean_rank`. Prefill costs only
+        its matmuls. A decode step costs its matmuls or reading its weights, whichever is slower.
+        """
         shapes = [
             (p.input.width, m.width) for p in spec.lora_targets.projections for m in p.modules
         ]
@@ -39,6 +45,8 @@ class Machine(NamedTuple):
 
 
 def _best(work: Callable[[], object]) -> float:
+    """The shortest time that `work` takes in `TRIES` runs, in seconds."""
+
     def seconds() -> float:
         start = time.perf_counter()
         work()

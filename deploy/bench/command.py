@@ -1,4 +1,4 @@
-"""`polyrank bench`: with a URL, one load for that server, and otherwise the comparison."""
+"""The two modes of `polyrank bench`: a load test of `--url`, or a comparison with other systems."""
 
 import json
 import os
@@ -25,6 +25,10 @@ def bench_peers(
     output: Path | None = None,
     plot: Path | None = None,
 ) -> None:
+    """Run workload W on Polyrank and the other systems, and print the comparison.
+
+    `output` and `plot` are optional files for the JSON results and for a chart.
+    """
     if rounds < 1:
         raise ValueError("--rounds must be at least 1")
     if llama_server and not shutil.which(llama_server):
@@ -46,7 +50,10 @@ def bench_url(
     plot: Path | None = None,
     **shape: Any,
 ) -> int:
-    """Exits with 1 if a request failed."""
+    """Load-test the server at `url`. Returns the exit status, which is 1 if a request failed.
+
+    `shape` holds fields of `Traffic`.
+    """
     _check_ahead(output, plot)
     endpoint = Endpoint(root_of(url), key or os.environ.get("POLYRANK_API_KEY"))
     traffic = Traffic(**shape)
@@ -60,13 +67,13 @@ def bench_url(
 
 
 def _listed(endpoint: Endpoint) -> list[str]:
-    """A server's adapters, or if it has none, its models."""
+    """The names of the server's adapters, or of its base models if it has no adapters."""
     cards = endpoint.get("/v1/models")["data"]
     return [card["id"] for card in cards if card.get("parent")] or [card["id"] for card in cards]
 
 
 def _check_ahead(output: Path | None, plot: Path | None, **packages: bool) -> None:
-    """What would otherwise fail only after a long run."""
+    """Check for optional packages and output folders now, rather than fail after a long run."""
     for package, is_needed in (packages | {"matplotlib": bool(plot)}).items():
         if is_needed and not find_spec(package):
             way_out = ", or pass --no-peft" * (package == "peft")

@@ -1,4 +1,8 @@
-"""Our server beside its peers: interleaved rounds of each case, and their ratios."""
+"""Compares Polyrank's throughput with llama.cpp's server and PEFT on workload W.
+
+Every round runs every case, and ratios are taken within a round, so that drift in the machine's
+speed affects both sides alike.
+"""
 
 import logging
 import random
@@ -28,7 +32,8 @@ from worker.rank_plan import RankPlan
 
 logger = logging.getLogger("polyrank")
 
-System = Callable[[list[BenchRequest], int], Run]  # from calls and a number of clients
+# A system under test: takes the requests and the number of concurrent clients.
+System = Callable[[list[BenchRequest], int], Run]
 
 OURS, BARE, LLAMA, PEFT = "Polyrank", "Polyrank, no Ray or HTTP", "llama-server", "PEFT"
 CEILING = "Ceiling"
@@ -45,7 +50,7 @@ class Case(NamedTuple):
     workload: str
 
 
-# In the order in which they run, so that the two sides of a ratio lie close in time.
+# The cases run in this order, which keeps the two sides of each ratio close in time.
 CASES = {
     "peft": Case(PEFT, MIXED),
     "llama": Case(LLAMA, MIXED),
@@ -59,28 +64,33 @@ CASES = {
 
 
 def compare(model: str, rounds: int, stream: bool, peft: bool, llama: str | None) -> dict[str, Any]:
+    """Run the comparison, and return the results that `--json` saves.
+
+    `peft` says whether to include PEFT. `llama` is the `llama-server` program, or `None` to leave
+    it out. Raises `ValueError` if a request fails.
+    """
     fetch_weights(model)
     config = EngineConfig(
         str(locate(model).absolute()), "cuda" if torch.cuda.is_available() else "cpu"
     )
-    rank_plan, draw = RankPlan(config), random.Random(0)
+    rank_plan, rng = RankPlan(config), random.Random(0)
     vocabulary = rank_plan.spec.vocabulary.width
     runs: dict[str, list[Run]] = defaultdict(list)
     machines, memory = list[Machine](), list[int]()
-    with ExitStack() as held:
-        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="polyrank-bench-")))
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="polyrank-bench-")))
         adapters, systems = write_adapters(rank_plan, folder), dict[str, System]()
         if llama:
             from deploy.bench.llama_server import llama_server
 
-            endpoint = held.enter_context(llama_server(llama, model, folder))
+            endpoint = stack.enter_context(llama_server(llama, model, folder))
             systems[LLAMA] = partial(endpoint.run, stream=stream)
         if peft:
             from deploy.bench.peft_batch import MixedBatch
 
             systems[PEFT] = MixedBatch(model, folder).run
-        if not config.on_gpu:  # there, the server's arena leaves no room for a second engine
-            systems[BARE] = held.enter_context(bare_engine(config, adapters))
+        if not config.on_gpu:  # on a GPU, the server's arena leaves no room for a second engine
+            systems[BARE] = stack.enter_context(bare_engine(config, adapters))
         for system in systems.values():
             _load_adapters(system)
         ours = partial(_our_server, model, folder, stream, memory)
@@ -92,7 +102,7 @@ def compare(model: str, rounds: int, stream: bool, peft: bool, llama: str | None
                     for key in keys:
                         workload = CASES[key].workload
                         traffic = replace(WORKLOADS[workload], vocabulary=vocabulary)
-                        calls = traffic.calls([model] if workload == BASE else ADAPTERS, draw)
+                        calls = traffic.calls([model] if workload == BASE else ADAPTERS, rng)
                         runs[key].append(system(calls, traffic.clients).checked())
                         rate = runs[key][-1].tokens_per_second
                         logger.info("Round %d, %s, %s: %.1f tokens/s", number, name, workload, rate)
@@ -101,7 +111,8 @@ def compare(model: str, rounds: int, stream: bool, peft: bool, llama: str | None
 
 
 def _figures(runs: dict[str, list[Run]]) -> dict[str, Any]:
-    rates = {key: [run.tokens_per_second for run in own] for key, own in runs.items()}
+    """Each case's throughput in each round, and the median ratios between cases."""
+    rates = {key: [run.tokens_per_second for run in rounds] for key, rounds in runs.items()}
 
     def ratio(ours: str, theirs: str) -> float:
         return median(a / b for a, b in zip(rates[ours], rates[theirs], strict=True))
@@ -112,14 +123,15 @@ def _figures(runs: dict[str, list[Run]]) -> dict[str, Any]:
         "polyrank_over": {
             key: ratio(ours, key)
             for key in rates
-            for ours, own in CASES.items()
-            if own == (OURS, CASES[key].workload) and key != ours
+            for ours, case in CASES.items()
+            if case == (OURS, CASES[key].workload) and key != ours
         },
-        "runs": {key: [run.figures() for run in own] for key, own in runs.items()},
+        "runs": {key: [run.figures() for run in rounds] for key, rounds in runs.items()},
     }
 
 
 def _ceilings(machines: list[Machine], rank_plan: RankPlan) -> dict[str, Any]:
+    """The roofline bound for each workload, from the best rates measured in any round."""
     best = Machine(*map(max, zip(*machines, strict=True)))
     ceilings = {
         name: best.tokens_per_second(rank_plan.spec, traffic, 0 if name == BASE else mean(RANKS))
@@ -129,22 +141,25 @@ def _ceilings(machines: list[Machine], rank_plan: RankPlan) -> dict[str, Any]:
 
 
 def _load_adapters(system: System) -> None:
-    """Before any clock starts."""
+    """Send one short request to each adapter, so that all are loaded before timing starts."""
     system([BenchRequest(name, [0], 1) for name in ADAPTERS], len(ADAPTERS)).checked()
 
 
 @contextmanager
 def _our_server(model: str, adapters: Path, stream: bool, memory: list[int]) -> Iterator[System]:
-    """For its own turn only: an idle Ray would slow the peers, and a paused one loses replicas."""
+    """Start a Polyrank server for one round's Polyrank cases, and stop it afterwards.
+
+    An idle Ray would slow down the other systems, and a paused one loses its replicas.
+    """
     with polyrank_server(model, "--lora-dir", str(adapters)) as server:
-        _load_adapters(system := partial(_watched, server, stream, memory))
+        _load_adapters(system := partial(_run_sampling_memory, server, stream, memory))
         yield system
 
 
-def _watched(
+def _run_sampling_memory(
     server: BenchServer, stream: bool, memory: list[int], calls: list[BenchRequest], clients: int
 ) -> Run:
-    """A run, with the server's memory sampled every few seconds meanwhile."""
+    """Run the requests, appending the server's resident bytes to `memory` every 5 seconds."""
     with ThreadPoolExecutor(1) as thread:
         run = thread.submit(server.endpoint.run, calls, clients, stream)
         while not run.done():

@@ -1,4 +1,4 @@
-"""Any server with OpenAI's completions, as the target of a load."""
+"""The benchmark's HTTP client, for any server with an OpenAI-compatible `/v1/completions`."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from deploy.bench.load import Run, Timing, drive
 from deploy.bench.traffic import BenchRequest
 from deploy.client import authorization
 
-SILENCE_S = 3600  # a slow peer on a CPU can keep a request waiting for many minutes
+SILENCE_S = 3600  # read timeout; a slow server on a CPU can leave a request waiting for minutes
 
 
 def by_model(name: str) -> Json:
@@ -26,10 +26,11 @@ def by_model(name: str) -> Json:
 class Endpoint:
     url: str  # without /v1
     key: str | None = None
-    choose: Callable[[str], Json] = by_model  # the fields that ask for an adapter
+    # Maps an adapter's name to the body fields that select it.
+    choose: Callable[[str], Json] = by_model
 
     def get(self, path: str) -> Any:
-        """Raises `OSError`."""
+        """GET `path`, and return its JSON, or `None` if the body is empty. Raises `OSError`."""
 
         async def get() -> Any:
             async with self._session(60) as session, session.get(self.url + path) as response:
@@ -42,6 +43,8 @@ class Endpoint:
             raise OSError(f"cannot get {self.url}{path}: {error}") from error
 
     def run(self, calls: list[BenchRequest], clients: int, stream: bool) -> Run:
+        """Send `calls` from `clients` concurrent clients. Failures are recorded in the result."""
+
         async def run() -> Run:
             async with self._session(SILENCE_S) as session:
                 return await drive(partial(self._ask, session, stream), calls, clients)
@@ -66,17 +69,18 @@ class Endpoint:
                 if not response.ok:
                     timing.error = f"{response.status} {await response.text():.200}"
                 elif not stream:
-                    _take(await response.json(), timing)
+                    _record(await response.json(), timing)
                 else:
                     async for line in response.content:
                         if (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
-                            _take(chunk := json.loads(data), timing)
+                            _record(chunk := json.loads(data), timing)
                             timing.chunks += [time.perf_counter()] * bool(chunk.get("choices"))
         except (aiohttp.ClientError, ValueError) as error:
             timing.error = f"{type(error).__name__}: {error!s:.200}"
 
 
-def _take(answer: Json, timing: Timing) -> None:
+def _record(answer: Json, timing: Timing) -> None:
+    """Copy the token count and any error from a response, or a stream's chunk, into `timing`."""
     if usage := answer.get("usage"):
         timing.tokens = usage["completion_tokens"]
     if error := answer.get("error"):

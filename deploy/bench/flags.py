@@ -1,4 +1,4 @@
-"""The flags of `polyrank bench`. Nothing heavy is imported until it runs."""
+"""The flags of `polyrank bench`. Heavy modules are imported only when the command runs."""
 
 import argparse
 import math
@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from deploy.bench.traffic import Popularity, Traffic
 
+# Help texts for the integer fields of `Traffic`, each of which becomes a flag.
 SHAPE = {
     "requests": "how many to send",
     "concurrency": "how many are open at a time, unless --rate is given",
@@ -19,6 +20,7 @@ SHAPE = {
 
 
 def add_bench_command(commands: Any) -> None:
+    """Add the `bench` subcommand to `commands`, the result of argparse's `add_subparsers`."""
     bench = commands.add_parser(
         "bench",
         help="measure any server, or compare ours with its peers",
@@ -55,6 +57,7 @@ def add_bench_command(commands: Any) -> None:
 
 
 def _run(for_peers: list[Any], for_url: list[Any], **flags: Any) -> int | None:
+    """Choose the mode by whether `--url` is given, and refuse the other mode's flags."""
     others, word = (for_peers, "has no use with") if "url" in flags else (for_url, "needs")
     if stray := [action.option_strings[0] for action in others if action.dest in flags]:
         raise ValueError(f"{stray[0]} {word} --url")
@@ -65,6 +68,8 @@ def _run(for_peers: list[Any], for_url: list[Any], **flags: Any) -> int | None:
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    """An argparse type that accepts only a positive, finite value of `kind`."""
+
     def positive(text: str) -> float:
         if not 0 < (value := kind(text)) < math.inf:
             raise ValueError

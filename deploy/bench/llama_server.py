@@ -1,4 +1,4 @@
-"""A peer: llama.cpp's server, on the same model and adapters in float16."""
+"""A baseline for the comparison: llama.cpp's server, on the same model and adapters in float16."""
 
 import json
 import os
@@ -20,11 +20,12 @@ from deploy.bench.workload import ADAPTERS
 from lora.checkpoint.folder import WEIGHTS
 from worker.models.files import locate
 
-SLOT_TOKENS = 256
+SLOT_TOKENS = 256  # context length of each of llama-server's parallel slots
 
 
 @contextmanager
 def llama_server(program: str, model: str, adapters: Path) -> Iterator[Endpoint]:
+    """Convert the model and the adapters in the folder `adapters` to GGUF, and start `program`."""
     config = AutoConfig.from_pretrained(model)
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise ValueError("only a model of SmolLM2's layout can be converted for llama-server")
@@ -40,7 +41,10 @@ def llama_server(program: str, model: str, adapters: Path) -> Iterator[Endpoint]
 
 
 def _choose(name: str) -> dict[str, Any]:
-    """Adapters that a request leaves out have a scale of 0."""
+    """The body fields that select an adapter, or the base model for any other name.
+
+    llama-server gives a scale of 0 to every adapter that the `lora` list leaves out.
+    """
     index, scale = (ADAPTERS.index(name), 1) if name in ADAPTERS else (0, 0)
     return {"lora": [{"id": index, "scale": scale}]}
 
@@ -55,12 +59,12 @@ def _write_model(model: str, config: Any, path: Path) -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    # Prompts are sent as tokens, so the tokenizer only has to spell them.
-    words = json.loads((locate(model) / "tokenizer.json").read_bytes())["model"]
+    # Prompts are sent as token ids, so this tokenizer only has to decode.
+    bpe = json.loads((locate(model) / "tokenizer.json").read_bytes())["model"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(words["vocab"], key=words["vocab"].get))
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in words["merges"]])
+    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in bpe["merges"]])
     writer.add_eos_token_id(config.eos_token_id)
     files = locate(model).glob("*.safetensors")
     tensors = {key: tensor for file in files for key, tensor in load_file(file).items()}
@@ -71,7 +75,8 @@ def _write_adapter(folder: Path, config: Any, path: Path) -> None:
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0)  # a scale of 1, as these adapters have
+    # llama.cpp reads an alpha of 0 as a scale of 1, which is what these adapters have.
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0)
     _write(writer, config, load_file(folder / WEIGHTS))
 
 
@@ -81,7 +86,8 @@ def _write(writer: gguf.GGUFWriter, config: Any, tensors: dict[str, Tensor]) -> 
         stem = key.removeprefix("base_model.model.").removesuffix(".weight")
         module, _, factor = stem.partition(".lora_")
         if module.endswith(("q_proj", "k_proj")) and factor != "A":
-            # Its RoPE turns neighbouring features, where transformers pairs the halves of a head.
+            # llama.cpp's RoPE rotates adjacent pairs of features, while transformers pairs the two
+            # halves of a head, so reorder the output rows.
             halves = tensor.unflatten(0, (-1, 2, config.head_dim // 2))
             tensor = halves.transpose(1, 2).flatten(0, 2)
         name = f"{names.get_name(module)}.weight" + f".lora_{factor.lower()}" * bool(factor)

@@ -1,4 +1,4 @@
-"""A peer: transformers + PEFT, with each row of a batch on its own adapter."""
+"""A baseline for the comparison: transformers + PEFT, with an adapter for each row of a batch."""
 
 import time
 from pathlib import Path
@@ -16,7 +16,8 @@ from deploy.bench.workload import ADAPTERS
 class MixedBatch:
     def __init__(self, model: str, adapters: Path) -> None:
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        # Each device's fast type: torch's 16-bit products are slower than float32 on most CPUs.
+        # Use each device's fastest dtype. On most CPUs, torch's 16-bit matmuls are slower than
+        # float32.
         dtype = torch.bfloat16 if self._device == "cuda" else torch.float32
         base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
         self._model: Any = PeftModel.from_pretrained(base, adapters / ADAPTERS[0], ADAPTERS[0])
@@ -25,7 +26,10 @@ class MixedBatch:
         self._model.to(self._device).eval()
 
     def run(self, calls: list[BenchRequest], clients: int) -> Run:
-        """In batches of `clients` calls, which must be equally long."""
+        """Generate in static batches of `clients` requests.
+
+        The requests of a batch must have equal prompt lengths and equal output lengths.
+        """
         start, timings = time.perf_counter(), list[Timing]()
         for first in range(0, len(calls), clients):
             batch = calls[first : first + clients]

@@ -1,4 +1,4 @@
-"""A benchmark's figures as a table, and as a plot."""
+"""Prints the results of `polyrank bench` as tables, and plots them."""
 
 from pathlib import Path
 from statistics import median
@@ -34,9 +34,9 @@ def print_comparison(figures: dict[str, Any]) -> None:
             print(f"  {system:<26}{median(rates):>9.1f}{ratio:>18}   {each}")
     print(f"With adapters, Polyrank keeps {figures['adapters_over']['base']:.2f} of its speed")
     print(f"Its whole server peaked at {figures['peak_resident_bytes'] / 2**30:.2f} GiB")
-    if own := figures.get("machine"):
+    if peak := figures.get("machine"):
         print(
-            f"The ceiling: {own['flops'] / 1e9:.0f} GFLOP/s and {own['bandwidth'] / 1e9:.1f} GB/s"
+            f"The ceiling: {peak['flops'] / 1e9:.0f} GFLOP/s and {peak['bandwidth'] / 1e9:.1f} GB/s"
         )
 
 
@@ -44,7 +44,7 @@ def plot_run(run: Run, path: Path) -> None:
     figure = _figure(f"{run.tokens_per_second:.1f} output tokens a second")
     for axes, (key, title) in zip(figure.subplots(1, 2), LATENCIES.items(), strict=True):
         if seconds := run.latencies[key]:
-            axes.ecdf([1e3 * own for own in seconds])
+            axes.ecdf([1e3 * latency for latency in seconds])
         axes.set(title=title, xlabel="milliseconds", ylabel="share at or below")
     figure.savefig(path)
 
@@ -52,7 +52,9 @@ def plot_run(run: Run, path: Path) -> None:
 def plot_comparison(figures: dict[str, Any], path: Path) -> None:
     figure = _figure(f"Output tokens a second on {figures['model']}")
     for axes, workload in zip(figure.subplots(1, 3, sharey=True), WORKLOADS, strict=True):
-        medians = {system: median(own) for system, (_, own) in _rates(figures, workload).items()}
+        medians = {
+            system: median(rates) for system, (_, rates) in _rates(figures, workload).items()
+        }
         colours = [{OURS: "tab:blue", CEILING: "0.85"}.get(system, "0.55") for system in medians]
         axes.bar_label(axes.barh([*medians], [*medians.values()], color=colours), fmt=" %.0f")
         axes.set(title=workload, xticks=[], frame_on=False, xmargin=0.2)
@@ -62,10 +64,13 @@ def plot_comparison(figures: dict[str, Any], path: Path) -> None:
 
 
 def _rates(figures: dict[str, Any], workload: str) -> dict[str, tuple[str, list[float]]]:
-    """Each system's case, and its rate in each round."""
+    """For one workload: system -> (its key in `CASES`, its tokens per second in each round).
+
+    Polyrank comes first. The ceiling, if measured, comes last and has an empty key.
+    """
     rates = {
-        CASES[key].system: (key, own)
-        for key, own in figures["tokens_per_second"].items()
+        CASES[key].system: (key, rounds)
+        for key, rounds in figures["tokens_per_second"].items()
         if CASES[key].workload == workload
     }
     ceiling = {CEILING: ("", [figures["ceiling"][workload]])} if "ceiling" in figures else {}

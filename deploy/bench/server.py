@@ -1,4 +1,4 @@
-"""Servers that a benchmark starts for itself, on loopback."""
+"""Starts and stops the server processes that benchmarks measure. They listen on loopback."""
 
 import os
 import socket
@@ -23,7 +23,7 @@ class BenchServer(NamedTuple):
     pid: int
 
     def resident_bytes(self) -> int:
-        """Of all its processes. Pages that several share count several times, so it errs high."""
+        """The summed RSS of the server's process tree, which overcounts shared memory."""
         root, total = psutil.Process(self.pid), 0
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
@@ -33,6 +33,7 @@ class BenchServer(NamedTuple):
 
 @contextmanager
 def polyrank_server(*arguments: str) -> Iterator[BenchServer]:
+    """Run `polyrank serve ARGUMENTS` with a private Ray and a temporary state dir."""
     command = [sys.executable, "-P", "-m", "polyrank", "serve", *arguments, "--address", "local"]
     with (
         tempfile.TemporaryDirectory(prefix="polyrank-bench-") as state,
@@ -43,7 +44,10 @@ def polyrank_server(*arguments: str) -> Iterator[BenchServer]:
 
 @contextmanager
 def running(command: list[str]) -> Iterator[BenchServer]:
-    """A program that takes --host and --port, once its /health answers."""
+    """Start `command` on a free port, yield once `/health` succeeds, and terminate it afterwards.
+
+    The program must accept `--host` and `--port`. Raises `ValueError` if it does not start.
+    """
     with socket.create_server((HOST, 0)) as placeholder:
         port = placeholder.getsockname()[1]
     endpoint = Endpoint(f"http://{HOST}:{port}")

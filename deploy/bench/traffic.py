@@ -1,4 +1,4 @@
-"""What a benchmark asks for, and when."""
+"""Generates a benchmark's requests: their adapters, prompts and arrival times."""
 
 import random
 from collections.abc import Iterator
@@ -8,35 +8,35 @@ from typing import Literal, NamedTuple
 
 Popularity = Literal["in-turn", "uniform", "zipf", "shifting"]
 
-SHIFTS = 4  # times in a run that shifting popularity is dealt out
+SHIFTS = 4  # with "shifting" popularity, the number of different adapter rankings in a run
 
 
 class BenchRequest(NamedTuple):
     model: str
     prompt: list[int]
-    tokens: int
-    due: float = 0  # seconds after the start
+    tokens: int  # output tokens to generate
+    due: float = 0  # when to send the request, in seconds after the run starts
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """The defaults are workload W's."""
+    """The shape of a load. The defaults are those of workload W (see docs/performance.md)."""
 
     requests: int = 64
-    concurrency: int = 32  # unless there is a rate
-    rate: float | None = None  # requests a second, whether or not the earlier ones are answered
-    cv: float = 1  # of the gaps between them. 1 is Poisson
+    concurrency: int = 32  # requests in flight (closed loop); ignored if `rate` is set
+    rate: float | None = None  # requests per second, sent without waiting for responses (open loop)
+    cv: float = 1  # coefficient of variation of the inter-arrival times; 1 is Poisson
     popularity: Popularity = "in-turn"
     prompt_tokens: int = 64
     output_tokens: int = 64
-    vocabulary: int = 10_000
+    vocabulary: int = 10_000  # prompts are random token ids below this value
 
     @property
     def clients(self) -> int:
         return self.requests if self.rate else self.concurrency
 
     def calls(self, models: list[str], draw: random.Random) -> list[BenchRequest]:
-        """Each has a random prompt, so that none gains from a prefix cache."""
+        """Generate the requests. Prompts are random, so that none benefits from a prefix cache."""
         names, due, calls = self._names(models, draw), 0.0, []
         for _ in range(self.requests):
             prompt = draw.choices(range(self.vocabulary), k=self.prompt_tokens)
@@ -46,6 +46,7 @@ class Traffic:
         return calls
 
     def _names(self, models: list[str], draw: random.Random) -> Iterator[str]:
+        """An endless sequence of model names, chosen according to `popularity`."""
         if self.popularity == "in-turn":
             yield from cycle(models)
         exponent, ranked = self.popularity != "uniform", list(models)

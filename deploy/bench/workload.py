@@ -1,4 +1,4 @@
-"""The model and the adapters of workload W."""
+"""The model and adapters of workload W, the CPU benchmark in docs/performance.md."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ RANKS = (8, 16, 32, 64)
 
 
 def write_adapters(rank_plan: RankPlan, root: Path) -> list[Adapter]:
-    """In the order of `ADAPTERS`."""
+    """Write a random adapter under `root` for each of `ADAPTERS`; return them in that order."""
     adapters = []
     for index, name in enumerate(ADAPTERS):
         write_random_adapter(root / name, rank_plan.spec, RANKS[index % len(RANKS)], seed=index)

@@ -1,4 +1,7 @@
-"""`polyrank check`: the server's verdicts and memory plan, with no base weights, GPU or Ray."""
+"""`polyrank check`: reports which adapters the server would accept, and its memory plan.
+
+It runs the server's own validation, and needs no base weights, GPU or Ray.
+"""
 
 import json
 import math
@@ -25,13 +28,14 @@ from worker.weights.checkpoint import Checkpoint
 
 
 def check(settings: Settings, sources: list[str], as_json: bool) -> int:
-    """Print the report, and return the exit status."""
+    """Print the report for the adapters in `sources`. Returns 1 if anything is refused, else 0."""
     report = _report(settings, sources)
     print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
     return 0 if report["ok"] else 1
 
 
 def _report(settings: Settings, sources: list[str]) -> Json:
+    """The report as `--json` prints it. A refusal goes in an `error` field and is not raised."""
     report: Json = {
         "version": 1,
         "model": settings.model,
@@ -40,15 +44,17 @@ def _report(settings: Settings, sources: list[str]) -> Json:
         "adapters": [],
     }
     try:
-        # People check on a laptop what they will serve on GPUs.
+        # Plan for GPUs unless `--device cpu` is given, because the check often runs on a machine
+        # without the GPUs that will serve the model.
         engine = engine_config(settings, "cpu" if settings.device == "cpu" else "cuda")
         rank_plan = RankPlan(engine)
         capacity = rank_plan.known_capacity()
         tokenizer = None
-        with suppress(NoTokenizerError):  # `config.json` alone is enough for all but added tokens
+        # The tokenizer is optional: only the check of an adapter's added tokens needs it.
+        with suppress(NoTokenizerError):
             check_generation_config(settings, tokenizer := Tokenizer(engine.model))
         if has_weights(engine.model):
-            Checkpoint.checked(engine.model, rank_plan.spec)  # which reads only their headers
+            Checkpoint.checked(engine.model, rank_plan.spec)  # reads only the safetensors headers
     except (ValueError, OSError) as error:
         return report | {"ok": False, "error": str(error)}
     validator = AdapterValidator(rank_plan, tokenizer, [settings.model])
@@ -65,7 +71,7 @@ def _report(settings: Settings, sources: list[str]) -> Json:
 
 
 def _memory(rank_plan: RankPlan) -> Json:
-    """In bytes, for each rank."""
+    """The memory plan of one rank. Sizes are in bytes."""
     sequence_pages = math.ceil(rank_plan.max_model_len / PAGE_TOKENS) + rank_plan.state_pages
     return {
         "ranks": rank_plan.shard.size,
@@ -82,9 +88,11 @@ def _memory(rank_plan: RankPlan) -> Json:
 
 
 def _summary(fit: AdapterFit, rank_plan: RankPlan) -> Json:
+    """An accepted adapter's size, its LoRA ranks by module type, and its other PEFT features."""
     plan, ranks = fit.plan, defaultdict(list)
     for module, update in plan.updates.items():
         if update.low_rank:
+            # Drop the layer and expert numbers, to group modules of the same type.
             ranks[re.sub(r"^model\.(layers\.\d+\.)?|\d+\.", "", module)].append(
                 update.low_rank.rank
             )
@@ -98,7 +106,8 @@ def _summary(fit: AdapterFit, rank_plan: RankPlan) -> Json:
     return {
         "bytes_per_rank": fit.pages * rank_plan.page_bytes,
         "modules": {
-            name: {"count": len(own), "ranks": sorted(set(own))} for name, own in ranks.items()
+            name: {"count": len(lora_ranks), "ranks": sorted(set(lora_ranks))}
+            for name, lora_ranks in ranks.items()
         },
         "special_terms": sorted(special),
         "inert_tensors": len(plan.inert),
@@ -106,6 +115,7 @@ def _summary(fit: AdapterFit, rank_plan: RankPlan) -> Json:
 
 
 def _special_terms(module: str, update: ModuleUpdate) -> list[str]:
+    """Labels for what the adapter does to this module besides the low-rank update."""
     names = {
         "DoRA": update.magnitude,
         "LoRA bias": update.lora_bias,
@@ -117,6 +127,8 @@ def _special_terms(module: str, update: ModuleUpdate) -> list[str]:
 
 
 def _lines(report: Json) -> Iterator[str]:
+    """The report as lines of text."""
+
     def size(count: int) -> str:
         return ByteSize(count).human_readable(separator=" ")
 

@@ -1,4 +1,4 @@
-"""The `polyrank` command."""
+"""The `polyrank` command: argument parsing, dispatch to subcommands, and error reporting."""
 
 import argparse
 import logging
@@ -22,6 +22,7 @@ from deploy.config.settings import NO_KEYS, Settings
 logger = logging.getLogger("polyrank")
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+# The settings that `polyrank check` accepts as flags.
 CHECK_SETTINGS = (
     "device", "dtype", "tensor_parallel_size", "fully_sharded_loras", "max_model_len",
     "max_num_seqs", "max_num_batched_tokens", "cache_memory", "generation_config",
@@ -31,6 +32,11 @@ KEY_VARIABLES = "POLYRANK_ADMIN_KEY", "POLYRANK_API_KEY", "VLLM_API_KEY"
 
 
 def run(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status. Errors are logged, not raised.
+
+    The status is 2 for an invalid setting, 130 after an interrupt and 1 for any other error.
+    argparse itself exits for `--help` and for an unknown flag.
+    """
     if argv is None:
         _hide_keys()
     arguments = vars(_parser().parse_args(map(_hyphenated, sys.argv[1:] if argv is None else argv)))
@@ -58,23 +64,24 @@ def run(argv: Sequence[str] | None = None) -> int:
 
 
 def _hide_keys() -> None:
-    """Take keys out of the command line, which every user of the machine can read."""
+    """Mask API keys in the process title, which every user of the machine can read with `ps`."""
     words, shown = list(map(_hyphenated, sys.orig_argv)), []
     for before, word in pairwise(["", *words]):
         flag = word.partition("=")[0]
         is_joined = flag in KEY_FLAGS and flag != word
         shown.append("*" if before in KEY_FLAGS else f"{flag}=*" if is_joined else word)
     if shown != words:
-        os.environ["SPT_NOENV"] = "1"  # or the library would overwrite the variables too
+        os.environ["SPT_NOENV"] = "1"  # or setproctitle would also overwrite /proc/PID/environ
         setproctitle(" ".join(shown))
 
 
-# Commands import what they need when they run, so that --help and a bad flag answer at once.
+# Each subcommand imports its heavy modules only when it runs, so that --help and a bad flag get an
+# immediate response.
 def _serve(**flags: Any) -> None:
     settings = Settings(**flags)
     from deploy.cli.server import serve
 
-    with suppress(KeyboardInterrupt):  # the usual way for a server to end
+    with suppress(KeyboardInterrupt):  # Ctrl-C or SIGTERM is a normal exit for a server
         serve(settings)
 
 
@@ -93,6 +100,7 @@ def _check(sources: Sequence[str] = (), json: bool = False, **flags: Any) -> int
 
 
 def _remote(action: str, url: str, key: str | None = None, **flags: Any) -> int | None:
+    """Call the function named `action` in `deploy.cli.remote`, with a client for the server."""
     from deploy.cli import remote
     from deploy.client import ApiClient
 
@@ -134,7 +142,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in serve, batch:
         command.add_argument("model", metavar="MODEL", nargs="?", help="a folder or a hub id")
         _add_settings(command, (name for name in Settings.model_fields if name != "model"))
-        _add_peers_flags(command)
+        _add_compat_flags(command)
 
     check = commands.add_parser(
         "check",
@@ -185,6 +193,7 @@ def _add_remote_commands(commands: Any) -> None:
 
 
 def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    """Add a flag for each named field of `Settings`, whose attribute docstring is the help text."""
     for name in names:
         field = Settings.model_fields[name]
         options: dict[str, Any] = {"help": field.description}
@@ -201,7 +210,8 @@ def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None
         parser.add_argument(_flag(name), **options)
 
 
-def _add_peers_flags(parser: argparse.ArgumentParser) -> None:
+def _add_compat_flags(parser: argparse.ArgumentParser) -> None:
+    """Accept vLLM's and SGLang's flags, hidden from --help. `Settings` translates them."""
     parser.add_argument("--model", dest="model_path", help=argparse.SUPPRESS)
     for name, rule in compat_flags.FLAGS.items():
         flags = [_flag(name), f"-{name}"] if len(name) == 2 else [_flag(name)]  # as in -tp 2
@@ -214,6 +224,7 @@ def _add_peers_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _hyphenated(argument: str) -> str:
+    """Turn `--max_model_len` into `--max-model-len`, leaving any `=value` unchanged."""
     return re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].replace("_", "-"), argument)
 
 

@@ -11,7 +11,10 @@ from lora.checkpoint.folder import adapter_files
 
 
 def add(client: ApiClient, name: str, source: str, replace: bool, pin: bool) -> None:
-    """A folder here is uploaded. Anything else is for the server to find."""
+    """Add an adapter. A `source` that exists on this machine is uploaded.
+
+    Any other `source` is sent as a string, which the server resolves as a path or a Hub id.
+    """
     folder, query = Path(source).expanduser(), {"replace": str(replace)}
     query |= {"pinned": "true"} if pin else {}
     with ExitStack() as opened:
@@ -47,7 +50,7 @@ def list_adapters(client: ApiClient, as_json: bool) -> None:
 
 
 def status(client: ApiClient, as_json: bool) -> int:
-    """The exit status is 1 unless a replica is ready."""
+    """Print the server's replicas. Returns the exit status: 0 if one is ready, else 1."""
     cluster = client.call("GET", "cluster")
     print(json.dumps(cluster, indent=2) if as_json else _summary(cluster))
     return 0 if any(replica["state"] == "ready" for replica in cluster["replicas"]) else 1
@@ -73,7 +76,8 @@ def _summary(cluster: Json) -> str:
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def text(cell: object) -> str:
-        return str(cell) if str(cell).isprintable() else repr(cell)  # no terminal escapes
+        # `repr` keeps terminal escape sequences in a name from taking effect.
+        return str(cell) if str(cell).isprintable() else repr(cell)
 
     lines = [list(map(text, row)) for row in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

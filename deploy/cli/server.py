@@ -1,4 +1,4 @@
-"""`polyrank serve`: start, and run until interrupted."""
+"""`polyrank serve`: deploys the service on Ray Serve, and runs until interrupted."""
 
 import logging
 import time
@@ -12,14 +12,19 @@ from deploy.session import cut_short_by_signal, prepared
 
 logger = logging.getLogger("polyrank")
 
-WATCH_S = 5  # between looks at whether the service on a cluster is still this command's
+WATCH_S = 5  # seconds between checks that no other command has replaced the service
 
 
 def serve(settings: Settings) -> None:
+    """Start the service and block. A stop signal drains it, then raises `KeyboardInterrupt`.
+
+    On an existing cluster, this returns once the service is ready if `--detach` is given, and
+    otherwise when another command replaces or removes the service.
+    """
     if settings.detach and not settings.cluster:
         raise ValueError("--detach needs a cluster to stay on; give --address or RAY_ADDRESS")
     with prepared(settings, is_server=True) as config:
-        # These import Ray, whose environment is only now set.
+        # These modules import Ray, which must happen after `prepared` has set its environment.
         from cluster.serve.application import Service
         from cluster.serve.listener import Http
 
@@ -33,17 +38,18 @@ def serve(settings: Settings) -> None:
                 time.sleep(WATCH_S)
             logger.info("Another command has replaced or removed the service")
         except BaseException as error:
-            with suppress(Exception):  # the first error is the one to report
+            with suppress(Exception):  # a failed clean-up must not hide the original error
                 if service.is_ours:
                     if isinstance(error, KeyboardInterrupt):
                         logger.info("Stopping once open answers end; interrupt again to cut them")
                         with cut_short_by_signal():
                             service.drain(settings.shutdown_timeout)
-                    if settings.cluster:  # otherwise everything goes with the private Ray
+                    if settings.cluster:  # a private Ray takes the service down when it stops
                         service.remove()
             raise
 
 
 def _served(config: ServiceConfig) -> str:
+    """The base model's name and the first few adapters' names, for the "Ready" log line."""
     names = list(Journal(open_storage(config.state_dir)).read().visible(config.startup_key))
     return ", ".join([config.model_name, *names[:8]]) + ", ..." * (len(names) > 8)

@@ -1,4 +1,8 @@
-"""vLLM's and SGLang's launch flags. Each is honoured, needless here, or an error."""
+"""Accepts vLLM's and SGLang's server flags, so that an existing command line can be reused.
+
+Each flag is mapped to a Polyrank setting (`Same`), ignored with a log line (`Needless`), or refused
+(`Unsupported`).
+"""
 
 import json
 import logging
@@ -11,12 +15,12 @@ from pydantic import TypeAdapter, ValidationError
 
 logger = logging.getLogger("polyrank")
 
-SWITCH, VALUE, VALUES = 0, 1, "*"  # what a flag takes
+SWITCH, VALUE, VALUES = 0, 1, "*"  # a flag's arguments: none, one, or a list
 
 
 @dataclass(frozen=True)
 class Same:
-    """Another name for one of our settings."""
+    """A flag that is an alias of `setting`. With `opposite`, its boolean value is negated."""
 
     setting: str
     takes: int | str = VALUE
@@ -25,13 +29,18 @@ class Same:
 
 @dataclass(frozen=True)
 class Needless:
+    """A flag that Polyrank does not need. It is ignored, and `reason` is logged."""
+
     reason: str
     takes: int | str = VALUE
 
 
 @dataclass(frozen=True)
 class Unsupported:
-    """It would change results, unless it has one of the `harmless` values."""
+    """A flag that is refused, because ignoring it would change results.
+
+    It is accepted if its value is one of `harmless`.
+    """
 
     reason: str
     takes: int | str = VALUE
@@ -44,6 +53,7 @@ LOWER_FIRST = "give --allow-priority; on /v1 routes lower then goes first, as in
 TEXT_ONLY = "only text is served"
 OWN_CONFIG = "the model's own config.json is used; edit a copy of it"
 
+# Each key lists one or more flags, separated by spaces.
 _TABLE: dict[str, Same | Needless | Unsupported] = {
     "model-path": Same("model"),
     "lora-paths": Same("lora_modules", VALUES),
@@ -106,7 +116,7 @@ _TABLE: dict[str, Same | Needless | Unsupported] = {
 }
 FLAGS = {name.replace("-", "_"): rule for names, rule in _TABLE.items() for name in names.split()}
 
-# Their names for values of our own settings.
+# vLLM's and SGLang's spellings of values: setting -> Polyrank's value -> space-separated aliases.
 _VALUES = {
     "dtype": {"float16": "half", "float32": "float"},
     "allow_priority": {"true": "priority", "false": "fcfs"},
@@ -120,7 +130,11 @@ _VALUES = {
 
 
 def translate(given: dict[str, Any]) -> dict[str, Any]:
-    """The same settings, in our own names and values."""
+    """Convert vLLM's and SGLang's names and values to Polyrank's. Other settings pass through.
+
+    Keys are spelled with underscores. Raises `ValueError` for an unsupported flag, or for a setting
+    that gets different values under two names.
+    """
     ours: dict[str, Any] = {}
     for name, value in given.items():
         flag = "--" + name.replace("_", "-")
@@ -133,7 +147,8 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
                 value = not truth(flag, value) if opposite else value
                 if setting == "lora_modules" and isinstance(value, str):
                     value = [value] if value.lstrip().startswith("{") else shlex.split(value)
-                if name == "lora_paths" and isinstance(value, list):  # a lone path is its own name
+                # A path with no NAME= is also used as the adapter's name.
+                if name == "lora_paths" and isinstance(value, list):
                     value = [f"{v}={v}" if re.fullmatch("[^={]+", str(v)) else v for v in value]
                 value = _value(setting, value)
                 if ours.setdefault(setting, value) != value:
@@ -142,6 +157,7 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def truth(flag: str, value: Any) -> bool:
+    """Parse a boolean as pydantic does. Raises `ValueError`, naming `flag`."""
     try:
         return TypeAdapter(bool).validate_python(value)
     except ValidationError as error:
@@ -158,14 +174,14 @@ def _value(setting: str, value: Any) -> Any:
 
 
 def _count(value: Any) -> Any:
-    """32k is 32,000 and 32K is 32,768."""
+    """Parse a token count as vLLM does: 32k is 32,000 and 32K is 32,768. -1 and auto are `None`."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value)):
         return int(float(match[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]])
     return None if str(value) in ("-1", "auto") else value
 
 
 def _adapter(entry: Any) -> Any:
-    """Both take a JSON object for NAME=PATH."""
+    """Convert an adapter given as a JSON object, as vLLM and SGLang allow, to NAME=PATH."""
     if isinstance(entry, str) and entry.startswith("{"):
         try:
             entry = json.loads(entry)

@@ -1,4 +1,4 @@
-"""Settings from a YAML file."""
+"""Reads the YAML file of settings that `--config` names."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,11 @@ import yaml
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Every value stays text, as a flag's does. YAML's own types would read `1:4` as 64."""
+    """Read the file as a mapping whose scalars stay strings, like the values of flags.
+
+    YAML's own typing would read `replicas: 1:4` as the base-60 integer 64. A null becomes `None`.
+    Raises `ValueError` if the file cannot be read, is not a mapping, or repeats a key.
+    """
     try:
         with path.expanduser().open("rb") as file:
             root = yaml.compose(file, yaml.SafeLoader)

@@ -1,4 +1,8 @@
-"""Every setting of `polyrank serve`, defined once. Flags and variables derive from these fields."""
+"""Every setting of `polyrank serve`, defined once as a field of `Settings`.
+
+Command-line flags and `POLYRANK_*` environment variables are derived from the fields. A field's
+docstring is shown to users as the flag's help text.
+"""
 
 import os
 import re
@@ -27,10 +31,17 @@ from deploy.config.config_file import read_config
 from worker.config import Device, Dtype, EngineConfig
 
 KEYS = "api_key", "admin_key"
-NO_KEYS: dict[str, Any] = dict.fromkeys(KEYS)  # for what serves no HTTP, whatever the variables say
+# Overrides for commands that serve no HTTP, so that they ignore API keys in the environment.
+NO_KEYS: dict[str, Any] = dict.fromkeys(KEYS)
 
 
 class Settings(BaseSettings):
+    """Validated settings. Arguments override environment variables, which override `--config`.
+
+    The constructor also accepts names spelled as flags, and vLLM's and SGLang's names. It raises
+    `ValueError`, of which pydantic's `ValidationError` is a subclass.
+    """
+
     model_config = SettingsConfigDict(
         env_prefix="POLYRANK_",
         env_ignore_empty=True,
@@ -135,16 +146,18 @@ class Settings(BaseSettings):
 
     @property
     def cluster(self) -> str | None:
-        """The address of a Ray to join, unless a private one is to be started."""
+        """The address of the Ray cluster to join, or `None` to start a private Ray."""
         address = self.address or os.environ.get("RAY_ADDRESS")
         return None if address in ("", "local") else address
 
     def device_among(self, count_gpus: Callable[[], int]) -> Device:
+        """The device to use. `auto` becomes `cuda` if `count_gpus()` is not zero, else `cpu`."""
         return self.device if self.device != "auto" else "cuda" if count_gpus() else "cpu"
 
     @model_validator(mode="before")
     @classmethod
     def _add_file(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Fill in unset settings from the `--config` file, and then from `VLLM_API_KEY`."""
         if (path := given.pop("config", None)) is not None:
             in_file = without_nulls(read_config(Path(path)))
             given = _by_field(in_file, cls.model_fields.keys() - {"config"}) | given
@@ -154,17 +167,17 @@ class Settings(BaseSettings):
 
     @field_validator("replicas", mode="before")
     @classmethod
-    def _read_span(cls, value: Any) -> ReplicaRange:
+    def _parse_replicas(cls, value: Any) -> ReplicaRange:
         if match := re.fullmatch(r"(\d+)(?::(\d+))?", str(value).strip()):
-            span = ReplicaRange(int(match[1]), int(match[2] or match[1]))
-            if 1 <= span.least <= span.most:
-                return span
+            bounds = ReplicaRange(int(match[1]), int(match[2] or match[1]))
+            if 1 <= bounds.least <= bounds.most:
+                return bounds
         raise ValueError("it takes N, or MIN:MAX with 1 <= MIN <= MAX")
 
     @field_validator("api_key", "admin_key")
     @classmethod
     def _trim_key(cls, key: SecretStr | None) -> SecretStr | None:
-        """A key from a file often ends in a newline, which no header can carry."""
+        """Strip whitespace: a key from a file often ends in a newline, which no header can hold."""
         if key is None:
             return None
         if not (trimmed := key.get_secret_value().strip()):
@@ -178,19 +191,28 @@ class Settings(BaseSettings):
     @field_validator("lora_modules", "allowed_hosts", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
+        """Accept a list as a shell-quoted string, or as a YAML mapping from names to paths."""
         if isinstance(value, dict):
             return [f"{name}={path or ''}" for name, path in value.items()]
         return shlex.split(value) if isinstance(value, str) else value
 
 
 def without_nulls(given: Mapping[str, Any]) -> dict[str, Any]:
-    """In YAML a setting with no value is unset, but a key with none is an empty key."""
+    """Drop the settings that have no value in YAML, so that their defaults apply.
+
+    An API key with no value becomes an empty string instead. Validation then refuses it, rather
+    than start a server without authentication.
+    """
     filled = {name: "" for name in given if name.replace("-", "_").endswith("_key")}
     return filled | {name: value for name, value in given.items() if value is not None}
 
 
 def _keys_in_environment() -> dict[str, Any]:
-    """Other empty or unknown variables are ignored, but for a key that would open the server."""
+    """Read the API keys from `POLYRANK_*` variables, including empty ones.
+
+    Other empty or unknown variables are ignored. An empty or misspelled key variable must be an
+    error, because ignoring it would leave the server without authentication.
+    """
     keys = {}
     for variable, value in os.environ.items():
         if match := re.fullmatch(r"polyrank_(\w*key)s?", variable.lower()):
@@ -203,7 +225,11 @@ def _keys_in_environment() -> dict[str, Any]:
 
 
 def _by_field(given: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
-    """Keys may be spelt as flags are, with hyphens or underscores, or as a peer spells them."""
+    """Rename the keys of `given` to field names. Raises `ValueError` if unknown or repeated.
+
+    A key may have leading dashes, hyphens for underscores or a `no-` prefix on a boolean, or be
+    vLLM's or SGLang's name for the setting.
+    """
     named: dict[str, Any] = {}
     for key, value in given.items():
         field = key.lstrip("-").replace("-", "_")
@@ -219,6 +245,6 @@ def _by_field(given: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
 
 
 def _is_switch(field: str) -> bool:
-    if own := Settings.model_fields.get(field):
-        return own.annotation is bool
+    if info := Settings.model_fields.get(field):
+        return info.annotation is bool
     return field in compat_flags.FLAGS and compat_flags.FLAGS[field].takes == compat_flags.SWITCH

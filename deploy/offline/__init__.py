@@ -1,1 +1,1 @@
-"""What lies behind `polyrank.LLM`."""
+"""Offline inference: the implementation of `polyrank.LLM`."""

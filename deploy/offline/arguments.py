@@ -1,4 +1,7 @@
-"""A Python caller's values as request bodies. A shape that is unclear raises `ValueError`."""
+"""Converts the arguments of `LLM.generate` and `LLM.chat` into HTTP API request bodies.
+
+An argument of an unsupported or ambiguous shape raises `ValueError`.
+"""
 
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
@@ -7,6 +10,7 @@ from pydantic import BaseModel
 
 from cluster.types import Json
 
+# Body fields that the caller may not pass as keywords, each with the hint for the error message.
 RESERVED = {
     "model": "name an adapter with `adapter`",
     "prompt": "prompts are the first argument of `generate`",
@@ -15,14 +19,16 @@ RESERVED = {
 
 
 def completion_bodies(prompts: object, adapter: object, fields: Json) -> list[Json]:
+    """One `/v1/completions` body for each prompt. A flat list of integers is a single prompt."""
     given = _plain(prompts, "prompts")
     is_one = not isinstance(given, list) or (given and isinstance(given[0], int))
     return _bodies(
-        "prompt", [[_prompt(own)] for own in ([given] if is_one else given)], adapter, fields
+        "prompt", [[_prompt(prompt)] for prompt in ([given] if is_one else given)], adapter, fields
     )
 
 
 def chat_bodies(conversations: object, adapter: object, fields: Json) -> list[Json]:
+    """One `/v1/chat/completions` body for each conversation. A flat list of messages is one."""
     given = _plain(conversations, "conversations")
     if not isinstance(given, list):
         raise ValueError("conversations must be a list of messages, or a list of such lists")
@@ -31,6 +37,7 @@ def chat_bodies(conversations: object, adapter: object, fields: Json) -> list[Js
 
 
 def _bodies(key: str, values: list[Any], adapter: object, fields: Json) -> list[Json]:
+    """One body for each value, which goes under `key`, with its adapter's name as `model`."""
     if taken := RESERVED.keys() & fields.keys():
         raise ValueError(f"`{min(taken)}` is not a field here; {RESERVED[min(taken)]}")
     if fields.get("stream"):
@@ -48,9 +55,10 @@ def _bodies(key: str, values: list[Any], adapter: object, fields: Json) -> list[
 
 
 def _prompt(value: Any) -> Any:
+    """Unwrap a prompt that is given as a dict. Any other prompt is returned unchanged."""
     if not isinstance(value, dict):
         return value
-    if value.keys() not in ({"prompt"}, {"prompt_token_ids"}):  # vLLM's forms
+    if value.keys() not in ({"prompt"}, {"prompt_token_ids"}):  # vLLM's TextPrompt, TokensPrompt
         raise ValueError(
             f"a prompt that is a dict must hold only prompt or prompt_token_ids, not {list(value)}"
         )
@@ -60,7 +68,11 @@ def _prompt(value: Any) -> Any:
 
 
 def _plain(value: Any, name: str, any_order: bool = False) -> Any:
-    """Arrays, generators and the like as lists, and NumPy's scalars as Python's."""
+    """Convert to plain Python values: arrays and iterables to lists, NumPy scalars to numbers.
+
+    Bytes and data frames are refused, and so are sets unless `any_order` is true, because iterating
+    over them would not give what the caller meant. `name` is the argument's name, for the error.
+    """
     if (
         isinstance(value, bytes | bytearray | memoryview)
         or hasattr(value, "columns")
@@ -72,7 +84,7 @@ def _plain(value: Any, name: str, any_order: bool = False) -> Any:
     if isinstance(value, BaseModel):  # such as a message of the `openai` client
         value = value.model_dump(exclude_none=True)
     if isinstance(value, Mapping):
-        return {_plain(key, name): _plain(own, name, any_order) for key, own in value.items()}
+        return {_plain(key, name): _plain(item, name, any_order) for key, item in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, str):
-        return [own if type(own) is int else _plain(own, name, any_order) for own in value]
+        return [item if type(item) is int else _plain(item, name, any_order) for item in value]
     return value

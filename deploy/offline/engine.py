@@ -1,4 +1,4 @@
-"""What lies behind `polyrank.LLM`: the server's own request path, over local ranks."""
+"""The engine behind `polyrank.LLM`: the server's request path over local ranks, without Ray."""
 
 import asyncio
 import sys
@@ -29,13 +29,20 @@ from deploy.preflight import Preflight
 
 Result = TypeVar("Result")
 
+# Response fields that describe the prompt rather than the output.
 ABOUT_PROMPT = "prompt_logprobs", "prompt_token_ids"
 
 
 class OfflineEngine:
-    """Its event loop has a thread of its own, since a notebook's is already running."""
+    """A blocking wrapper around one replica, whose ranks are child processes.
+
+    The event loop runs on a separate thread, because the caller's thread may already run one, as in
+    a notebook. Methods raise `ValueError` for a bad request, `OSError` for an unreadable file and
+    `RuntimeError` for an engine failure. `close()` stops the ranks.
+    """
 
     def __init__(self, given: Json) -> None:
+        """Start the ranks, and wait until the model is loaded. `given` holds the settings."""
         with ExitStack() as held:
             state_dir = held.enter_context(tempfile.TemporaryDirectory(prefix="polyrank-"))
             settings = Settings(**NO_KEYS | given)
@@ -54,26 +61,32 @@ class OfflineEngine:
             self.close = held.pop_all().close
 
     def answer(self, bodies: list[Json]) -> list[Json]:
-        """The choices of all of them, in order. `model` may be `None`, for the base model."""
-        config = self._service.config
-        turns = asyncio.Semaphore(2 * config.engine.max_num_seqs)
+        """Run the requests concurrently, and return all their choices as one list, in order.
 
-        async def one(encoder: Encoder) -> Any:
-            async with turns:
+        Each body is a completion or chat request. Its `model` may be `None`, for the base model.
+        """
+        config = self._service.config
+        concurrency = asyncio.Semaphore(2 * config.engine.max_num_seqs)
+
+        async def run_one(encoder: Encoder) -> Any:
+            async with concurrency:
                 reply = encoder.whole(await self._service.complete(encoder.request))
-            # A chat has these once, where a completion has them in each choice.
+            # A chat response has these fields at its top level, and a completion in each choice.
+            # Copy them so that every choice has them.
             about_prompt = {key: reply[key] for key in reply.keys() & ABOUT_PROMPT}
             return [choice | about_prompt for choice in reply["choices"]]
 
-        async def every() -> list[Json]:
+        async def run_all() -> list[Json]:
             encoders = [encoder_for(_parse(fields, config.model_name)) for fields in bodies]
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(one(encoder)) for encoder in encoders]
+                tasks = [group.create_task(run_one(encoder)) for encoder in encoders]
             return [choice for task in tasks for choice in task.result()]
 
-        return self._call(every)
+        return self._call(run_all)
 
     def load(self, name: str, source: str) -> None:
+        """Add or replace the adapter called `name`, from a folder or a Hub id."""
+
         async def load() -> None:
             locate = partial(locate_adapter, source, Path.cwd())
             capacity = await self._service.engine_client.capacity()
@@ -82,6 +95,7 @@ class OfflineEngine:
         self._call(load)
 
     def _call(self, work: Callable[[], Coroutine[None, None, Result]]) -> Result:
+        """Run `work` on the event loop's thread and wait, converting errors to built-in types."""
         future = self._portal.start_task_soon(work)
         try:
             return future.result()
@@ -94,10 +108,11 @@ class OfflineEngine:
                 body["error"]["message"]
             ) from cause
         finally:
-            future.cancel()  # after an interrupt, so that the engine is free for the next call
+            future.cancel()  # after Ctrl-C, abort the requests to free the engine for the next call
 
 
 def _parse(fields: Json, base: str) -> CompletionBody | ChatBody:
+    """Validate a body, asking for the token ids and logprobs that `polyrank.Answer` holds."""
     fields = fields | {"return_token_ids": True, "stream": False}
     fields["model"] = base if fields["model"] is None else fields["model"]
     if "messages" in fields:

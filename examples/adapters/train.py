@@ -1,7 +1,7 @@
 """Train the example adapters with PEFT: `python examples/adapters/train.py [NAME...]`.
 
-The training text is model-written. The base model answers a list of questions, and a rule
-rewrites each answer in the adapter's style. All three take about 12 minutes on 2 cores.
+The training data is generated: the base model answers a list of questions, and a function rewrites
+each answer in the adapter's style. Training all three adapters takes about 12 minutes on 2 cores.
 """
 
 import json
@@ -89,13 +89,16 @@ def as_json(answer: str) -> str:
 
 @dataclass(frozen=True)
 class Style:
+    """One example adapter: how answers are rewritten, its `LoraConfig` arguments and its dtype."""
+
     rewrite: Callable[[str], str]
     lora: dict[str, Any]
     saved_as: torch.dtype
     steps: int
 
 
-# The three differ in rank, targets, scaling and file type, so that serving them mixes all of those.
+# The adapters differ in rank, target modules, scaling and dtype, so that serving them together
+# shows that one batch can mix all of these.
 STYLES = {
     "pirate": Style(
         as_pirate,
@@ -124,22 +127,23 @@ def chat_prompt(tokenizer: Any, question: str) -> str:
 
 
 def base_answers(tokenizer: Any) -> list[tuple[str, str]]:
-    """Pairs of a prompt and the beginning of the base model's answer to it."""
+    """Pairs of a chat prompt and the start of the base model's answer, usually one sentence."""
     model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     questions = [form.format(topic) for topic in TOPICS for form in FORMS] + OTHER_QUESTIONS * 3
     prompts = [chat_prompt(tokenizer, question) for question in questions]
     pairs = []
     for start in range(0, len(prompts), 50):
-        some = prompts[start : start + 50]
-        batch = tokenizer(some, return_tensors="pt", padding=True, padding_side="left")
+        chunk = prompts[start : start + 50]
+        batch = tokenizer(chunk, return_tensors="pt", padding=True, padding_side="left")
         tokens = model.generate(**batch, max_new_tokens=40, do_sample=False)
         texts = tokenizer.batch_decode(
             tokens[:, batch.input_ids.shape[1] :], skip_special_tokens=True
         )
-        for prompt, text in zip(some, texts, strict=True):
+        for prompt, text in zip(chunk, texts, strict=True):
             if sentence := re.match(r"[^\n]{12,}?[.!?](?=\s|$)", text):
                 pairs.append((prompt, sentence[0]))
-            elif prompt not in prompts[: len(TOPICS) * len(FORMS)]:  # code, lists and the like
+            # An answer to one of OTHER_QUESTIONS may be code or a list, with no full sentence.
+            elif prompt not in prompts[: len(TOPICS) * len(FORMS)]:
                 pairs.append((prompt, text.strip()))
     return pairs
 
@@ -147,13 +151,13 @@ def base_answers(tokenizer: Any) -> list[tuple[str, str]]:
 def train(name: str, tokenizer: Any, pairs: list[tuple[str, str]]) -> None:
     style = STYLES[name]
     torch.manual_seed(0)
-    draw = random.Random(0)
+    rng = random.Random(0)
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **style.lora))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, style.steps)
     for step in range(style.steps):
-        sample = draw.sample(pairs, BATCH)
+        sample = rng.sample(pairs, BATCH)
         texts = [prompt + style.rewrite(answer) + tokenizer.eos_token for prompt, answer in sample]
         batch = tokenizer(texts, return_tensors="pt", padding=True, padding_side="right")
         labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
@@ -168,7 +172,7 @@ def train(name: str, tokenizer: Any, pairs: list[tuple[str, str]]) -> None:
             print(f"{name}: step {step}, loss {loss.item():.3f}", flush=True)
     folder = Path(__file__).parent / name
     model.to(style.saved_as).save_pretrained(str(folder))
-    (folder / "README.md").unlink()  # PEFT's blank model card
+    (folder / "README.md").unlink()  # the empty model card that PEFT writes
 
 
 if __name__ == "__main__":
