@@ -1,4 +1,4 @@
-"""What a service is asked to be."""
+"""`ServiceConfig`: the validated settings that every process of a service receives."""
 
 import hashlib
 from contextlib import nullcontext
@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 from worker.config import EngineConfig
 
-# Child processes start in this folder, so that a user's `worker.py` cannot shadow our package.
+# The folder that contains Polyrank's packages. Child processes start in it, so that a user's
+# `worker.py` cannot shadow the `worker` package.
 INSTALL_ROOT = Path(__file__).parents[1]
 
 Routing = Literal["placement", "least-loaded"]
@@ -19,11 +20,15 @@ ReasoningParser = Literal["auto", "think", "none"]
 
 
 class Parsers(NamedTuple):
+    """The values of `--tool-call-parser` and `--reasoning-parser`."""
+
     tool_calls: ToolCallParser
     reasoning: ReasoningParser
 
 
 class ReplicaRange(NamedTuple):
+    """The value of `--replicas`: the autoscaler's bounds, which are equal for a fixed count."""
+
     least: int
     most: int
 
@@ -39,55 +44,68 @@ def is_loopback(host: str) -> bool:
 
 
 def key_digest(key: bytes) -> bytes:
+    """The SHA-256 hash of an API key, which is the form that `Access` keeps."""
     return hashlib.sha256(key).digest()
 
 
 @dataclass(frozen=True)
 class Access:
-    """Keys are held as digests, or empty if unset, since Ray stores and shows what it is given."""
+    """Who may call the HTTP API, and how much they may send and receive.
 
-    on_loopback: bool
-    api_key: bytes
-    admin_key: bytes
-    adapter_root: Path | None
+    Keys are kept as hashes, because Ray stores and displays a deployment's arguments.
+    """
+
+    on_loopback: bool  # whether `--host` is a loopback address
+    api_key: bytes  # `key_digest` of `--api-key`, or empty if it is unset
+    admin_key: bytes  # the same for `--admin-key`
+    adapter_root: Path | None  # if set, an adapter path sent over HTTP must be inside this folder
     max_body_bytes: int
     max_upload_bytes: int
     max_response_bytes: int
-    allowed_hosts: frozenset[str]  # that count as this machine in a `Host` header
+    allowed_hosts: frozenset[str]  # names that count as this machine in `Host` and `Origin`
     keyless_changes: bool  # whether a local caller may change adapters with no key
-    allow_priority: bool  # whether any caller may go ahead of others
+    allow_priority: bool  # whether a priority below 0 is accepted without the admin key
 
 
 @dataclass(frozen=True)
 class ServiceConfig:
+    """The settings of one service. `deploy/preflight.py` builds them from the user's flags."""
+
     engine: EngineConfig
-    weights_digest: str  # `sampled_digest` of the model's files, when the service was deployed
-    model_name: str
-    model_source: str  # as it was given
-    generation_defaults: bool  # whether `generation_config.json` gives more than stop tokens
-    chat_template: str | None
+    weights_digest: str  # `sampled_digest` of the model's files at deployment; each rank checks it
+    model_name: str  # the base model's name in the API
+    model_source: str  # the model's path or hub id, as the user gave it
+    # Whether `generation_config.json` supplies sampling defaults. Its stop tokens always apply.
+    generation_defaults: bool
+    chat_template: str | None  # the Jinja text that replaces the model's template
     parsers: Parsers
     replicas: ReplicaRange
-    ingresses: int
+    ingresses: int  # the number of `Ingress` replicas
     routing: Routing
-    step_timeout: float
-    failover_timeout: float
-    scale_down_delay: float
+    step_timeout: float  # seconds after which an engine step counts as hung
+    failover_timeout: float  # seconds that a request waits when no replica can take it
+    scale_down_delay: float  # seconds of low load before a replica is removed
     state_dir: str  # an absolute path or a URI
-    state_grace: float
-    locks_state_dir: bool  # it is the default one, and this is a server
-    startup_key: str  # the key of its start-up adapters in the catalogue
-    working_dir: Path  # where adapters' relative paths start
-    home: Path  # the user's, since a private Ray has another
+    state_grace: float  # seconds for which adapter files are kept after nothing refers to them
+    locks_state_dir: bool  # true for a server that uses the default state dir; see `state/lock.py`
+    startup_key: str  # the key of this service's `StartupSet` in the registry
+    working_dir: Path  # the folder that relative adapter paths are resolved against
+    home: Path  # the user's home folder; a private Ray runs with a different `HOME`
     access: Access
     log_requests: bool
 
     @property
     def model_names(self) -> tuple[str, str]:
+        """The names by which an adapter's config may refer to this base model."""
         return self.model_source, self.model_name
 
     @property
     def signature(self) -> str:
-        """Equal for two deployments only if either one's replicas may answer for the other."""
-        engine = replace(self.engine, fetch=nullcontext)  # a function's text holds its address
+        """A hash of the weights and the engine settings.
+
+        An ingress uses only replicas with its own signature, so that a rolling update never mixes
+        the old deployment with the new one.
+        """
+        # `fetch` is a function, and its repr contains a memory address that differs by process.
+        engine = replace(self.engine, fetch=nullcontext)
         return hashlib.sha256(f"{self.weights_digest} {engine}".encode()).hexdigest()

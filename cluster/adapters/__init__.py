@@ -1,1 +1,1 @@
-"""Finding, validating and naming adapters."""
+"""Adapter management: locating, validating and storing adapters, and resolving their names."""

@@ -1,4 +1,4 @@
-"""Copying an adapter into the state dir, where equal files are stored once."""
+"""Validating an adapter and copying it into the state dir, where equal adapters share one copy."""
 
 import time
 from collections.abc import Callable, Collection
@@ -14,7 +14,11 @@ from worker.messages import Capacity
 
 
 class Intake:
-    """Threads may share it. What it stores must be named within the grace period."""
+    """Validates and stores adapters. Thread-safe.
+
+    The caller must put each returned record in the registry within `grace` seconds, or the sweeper
+    may delete its files.
+    """
 
     def __init__(self, storage: Storage, validator: AdapterValidator, grace: float) -> None:
         self._storage, self._journal, self._store = storage, Journal(storage), Store(storage)
@@ -29,31 +33,41 @@ class Intake:
         present: Collection[str],
         check: Callable[[ValidationResult], None] = lambda _: None,
     ) -> AdapterRecord:
-        """A record whose folder is sound. `check` may refuse before anything is kept.
+        """Validate the adapter in `folder`, and return a record of an intact stored copy.
 
-        `present` are the store's folders.
+        `source` is the path or hub id to show to users. `present` is `Store.folders()`; an intact
+        copy among those is reused. `check` runs before anything is stored, and may raise to refuse
+        the adapter.
+
+        Raises `RefusedError` for an invalid adapter, and `StateError` if it cannot be stored.
         """
 
-        def sound_twin(result: ValidationResult) -> str | None:
+        def existing_copy(result: ValidationResult) -> str | None:
             check(result)
-            twins = sorted(own for own in present if own.startswith(result.digest))
-            kept = (own for own in twins if self._keep(own, snapshot))
-            return next((own for own in kept if self._store.is_sound(own, result.manifest)), None)
+            same_digest = sorted(name for name in present if name.startswith(result.digest))
+            kept = (name for name in same_digest if self._restart_grace_period(name, snapshot))
+            return next(
+                (name for name in kept if self._store.is_sound(name, result.manifest)), None
+            )
 
         try:
             with self._store.staged(folder) as copy:
-                stored = sound_twin(result := self._validator.validate(copy, capacity))
+                stored = existing_copy(result := self._validator.validate(copy, capacity))
                 stored = stored or self._store.publish(copy, result.digest, result.manifest)
             refill_reserve(self._storage)
-        except FullError:  # files that are stored already need no copy
-            if not (stored := sound_twin(result := self._validator.validate(folder, capacity))):
+        except FullError:  # an adapter that is already stored can still be loaded on a full disk
+            if not (stored := existing_copy(result := self._validator.validate(folder, capacity))):
                 raise
         return AdapterRecord(
             result.digest, stored, source, int(time.time()), notices=result.notices
         )
 
-    def _keep(self, folder: str, known: RegistrySnapshot) -> bool:
-        """Start a folder's grace period anew, unless a sweeper may be about to delete it."""
+    def _restart_grace_period(self, folder: str, known: RegistrySnapshot) -> bool:
+        """Protect a stored folder from the sweeper, and return whether it is safe to reuse.
+
+        It is not if it has been unreferenced for half of the grace period, since a sweeper may be
+        about to delete it.
+        """
 
         def decide(snapshot: RegistrySnapshot) -> Change:
             since = snapshot.unnamed.get(folder)

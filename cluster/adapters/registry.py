@@ -1,4 +1,9 @@
-"""Which version of an adapter each name means now, as one ingress sees and changes it."""
+"""The adapter registry as an ingress uses it: resolving names, and loading and unloading adapters.
+
+The registry maps each name to one version of an adapter. It is stored in the state dir
+(`cluster/state`), so a change applies to every ingress. Loading only validates, stores and names an
+adapter; replicas read its weights later, when they need them.
+"""
 
 import asyncio
 import hashlib
@@ -29,39 +34,48 @@ from worker.rank_plan import RankPlan
 
 logger = logging.getLogger("polyrank")
 
-REMEMBERED_ADAPTERS = 65_536
-REMEMBERED_MIXTURES = 1024
-PINNED_SHARE = 0.5  # of an arena's room for adapters: one replica may be left to hold them all
+REMEMBERED_ADAPTERS = 65_536  # the size of the LRU cache of adapter metadata
+REMEMBERED_MIXTURES = 1024  # the size of the LRU cache of mixtures' page counts
+# The fraction of one replica's adapter pages that all pinned adapters together may take. The limit
+# is by one replica, because the others may fail or be scaled down.
+PINNED_SHARE = 0.5
 
 Result = TypeVar("Result")
 
 
 class UnknownModelError(LookupError):
+    """A name is neither the base model's nor a registered adapter's."""
+
     def __init__(self, name: str) -> None:
         super().__init__(f"there is no model or adapter named {name!r:.300}")
 
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    """What a name stands for. The base model has no adapter."""
+    """Everything needed to prepare a request for one model name."""
 
-    adapter: Adapter | None
+    adapter: Adapter | None  # `None` for the base model
     tokenizer: Tokenizer
-    vocabulary_size: int
-    tokens: TokenSource
+    vocabulary_size: int  # may differ from the base model's, if the adapter resizes it
+    tokens: TokenSource  # where other processes load the tokenizer from, for structured output
 
 
 class VisibleAdapters(NamedTuple):
-    records: dict[str, AdapterRecord]
-    pinned: frozenset[str]
+    """The adapters that this service serves: its start-up adapters and those loaded at run time."""
+
+    records: dict[str, AdapterRecord]  # by name
+    pinned: frozenset[str]  # names
 
     def record(self, name: str) -> AdapterRecord:
+        """The record of an adapter's name. Raises `UnknownModelError`."""
         if name not in self.records:
             raise UnknownModelError(name)
         return self.records[name]
 
 
-class _AdapterFacts(NamedTuple):
+class _AdapterMetadata(NamedTuple):
+    """What is cached about a stored adapter. The text fields are its `Manifest`'s."""
+
     adapter: Adapter
     vocabulary_size: int
     text_digest: str
@@ -69,7 +83,11 @@ class _AdapterFacts(NamedTuple):
 
 
 class AdapterRegistry:
-    """A stored adapter is looked at when it is first asked for, so any number start quickly."""
+    """Resolves and changes adapter names. Use it from one event loop; file I/O runs on threads.
+
+    A stored adapter's metadata is read on first use, so start-up stays fast with many adapters. Any
+    method that needs the state dir may raise `StateError`.
+    """
 
     def __init__(self, config: ServiceConfig) -> None:
         rank_plan, storage = RankPlan(config.engine), open_storage(config.state_dir)
@@ -88,25 +106,35 @@ class AdapterRegistry:
             Journal(storage),
             RegistryCache(storage),
         )
+        # The last snapshot seen, and the adapters visible in it.
         self._names = RegistrySnapshot(), VisibleAdapters({}, frozenset())
-        self._facts = alru_cache(REMEMBERED_ADAPTERS)(self._read_facts)
+        self._metadata = alru_cache(REMEMBERED_ADAPTERS)(self._read_metadata)
         self._mixed_pages = alru_cache(REMEMBERED_MIXTURES)(self._fit_mixture)
-        # Apart from each other and from asyncio's own, so that slow loads hold up no request.
+        # Loads and metadata reads each have a thread pool, separate from asyncio's default one, so
+        # that slow loads do not delay requests.
         self._loaders, self._readers = ThreadPoolExecutor(4), ThreadPoolExecutor(16)
 
     async def names(self) -> VisibleAdapters:
+        """The adapters served now. This includes every change that any ingress has acknowledged."""
         if (snapshot := await self._registry_cache.current()) is not self._names[0]:
             self._names = snapshot, self._visible(snapshot)
         return self._names[1]
 
     async def resolve(self, model: str | None) -> ResolvedModel:
-        """The version that a request keeps to its end."""
+        """Resolve a request's `model`; `None` means the base model.
+
+        The request keeps this version to its end, even if the name is replaced or unloaded. Raises
+        `UnknownModelError`, or `RefusedError` if the stored adapter does not suit this service.
+        """
         if model is None or (record := await self.find(model)) is None:
             return self._base
-        return await self._entry(record)
+        return await self._resolve_record(record)
 
     async def find(self, model: str) -> AdapterRecord | None:
-        """The record that a name means now, or `None` for the base model."""
+        """The record for `name` or `base:name`, or `None` for the base model.
+
+        Raises `UnknownModelError`.
+        """
         base, records = self._config.model_name, (await self.names()).records
         name = model if model in records else model.removeprefix(f"{base}:")
         if name not in records and name != base:
@@ -114,33 +142,38 @@ class AdapterRegistry:
         return records.get(name)
 
     async def mix(self, weighted: list[tuple[str, float]]) -> ResolvedModel:
-        """A weighted sum of adapters, which has one digest in whatever order they are named."""
+        """Resolve a mixture: a weighted sum of adapters, given as pairs of name and weight.
+
+        Its digest does not depend on the order of the pairs. Raises `UnknownModelError`, or
+        `RefusedError` if the adapters cannot be mixed.
+        """
         chosen = [(await self._record(name), weight, name) for name, weight in weighted]
-        chosen.sort(key=lambda own: (own[0].digest, own[1]))
-        entries = [await self._entry(record) for record, _, _ in chosen]
+        chosen.sort(key=lambda choice: (choice[0].digest, choice[1]))
+        models = [await self._resolve_record(record) for record, _, _ in chosen]
         if [weight for _, weight in weighted] == [1]:
-            return entries[0]
+            return models[0]
         pages = await self._mixed_pages(tuple((name, record.folder) for record, _, name in chosen))
-        if not all(entry.tokenizer.acts_like(entries[0].tokenizer) for entry in entries):
+        if not all(model.tokenizer.acts_like(models[0].tokenizer) for model in models):
             raise RefusedError(
                 "these differ in chat template or generation settings, so cannot mix"
             )
         parts = tuple(
-            (entry.adapter, weight)
-            for entry, (_, weight, _) in zip(entries, chosen, strict=True)
-            if entry.adapter
+            (model.adapter, weight)
+            for model, (_, weight, _) in zip(models, chosen, strict=True)
+            if model.adapter
         )
         digest = hashlib.sha256(repr([(part.digest, w) for part, w in parts]).encode()).hexdigest()
-        return replace(entries[0], adapter=Adapter(digest, "", pages, parts=parts))
+        return replace(models[0], adapter=Adapter(digest, "", pages, parts=parts))
 
     async def pinned_adapters(self, but_for: str = "") -> list[Adapter]:
+        """The pinned adapters, except the one named `but_for` and any that cannot be read."""
         names = await self.names()
         records = [names.records[name] for name in sorted(names.pinned - {but_for})]
         found = await asyncio.gather(
-            *(self._facts(record.digest, record.folder) for record in records),
-            return_exceptions=True,  # its own requests say why one cannot be served
+            *(self._metadata(record.digest, record.folder) for record in records),
+            return_exceptions=True,  # requests for a broken adapter report its error instead
         )
-        return [facts.adapter for facts in found if isinstance(facts, _AdapterFacts)]
+        return [metadata.adapter for metadata in found if isinstance(metadata, _AdapterMetadata)]
 
     async def load(
         self,
@@ -152,9 +185,17 @@ class AdapterRegistry:
         replace: bool,
         pinned: bool | None = None,
     ) -> AdapterRecord:
-        """Point a name at an adapter, for good. A refusal leaves everything as it was."""
+        """Validate and store an adapter, and register it under `name`, which survives restarts.
 
-        def check_free(names: VisibleAdapters) -> None:
+        `source` is the path or hub id to show to users. `locate` returns the adapter's local
+        folder, and runs on a thread, so it may download. `replace` allows an existing name.
+        `pinned=None` keeps the name's current pin.
+
+        Returns once every ingress sees the change. Raises `RefusedError`, or whatever `locate`
+        raises, and then leaves the registry unchanged.
+        """
+
+        def check_name_is_free(names: VisibleAdapters) -> None:
             if name in names.records and not replace:
                 raise RefusedError(
                     f"{name!r} is already loaded; to replace it, set load_inplace or replace"
@@ -164,33 +205,41 @@ class AdapterRegistry:
             if pins:
                 _check_pins(result.digest, result.fit.pages, other_pins, capacity)
 
-        def take_in() -> AdapterRecord:
+        def store_files() -> AdapterRecord:
             folder, snapshot, present = locate(), self._names[0], self._store.folders()
             return self._intake.store(source, folder, capacity, snapshot, present, check_pins)
 
         def decide(snapshot: RegistrySnapshot) -> Change:
-            check_free(now := self._visible(snapshot))
+            check_name_is_free(now := self._visible(snapshot))
             ousted = {name: now.records[name].digest} if name in now.records else {}
             mended = snapshot.moves_to([record])
             return Change(names={name: record}, ousted=ousted, pins={name: pins}, mended=mended)
 
         check_name(name, self._config.model_name)
-        check_free(names := await self.names())
+        check_name_is_free(names := await self.names())
         pins = name in names.pinned if pinned is None else pinned
         other_pins = await self.pinned_adapters(but_for=name) if pins else []
-        record = await _in(self._loaders, take_in)
+        record = await _run_in(self._loaders, store_files)
         await self._registry_cache.commit(decide)
         for notice in record.notices:
             logger.warning("%s: %s", name, notice)
         return record
 
     async def unload(self, name: str) -> None:
+        """Remove a name, even on a full disk. Raises `UnknownModelError`.
+
+        The sweeper normally deletes the files later, so open requests can finish.
+        """
+
         def decide(snapshot: RegistrySnapshot) -> Change:
             ousted = {name: self._visible(snapshot).record(name).digest}
             return Change(names={name: None}, ousted=ousted, pins={name: False})
 
         def make_room() -> bool:
-            """Delete what the change would leave for the sweeper, and a piece of the reserve."""
+            """Free disk space to record the change, and return whether any was freed.
+
+            This deletes the files that only this name refers to, and one piece of the reserve.
+            """
             before = self._journal.read()
             kept = {record.folder for record in before.after(decide(before)).records()}
             freed = {record.folder for record in before.records()} - kept
@@ -202,13 +251,17 @@ class AdapterRegistry:
             try:
                 return await self._registry_cache.commit(decide)
             except FullError:
-                if not await _in(self._loaders, make_room):
+                if not await _run_in(self._loaders, make_room):
                     raise
 
     async def pin(self, name: str, pinned: bool, capacity: Capacity) -> None:
+        """Pin or unpin a name. A pinned adapter stays loaded on a replica even with no traffic.
+
+        Raises `UnknownModelError`, or `RefusedError` if the pinned adapters would be too large.
+        """
         record = (await self.names()).record(name)
         if pinned:
-            pages = (await self._facts(record.digest, record.folder)).adapter.pages
+            pages = (await self._metadata(record.digest, record.folder)).adapter.pages
             _check_pins(record.digest, pages, await self.pinned_adapters(but_for=name), capacity)
         await self._registry_cache.commit(lambda _: Change(pins={name: pinned}))
 
@@ -217,9 +270,9 @@ class AdapterRegistry:
             raise UnknownModelError(model)
         return record
 
-    async def _entry(self, record: AdapterRecord) -> ResolvedModel:
-        adapter, vocabulary_size, digest, files = await self._facts(record.digest, record.folder)
-        tokenizer = self._validator.known_tokenizer(digest) or await _in(
+    async def _resolve_record(self, record: AdapterRecord) -> ResolvedModel:
+        adapter, vocabulary_size, digest, files = await self._metadata(record.digest, record.folder)
+        tokenizer = self._validator.known_tokenizer(digest) or await _run_in(
             self._readers, lambda: self._validator.tokenizer(digest, adapter.folder, files)
         )
         tokens = self._base.tokens
@@ -228,26 +281,30 @@ class AdapterRegistry:
         return ResolvedModel(adapter, tokenizer, vocabulary_size, tokens)
 
     async def _fit_mixture(self, folders: tuple[tuple[str, str], ...]) -> int:
+        """The pages that a mixture takes. `folders` has each part's name and stored folder."""
+
         def fit() -> int:
             plans = [(name, self._fit_stored(folder)[0].plan) for name, folder in folders]
             return self._validator.mixed_pages(plans)
 
-        return await _in(self._readers, fit)
+        return await _run_in(self._readers, fit)
 
     def _visible(self, snapshot: RegistrySnapshot) -> VisibleAdapters:
         records = snapshot.visible(self._config.startup_key)
-        records.pop(self._config.model_name, None)  # another cluster may call its base otherwise
+        # Another cluster on this state dir may serve the base model under another name, and may
+        # have given this service's model name to an adapter.
+        records.pop(self._config.model_name, None)
         return VisibleAdapters(records, snapshot.pinned.intersection(records))
 
-    async def _read_facts(self, digest: str, folder: str) -> _AdapterFacts:
-        def read() -> _AdapterFacts:
+    async def _read_metadata(self, digest: str, folder: str) -> _AdapterMetadata:
+        def read() -> _AdapterMetadata:
             (fit, manifest), location = self._fit_stored(folder), self._store.location(folder)
             adapter = Adapter(digest, location, fit.pages, fit.plan.invocation, fit.copies)
-            return _AdapterFacts(
+            return _AdapterMetadata(
                 adapter, fit.plan.vocabulary, manifest.text_digest, manifest.text_files
             )
 
-        return await _in(self._readers, read)
+        return await _run_in(self._readers, read)
 
     def _fit_stored(self, folder: str) -> tuple[AdapterFit, Manifest]:
         config, manifest = self._store.describe(folder)
@@ -255,6 +312,7 @@ class AdapterRegistry:
 
 
 def _check_pins(digest: str, pages: int, others: list[Adapter], capacity: Capacity) -> None:
+    """Raise `RefusedError` if pinning this adapter with `others` would exceed `PINNED_SHARE`."""
     pages += sum(adapter.pages for adapter in set(others) if adapter.digest != digest)
     if pages > (limit := int(capacity.adapter_pages * PINNED_SHARE)):
         raise RefusedError(
@@ -263,5 +321,5 @@ def _check_pins(digest: str, pages: int, others: list[Adapter], capacity: Capaci
         )
 
 
-async def _in(threads: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+async def _run_in(threads: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
     return await asyncio.get_running_loop().run_in_executor(threads, work)

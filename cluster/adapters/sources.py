@@ -1,4 +1,4 @@
-"""Finding an adapter that is named by a path or by a hub id."""
+"""Resolving an adapter's source, a path or a Hugging Face hub id, to a local folder."""
 
 import os
 import re
@@ -8,7 +8,8 @@ from lora.checkpoint.folder import CONFIG, KNOWN_FILES, SHARD, TEXT_FILES, WEIGH
 from worker.models.hub import Snapshot
 
 FOLDERS = r"(?:/\w[\w.=-]*)*"
-# `owner/name`, with a folder in it before or after a revision. `refs/pr/1` is one revision.
+# `owner/name`, with an optional `@revision` and an optional subfolder before or after the revision.
+# `refs/pr/1` is read as a revision, and not as a revision with a subfolder.
 HUB_ID = re.compile(
     rf"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?P<before>{FOLDERS})"
     rf"(?:@(?P<revision>(?:refs/\w+/)?\w[\w.-]*)(?P<after>{FOLDERS}))?/?"
@@ -16,18 +17,22 @@ HUB_ID = re.compile(
 
 
 class OutOfBoundsError(ValueError):
-    pass
+    """The source is a path that the caller is not allowed to load from."""
 
 
 def locate_within(source: str, root: Path | None) -> Path:
-    """A folder under `root` or a hub id. The answer is the same whatever lies outside the root."""
+    """Resolve an untrusted caller's source: a folder under `root`, or a hub id to download.
+
+    Raises `OutOfBoundsError` for any other path, and `OSError` if a download fails. The error is
+    the same whether or not a path outside the root exists, so callers cannot probe the file system.
+    """
     hub_id = HUB_ID.fullmatch(source)
     if hub_id and not (root and (root / hub_id["owner"]).exists()):
         return _fetch(hub_id)
     if root is None:
         raise OutOfBoundsError("upload the adapter, or start the server with --adapter-root")
     folder = Path(os.path.realpath(root / source))
-    # A folder inside may still hold links to files outside.
+    # A folder inside the root may still contain symlinks to files outside it.
     shards = [path for path in folder.glob("*-of-*") if SHARD.fullmatch(path.name)]
     paths = [folder, *(folder / name for name in KNOWN_FILES), *shards]
     if not all(Path(os.path.realpath(path)).is_relative_to(root.resolve()) for path in paths):
@@ -36,7 +41,11 @@ def locate_within(source: str, root: Path | None) -> Path:
 
 
 def locate_adapter(source: str, working_dir: Path, home: Path | None = None) -> Path:
-    """A local folder. `owner/name` is a hub id, unless there is a folder `owner`."""
+    """Resolve a trusted caller's source: any path, or a hub id, which is downloaded.
+
+    `owner/name` is a hub id unless `working_dir` has an entry named `owner`. A path is not checked
+    for existence. Raises `OSError` if a download fails.
+    """
     hub_id = HUB_ID.fullmatch(source)
     if not hub_id or (working_dir / hub_id["owner"]).exists():
         is_at_home = source.startswith("~/")
@@ -45,6 +54,7 @@ def locate_adapter(source: str, working_dir: Path, home: Path | None = None) -> 
 
 
 def _fetch(hub_id: re.Match[str]) -> Path:
+    """Download an adapter's config, weights and tokenizer files, and return their folder."""
     subfolder = (hub_id["before"] + (hub_id["after"] or "")).lstrip("/")
     try:
         snapshot = Snapshot(hub_id["repository"], hub_id["revision"] or "main", CONFIG, subfolder)

@@ -1,4 +1,4 @@
-"""Bringing the adapters that are named at start-up into the state dir."""
+"""Storing and registering the start-up adapters: those of `--lora-modules` and `--lora-dir`."""
 
 import logging
 import secrets
@@ -26,17 +26,20 @@ from worker.messages import Capacity
 
 logger = logging.getLogger("polyrank")
 
-THREADS = 4  # copying, hashing and waiting for the disk all run beside each other
-REPORT_SECONDS = 10
-START_SECONDS = 600  # for a controller to start, and to take over the renewing of its launch
-SHOWN_NAMES = 3
-NO_ADAPTERS = "empty"  # the key of a launch with no start-up adapter
-UNSEEN = "remote"  # in place of the stamp of a copy in a bucket
+THREADS = 4  # so that copying, hashing and waiting for the disk overlap
+REPORT_SECONDS = 10  # between progress messages
+# The shortest first lease of a `StartupSet`. A controller must start within it, and then renews it.
+START_SECONDS = 600
+SHOWN_NAMES = 3  # the most adapter names listed in one warning
+NO_ADAPTERS = "empty"  # the key of every `StartupSet` that has no adapters
+UNSEEN = "remote"  # replaces the stamp of a stored copy in a bucket, which has no file stats
 
 
 class Source(NamedTuple):
-    given: str
-    folder: Path
+    """Where a start-up adapter comes from."""
+
+    given: str  # the path or hub id, as the user wrote it
+    folder: Path  # the local folder that it resolved to
 
 
 def register_startup_adapters(
@@ -47,10 +50,15 @@ def register_startup_adapters(
     grace: float,
     is_server: bool,
 ) -> str:
-    """Store the start-up adapters and name them all at once. Returns the key of that launch.
+    """Store `sources`, which are by name, and register them as one `StartupSet`. Returns its key.
 
-    A server restarts with the same flags, so it leaves out those that were replaced or removed
-    over HTTP. A batch or a script gets all that it names.
+    An adapter whose files are unchanged since an earlier start is not copied or hashed again.
+    `grace` is `--state-grace`, in seconds.
+
+    A server restarts with the same flags, so with `is_server` the adapters that were replaced or
+    removed over HTTP are left out. A batch job or a script gets every adapter that it names.
+
+    Raises `ValueError` that lists every refused adapter, or `StateError`.
     """
     journal, store, intake = Journal(storage), Store(storage), Intake(storage, validator, grace)
     snapshot, present = journal.read(), store.folders()
@@ -59,7 +67,8 @@ def register_startup_adapters(
         snapshot = replace(snapshot, damaged=frozenset([CATALOGUE]))
     by_source = {record.stamp.partition("/")[0]: record for record in snapshot.records()}
 
-    def take_in(name: str) -> AdapterRecord | str:
+    def store_adapter(name: str) -> AdapterRecord | str:
+        """The adapter's record, or the message that says why it is refused."""
         given, folder = sources[name]
         try:
             source_stamp = stamp_of(adapter_files(folder))
@@ -81,7 +90,7 @@ def register_startup_adapters(
     names, problems = dict[str, AdapterRecord](), []
     threads, reported = ThreadPoolExecutor(THREADS), time.monotonic()
     try:
-        for name, outcome in zip(sources, threads.map(take_in, sources), strict=True):
+        for name, outcome in zip(sources, threads.map(store_adapter, sources), strict=True):
             if isinstance(outcome, str):
                 problems.append(outcome)
             else:
@@ -89,7 +98,7 @@ def register_startup_adapters(
             if time.monotonic() > reported + REPORT_SECONDS:
                 logger.info("Stored %d of %d adapters", len(names), len(sources))
                 snapshot, reported = (
-                    journal.commit(snapshot, _keep(names.values())),
+                    journal.commit(snapshot, _restart_grace_periods(names.values())),
                     time.monotonic(),
                 )
     finally:
@@ -105,36 +114,46 @@ def register_startup_adapters(
     reinstated = tuple(sorted({name for name, _ in overruled} & in_force.keys()))
     while True:
         try:
-            return _name(journal, snapshot, startup_set, reinstated)
-        except FullError:  # a server must start, so that its adapters can be removed
-            if key := _equal_launch(snapshot, startup_set):
+            return _register(journal, snapshot, startup_set, reinstated)
+        # A server must be able to start on a full disk, so that adapters can be removed through it.
+        except FullError:
+            if key := _equal_set_key(snapshot, startup_set):
                 return key
             if not release_reserve(storage):
                 raise
 
 
 def refusal(name: str, error: Exception) -> str:
+    """The user's message for a refused start-up adapter."""
     return f"the adapter {name!r} is refused: {error}"
 
 
-def _equal_launch(snapshot: RegistrySnapshot, startup_set: StartupSet) -> str | None:
+def _equal_set_key(snapshot: RegistrySnapshot, startup_set: StartupSet) -> str | None:
+    """The key of a registered set with the same names and digests, if there is one.
+
+    An empty set always has a key, `NO_ADAPTERS` if no other.
+    """
     equal = (
         key for key, other in snapshot.launches.items() if _digests(other) == _digests(startup_set)
     )
     return next(equal, None if startup_set.names else NO_ADAPTERS)
 
 
-def _name(
+def _register(
     journal: Journal,
     snapshot: RegistrySnapshot,
     startup_set: StartupSet,
     reinstated: tuple[str, ...],
 ) -> str:
-    """An equal launch is shared, so that restarts do not grow the catalogue. None is changed."""
+    """Commit a start-up set to the registry, and return its key.
+
+    An equal set's key is reused, so that restarts do not grow the registry. A set with other names
+    or digests is never overwritten, since another cluster may be serving it.
+    """
     keys = []
 
     def decide(snapshot: RegistrySnapshot) -> Change:
-        keys.append(key := _equal_launch(snapshot, startup_set) or secrets.token_hex(8))
+        keys.append(key := _equal_set_key(snapshot, startup_set) or secrets.token_hex(8))
         expires = max(startup_set.expires, snapshot.launches.get(key, startup_set).expires)
         mended = snapshot.moves_to(
             r for r in startup_set.names.values() if not r.stamp.endswith(UNSEEN)
@@ -149,7 +168,10 @@ def _name(
 def _report(
     named: dict[str, AdapterRecord], in_force: dict[str, AdapterRecord], snapshot: RegistrySnapshot
 ) -> None:
-    """Log which version of each name is in force where there are two, and each notice once."""
+    """Log the adapters' warnings, and which version is served where a name has two.
+
+    Adapters with the same message share one line.
+    """
     by_notice = defaultdict(list)
     for name, record in named.items():
         stored = snapshot.names.get(name)
@@ -172,14 +194,23 @@ def _digests(startup_set: StartupSet) -> dict[str, str]:
     return {name: record.digest for name, record in startup_set.names.items()}
 
 
-def _keep(records: Iterable[AdapterRecord]) -> Callable[[RegistrySnapshot], Change]:
-    """Start their grace period anew, or another cluster might collect them before we name them."""
+def _restart_grace_periods(
+    records: Iterable[AdapterRecord],
+) -> Callable[[RegistrySnapshot], Change]:
+    """A `decide` function for `Journal.commit` that restarts these folders' grace periods.
+
+    Otherwise, during a long start-up, another cluster's sweeper might delete the folders before
+    they are registered.
+    """
     folders = {record.folder for record in records}
     return lambda snapshot: Change(unnamed=dict.fromkeys(snapshot.unnamed.keys() & folders))
 
 
 def _stamp(source_stamp: str, store: Store, record: AdapterRecord) -> str:
-    """It changes with any write to the source, or to a stored copy that is not in a bucket."""
+    """The value of `AdapterRecord.stamp`: the source's stamp, a slash, and the stored copy's.
+
+    It changes with any write to the source, or to a stored copy that is not in a bucket.
+    """
     copy, copy_stamp = store.location(record.folder), UNSEEN
     if not is_remote(copy):
         copy_stamp = "damaged"

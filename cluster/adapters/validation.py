@@ -1,4 +1,8 @@
-"""The verdict on an adapter: the same for `check`, at start-up and while serving."""
+"""Adapter validation, shared by `polyrank check`, start-up and loads at run time.
+
+In this module a "table" is an embedding or LM head matrix that is saved in an adapter. PEFT often
+saves these unchanged, and such a copy of the base model's rows need not be loaded.
+"""
 
 import hashlib
 import re
@@ -25,32 +29,38 @@ from worker.messages import Capacity
 from worker.rank_plan import RankPlan
 from worker.weights.checkpoint import Checkpoint
 
-LONGEST_NAME = 256
-REMEMBERED_SHAPES = 64
-REMEMBERED_TOKENIZERS = 32
+LONGEST_NAME = 256  # characters
+REMEMBERED_SHAPES = 64  # the size of the LRU cache of fits, by config and tensor shapes
+REMEMBERED_TOKENIZERS = 32  # the size of the LRU cache of adapters' tokenizers
 
 
 @dataclass(frozen=True)
 class AdapterFit:
+    """How a valid adapter loads under this service's model and settings."""
+
     plan: LoadPlan
-    pages: int  # on each rank
-    copies: frozenset[str]  # keys of tables that only repeat the base's rows
-    notices: tuple[str, ...]
+    pages: int  # arena pages on each rank
+    copies: frozenset[str]  # tensor keys of the tables that only repeat the base model's rows
+    notices: tuple[str, ...]  # warnings for the user, from the config and the tensors
 
     @property
     def changes_tables(self) -> bool:
+        """Whether the adapter saves a whole table, or rows of one for some tokens."""
         return any(update.table or update.token_rows for update in self.plan.updates.values())
 
 
 @dataclass(frozen=True)
 class ValidationResult:
+    """The result of fully validating an adapter, with what is needed to store it."""
+
     digest: str
     fit: AdapterFit
     manifest: Manifest
-    notices: tuple[str, ...]
+    notices: tuple[str, ...]  # the fit's warnings, and those about the tokenizer files
 
 
 def check_name(name: str, model_name: str) -> None:
+    """Raise `RefusedError` if `name` cannot name an adapter of the base model `model_name`."""
     if not (name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
         raise RefusedError(f"an adapter's name must be 1 to {LONGEST_NAME} printable characters")
     if name == model_name:
@@ -61,6 +71,10 @@ def check_name(name: str, model_name: str) -> None:
 
 
 def check_room(pages: int, capacity: Capacity | None) -> None:
+    """Raise `RefusedError` if an adapter of `pages` leaves no arena page for the KV cache.
+
+    With no `capacity`, the arena's size is unknown and nothing is checked.
+    """
     if capacity and pages + capacity.state_pages >= capacity.pages:
         taken, arena = pages * capacity.page_bytes, capacity.pages * capacity.page_bytes
         raise RefusedError(
@@ -70,12 +84,19 @@ def check_room(pages: int, capacity: Capacity | None) -> None:
 
 
 class AdapterValidator:
-    """Most adapters of a catalogue share a few shapes and tokenizers, so both are remembered."""
+    """Validates adapters against one base model. Thread-safe; its methods block on file I/O.
+
+    An invalid adapter raises `RefusedError`. Most adapters share a few shapes and tokenizers, so
+    both are cached.
+    """
 
     def __init__(
         self, rank_plan: RankPlan, tokenizer: Tokenizer | None, model_names: Iterable[str] = ()
     ) -> None:
-        """`model_names` are the base model's, beside its folder or hub id."""
+        """`model_names` are the base model's names, besides the path or hub id in `rank_plan`.
+
+        `tokenizer` is the base model's. Without it, adapters' tokenizer files are not checked.
+        """
         self._rank_plan, self._tokenizer = rank_plan, tokenizer
         self._model_names = [*model_names, rank_plan.config.model]
         self._fit, self._base = lru_cache(REMEMBERED_SHAPES)(self._bind), cache(self._open_base)
@@ -83,10 +104,10 @@ class AdapterValidator:
         self._lock = Lock()
 
     def validate_shapes(self, folder: Path, capacity: Capacity | None) -> AdapterFit:
-        """Judge by the config and the tensors' shapes, with no value of adapter or base read.
+        """A quick check of the config and the tensors' shapes, which reads no tensor values.
 
-        That cannot tell which saved tables only repeat the base model's. So it counts their pages
-        as if none did, and judges the fit as if all did.
+        Without values it is unknown which saved tables only repeat the base model's. The returned
+        page count assumes that none do, and the check against `capacity` assumes that all do.
         """
         header = tuple(open_tensors(folder).header.items())
         config = (folder / CONFIG).read_bytes()
@@ -96,10 +117,11 @@ class AdapterValidator:
         return fit
 
     def validate(self, folder: Path, capacity: Capacity | None) -> ValidationResult:
+        """The full check, which also reads the tensors' values and computes the digest."""
         header, config = open_tensors(folder).header, (folder / CONFIG).read_bytes()
         fit = self._fit(config, tuple(header.items()), None)
         if fit.changes_tables:
-            fit = self._fit(config, tuple(header.items()), self._copies(folder, fit.plan))
+            fit = self._fit(config, tuple(header.items()), self._find_copies(folder, fit.plan))
         check_room(fit.pages, capacity)
         digest, files = checked_digest(folder), text_files(folder)
         manifest = Manifest(
@@ -113,53 +135,64 @@ class AdapterValidator:
         return ValidationResult(digest, fit, manifest, self.notices(folder, fit))
 
     def fit_stored(self, config: bytes, manifest: Manifest, location: str) -> AdapterFit:
-        """A stored adapter's fit. It is not stored, since it depends on the flags and release."""
+        """The fit of the stored adapter at `location`, from its config and manifest.
+
+        A fit is computed again and never stored, because it depends on the flags and the release.
+        Raises `DamagedError` if the files have to be read and do not match their digest.
+        """
         header = tuple((key, TensorInfo(*info)) for key, info in manifest.tensors.items())
         fit = self._fit(config, header, None)
         if not fit.changes_tables:
             return fit
         if manifest.tables_digest == self._base()[1]:
             return self._fit(config, header, manifest.copies)
-        # Models that share a state dir agree only in a sample of their weights.
+        # The manifest's `copies` were not found against this model's tables, so find them again.
+        # Models that share a state dir are only known to agree in a sample of their weights.
         with local_copy(location) as folder:
             if not is_intact(Path(folder), digest_in(location.rpartition("/")[2])):
                 raise DamagedError(location)
-            return self._fit(config, header, self._copies(Path(folder), fit.plan))
+            return self._fit(config, header, self._find_copies(Path(folder), fit.plan))
 
     def mixed_pages(self, named: list[tuple[str, LoadPlan]]) -> int:
+        """The pages of a mixture of these named plans. Refuses a part that cannot be mixed."""
         for name, plan in named:
             check_plain(name, plan, self._rank_plan.spec.lora_targets)
         return PagePlan(mixed_plan([plan for _, plan in named]), self._rank_plan.layout).pages
 
     def notices(self, folder: Path, fit: AdapterFit) -> tuple[str, ...]:
-        """All that its owner should know. Tokenizer files that cannot be used are refused here."""
+        """All warnings about an adapter. Refuses it if its tokenizer files are unusable."""
         if self._tokenizer is None:
             return fit.notices
         digest = digest_of(files) if (files := text_files(folder)) else ""
-        own = self.known_tokenizer(digest) or self._remember(digest, folder)
-        return *fit.notices, *own.notices, *self._token_notices(own, fit.plan)
+        tokenizer = self.known_tokenizer(digest) or self._load_tokenizer(digest, folder)
+        return *fit.notices, *tokenizer.notices, *self._token_notices(tokenizer, fit.plan)
 
     def known_tokenizer(self, text_digest: str) -> Tokenizer | None:
+        """A cached tokenizer or `None`, with no I/O. An empty digest gives the base model's."""
         with self._lock:
             return self._tokenizers.get(text_digest) if text_digest else self._tokenizer
 
     def tokenizer(self, text_digest: str, location: str, names: list[str]) -> Tokenizer:
-        """A stored adapter's."""
-        if own := self.known_tokenizer(text_digest):
-            return own
+        """The tokenizer of the stored adapter at `location`, whose tokenizer files are `names`.
+
+        Raises `DamagedError` if those files do not match `text_digest`.
+        """
+        if tokenizer := self.known_tokenizer(text_digest):
+            return tokenizer
         with local_copy(location, names) as folder:
             if digest_of(text_files(Path(folder))) != text_digest:
                 raise DamagedError(location)
-            return self._remember(text_digest, Path(folder))
+            return self._load_tokenizer(text_digest, Path(folder))
 
-    def _remember(self, text_digest: str, folder: Path) -> Tokenizer:
+    def _load_tokenizer(self, text_digest: str, folder: Path) -> Tokenizer:
         assert self._tokenizer is not None
-        own = self._tokenizer.for_adapter(folder)
+        tokenizer = self._tokenizer.for_adapter(folder)
         with self._lock:
-            self._tokenizers[text_digest] = own
-        return own
+            self._tokenizers[text_digest] = tokenizer
+        return tokenizer
 
     def _token_notices(self, tokenizer: Tokenizer, plan: LoadPlan) -> Iterator[str]:
+        """Warn if the tokenizer and the weights disagree about added tokens."""
         if rowless := [text for text, token in tokenizer.added.items() if token >= plan.vocabulary]:
             yield (
                 f"its tokenizer adds {rowless[0]!r:.80}, but its weights have no row for that "
@@ -178,6 +211,7 @@ class AdapterValidator:
     def _bind(
         self, config: bytes, header: HashableHeader, copies: frozenset[str] | None
     ) -> AdapterFit:
+        """Compute a fit from the config and the tensors' shapes. `_fit` is the cached form."""
         page_plan, notices = plan_pages(config, header, copies, self._rank_plan.layout), []
         plan, named = page_plan.plan, page_plan.plan.base_model
         if named and _short_name(named) not in map(_short_name, self._model_names):
@@ -187,7 +221,7 @@ class AdapterValidator:
             )
         return AdapterFit(plan, page_plan.pages, copies or frozenset(), (*notices, *plan.notices))
 
-    def _copies(self, folder: Path, plan: LoadPlan) -> frozenset[str]:
+    def _find_copies(self, folder: Path, plan: LoadPlan) -> frozenset[str]:
         lora_targets = self._rank_plan.spec.lora_targets
         try:
             return find_copies(plan, open_tensors(folder), lora_targets, self._base()[0])
@@ -195,7 +229,7 @@ class AdapterValidator:
             raise RefusedError(str(error)) from error
 
     def _open_base(self) -> tuple[Checkpoint, str]:
-        """The base model's embedding and head, and their digest."""
+        """Open the base model's embedding and head, and hash them. `_base` caches this."""
         lora_targets = self._rank_plan.spec.lora_targets
         base = Checkpoint(
             self._rank_plan.config.model, lora_targets, (lora_targets.embedding, lora_targets.head)
@@ -204,6 +238,6 @@ class AdapterValidator:
 
 
 def _short_name(model: str) -> str:
-    """A model's name without its owner or folder, which differ between mirrors and machines."""
+    """A model's name without its owner, folder or revision, which vary with where it came from."""
     path = re.sub(r"[/\\]snapshots[/\\]\w+|@\w+$", "", model.rstrip("/\\"))
     return re.split(r"[/\\]|--", path)[-1].casefold()

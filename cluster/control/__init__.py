@@ -1,1 +1,5 @@
-"""Placement, routing and failover. Nothing here reads a clock or a socket: time comes as ticks."""
+"""The control plane's logic: adapter placement, request routing, failover and autoscaling.
+
+Nothing here reads a clock or a socket. Callers pass in messages and call `tick` at fixed intervals,
+so the same code runs in production and in simulation.
+"""

@@ -1,6 +1,7 @@
-"""The controller: from heartbeats to a plan, and from the plan to orders and routes.
+"""The controller's logic: it turns heartbeats into adapter assignments and a routing table.
 
-Its word is a hint. Any replica can load any adapter, so without it serving only stops adapting.
+Both are only hints. Any replica can load any adapter, so serving continues while the controller is
+down; placement just stops adapting to demand.
 """
 
 from collections import defaultdict
@@ -11,74 +12,98 @@ from cluster.control.messages import ROUND_S, SILENCE_S, Heartbeat, HeartbeatRep
 from cluster.control.placement import Placement, ReplicaBudget
 from worker.messages import Adapter, AdapterAssignment
 
-LISTENING_ROUNDS = 3  # for which a new controller leaves the last one's plan in force
-REPORTED_ADAPTERS = 20
-PLANNED_SHARE = 0.8  # of the room for adapters. The rest is for those that come and go
+# A new controller only collects heartbeats for this many rounds, and leaves the previous
+# controller's plan in force.
+LISTENING_ROUNDS = 3
+REPORTED_ADAPTERS = 20  # how many of the busiest adapters `RoutingTable.traffic` lists
+# The fraction of a replica's adapter pages that the plan may fill. The rest is for adapters that
+# are loaded on demand.
+PLANNED_SHARE = 0.8
 
 
 class PlacementController:
-    """Each answer has a higher epoch than its asker has seen, from this controller or another."""
+    """Decides which replicas keep which adapters. Call `tick` every `ROUND_S` seconds.
+
+    It persists nothing, and rebuilds the plan from heartbeats after a restart. Each reply has a
+    higher epoch than the caller has seen from any controller, so callers can ignore late replies.
+    """
 
     def __init__(self) -> None:
         self.placement = Placement()
         self._demand = DemandTracker()
-        self._beats: dict[str, Heartbeat] = {}
-        self._heard: dict[str, int] = {}  # in which round
+        self._heartbeats: dict[str, Heartbeat] = {}  # the latest, by replica id
+        self._last_heard: dict[str, int] = {}  # the round of each replica's latest heartbeat
         self._pinned: list[Adapter] = []
-        self._routes: dict[str, tuple[str, ...]] = {}
-        self._assignments: dict[str, AdapterAssignment] = {}
+        self._routes: dict[str, tuple[str, ...]] = {}  # replica ids by adapter digest
+        self._assignments: dict[str, AdapterAssignment] = {}  # by replica id
         self._traffic: dict[str, float] = {}
         self._round = self._epoch = 0
 
     @property
     def in_use(self) -> set[str]:
-        used = [adapter for beat in self._beats.values() for adapter in beat.usage if adapter]
+        """Digests of the adapters, and mixtures' parts, with open or just finished requests."""
+        used = [adapter for beat in self._heartbeats.values() for adapter in beat.usage if adapter]
         used += [part for adapter in used for part, _ in adapter.parts]
         return {adapter.digest for adapter in used}
 
     def heartbeat(self, beat: Heartbeat) -> HeartbeatReply:
-        name = beat.info.id
-        if (last := self._beats.get(name)) is None:
-            self._adopt(name, beat.assignment)
+        """Record a replica's heartbeat, and reply with the adapters that it should keep loaded."""
+        replica_id = beat.info.id
+        if (last := self._heartbeats.get(replica_id)) is None:
+            self._adopt_assignment(replica_id, beat.assignment)
         if last is None or beat.epoch >= last.epoch:
-            self._beats[name], self._heard[name] = beat, self._round
+            self._heartbeats[replica_id], self._last_heard[replica_id] = beat, self._round
             self._demand.add(beat.usage)
-        return HeartbeatReply(self._after(beat.epoch), self._assignments[name])
+        return HeartbeatReply(self._next_epoch(beat.epoch), self._assignments[replica_id])
 
     def routing_table(self, epoch: int, pinned: Iterable[Adapter]) -> RoutingTable:
-        """Ingresses tell of pinned adapters, since only they can work out an adapter's size."""
+        """Answer an ingress's poll. `epoch` is the highest that the ingress has seen.
+
+        The ingress supplies the pinned adapters, because only an ingress reads their stored files
+        and can compute their size in pages.
+        """
         self._pinned = list(pinned)
-        replicas = tuple(beat.info for beat in self._beats.values())
+        replicas = tuple(beat.info for beat in self._heartbeats.values())
         routes = self._routes if self._round > LISTENING_ROUNDS else None
         return RoutingTable(
-            self._after(epoch), replicas, routes, self.placement.moves, self._traffic
+            self._next_epoch(epoch), replicas, routes, self.placement.moves, self._traffic
         )
 
     def tick(self) -> None:
+        """Run one round: forget silent replicas, plan again, and decay the demand statistics."""
         self._round += 1
-        for name, heard in list(self._heard.items()):
+        for replica_id, heard in list(self._last_heard.items()):
             if (self._round - heard) * ROUND_S > SILENCE_S:
-                del self._beats[name], self._heard[name], self._assignments[name]
+                del (
+                    self._heartbeats[replica_id],
+                    self._last_heard[replica_id],
+                    self._assignments[replica_id],
+                )
         if self._round > LISTENING_ROUNDS:
             self._plan()
         self._traffic = self._demand.busiest(REPORTED_ADAPTERS)
         self._demand.tick()
 
-    def _adopt(self, name: str, assignment: AdapterAssignment) -> None:
-        self._assignments[name] = assignment
+    def _adopt_assignment(self, replica_id: str, assignment: AdapterAssignment) -> None:
+        """Add to the plan what a newly seen replica was assigned by an earlier controller."""
+        self._assignments[replica_id] = assignment
         for adapter in assignment.adapters:
             self._demand.assume(adapter)
             copies = self.placement.copies.setdefault(adapter.digest, [])
-            if name not in copies:
-                copies.append(name)
-                self._routes[adapter.digest] = (*self._routes.get(adapter.digest, ()), name)
+            if replica_id not in copies:
+                copies.append(replica_id)
+                self._routes[adapter.digest] = (*self._routes.get(adapter.digest, ()), replica_id)
 
     def _plan(self) -> None:
+        """Update the placement, and derive the routes and each replica's assignment from it."""
         for adapter in self._pinned:
             self._demand.assume(adapter)
-        demands, pinned = self._demand.demands(), frozenset(own.digest for own in self._pinned)
+        demands, pinned = (
+            self._demand.demands(),
+            frozenset(adapter.digest for adapter in self._pinned),
+        )
         budgets = {
-            name: _budget(beat) for name, beat in self._beats.items() if beat.state == "ready"
+            name: _budget(beat) for name, beat in self._heartbeats.items() if beat.state == "ready"
         }
         self.placement.plan(demands, budgets, pinned)
         assignments, routes = defaultdict(list), {}
@@ -92,19 +117,23 @@ class PlacementController:
             name: AdapterAssignment(
                 tuple(assignments[name]), pinned.intersection(a.digest for a in assignments[name])
             )
-            for name in self._beats
+            for name in self._heartbeats
         }
 
     def _routes_for(self, digest: str, planned: list[str]) -> tuple[str, ...]:
-        """Traffic reaches a copy once it is warm, and leaves the old ones once all are."""
+        """The replicas that should get an adapter's requests while it moves to `planned`.
+
+        A planned replica is added once it has loaded the adapter. The previous replicas are dropped
+        once all the planned ones have loaded it.
+        """
         old = self._routes.get(digest, ())
-        warm = [n for n in planned if n in old or digest in self._beats[n].stats.resident]
+        warm = [n for n in planned if n in old or digest in self._heartbeats[n].stats.resident]
         if len(warm) == len(planned):
             return tuple(warm)
-        staying = [name for name in old if name in self._beats]
+        staying = [name for name in old if name in self._heartbeats]
         return tuple(dict.fromkeys(staying + warm))
 
-    def _after(self, epoch: int) -> int:
+    def _next_epoch(self, epoch: int) -> int:
         self._epoch = max(self._epoch, epoch) + 1
         return self._epoch
 

@@ -1,4 +1,8 @@
-"""Each adapter's share of the work, smoothed so that it follows a shift and ignores chance."""
+"""Estimates each adapter's share of the cluster's work, from the usage in heartbeats.
+
+Counts decay exponentially over several time scales, so that the estimate follows a real change in
+traffic quickly and ignores random variation.
+"""
 
 import math
 from collections.abc import Mapping
@@ -9,31 +13,38 @@ from typing import NamedTuple
 from cluster.control.messages import ROUND_S, Usage
 from worker.messages import Adapter
 
-# What is left after one round, for memories of 5 seconds, 30 seconds and 5 minutes.
+# Decay factors per round, for time constants of 5 seconds, 30 seconds and 5 minutes.
 FAST, SLOW, LASTING = (math.exp(-ROUND_S / seconds) for seconds in (5, 30, 300))
-DEVIATIONS = 2  # of a Poisson count, within which a difference is put down to chance
-FORGOTTEN = 0.1  # of one request
+# A difference within this many standard deviations of a Poisson count is treated as noise.
+DEVIATIONS = 2
+FORGOTTEN = 0.1  # an idle adapter is dropped once its `lasting` request count decays to this
 
 
 @dataclass(slots=True)
 class DemandStats:
-    adapter: Adapter | None
-    fast: float = 0  # tokens
-    slow: float = 0
-    requests: float = 0  # that made the slow tokens
-    lasting: float = 0  # requests
+    """Exponentially decaying usage counts of one adapter."""
+
+    adapter: Adapter | None  # `None` for the base model
+    fast: float = 0  # tokens, decayed by `FAST`
+    slow: float = 0  # tokens, decayed by `SLOW`
+    requests: float = 0  # requests, decayed by `SLOW`
+    lasting: float = 0  # requests, decayed by `LASTING`
 
 
 class AdapterDemand(NamedTuple):
+    """What placement needs to know about one adapter's traffic."""
+
     adapter: Adapter
-    share: float  # of all work, the base model's included
-    sure_share: float  # the least that chance allows
-    variance: float  # of the share
-    requests: float  # of late
-    worth: float  # of keeping it resident: the loads saved for each page
+    share: float  # its fraction of all tokens, the base model's included
+    sure_share: float  # a lower confidence bound on `share`
+    variance: float  # the variance of `share`
+    requests: float  # the number of requests in about the last 30 seconds
+    worth: float  # the value of keeping it resident: requests in about 5 minutes, per page
 
 
 class DemandTracker:
+    """Accumulates usage by adapter digest. Call `tick` once a round to decay it."""
+
     def __init__(self) -> None:
         self._records: dict[str | None, DemandStats] = {}
 
@@ -41,14 +52,14 @@ class DemandTracker:
         for adapter, used in usage.items():
             digest = adapter.digest if adapter else None
             record = self._records.setdefault(digest, DemandStats(adapter))
-            record.adapter = adapter  # its files may since have been stored anew
+            record.adapter = adapter  # the same digest may now be stored in another folder
             record.fast += used.tokens
             record.slow += used.tokens
             record.requests += used.requests
             record.lasting += used.requests
 
     def assume(self, adapter: Adapter) -> None:
-        """Remember an adapter as if it had been asked for once."""
+        """Start tracking an adapter as if it had had one request, unless it is tracked already."""
         self._records.setdefault(adapter.digest, DemandStats(adapter, lasting=1))
 
     def tick(self) -> None:
@@ -64,12 +75,16 @@ class DemandTracker:
         }
 
     def busiest(self, count: int) -> dict[str, float]:
-        """Requests a second, by digest. A mixture has no name, so it is left out."""
+        """Requests per second of the `count` busiest adapters, by digest.
+
+        Mixtures are left out, because they have no name to be reported under.
+        """
         named = [(r.adapter, r) for r in self._records.values() if r.adapter]
         rates = {a.digest: r.requests * (1 - SLOW) / ROUND_S for a, r in named if not a.parts}
         return {d: rates[d] for d in nlargest(count, rates, key=rates.__getitem__) if rates[d]}
 
     def demands(self) -> dict[str, AdapterDemand]:
+        """The current estimate for each tracked adapter, by digest."""
         fast = max(1, sum(record.fast for record in self._records.values()))
         slow = max(1, sum(record.slow for record in self._records.values()))
         return {
@@ -82,13 +97,16 @@ class DemandTracker:
 def _demand(
     adapter: Adapter, record: DemandStats, all_fast: float, all_slow: float
 ) -> AdapterDemand:
-    """The slow share stands, unless the fast one differs from it by more than chance."""
-    size = max(1, record.slow / max(record.requests, 1))  # of one request
-    doubt = DEVIATIONS * math.sqrt(size * record.fast)
-    least = (record.fast - doubt) / all_fast
-    most = (record.fast + doubt + DEVIATIONS**2 * size) / all_fast
+    """Estimate an adapter's share: the slow average, clamped to the fast one's confidence interval.
+
+    So the estimate is steady under constant traffic, and still follows a sudden change.
+    """
+    request_tokens = max(1, record.slow / max(record.requests, 1))  # mean per request
+    margin = DEVIATIONS * math.sqrt(request_tokens * record.fast)
+    least = (record.fast - margin) / all_fast
+    most = (record.fast + margin + DEVIATIONS**2 * request_tokens) / all_fast
     share = min(max(record.slow / all_slow, least), most)
-    deviation = math.sqrt(size * record.slow) / all_slow
+    deviation = math.sqrt(request_tokens * record.slow) / all_slow
     sure = max(least, share - DEVIATIONS * deviation)
     return AdapterDemand(
         adapter, share, sure, deviation**2, record.requests, record.lasting / adapter.pages

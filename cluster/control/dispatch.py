@@ -1,8 +1,13 @@
-"""An ingress's part: it sees each request to its one end, whatever becomes of the replicas.
+"""An ingress's dispatch logic: it sends requests to replicas, and retries them after failures.
 
-A request that was in a crash, or has been through two losses, may be their cause. Such a suspect
-is tried with no other suspect beside it, and only while some replica has none. If its replica is
-lost before it has made a token, it is given up, and the others were only bystanders.
+Each request ends exactly once. When a replica is lost, its requests resume on another replica from
+the tokens already generated.
+
+A request may itself be what kills replicas. It becomes a suspect if it was running during a crash,
+or has lost two replicas. Suspects are isolated: a replica runs one at a time until that one
+produces a token, and if the service has several replicas, one is kept free of suspects. If a
+replica is lost before its suspect has produced a token, the suspect fails and the replica's other
+requests are retried.
 """
 
 from dataclasses import dataclass, field, replace
@@ -24,66 +29,89 @@ from cluster.control.messages import (
 from cluster.control.routing import ReplicaState, Router
 from worker.messages import Abort, EngineCoreOutput, Request
 
-MOST_LOSSES = 5
-MOST_REFUSALS = 3  # by replicas that are full, or cannot load the adapter
+MOST_LOSSES = 5  # a request fails when it has lost this many replicas
+# A request fails when this many replicas have refused it, for a full queue or an adapter that they
+# cannot load.
+MOST_REFUSALS = 3
 
-Message = list[EngineCoreOutput] | ReplicaStatus | ReplicaFailure
+Message = list[EngineCoreOutput] | ReplicaStatus | ReplicaFailure  # from a replica to an ingress
 
 
 class Transport(Protocol):
-    """What a dispatcher asks of the world."""
+    """The dispatcher's non-blocking I/O: sockets in `ClusterClient`, and fakes in simulation."""
 
-    def connect(self, info: ReplicaInfo) -> None: ...
+    def connect(self, info: ReplicaInfo) -> None:
+        """Start connecting to a replica. Its messages then go to `Dispatcher.receive`."""
 
     def disconnect(self, replica_id: str) -> None: ...
 
     def send(self, replica_id: str, message: Request | Abort) -> None: ...
 
-    def deliver(self, request_id: str, news: ReplicaOutput | UnavailableError) -> None: ...
+    def deliver(self, request_id: str, news: ReplicaOutput | UnavailableError) -> None:
+        """Pass an output, or the error that ends the request, to the request's caller."""
 
 
 @dataclass(frozen=True)
 class DispatchLimits:
-    queue: int  # of each replica
-    wait_s: float  # for a replica to go to
-    replicas: int  # the fewest that the service is meant to have
+    queue: int  # the most requests that may wait on each replica
+    wait_s: float  # seconds that a request may wait for a replica to take it
+    replicas: int  # the service's configured minimum number of replicas
 
 
 @dataclass(eq=False)
 class InflightRequest:
+    """A request that has not ended. It is on a replica, or parked until one can take it."""
+
     request: Request
-    output: list[int] = field(default_factory=list)
-    replica: ReplicaState | None = None
-    attempt: str = ""  # its id on the wire, so that a late word from an earlier one is ignored
-    refused_by: set[str] = field(default_factory=set)
-    losses: int = 0
-    suspect: bool = False
-    spares: int = 0  # replicas that a suspect must leave alone
-    waited_s: float = 0
-    cause: str = "no replica is ready"
+    output: list[int] = field(default_factory=list)  # tokens so far, to resume from
+    replica: ReplicaState | None = None  # `None` while it is parked
+    # The id under which the request was last sent. Each attempt has a new one, so that late outputs
+    # of an earlier attempt are ignored.
+    attempt: str = ""
+    refused_by: set[str] = field(default_factory=set)  # replica ids
+    losses: int = 0  # how many replicas were lost while running it
+    suspect: bool = False  # whether it may have caused a loss; see the module's docstring
+    spares: int = 0  # how many replicas must stay free of suspects when this one is sent
+    waited_s: float = 0  # time spent parked since it was last sent
+    cause: str = "no replica is ready"  # why it is parked, for the error message
 
 
 class Dispatcher:
+    """Tracks one ingress's replicas and requests. Not thread-safe.
+
+    Call `tick` every `STATUS_S` seconds. Outputs and errors go to `Transport.deliver`.
+    """
+
     def __init__(
         self, transport: Transport, router: Router, limits: DispatchLimits, signature: str = ""
     ) -> None:
-        """Only replicas with this `signature` get requests."""
+        """`signature` is a `ServiceConfig.signature`. Replicas with another one are ignored."""
         self._signature = signature
         self.replicas: dict[str, ReplicaState] = {}
         self.inflight_requests: dict[str, InflightRequest] = {}
         self.routes: Routes = {}
         self.epoch = self.failovers = 0
         self._transport, self._router, self._limits = transport, router, limits
-        self._attempts: dict[str, InflightRequest] = {}
-        self._parked: dict[InflightRequest, None] = {}  # in order
-        self._on_trial: dict[ReplicaState, InflightRequest] = {}
+        self._attempts: dict[str, InflightRequest] = {}  # by attempt id
+        # Requests that wait for a replica, oldest first. The dict serves as an ordered set.
+        self._parked: dict[InflightRequest, None] = {}
+        # The suspect on each replica, until it produces a token.
+        self._suspect_on: dict[ReplicaState, InflightRequest] = {}
         self._serials = count(1)
 
     @property
     def ready(self) -> list[ReplicaState]:
-        return [p for p in self.replicas.values() if p.status and p.status.state == "ready"]
+        return [
+            replica
+            for replica in self.replicas.values()
+            if replica.status and replica.status.state == "ready"
+        ]
 
     def submit(self, request: Request) -> None:
+        """Send a request to a replica, or park it until one can take it.
+
+        If too many are parked, it ends with `OverloadedError`, unless it is marked `accepted`.
+        """
         inflight = self.inflight_requests[request.id] = InflightRequest(request)
         if not self._send(inflight):
             self._parked[inflight] = None
@@ -92,12 +120,14 @@ class Dispatcher:
                 self._end(inflight, OverloadedError(self._limits.queue))
 
     def cancel(self, request_id: str) -> None:
+        """Abort a request, with nothing more delivered. An unknown or ended id is ignored."""
         if inflight := self.inflight_requests.get(request_id):
             if inflight.replica:
                 self._transport.send(inflight.replica.info.id, Abort(inflight.attempt))
             self._end(inflight)
 
     def follow(self, routing_table: RoutingTable) -> None:
+        """Apply the controller's routing table, unless it is stale, and connect to new replicas."""
         if routing_table.epoch <= self.epoch:
             return
         self.epoch, self.routes = (
@@ -110,10 +140,11 @@ class Dispatcher:
                 self._transport.connect(info)
 
     def receive(self, replica_id: str, message: Message) -> None:
+        """Handle a message from a connected replica. Report a broken link as a `ReplicaFailure`."""
         replica = self.replicas[replica_id]
         replica.silence = 0
         if isinstance(message, ReplicaFailure):
-            self._lose(replica, message)
+            self._handle_loss(replica, message)
         elif isinstance(message, ReplicaStatus):
             is_first = replica.status is None
             replica.status, replica.resident = message, set(message.stats.resident)
@@ -122,23 +153,31 @@ class Dispatcher:
         else:
             for output in message:
                 if inflight := self._attempts.get(output.id):
-                    self._advance(inflight, replica, output)
+                    self._handle_output(inflight, replica, output)
 
     def tick(self) -> None:
-        """Silence is counted in ticks, so a pause of this process is not blamed on a replica."""
+        """Drop silent replicas, retry parked requests, and fail those that have waited too long.
+
+        Silence is counted in ticks and not by the clock, so that a pause of this process does not
+        make the replicas look dead.
+        """
         for replica in list(self.replicas.values()):
             replica.silence += 1
             if replica.silence * STATUS_S > SILENCE_S:
-                self._lose(replica, ReplicaFailure(f"a replica was silent for {SILENCE_S} s"))
+                self._handle_loss(
+                    replica, ReplicaFailure(f"a replica was silent for {SILENCE_S} s")
+                )
         self._unpark()
         for inflight in list(self._parked):
-            if not (inflight.suspect and self._on_trial):  # or else its turn is coming
+            # A suspect's timeout is paused while it waits for another suspect's result.
+            if not (inflight.suspect and self._suspect_on):
                 inflight.waited_s += STATUS_S
             if inflight.waited_s > self._limits.wait_s:
                 waited = f"{inflight.cause}, and none could take it in {self._limits.wait_s:g} s"
                 self._end(inflight, UnavailableError(waited))
 
     def _send(self, inflight: InflightRequest) -> bool:
+        """Send a new attempt to the router's choice. Returns false if no replica is eligible."""
         if not (replicas := self._candidates(inflight)):
             return False
         request, serial = inflight.request, next(self._serials)
@@ -147,7 +186,7 @@ class Dispatcher:
         self._attempts[inflight.attempt] = inflight
         replica.own.add(request.adapter)
         if inflight.suspect:
-            self._on_trial[replica] = inflight
+            self._suspect_on[replica] = inflight
         sent = replace(request, id=inflight.attempt, output=tuple(inflight.output))
         if inflight.losses:
             sent = replace(sent, accepted=True, failed_over=True)
@@ -155,9 +194,10 @@ class Dispatcher:
         return True
 
     def _candidates(self, inflight: InflightRequest) -> list[ReplicaState]:
+        """The replicas that may take this request now."""
         replicas = [replica for replica in self.ready if replica.info.id not in inflight.refused_by]
         if inflight.suspect:
-            free = [replica for replica in replicas if replica not in self._on_trial]
+            free = [replica for replica in replicas if replica not in self._suspect_on]
             return free if len(free) > inflight.spares else []
         if inflight.refused_by:
             return [
@@ -165,18 +205,25 @@ class Dispatcher:
                 for replica in replicas
                 if replica.status and replica.status.stats.waiting < self._limits.queue
             ]
-        if inflight.request.accepted and not replicas:  # a service that stops finishes its answers
+        # During shutdown no replica is ready, but responses that have begun must still finish.
+        if inflight.request.accepted and not replicas:
             return [replica for replica in self.replicas.values() if replica.status]
+        # A "leaving" replica still serves the adapters that are routed to it.
         routes = (
             self.replicas.get(name) for name in self.routes.get(inflight.request.digest or "", ())
         )
-        return replicas + [p for p in routes if p and p.status and p.status.state == "leaving"]
+        return replicas + [
+            replica
+            for replica in routes
+            if replica and replica.status and replica.status.state == "leaving"
+        ]
 
-    def _advance(
+    def _handle_output(
         self, inflight: InflightRequest, replica: ReplicaState, output: EngineCoreOutput
     ) -> None:
+        """Deliver an output, or try another replica if this one has refused the request."""
         if output.finish == "full" or output.unloadable:
-            self._ground(inflight)
+            self._detach(inflight)
             inflight.refused_by.add(replica.info.id)
             if len(inflight.refused_by) < MOST_REFUSALS and self._send(inflight):
                 return
@@ -185,22 +232,23 @@ class Dispatcher:
                 return
         inflight.output.append(output.token)
         if not output.error and (digest := inflight.request.digest):
-            replica.resident.add(digest)  # sooner than its status would say so
+            replica.resident.add(digest)  # known now, before the replica's next status reports it
         self._transport.deliver(inflight.request.id, ReplicaOutput(replica.info.id, output))
-        was_on_trial = self._leave_trial(inflight)
+        was_isolated = self._end_isolation(inflight)
         if output.finish:
             self._end(inflight)
-        if was_on_trial:
+        if was_isolated:
             self._unpark()
 
-    def _lose(self, replica: ReplicaState, failure: ReplicaFailure) -> None:
+    def _handle_loss(self, replica: ReplicaState, failure: ReplicaFailure) -> None:
+        """Forget a lost replica, and retry or fail each request that it was running."""
         del self.replicas[replica.info.id]
         self._transport.disconnect(replica.info.id)
-        culprit = self._on_trial.get(replica)
+        culprit = self._suspect_on.get(replica)
         for inflight in [
             inflight for inflight in self.inflight_requests.values() if inflight.replica is replica
         ]:
-            self._ground(inflight)
+            self._detach(inflight)
             inflight.losses += 1
             inflight.refused_by.clear()
             inflight.cause = f"its replica was lost ({failure.cause})"
@@ -219,21 +267,23 @@ class Dispatcher:
             if self._send(inflight):
                 del self._parked[inflight]
 
-    def _leave_trial(self, inflight: InflightRequest) -> bool:
-        if inflight.replica is None or self._on_trial.get(inflight.replica) is not inflight:
+    def _end_isolation(self, inflight: InflightRequest) -> bool:
+        """Let the request's replica take another suspect. Returns whether this was its suspect."""
+        if inflight.replica is None or self._suspect_on.get(inflight.replica) is not inflight:
             return False
-        del self._on_trial[inflight.replica]
+        del self._suspect_on[inflight.replica]
         return True
 
-    def _ground(self, inflight: InflightRequest) -> None:
-        self._leave_trial(inflight)
+    def _detach(self, inflight: InflightRequest) -> None:
+        """Take a request off its replica, so that later outputs of that attempt are ignored."""
+        self._end_isolation(inflight)
         if inflight.replica:
             inflight.replica.own.remove(inflight.request.adapter)
             del self._attempts[inflight.attempt]
             inflight.replica = None
 
     def _end(self, inflight: InflightRequest, error: UnavailableError | None = None) -> None:
-        self._ground(inflight)
+        self._detach(inflight)
         self._parked.pop(inflight, None)
         del self.inflight_requests[inflight.request.id]
         if error:

@@ -1,13 +1,15 @@
-"""A running count of open sequences and their adapters."""
+"""Counts the load that open sequences put on a replica, for routing."""
 
 from cluster.control.messages import ReplicaLoad
 from worker.messages import Adapter
 
 
 class LoadCounter:
+    """The number of open sequences, and the total pages of their distinct adapters."""
+
     def __init__(self) -> None:
         self.sequences = self.pages = 0
-        self.users: dict[str, int] = {}  # by digest
+        self.users: dict[str, int] = {}  # the number of open sequences, by adapter digest
 
     def add(self, adapter: Adapter | None) -> None:
         self.sequences += 1
@@ -24,4 +26,5 @@ class LoadCounter:
                 self.pages -= adapter.pages
 
     def beyond(self, part: "LoadCounter") -> ReplicaLoad:
+        """This load minus `part`, which counts a subset of the same sequences."""
         return ReplicaLoad(self.sequences - part.sequences, self.pages - part.pages)

@@ -1,4 +1,4 @@
-"""What ingresses, replicas and the controller say to each other."""
+"""The messages between ingresses, replicas and the controller, their timing, and their errors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,30 +7,31 @@ from typing import Any, Literal, NamedTuple
 from worker.distributed.link import Address
 from worker.messages import Adapter, AdapterAssignment, Capacity, EngineCoreOutput, SchedulerStats
 
-ROUND_S = 1.0  # between heartbeats, and between the controller's ticks
-STATUS_S = 0.5  # between a replica's statuses, and between an ingress's ticks
-SILENCE_S = 10  # after which a replica counts as lost
+ROUND_S = 1.0  # seconds between heartbeats, and between the controller's ticks
+STATUS_S = 0.5  # seconds between a replica's status messages, and between an ingress's ticks
+SILENCE_S = 10  # seconds without a message after which a replica counts as lost
 
-# A replica that is "leaving" serves its adapters until they are warm elsewhere.
+# A replica that shuts down is first "leaving": it gets requests only for the adapters routed to it,
+# while other replicas load them. Then it is "draining": it only finishes its open requests.
 State = Literal["ready", "leaving", "draining"]
-Routes = Mapping[str, tuple[str, ...]]  # replicas by digest
+Routes = Mapping[str, tuple[str, ...]]  # ids of the preferred replicas, by adapter digest
 
 
 @dataclass(frozen=True)
 class ReplicaInfo:
-    """What never changes about a replica."""
+    """The facts about a replica that are fixed for its lifetime."""
 
     id: str
-    node: str
-    address: Address
+    node: str  # the Ray node id
+    address: Address  # where its `ReplicaServer` listens for ingresses
     pid: int
     rank_pids: tuple[int, ...]
     capacity: Capacity
-    signature: str = ""  # of its model and settings, which differ during a rolling update
+    signature: str = ""  # `ServiceConfig.signature`, which tells deployments apart in an update
 
 
 class ReplicaLoad(NamedTuple):
-    """Open sequences, and the pages of their distinct adapters."""
+    """The number of open sequences, and the total pages of their distinct adapters."""
 
     sequences: int = 0
     pages: int = 0
@@ -38,63 +39,73 @@ class ReplicaLoad(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplicaStatus:
-    """From a replica to an ingress."""
+    """Sent by a replica to each ingress every `STATUS_S` seconds, and in reply to a `Ping`."""
 
     state: State
     stats: SchedulerStats
-    others: ReplicaLoad  # what other ingresses add to this one's
+    others: ReplicaLoad  # the load that other ingresses add to the receiving ingress's own
 
 
 @dataclass(frozen=True)
 class MetricsReport:
-    """A replica's Prometheus metrics, for an ingress that has asked."""
+    """A replica's Prometheus metric families, sent in reply to an ingress's `Ping`."""
 
     metrics: list[Any]
 
 
 @dataclass(frozen=True)
 class ReplicaFailure:
-    """A replica's last word to an ingress."""
+    """Tells an ingress that a replica is lost. The replica sends it, or the ingress infers it."""
 
     cause: str
-    crashed: bool = False  # by an exception or a hang in a step, which a request may have caused
+    crashed: bool = False  # true if a step raised or hung, which a request may have caused
 
 
 @dataclass
 class Usage:
-    requests: int = 0
-    tokens: float = 0
+    """One adapter's traffic on one replica between two heartbeats."""
+
+    requests: int = 0  # newly arrived
+    tokens: float = 0  # output tokens, plus prompt tokens weighted by `PROMPT_TOKEN`
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """From a replica to the controller. Heartbeats are all that a new controller needs."""
+    """Sent by a replica to the controller every `ROUND_S` seconds.
+
+    A restarted controller rebuilds its plan from heartbeats alone.
+    """
 
     info: ReplicaInfo
     state: State
     stats: SchedulerStats
-    assignment: AdapterAssignment
-    usage: Mapping[Adapter | None, Usage]  # since the last one, with every open request's adapter
-    epoch: int
+    assignment: AdapterAssignment  # the one that the replica last applied
+    # Traffic since the last heartbeat; the key `None` is the base model. The adapter of every open
+    # request is listed, even with no traffic, so that its files are not deleted.
+    usage: Mapping[Adapter | None, Usage]
+    epoch: int  # of the last `HeartbeatReply` that the replica applied
 
 
 @dataclass(frozen=True)
 class HeartbeatReply:
-    """The controller's answer to a heartbeat."""
+    """The controller's reply to a heartbeat: the adapters that the replica should keep loaded."""
 
-    epoch: int
+    epoch: int  # a sequence number; the replica ignores a reply that is not newer than its last
     assignment: AdapterAssignment
 
 
 @dataclass(frozen=True)
 class RoutingTable:
-    """The controller's answer to an ingress."""
+    """The controller's reply to an ingress's poll: the live replicas and each adapter's routes."""
 
-    epoch: int = 0
+    epoch: int = 0  # a sequence number; the ingress ignores a table that is not newer than its last
     replicas: tuple[ReplicaInfo, ...] = ()
-    routes: Routes | None = None  # unless a new controller is still hearing from the replicas
-    moves: int = 0
-    traffic: Mapping[str, float] = field(default_factory=dict)  # the busiest digests' requests/s
+    # `None` while a new controller is still collecting heartbeats. The ingress then keeps its
+    # routes.
+    routes: Routes | None = None
+    moves: int = 0  # how many adapter loads this controller's placement has caused
+    # Requests per second of the busiest adapters, by digest.
+    traffic: Mapping[str, float] = field(default_factory=dict)
 
 
 class UnavailableError(RuntimeError):
@@ -102,10 +113,14 @@ class UnavailableError(RuntimeError):
 
 
 class OverloadedError(UnavailableError):
+    """A request was rejected because the queues are full. The caller may retry."""
+
     def __init__(self, limit: int) -> None:
         super().__init__(f"the queue is full, at {limit} for each replica; try again shortly")
 
 
 class ReplicaOutput(NamedTuple):
+    """An engine output, with the id of the replica that produced it."""
+
     replica: str
     output: EngineCoreOutput

@@ -1,7 +1,9 @@
-"""How many copies each adapter gets, and where.
+"""Adapter placement: how many replicas keep a copy of each adapter, and which ones.
 
-A step reads every distinct adapter in its batch, so an adapter gets the fewest copies that can
-carry its load, and stays where it is unless that leaves the replicas clearly uneven.
+An engine step reads the weights of every distinct adapter in its batch. So an adapter gets the
+fewest copies that can carry its load, and it is moved only if the replicas are clearly unbalanced.
+
+Loads are measured in units of one replica's even share of the cluster's work.
 """
 
 import math
@@ -11,34 +13,44 @@ from dataclasses import dataclass, field
 
 from cluster.control.demand import AdapterDemand
 
-COPY_LOAD = 0.5  # the most of a replica's work that one adapter should be
-REQUESTS_PER_COPY = 4  # of late; a trickle needs no copies, however large its share
-SHRINK_LOAD, SHRINK_ROUNDS = 0.35, 30  # copies go once fewer would be this idle for this long
-TOLERATED_GAP = 0.3  # between two replicas' loads, beyond chance. Routing evens out that much
-SMALLEST_MOVE = 0.02  # of a replica's work; less is not worth a load
-MOVES_PER_REPLICA = 4  # in one round
-MOST_ADAPTERS = 256  # planned for one replica, which leaves slots for a whole batch of others
+COPY_LOAD = 0.5  # an adapter gets more copies when each would carry more load than this
+# Recent requests needed for each additional copy. In a nearly idle cluster, an adapter can have a
+# large share and still need only one copy.
+REQUESTS_PER_COPY = 4
+# Copies are removed once fewer copies would each have carried at most `SHRINK_LOAD`, for
+# `SHRINK_ROUNDS` rounds in a row.
+SHRINK_LOAD, SHRINK_ROUNDS = 0.35, 30
+# The difference between two replicas' loads, on top of statistical noise, that causes no move.
+# Routing evens out that much.
+TOLERATED_GAP = 0.3
+SMALLEST_MOVE = 0.02  # moving less load than this is not worth loading an adapter
+MOVES_PER_REPLICA = 4  # limits the rebalancing moves in one round
+# The most adapters planned for one replica. That leaves slots for a whole batch of unplanned ones.
+MOST_ADAPTERS = 256
 
 
 @dataclass
 class ReplicaBudget:
-    """A replica that may be planned for."""
+    """A ready replica's capacity, and what the current planning round has assigned to it."""
 
     id: str
-    room: int  # pages
-    resident: Set[str]
+    room: int  # the pages that planned adapters may take
+    resident: Set[str]  # digests of the adapters that it has loaded
     open_sequences: int
-    # What one round has given it. Loads are in replicas, so their mean is at most 1.
-    loads: dict[str, float] = field(default_factory=dict)
-    load: float = 0
-    pages: int = 0
+    # `Placement.plan` fills in the remaining fields. The mean `load` of all replicas is at most 1.
+    loads: dict[str, float] = field(default_factory=dict)  # of each assigned copy, by digest
+    load: float = 0  # the sum of `loads`
+    pages: int = 0  # the total size of the assigned adapters
 
 
 class Placement:
+    """The current plan. Each call of `plan` starts from it, so that few adapters move."""
+
     def __init__(self) -> None:
-        self.copies: dict[str, list[str]] = {}  # replicas by digest
-        self.moves = 0  # copies that had to be loaded
-        self._calm: Counter[str] = Counter()
+        self.copies: dict[str, list[str]] = {}  # replica ids by adapter digest
+        self.moves = 0  # a running count of planned copies that were not already resident
+        # By digest, the consecutive rounds in which an adapter has had more copies than it needs.
+        self._surplus_rounds: Counter[str] = Counter()
 
     def plan(
         self,
@@ -46,59 +58,71 @@ class Placement:
         budgets: Mapping[str, ReplicaBudget],
         pinned: Set[str],
     ) -> None:
+        """Update `copies` for one round. With no replica, the plan stays as it is.
+
+        `demands` and `pinned` are by digest. `budgets` are by replica id, and are filled in here,
+        so each call needs new ones.
+        """
         if not budgets:
             return
-        before, turn = self.copies, _Round(demands, budgets)
+        before, planning = self.copies, _Round(demands, budgets)
         counts = {
-            digest: self._count(digest, demand, budgets) for digest, demand in demands.items()
+            digest: self._copy_count(digest, demand, budgets) for digest, demand in demands.items()
         }
-        self._calm = Counter({d: calm for d, calm in self._calm.items() if d in demands})
+        self._surplus_rounds = Counter(
+            {d: rounds for d, rounds in self._surplus_rounds.items() if d in demands}
+        )
         for digest in demands:
             kept = [budgets[name] for name in before.get(digest, ()) if name in budgets]
-            turn.start(digest, counts[digest], kept[: counts[digest]])
-        for digest in sorted(turn.lacking, key=lambda digest: -demands[digest].share):
-            # Others wait for their next request, which will load them where there is least to do.
-            turn.complete(digest, counts[digest] > 1 or digest in pinned or digest in before)
-        turn.level()
-        turn.trim(pinned)
-        self.copies = {digest: names for digest, names in turn.copies.items() if names}
+            planning.start(digest, counts[digest], kept[: counts[digest]])
+        for digest in sorted(planning.lacking, key=lambda digest: -demands[digest].share):
+            # A new, unpinned adapter with one copy is placed only where it is already resident.
+            # Otherwise its next request loads it, on the least busy replica.
+            planning.complete(digest, counts[digest] > 1 or digest in pinned or digest in before)
+        planning.level()
+        planning.trim(pinned)
+        self.copies = {digest: names for digest, names in planning.copies.items() if names}
         self.moves += sum(
             name not in before.get(digest, ()) and digest not in budgets[name].resident
             for digest, names in self.copies.items()
             for name in names
         )
 
-    def _count(
+    def _copy_count(
         self, digest: str, demand: AdapterDemand, budgets: Mapping[str, ReplicaBudget]
     ) -> int:
-        """More copies at once, and fewer only after a while."""
+        """How many copies an adapter gets. The count rises at once, but falls after a delay."""
         size, count = len(budgets), len(self.copies.get(digest, ()))
         justified = 1 + int(demand.requests / REQUESTS_PER_COPY)
         needed = min(math.ceil(demand.sure_share * size / COPY_LOAD), justified)
         enough = max(1, needed, math.ceil(demand.share * size / SHRINK_LOAD))
         if count <= enough:
-            self._calm.pop(digest, None)
-        elif (calm := self._calm[digest] + 1) < SHRINK_ROUNDS:
-            self._calm[digest] = calm
+            self._surplus_rounds.pop(digest, None)
+        elif (rounds := self._surplus_rounds[digest] + 1) < SHRINK_ROUNDS:
+            self._surplus_rounds[digest] = rounds
         else:
             count = enough
         return min(max(1, count, needed), size)
 
 
 class _Round:
+    """The working state of one `Placement.plan` call. Its public methods are the phases."""
+
     def __init__(
         self, demands: Mapping[str, AdapterDemand], budgets: Mapping[str, ReplicaBudget]
     ) -> None:
         self._demands, self._budgets = demands, list(budgets.values())
         self.copies: dict[str, list[str]] = {}
-        self.lacking: dict[str, int] = {}
-        self._copy_loads: dict[str, float] = {}
+        self.lacking: dict[str, int] = {}  # copies still to be placed, by digest
+        self._copy_loads: dict[str, float] = {}  # the load of one copy, by digest
+        # The replicas where each digest is resident.
         self._holders: defaultdict[str, list[ReplicaBudget]] = defaultdict(list)
         for budget in self._budgets:
             for digest in budget.resident:
                 self._holders[digest].append(budget)
 
     def start(self, digest: str, count: int, kept: list[ReplicaBudget]) -> None:
+        """Divide an adapter's load among `count` copies, and keep its existing copies on `kept`."""
         self.copies[digest] = []
         self._copy_loads[digest] = self._demands[digest].share * len(self._budgets) / count
         for budget in kept:
@@ -107,7 +131,10 @@ class _Round:
             self.lacking[digest] = count - len(kept)
 
     def complete(self, digest: str, may_load: bool) -> None:
-        """Add the copies that it lacks: where it lies already, or else where there is room."""
+        """Place an adapter's missing copies on the least loaded replicas.
+
+        Replicas where it is resident are preferred. Unless `may_load`, only those are considered.
+        """
         pages = self._demands[digest].adapter.pages
 
         def cost(budget: ReplicaBudget) -> tuple[float, bool, int, int]:
@@ -125,10 +152,14 @@ class _Round:
                 self._add(digest, min(candidates, key=cost))
 
     def level(self) -> None:
-        """Once the gap is too wide, close it to half of that, so that chance cannot reopen it."""
+        """Move adapters from the most loaded replicas to the least loaded, if the gap is too wide.
+
+        Once moves start, they continue until the gap is half of the tolerated one, so that noise
+        does not trigger more moves in the next round.
+        """
         size = len(self._budgets)
-        chance = math.sqrt(size * sum(demand.variance for demand in self._demands.values()))
-        tolerated = TOLERATED_GAP + (3 + math.log(size)) * chance
+        noise = math.sqrt(size * sum(demand.variance for demand in self._demands.values()))
+        tolerated = TOLERATED_GAP + (3 + math.log(size)) * noise
         donors, bound = list(self._budgets), tolerated
         for _ in range(MOVES_PER_REPLICA * size):
             donor, taker = max(donors, key=_load), min(self._budgets, key=_load)
@@ -142,7 +173,10 @@ class _Round:
                 donors.remove(donor)
 
     def trim(self, pinned: Set[str]) -> None:
-        """Leave each replica the adapters that are most worth their pages."""
+        """On each replica that is over budget, drop the adapters with the fewest requests per page.
+
+        Pinned adapters and a replica's last adapter are never dropped.
+        """
         for budget in self._budgets:
             if budget.pages <= budget.room and len(budget.loads) <= MOST_ADAPTERS:
                 continue
@@ -153,7 +187,8 @@ class _Round:
                     self._remove(digest, budget)
 
     def _best_move(self, donor: ReplicaBudget, taker: ReplicaBudget) -> str | None:
-        """What moves the most load for the fewest bytes, and does not just swap the two."""
+        """The digest of the donor's adapter that moves the most load per page loaded, if any."""
+        # Moving much more than half of the gap would only reverse the imbalance.
         most = 0.6 * (donor.load - taker.load)
         gains = {
             digest: load / (1 if digest in taker.resident else self._demands[digest].adapter.pages)

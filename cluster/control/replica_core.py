@@ -1,4 +1,4 @@
-"""A replica's part: it shares one engine among ingresses, and reports on it."""
+"""A replica's logic: it shares one engine among the ingresses, and reports load and usage."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -22,12 +22,16 @@ from worker.messages import (
     SchedulerStats,
 )
 
-PROMPT_TOKEN = 0.25  # of the work of an output token, since a prompt's rows share their step
+# The work of a prompt token relative to an output token. It is less, because many prompt tokens
+# share one step.
+PROMPT_TOKEN = 0.25
 
-Ingress = TypeVar("Ingress", bound=Hashable)
+Ingress = TypeVar("Ingress", bound=Hashable)  # identifies an ingress's connection
 
 
 class ReplicaCore(Generic[Ingress]):
+    """Tracks which ingress owns each open request. `ReplicaServer` does the I/O for it."""
+
     def __init__(
         self,
         info: ReplicaInfo,
@@ -36,9 +40,9 @@ class ReplicaCore(Generic[Ingress]):
     ) -> None:
         self.info, self.stats, self.assignment = info, stats, AdapterAssignment()
         self.state: State = "ready"
-        self.open: dict[str, tuple[Ingress, Adapter | None]] = {}
-        self.ingresses: dict[Ingress, LoadCounter] = {}
-        self.epoch = 0
+        self.open: dict[str, tuple[Ingress, Adapter | None]] = {}  # by request id
+        self.ingresses: dict[Ingress, LoadCounter] = {}  # the load from each connected ingress
+        self.epoch = 0  # of the last `HeartbeatReply` that was applied
         self._to_engine, self._total = to_engine, LoadCounter()
         self._usage: defaultdict[Adapter | None, Usage] = defaultdict(Usage)
 
@@ -46,11 +50,15 @@ class ReplicaCore(Generic[Ingress]):
         self.ingresses[ingress] = LoadCounter()
 
     def disconnect(self, ingress: Ingress) -> None:
-        for name in [name for name, (owner, _) in self.open.items() if owner == ingress]:
-            self.receive(ingress, Abort(name))
+        """Forget an ingress, and abort its open requests."""
+        for request_id in [
+            request_id for request_id, (owner, _) in self.open.items() if owner == ingress
+        ]:
+            self.receive(ingress, Abort(request_id))
         del self.ingresses[ingress]
 
     def receive(self, ingress: Ingress, message: Request | Abort) -> None:
+        """Record a request or an abort from an ingress, and pass it to the engine."""
         if isinstance(message, Request):
             self.open[message.id] = ingress, message.adapter
             self.ingresses[ingress].add(message.adapter)
@@ -63,31 +71,37 @@ class ReplicaCore(Generic[Ingress]):
         self._to_engine(message)
 
     def by_ingress(self, outputs: list[EngineCoreOutput]) -> dict[Ingress, list[EngineCoreOutput]]:
-        """One step's updates, as one message for each ingress."""
-        sorted_out = defaultdict(list)
+        """Group one step's outputs by the ingress that owns each request.
+
+        This also counts their tokens and closes finished requests, so call it once for each step.
+        Outputs of aborted requests are dropped.
+        """
+        grouped = defaultdict(list)
         for output in outputs:
             if output.id in self.open:
                 ingress, adapter = self.open[output.id]
-                sorted_out[ingress].append(output)
+                grouped[ingress].append(output)
                 self._usage[adapter].tokens += 1
                 if output.finish:
                     self._close(output.id)
-        return sorted_out
+        return grouped
 
     def status(self, ingress: Ingress) -> ReplicaStatus:
         return ReplicaStatus(self.state, self.stats, self._total.beyond(self.ingresses[ingress]))
 
     def heartbeat(self) -> Heartbeat:
+        """Build the next heartbeat, and reset the usage counts that it reports."""
         usage = {adapter: Usage() for _, adapter in self.open.values()} | self._usage
         self._usage.clear()
         return Heartbeat(self.info, self.state, self.stats, self.assignment, usage, self.epoch)
 
     def apply(self, reply: HeartbeatReply) -> None:
+        """Pass the controller's assignment to the engine, unless the reply is stale."""
         if reply.epoch > self.epoch:
             self.epoch, self.assignment = reply.epoch, reply.assignment
             self._to_engine(reply.assignment)
 
-    def _close(self, name: str) -> None:
-        ingress, adapter = self.open.pop(name)
+    def _close(self, request_id: str) -> None:
+        ingress, adapter = self.open.pop(request_id)
         self.ingresses[ingress].remove(adapter)
         self._total.remove(adapter)

@@ -1,23 +1,27 @@
-"""How many replicas the queued work calls for."""
+"""The autoscaling metric and policy: how many replicas the running and queued work needs."""
 
 import math
 from typing import Any
 
 from worker.messages import SchedulerStats
 
-MOST_PRESSURE = 4  # so that one burst of prompts cannot call for a whole cluster
-SLACK = 0.6  # replicas go only if the rest would be no fuller than this
+MOST_PRESSURE = 4  # caps a replica's metric, so that one burst cannot claim a whole cluster
+SLACK = 0.6  # scale down only if the remaining replicas' mean pressure would be below this
 
 
 def pressure(stats: SchedulerStats, max_num_seqs: int) -> float:
-    """A replica's work, in replicas. Past 1 it has a queue."""
+    """A replica's work as a multiple of its capacity. Above 1, requests are queued."""
     if stats.waiting:
         return min(1 + stats.waiting / max(stats.running, 1), MOST_PRESSURE)
     return max(stats.running / max_num_seqs, stats.kv_pages / stats.pages)
 
 
 def by_pressure(context: Any) -> tuple[int, dict[str, Any]]:
-    """Serve's autoscaling policy. Serve pickles it by value, and applies the delays and bounds."""
+    """A custom autoscaling policy for Serve, based on the sum of the replicas' `pressure`.
+
+    `context` is Serve's `AutoscalingContext`. Returns the wanted number of replicas and an empty
+    policy state. Serve pickles this function by value, and applies the delays and bounds itself.
+    """
     target = context.target_num_replicas
     if not (pressures := (context.aggregated_metrics or {}).get("pressure")):
         return target, {}

@@ -1,1 +1,1 @@
-"""The only code that uses Ray."""
+"""The Ray Serve deployments and Ray actors. This is the only package that imports Ray."""

@@ -1,4 +1,4 @@
-"""The Serve application: ingresses, replicas and a controller."""
+"""Building, deploying and removing the Serve application: ingresses, replicas and a controller."""
 
 import asyncio
 import logging
@@ -23,33 +23,43 @@ from cluster.serve.ingress import Ingress
 from cluster.serve.listener import Http, check_listens_at, user_config
 from cluster.serve.replica import Replica
 
-NAME = "polyrank"
-DRAIN_S = 600
-FLUSH_S = 0.5  # for the proxy to pass on the last bytes of the last answer
-HEAD = {"node:__internal_head__": 0.001}
-# A job's folder leads each worker's import path, and may hold a `worker.py`. Ray takes a set-up
-# hook only for a whole job, which is not ours; this variable is how it passes one on.
+NAME = "polyrank"  # the Serve application's name
+DRAIN_S = 600  # seconds that Serve gives a stopping deployment replica to finish its requests
+FLUSH_S = 0.5  # seconds for Serve's proxy to send the end of the last response after a drain
+HEAD = {"node:__internal_head__": 0.001}  # a resource that only the head node has
+# Ray puts the job's folder first on each worker's import path, where a user's `worker.py` would
+# shadow Polyrank's package. `polyrank._claim_packages` prevents that, as a worker setup hook. Ray
+# accepts a hook only for a whole job, which may be the user's, so this sets the variable through
+# which Ray passes a hook to its workers.
 SETUP_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 RUNTIME_ENV = {"env_vars": {SETUP_HOOK_VARIABLE: "polyrank._claim_packages"}}
+# Options for an actor that reserves no CPU.
 WEIGHTLESS: dict[str, Any] = {"num_cpus": 0, "runtime_env": RUNTIME_ENV}
 
+# Options for all three deployments.
 COMMON: dict[str, Any] = {
-    # Engines do their own admission. A full Serve queue would hold up health checks too.
+    # No limit in effect, because the engines do their own admission control. A full Serve queue
+    # would also block health checks.
     "max_ongoing_requests": 1_000_000,
-    # A start that fails does so for a reason, and trying again would only hide it for minutes.
+    # A failed start would most likely fail again, and retries would hide the error for minutes.
     "max_constructor_retry_count": 1,
     "health_check_period_s": 1,
     "health_check_timeout_s": 10,
     "graceful_shutdown_wait_loop_s": 0.1,
     "graceful_shutdown_timeout_s": DRAIN_S,
-    # Serve's router warns whenever the controller takes 0.1 s to answer, which harms nothing.
+    # Serve's router logs a harmless warning whenever the controller takes 0.1 s to answer.
     "logging_config": {"log_level": "ERROR", "enable_access_log": False},
 }
 
 
 def application(config: ServiceConfig, owner: str = "") -> serve.Application:
-    """`owner` is kept with it, so that a command can tell its own from a later one."""
-    # Streams outlive any replica but not their ingress, so a lone one avoids the GPU nodes.
+    """Build the Serve application, ready for `serve.run`.
+
+    `owner` is stored in the controller's `user_config`, so that a command can tell the application
+    that it deployed from a later one with the same name.
+    """
+    # A stream survives the loss of a replica but not of its ingress. So a single ingress runs on
+    # the head node, where the loss of a GPU node does not affect it.
     options = WEIGHTLESS | ({"resources": HEAD} if config.ingresses == 1 else {})
     ingress = serve.deployment(
         serve.ingress()(Ingress), num_replicas=config.ingresses, ray_actor_options=options, **COMMON
@@ -83,7 +93,7 @@ def _scaling(config: ServiceConfig) -> dict[str, Any]:
         "min_replicas": least,
         "max_replicas": most,
         "policy": {"policy_function": by_pressure},
-        "look_back_period_s": 11,  # just over the period at which Serve collects
+        "look_back_period_s": 11,  # just over the interval at which Serve collects the metrics
         "upscale_delay_s": 5,
         "downscale_delay_s": config.scale_down_delay,
     }
@@ -91,16 +101,23 @@ def _scaling(config: ServiceConfig) -> dict[str, Any]:
 
 
 class Service:
-    """The application as one command deploys it. It never touches another command's."""
+    """Deploys, drains and removes the application for one `polyrank` command. Its methods block.
+
+    Another command may replace the application, so check `is_ours` before `remove`.
+    """
 
     def __init__(self, config: ServiceConfig) -> None:
         self._config, self._ingresses, self._owner = config, None, secrets.token_hex(8)
-        # In Serve's throughput mode a handle needs its caller's loop, and complains if that ends.
+        # In Serve's throughput-optimized mode a handle uses its caller's event loop, and logs
+        # errors if that loop ends. So handles are called on a loop that never stops.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def start(self, http: Http) -> Http:
-        """Return its address once requests are served, or raise `ValueError` with the cause."""
+        """Deploy the application, and return its HTTP address once it serves requests.
+
+        Raises `ValueError` with the cause if it cannot start.
+        """
         _start_serve(self._config, http)
         address = check_listens_at(http)
         self._ingresses = _run(application(self._config, self._owner), NAME, "/")
@@ -109,11 +126,11 @@ class Service:
 
     @property
     def is_ours(self) -> bool:
-        """Whether the running application is the one that `start` deployed, or began to."""
+        """Whether the cluster's application is the one that this object's `start` submitted."""
         return bool(user_config(NAME, Controller.__name__) == {"owner": self._owner})
 
     def drain(self, seconds: float) -> None:
-        """Take no more requests, and wait for the open ones for at most so long."""
+        """Stop accepting requests, and wait up to `seconds` for the open ones to finish."""
         if self._ingresses is not None:
             with suppress(TimeoutError, RayError):
                 self._tell_ingresses("drain", timeout=seconds)
@@ -125,6 +142,8 @@ class Service:
     def _tell_ingresses(
         self, method: str, *arguments: object, timeout: float | None = None
     ) -> None:
+        """Call a method on every ingress, and wait for all of them to return."""
+
         async def tell(ingresses: Any) -> None:
             await ingresses.broadcast(method, *arguments).results_async()
 
@@ -132,8 +151,9 @@ class Service:
 
 
 def check_none_runs() -> None:
-    own = serve.status().applications.get(NAME)
-    if own and own.status != "DEPLOY_FAILED":
+    """Raise `ValueError` if the cluster has a Polyrank application that has not failed."""
+    existing = serve.status().applications.get(NAME)
+    if existing and existing.status != "DEPLOY_FAILED":
         raise ValueError(
             f"a service named {NAME} already runs on this cluster; to take its place, with these "
             "settings and keys, give --replace"
@@ -142,22 +162,28 @@ def check_none_runs() -> None:
 
 @contextmanager
 def without_ingress(config: ServiceConfig, name: str, http: Http | None) -> Iterator[Any]:
-    """Replicas for a caller that is its own ingress. Yields a handle to their controller."""
+    """Deploy only replicas and a controller, for a caller that dispatches requests itself.
+
+    Yields a handle to the controller. Pass `http` on a shared cluster, where the application is
+    deleted on exit, and `None` on a private Ray.
+    """
     was_serving = bool(serve.status().proxies)
     _start_serve(config, http)
     try:
         _run(_controller_and_replicas(config)[1], name, None)
         yield serve.get_deployment_handle(Controller.__name__, name)
     finally:
-        if http:  # otherwise everything goes with the private Ray
+        if http:  # on a private Ray, everything ends when Ray shuts down
             serve.delete(name)
             if not (was_serving or serve.status().applications):
-                serve.shutdown()  # or a later service would have to listen where this one chose
+                serve.shutdown()  # otherwise a later service could not choose its own address
 
 
 def _start_serve(config: ServiceConfig, http: Http | None) -> None:
-    """The first to start Serve on a cluster decides for all where it listens."""
+    """Start Serve, unless it runs already. The first start fixes the cluster's HTTP address."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    # A loopback service on the head node needs no other node's proxy, and the proxy of a second
+    # node on this machine would share the port.
     proxies = "HeadOnly" if config.access.on_loopback and _is_head_here() else "EveryNode"
     serve.start(
         proxy_location=proxies if http else "Disabled",
@@ -174,14 +200,14 @@ def _run(bound: serve.Application, name: str, route_prefix: str | None) -> Any:
 
 
 def _is_head_here() -> bool:
-    """Then no other node's proxy is of use, and one on this machine would share the port."""
+    """Whether this process runs on the machine of the cluster's head node."""
     here = ray.util.get_node_ip_address()
     heads = (node for node in ray.nodes() if node["Resources"].keys() & HEAD.keys())
     return any(head["NodeManagerAddress"] == here for head in heads)
 
 
 def _cause(name: str) -> str:
-    """The last line of the coloured traceback that Serve keeps for a deployment that failed."""
+    """The last line of a failed deployment's traceback without colour codes, or an empty string."""
     deployments = serve.status().applications[name].deployments.values()
     message = next((d.message for d in deployments if d.status == "DEPLOY_FAILED"), "")
     return re.sub(r"\x1b\[\d+m", "", message).strip().rpartition("\n")[2]

@@ -1,4 +1,4 @@
-"""The controller as a Serve deployment, so that Serve restarts it."""
+"""The placement controller as a Serve deployment, so that Serve restarts it if it dies."""
 
 import asyncio
 import os
@@ -16,33 +16,40 @@ from cluster.state.storage import open_storage
 from cluster.state.sweeper import Sweeper
 from worker.messages import Adapter
 
-PATIENCE_S = 3
+PATIENCE_S = 3  # seconds that `ask` waits for the controller's reply
 
 
 class Controller:
+    """Runs a `PlacementController` on a timer, and the state dir's `Sweeper`.
+
+    This is Polyrank's controller, which is unrelated to Serve's own controller actor.
+    """
+
     async def __init__(self, config: ServiceConfig) -> None:  # type: ignore[misc]
         check_shared(open_storage(config.state_dir))
         self._lock, self._signature = hold_state_dir(config), config.signature
         self._logic = PlacementController()
-        self._chores = asyncio.gather(self._plan(), self._sweep(Sweeper.of(config)))
+        self._background_tasks = asyncio.gather(self._plan(), self._sweep(Sweeper.of(config)))
 
     def reconfigure(self, _: dict[str, str]) -> None:
-        """Serve demands this of a deployment that has a `user_config`."""
+        """Do nothing. Serve requires this method of a deployment that has a `user_config`."""
 
     async def heartbeat(self, beat: Heartbeat) -> HeartbeatReply | None:
-        """During a rolling update, the other deployment's replicas get no orders."""
+        """Answer a replica, or return `None` if it is another deployment's, in a rolling update."""
         return self._logic.heartbeat(beat) if beat.info.signature == self._signature else None
 
     async def routing_table(
         self, signature: str, epoch: int, pinned: list[Adapter]
     ) -> tuple[RoutingTable, int] | None:
+        """The routing table and this process's id, or `None` for another deployment's ingress."""
         if signature != self._signature:
             return None
         return self._logic.routing_table(epoch, pinned), os.getpid()
 
     async def check_health(self) -> None:
-        if self._chores.done():
-            self._chores.result()
+        """Raise if a background task has failed, so that Serve restarts the controller."""
+        if self._background_tasks.done():
+            self._background_tasks.result()
 
     async def _plan(self) -> None:
         while True:
@@ -50,12 +57,13 @@ class Controller:
             self._logic.tick()
 
     async def _sweep(self, sweeper: Sweeper) -> None:
-        await asyncio.sleep(LISTENING_ROUNDS * ROUND_S)  # to learn what is in use
+        # First let heartbeats report which adapters are in use, so that their files are kept.
+        await asyncio.sleep(LISTENING_ROUNDS * ROUND_S)
         await sweeper.run(lambda: self._logic.in_use)
 
 
 async def ask(method: Any, *arguments: object) -> Any:
-    """The controller's answer, or `None` while it is away."""
+    """Call a method of the controller's handle. Returns `None` if the call fails or times out."""
     try:
         answer = method.remote(*arguments)
         return await asyncio.wait_for(answer, PATIENCE_S)

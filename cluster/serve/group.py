@@ -1,4 +1,4 @@
-"""A replica's ranks as Ray actors: starting them, and noticing when one ends or freezes."""
+"""A replica's ranks as Ray actors: starting them, and detecting when one exits or freezes."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -13,27 +13,32 @@ from cluster.control.messages import ReplicaFailure
 from cluster.serve.rank import RankActor
 from cluster.transport.channel import Channel, dial
 
-# CPU ranks divide a node's cores among themselves, and there may be more ranks than cores.
+# A nominal CPU reservation for each actor. CPU ranks divide a node's cores among themselves, and
+# there may be more ranks than cores.
 TOKEN_CPU = 0.01
-FROZEN_S = 15  # without an answer from a rank's second thread, which no step holds up
+# A rank counts as frozen after this many seconds without answering a call. It answers on its second
+# thread, so a long step does not delay the answer.
+FROZEN_S = 15
 
 Result = TypeVar("Result")
 
 
 def bundles(config: ServiceConfig) -> list[dict[str, float]]:
-    """The placement group: the replica itself, and then each rank."""
+    """A replica's placement group bundles: one for its own actor, and then one for each rank."""
     rank = {"CPU": TOKEN_CPU} | ({"GPU": 1.0} if config.engine.on_gpu else {})
     return [{"CPU": TOKEN_CPU}] + [rank] * config.engine.tensor_parallel_size
 
 
 class WorkerGroup:
+    """The rank actors of one tensor-parallel group. Create it in a replica's placement group."""
+
     def __init__(self, config: ServiceConfig) -> None:
         self._config = config
         self._ranks = [_start_rank(i, bundle) for i, bundle in enumerate(bundles(config)) if i]
-        self._runs: list[asyncio.Future[None]] = []
+        self._runs: list[asyncio.Future[None]] = []  # each rank's `RankActor.run` call
 
     async def start(self) -> Channel:
-        """The channel to rank 0, which has yet to load the model."""
+        """Start every rank, and return the channel to rank 0. The model is not loaded yet."""
         places = await asyncio.gather(*(rank.place.remote() for rank in self._ranks))
         address = await self._ranks[0].start_listener.remote()
         sharers = len(self._ranks) * self._config.replicas.most
@@ -47,7 +52,10 @@ class WorkerGroup:
         return [await rank.pid.remote() for rank in self._ranks]
 
     async def unless_one_ends(self, work: Awaitable[Result]) -> Result:
-        """Act on the first rank that ends, since the others may never notice."""
+        """Await `work`, but raise as soon as any rank ends, with that rank's error if it has one.
+
+        Otherwise `work` could wait forever, since the other ranks may never notice.
+        """
         task: asyncio.Future[Any] = asyncio.ensure_future(work)
         await asyncio.wait([task, *self._runs], return_when=asyncio.FIRST_COMPLETED)
         if not task.done() or task.exception():
@@ -59,8 +67,10 @@ class WorkerGroup:
         return cast(Result, task.result())
 
     async def ended(self) -> ReplicaFailure:
+        """Wait until a rank ends, and return the cause."""
         await asyncio.wait(self._runs, return_when=asyncio.FIRST_COMPLETED)
-        # A killed rank makes its peers raise too, and their word may come first.
+        # When a rank is killed its peers raise too, and their errors may arrive first. Wait for the
+        # rest, so that a kill is not reported as a crash.
         await asyncio.wait(self._runs, timeout=1)
         errors = [error for run in self._runs if run.done() and (error := run.exception())]
         raised = [error.cause for error in errors if isinstance(error, RayTaskError)]
@@ -69,7 +79,11 @@ class WorkerGroup:
         return ReplicaFailure("a rank died")
 
     async def frozen(self) -> ReplicaFailure:
-        """A stopped rank raises nothing. Seconds are counted, in case we are stopped as well."""
+        """Wait until a rank stops answering, as after SIGSTOP, which raises no error.
+
+        This counts one-second sleeps and does not read a clock, so that a pause of this process too
+        does not make the ranks look frozen.
+        """
         while True:
             answers = [asyncio.ensure_future(rank.pid.remote()) for rank in self._ranks]
             for _ in range(FROZEN_S):
@@ -78,10 +92,10 @@ class WorkerGroup:
                     break
             else:
                 return ReplicaFailure(f"a rank did not answer for {FROZEN_S} s")
-            await asyncio.gather(*answers, return_exceptions=True)  # `ended` reports those
+            await asyncio.gather(*answers, return_exceptions=True)  # `ended` reports dead ranks
 
     def kill(self) -> None:
-        for rank in self._ranks:  # a survivor may be blocked in a collective
+        for rank in self._ranks:  # a surviving rank may be blocked in a collective, and never exit
             ray.kill(rank)
 
 

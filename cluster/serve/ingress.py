@@ -1,4 +1,7 @@
-"""The Serve deployment that answers HTTP. It keeps nothing that another could not learn again."""
+"""The Serve deployment that serves the HTTP API.
+
+An ingress has no state that a replacement could not get from the controller and the state dir.
+"""
 
 import asyncio
 import logging
@@ -18,14 +21,16 @@ from cluster.text.chat_template import RENDERERS
 from cluster.transport.cluster_client import ClusterClient
 from worker.messages import Adapter
 
-POLL_S = 0.05
+POLL_S = 0.05  # seconds between the checks in `Ingress.linked`
 
 
 class Ingress:
+    """Runs the FastAPI app, with its own registry cache and its own connections to the replicas."""
+
     async def __init__(  # type: ignore[misc]
         self, config: ServiceConfig, controller: Any, _replicas: Any
     ) -> None:
-        """`_replicas` only makes them part of the application."""
+        """`_replicas` is unused. Binding it adds the `Replica` deployment to the application."""
         logger = logging.getLogger("polyrank")
         logger.handlers, logger.propagate = [logging.StreamHandler()], False
         logger.setLevel(logging.INFO)
@@ -40,32 +45,37 @@ class Ingress:
         self._follower = asyncio.create_task(
             follow(controller, self._cluster_client, self._registry)
         )
-        # Beside running replicas, a new ingress should know them before Serve sends it requests.
+        # If replicas are already running, connect to one before Serve sends requests here.
         await self.linked(1, ROUND_S)
 
     async def linked(self, replicas: int, seconds: float) -> None:
-        """Return once so many replicas are ready, or the time is up."""
+        """Wait until `replicas` replicas are connected and ready, or for at most `seconds`."""
         for _ in range(round(seconds / POLL_S)):
             if len(self._cluster_client.dispatcher.ready) < replicas:
                 await asyncio.sleep(POLL_S)
 
     async def drain(self) -> None:
-        """Take no more requests, and return once the open ones are answered."""
+        """Stop accepting requests, and return once the open ones have finished."""
         await self._drain.finish()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
+        """Serve's hook for an ASGI app that is built in the constructor."""
         return self._app
 
     async def check_health(self) -> None:
+        """Raise if polling the controller has failed, so that Serve restarts this ingress."""
         if self._follower.done():
             self._follower.result()
 
 
 async def follow(controller: Any, cluster_client: ClusterClient, registry: AdapterRegistry) -> None:
+    """Poll the controller forever: send it the pinned adapters, and apply its routing table."""
     pinned = asyncio.create_task(registry.pinned_adapters())
     known: list[Adapter] = []
     while True:
-        if pinned.done():  # a slow state dir must not keep us from learning of replicas
+        # The pinned adapters are read in the background, so that a slow state dir does not delay
+        # the discovery of replicas.
+        if pinned.done():
             known = pinned.result()
             pinned = asyncio.create_task(registry.pinned_adapters())
         answer = await ask(

@@ -1,4 +1,7 @@
-"""Where Serve listens, and who deployed an application. Only its private client tells these."""
+"""Reading Serve's HTTP address and a deployment's `user_config` from a running cluster.
+
+Serve has no public API for either, so this module uses its private client.
+"""
 
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,6 +13,8 @@ from cluster.config import ServiceConfig, is_loopback
 
 
 class Http(NamedTuple):
+    """The address of Serve's HTTP proxy."""
+
     host: str
     port: int
 
@@ -18,7 +23,7 @@ class Http(NamedTuple):
 
 
 def check_listens_at(asked: Http) -> Http:
-    """Serve's address, if that is the one that was asked for."""
+    """Return Serve's HTTP address. Raises `ValueError` unless it is the one that was asked for."""
     found = _address()
     is_same_host = found and (
         found.host == asked.host or (is_loopback(found.host) and is_loopback(asked.host))
@@ -33,7 +38,10 @@ def check_listens_at(asked: Http) -> Http:
 
 
 def check_not_exposed(config: ServiceConfig) -> None:
-    """For an application that Serve's own commands deploy."""
+    """Raise `ValueError` if the service is set to loopback but Serve listens on another address.
+
+    That can happen under `serve run` or `serve deploy`, where Serve's own options set the address.
+    """
     if config.access.on_loopback and (found := _address()) and not is_loopback(found.host):
         raise ValueError(
             f"host is set to loopback, but Ray Serve listens at {found}; set its http_options to "
@@ -42,7 +50,7 @@ def check_not_exposed(config: ServiceConfig) -> None:
 
 
 def user_config(application: str, deployment: str) -> Any:
-    """A deployment's, or `None` if there is no such deployment."""
+    """A deployment's `user_config`, or `None` if there is no such deployment."""
     if client := _get_global_client(raise_if_no_controller_running=False):
         with suppress(KeyError):
             found = client.get_serve_details()["applications"][application]["deployments"]
@@ -51,7 +59,7 @@ def user_config(application: str, deployment: str) -> Any:
 
 
 def _address() -> Http | None:
-    """The first to start Serve on a cluster decides this for every application."""
+    """The proxy's address, which all applications share, or `None` if there is no proxy."""
     client = _get_global_client()
     assert client is not None
     options = client.http_config

@@ -1,4 +1,7 @@
-"""The Ray actor that holds one rank. Ray starts and watches it, and carries none of its steps."""
+"""The Ray actor that runs one tensor-parallel rank.
+
+Ray only starts and monitors a rank. Per-step traffic goes over the ranks' own connections.
+"""
 
 import logging
 import os
@@ -15,8 +18,10 @@ from worker.distributed.link import Address, RankListener
 
 
 class RankActor:
+    """One rank. `run` occupies one of the actor's two threads, and the other answers `pid`."""
+
     def place(self) -> tuple[str, str | None]:
-        """This rank's node, and its GPU there."""
+        """This rank's Ray node id, and its GPU's id on that node if it has a GPU."""
         gpus = ray.get_gpu_ids()
         return ray.get_runtime_context().get_node_id(), str(gpus[0]) if gpus else None
 
@@ -24,18 +29,25 @@ class RankActor:
         return os.getpid()
 
     def start_listener(self) -> Address:
+        """On rank 0, before `run`: listen for the other ranks and the replica, and return where."""
         self._listener = RankListener(ray.util.get_node_ip_address())
         return self._listener.address
 
     def run(
         self, service: ServiceConfig, rank: int, address: Address, gpus: list[str], sharers: int
     ) -> None:
-        """Serve until the group breaks up. `gpus` are the group's on this node."""
+        """Load the model and run this rank's loop, until the group shuts down or fails.
+
+        `address` is rank 0's. `gpus` are the ids of the group's GPUs on this node. `sharers` is the
+        most ranks that may share this node's cores, which sets a CPU rank's thread count.
+        """
         config, own_gpu = service.engine, self.place()[1]
         check_shared(open_storage(service.state_dir))
-        if own_gpu is not None:  # NCCL needs to see its peers, to reach them directly
+        # NCCL uses peer-to-peer transfers only between GPUs that are visible to the process.
+        if own_gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        # Imported late: CUDA reads that variable once, and a replica should not load torch at all.
+        # Imported late, because CUDA reads `CUDA_VISIBLE_DEVICES` only once, and because the
+        # replica's process imports this module and must not load torch.
         from worker.distributed import rank as loops
         from worker.models.files import sampled_digest
 
@@ -49,9 +61,11 @@ class RankActor:
             loops.use_gpu(gpus.index(own_gpu))
         if rank == 0:
             logger = logging.getLogger("polyrank")
-            logger.addHandler(logging.StreamHandler(sys.stderr))  # Ray passes it on to the driver
+            logger.addHandler(logging.StreamHandler(sys.stderr))  # Ray forwards it to the driver
             logger.setLevel(logging.INFO)
-            with suppress(ValueError):  # a request with a constraint will be told why
+            # Build the vocabulary for structured output now, because that holds the GIL for long.
+            # If it fails, each request that needs it gets the error.
+            with suppress(ValueError):
                 base_vocabulary(config.model)
             loops.run_leader(config, self._listener)
         else:

@@ -1,6 +1,7 @@
-"""A Serve replica: it owns one tensor-parallel group, and lives only as long as all its ranks.
+"""The Serve deployment that owns one tensor-parallel group, and fails if any of its ranks fails.
 
-Serve starts, scales and replaces it. Requests come over its own channel, and not through Serve.
+Serve starts, scales and replaces replicas. Requests do not go through Serve handles: each ingress
+connects directly to the replica's `ReplicaServer`.
 """
 
 import asyncio
@@ -22,10 +23,16 @@ from worker.messages import Ping
 
 logger = logging.getLogger("polyrank")
 
-HANDOVER_S = 5  # for its adapters to be warmed elsewhere, before it stops taking their requests
+# Seconds for which a stopping replica keeps serving its adapters, while other replicas load them.
+HANDOVER_S = 5
 
 
 class Replica:
+    """Starts a `WorkerGroup`, connects it to the ingresses, and sends heartbeats to the controller.
+
+    The constructor returns once the model is loaded.
+    """
+
     async def __init__(self, config: ServiceConfig, controller: Any) -> None:  # type: ignore[misc]
         self._config, self._group = config, WorkerGroup(config)
         self._watcher: asyncio.Task[None] | None = None
@@ -47,15 +54,23 @@ class Replica:
         self._watcher = asyncio.create_task(self._watch(controller))
 
     async def check_health(self) -> None:
-        """Serve does not watch a replica's actors. When this raises, it replaces them all."""
+        """Raise if the group has failed, so that Serve replaces the replica and all its ranks.
+
+        Serve does not itself monitor the actors that a replica creates.
+        """
         if failure := self._server.failure:
             raise RuntimeError(failure.cause)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Serve's hook for custom autoscaling metrics, which `by_pressure` reads."""
         return {"pressure": pressure(self._server.core.stats, self._config.engine.max_num_seqs)}
 
     async def __del__(self) -> None:
-        """Serve waits for this, up to its timeout. What is open then goes on elsewhere."""
+        """Shut down gracefully: hand the adapters over, and then finish the open requests.
+
+        Serve waits for this up to its graceful shutdown timeout. Requests that are still open then
+        fail over to other replicas.
+        """
         if self._watcher is None or self._watcher.done():
             return
         core = self._server.core
@@ -71,12 +86,15 @@ class Replica:
                 return
 
     async def _watch(self, controller: Any) -> None:
-        """Each duty goes on until it finds that the replica is lost."""
-        duties = (
-            self._group.ended(), self._group.frozen(), self._report(), self._carry(),
-            self._beat(controller),
+        """Run the background tasks until one ends, which means that the replica has failed.
+
+        Then tell the ingresses, and kill the ranks.
+        """
+        monitors = (
+            self._group.ended(), self._group.frozen(), self._report(), self._forward_outputs(),
+            self._send_heartbeats(controller),
         )  # fmt: skip
-        tasks = list(map(asyncio.create_task, duties))
+        tasks = list(map(asyncio.create_task, monitors))
         ended = (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0].pop()
         error = ended.exception()
         self._server.fail(failure := ReplicaFailure(repr(error)) if error else ended.result())
@@ -85,20 +103,22 @@ class Replica:
         for task in tasks:
             task.cancel()
 
-    async def _carry(self) -> ReplicaFailure:
+    async def _forward_outputs(self) -> ReplicaFailure:
         await self._server.forward_outputs()
         return await self._group.ended()
 
     async def _report(self) -> ReplicaFailure:
+        """Send statuses to the ingresses, until the engine fails to answer for `--step-timeout`."""
         timeout = self._config.step_timeout
         while self._server.unanswered * STATUS_S <= timeout:
             self._server.report()
             await asyncio.sleep(STATUS_S)
-        # Had a rank been frozen we would know by now, so it may be a request that hangs them.
+        # A frozen rank is detected after `FROZEN_S`. If that time has passed, the ranks are alive
+        # and a request may have caused the hang.
         crashed = timeout > FROZEN_S
         return ReplicaFailure(f"a step took longer than --step-timeout, {timeout:g} s", crashed)
 
-    async def _beat(self, controller: Any) -> ReplicaFailure:
+    async def _send_heartbeats(self, controller: Any) -> ReplicaFailure:
         core = self._server.core
         while True:
             if reply := await ask(controller.heartbeat, core.heartbeat()):

@@ -1,4 +1,7 @@
-"""Starting a private Ray, or joining a cluster. Ray is imported after its environment is set."""
+"""Starting a private Ray instance, or joining a cluster.
+
+Ray reads its environment variables on import, so this module imports it only inside functions.
+"""
 
 import logging
 import os
@@ -15,8 +18,9 @@ from cluster.state.lock import lock_state_dir
 
 logger = logging.getLogger("polyrank")
 
-OBJECT_STORE_BYTES = 256 << 20  # only requests pass through it
-# Whenever Ray takes a core, all threads of a CPU rank wait. So it does few chores.
+OBJECT_STORE_BYTES = 256 << 20  # small, because only requests pass through the object store
+# Settings that reduce Ray's background work. Whenever Ray takes a core from one thread of a CPU
+# rank, all the rank's other threads wait for that one.
 QUIET = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -27,30 +31,34 @@ QUIET = {
 
 
 def private_environment(folder: Path) -> dict[str, str]:
-    """Variables that keep a Ray, whose files go in `folder`, from contacting any other machine."""
+    """Environment variables for a private Ray that contacts no other machine.
+
+    Ray's files go in `folder`. This creates a home folder there, with a new auth token.
+    """
     home, real_home = folder / "home", Path.home()
     token = home / ".ray" / "auth_token"
     token.parent.mkdir(0o700, parents=True)
     token.touch(0o600)
     token.write_text(secrets.token_hex())
-    # Ray asks the cloud metadata services who it is, unless this file exists. There is no switch.
+    # Ray queries the cloud metadata services unless this file exists. No setting disables that.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    for name in (".aws", ".azure", ".config"):  # for a state dir in a bucket
+    for name in (".aws", ".azure", ".config"):  # cloud credentials, for a state dir in a bucket
         (home / name).symlink_to(real_home / name)
-    users_own = QUIET | {
+    # The user's own environment takes precedence for these variables.
+    overridable = QUIET | {
         "XDG_CACHE_HOME": str(real_home / ".cache"),  # models, the hub token and compiled kernels
         "TRITON_HOME": str(real_home),
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    return {name: os.environ.get(name, value) for name, value in users_own.items()} | {
+    return {name: os.environ.get(name, value) for name, value in overridable.items()} | {
         "HOME": str(home),
-        "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's own use of Ray
+        "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve calls deprecated Ray APIs
         "RAY_TMPDIR": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address is loopback, with no probe
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes Ray use loopback, with no network probe
         "RAY_SERVE_SLOW_STARTUP_WARNING_S": "3600",  # ranks report their own progress
-        "RAY_worker_niceness": "0",  # by default, any other program would starve the ranks
+        "RAY_worker_niceness": "0",  # at Ray's default, other programs would starve the ranks
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
@@ -58,9 +66,14 @@ def private_environment(folder: Path) -> dict[str, str]:
 
 @contextmanager
 def ray_session(address: str | None) -> Iterator[None]:
-    """Join the Ray at `address`, or else start one."""
-    # Ray's sockets lie in this folder, and their paths must be short, which $TMPDIR may not be.
-    # Ray also puts the working folder first on its workers' import path, so that must be clean.
+    """Join the Ray cluster at `address`, or start a private one if that is `None`.
+
+    The working directory is a temporary folder until exit. A private Ray also changes `os.environ`,
+    permanently. Raises `OSError` if Ray cannot be started or joined.
+    """
+    # Use /tmp, because Ray puts Unix sockets in this folder and $TMPDIR may be too long for their
+    # paths. Change into it, because Ray puts the working directory first on its workers' import
+    # path.
     with (
         tempfile.TemporaryDirectory(
             prefix="polyrank-", dir="/tmp", ignore_cleanup_errors=True
@@ -76,7 +89,7 @@ def ray_session(address: str | None) -> Iterator[None]:
         try:
             try:
                 ray.init(address or "local", logging_level=logging.ERROR, **options)
-            except Exception as error:  # Ray raises the bare class when a node is slow to start
+            except Exception as error:  # Ray raises a plain `Exception` if a node starts slowly
                 what = f"the Ray at {address} cannot be joined" if address else "Ray did not start"
                 raise OSError(f"{what}: {' '.join(str(error).split()):.500}") from error
             yield
@@ -85,7 +98,10 @@ def ray_session(address: str | None) -> Iterator[None]:
 
 
 def hold_state_dir(config: ServiceConfig) -> IO[str] | None:
-    """Keep other Ray clusters' servers out of a default state dir, while the result is open."""
+    """Lock a default state dir against other Ray clusters, until the returned file is closed.
+
+    Returns `None` if this service needs no lock. Raises `StateError` if another cluster has it.
+    """
     import ray
 
     if not config.locks_state_dir:
@@ -94,7 +110,10 @@ def hold_state_dir(config: ServiceConfig) -> IO[str] | None:
 
 
 def available_gpus() -> int:
-    """The cluster's, or this machine's if `serve run` has yet to start a Ray."""
+    """The number of GPUs in the cluster, or on this machine if Ray is not initialized yet.
+
+    The latter is the case while `serve run` builds the application.
+    """
     import ray
     import torch
 

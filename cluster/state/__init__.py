@@ -1,1 +1,4 @@
-"""The state dir: the catalogue and the adapters' files. Several clusters may share one."""
+"""The state dir: durable storage for the adapter registry and the adapters' files.
+
+It is a folder or a bucket, and several clusters may share one. `docs/state.md` lists its files.
+"""

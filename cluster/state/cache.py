@@ -1,7 +1,8 @@
-"""A process's copy of the catalogue, which is never behind an acknowledged change.
+"""A process's cached copy of the registry, which reflects every acknowledged change.
 
-A copy is trusted for a short lease, and a change is acknowledged only once that long has passed.
-This needs no word between ingresses, so it holds across clusters and with the controller dead.
+A reader trusts its copy for a short lease, and a writer waits for one lease before it acknowledges
+a change. This needs no messages between ingresses, so it also works across clusters and while the
+controller is down. Only if the state dir is unreachable is an older copy served.
 """
 
 import asyncio
@@ -17,38 +18,47 @@ from cluster.state.storage import StateError, Storage, is_remote
 
 logger = logging.getLogger("polyrank")
 
-FOLDER_LEASE_S, BUCKET_LEASE_S = 0.05, 1.0
-PATIENCE_S = 2  # for a state dir that does not answer. Serving then goes on from the last copy
+FOLDER_LEASE_S, BUCKET_LEASE_S = 0.05, 1.0  # seconds, for a state dir in a folder or a bucket
+# Seconds to wait for a state dir that does not answer, before serving from the last copy.
+PATIENCE_S = 2
 
 
 class RegistryCache:
+    """Async access to the `Journal`, for one event loop. Only the constructor blocks."""
+
     def __init__(self, storage: Storage) -> None:
         self._journal = Journal(storage)
         self._lease = BUCKET_LEASE_S if is_remote(storage.location) else FOLDER_LEASE_S
         self._reader, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._read_at, self._snapshot = time.monotonic(), self._journal.read()
         self._reading: asyncio.Task[None] | None = None
-        self._patient_until, self._failing = -math.inf, False
+        self._read_deadline, self._failing = -math.inf, False
 
     async def current(self) -> RegistrySnapshot:
+        """The registry, read again if the lease has expired.
+
+        If the state dir fails or is too slow, this returns the last copy and raises nothing.
+        """
         asked = time.monotonic()
         if asked - self._read_at > self._lease / 2:
-            self._refresh()  # early, so that under steady load no request waits
+            self._refresh()  # refresh early, so that under steady load no request waits
         while asked - self._read_at > self._lease:
             reading = self._refresh()
-            await asyncio.wait([reading], timeout=self._patient_until - time.monotonic())
+            await asyncio.wait([reading], timeout=self._read_deadline - time.monotonic())
             if self._failing or not reading.done():
                 break
         return self._snapshot
 
     async def commit(self, decide: Callable[[RegistrySnapshot], Change]) -> None:
+        """Run `Journal.commit` on a thread, and wait until other caches' leases have expired."""
         run = asyncio.get_running_loop().run_in_executor
         self._adopt(await run(self._writer, self._journal.commit, self._snapshot, decide))
         await asyncio.sleep(self._lease)
 
     def _refresh(self) -> asyncio.Task[None]:
+        """Start a read unless one is in progress, and return its task."""
         if self._reading is None or self._reading.done():
-            self._patient_until = time.monotonic() + PATIENCE_S / (10 if self._failing else 1)
+            self._read_deadline = time.monotonic() + PATIENCE_S / (10 if self._failing else 1)
             self._reading = asyncio.create_task(self._read())
         return self._reading
 
@@ -64,5 +74,6 @@ class RegistryCache:
             self._read_at, self._failing = started, False
 
     def _adopt(self, snapshot: RegistrySnapshot) -> None:
+        """Keep a snapshot only if it is newer; a read and a commit may finish in either order."""
         if (snapshot.number, snapshot.base) > (self._snapshot.number, self._snapshot.base):
             self._snapshot = snapshot

@@ -1,4 +1,4 @@
-"""Which format a state dir has, and which base model it is for."""
+"""The state dir's header file, which records the format version and the base model."""
 
 import logging
 import socket
@@ -11,18 +11,23 @@ from cluster.state.storage import FullError, StateError, Storage
 
 logger = logging.getLogger("polyrank")
 
-FILE, SPARE = "polyrank.json", "polyrank.spare.json"
-VERSION = 1
+FILE, SPARE = "polyrank.json", "polyrank.spare.json"  # the header, and a backup copy of it
+VERSION = 1  # the format version that this release reads and writes
 
 
 class Header(BaseModel):
-    version: int
-    model: str = ""  # as it was first named, for people to read
-    fingerprint: str = ""
+    """The content of the header file. The field names are a stored format, and must not change."""
+
+    version: int  # the format version of the whole state dir
+    model: str = ""  # the base model's name when the state dir was created; only for messages
+    fingerprint: str = ""  # a hash of a sample of the base model's weights, which identifies it
 
 
 def claim(storage: Storage, model: str, fingerprint: str) -> None:
-    """Make a state dir for this model, or check that it is one. A refusal writes nothing."""
+    """Initialize a state dir for this base model, or check that an existing one belongs to it.
+
+    Raises `StateError` for another model or format version, and then writes nothing.
+    """
     try:
         data = storage.read(FILE)
     except FileNotFoundError:
@@ -45,6 +50,7 @@ def claim(storage: Storage, model: str, fingerprint: str) -> None:
 
 
 def _parse(storage: Storage, data: bytes) -> Header:
+    """Parse the header, falling back to the spare copy if it is damaged."""
     with suppress(ValidationError):
         return Header.model_validate_json(data)
     damaged = f"{storage.location}/{FILE} is damaged"
@@ -58,7 +64,7 @@ def _parse(storage: Storage, data: bytes) -> Header:
 
 
 def check_shared(storage: Storage) -> None:
-    """On each node, that it sees the state dir that was claimed."""
+    """Raise `StateError` unless this node can see the state dir that `claim` initialized."""
     try:
         storage.read(FILE)
     except FileNotFoundError as error:
@@ -69,10 +75,14 @@ def check_shared(storage: Storage) -> None:
 
 
 def _create(storage: Storage, header: Header) -> bytes:
+    """Write the header, and test that the storage has exclusive creates. Returns the stored header.
+
+    That is another process's header, if the other created it first.
+    """
     data = header.model_dump_json(indent=2).encode()
     with suppress(FileExistsError):
         storage.create(FILE, data)
-        storage.create(FILE, data)  # the journal relies on this failing
+        storage.create(FILE, data)  # must raise `FileExistsError`; the journal relies on that
         storage.remove([FILE])
         raise StateError(f"{storage.location} cannot be a state dir: it has no exclusive writes")
     return storage.read(FILE)

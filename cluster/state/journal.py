@@ -1,9 +1,11 @@
-"""The catalogue as numbered files, for any number of writers and with no lock.
+"""The registry's stored form: a log of numbered files that many writers share without a lock.
 
-A change takes the next number by creating that file exclusively, so writers agree on one order
-and none undoes another. A snapshot replaces all the files up to its number.
+A writer commits a change by creating the file with the next number exclusively. So all writers
+agree on one order, and none overwrites another. From time to time a snapshot file replaces all the
+files up to its number.
 
-A damaged change is skipped. A snapshot holds every name, so each is written twice.
+A damaged change file is skipped. A damaged snapshot could lose every name, so each snapshot is also
+written to a spare file.
 """
 
 import logging
@@ -22,10 +24,10 @@ from cluster.state.storage import StateError, Storage
 
 logger = logging.getLogger("polyrank")
 
-FOLDER = "catalogue"
+FOLDER = "catalogue"  # the registry's folder in the state dir; the name is part of the format
 FILE = re.compile(r"(?P<number>\d{12})\.(?P<kind>change|snapshot|spare)\.json")
-SEAL = re.compile(rb'\{"crc32":"\w{8}",')
-WHOLE = "snapshot", "spare"  # the kinds of file that hold the whole catalogue
+SEAL = re.compile(rb'\{"crc32":"\w{8}",')  # the checksum field at the start of a file
+WHOLE = "snapshot", "spare"  # the kinds of file that contain the whole registry
 CHANGES, SNAPSHOTS, RECORDS = (
     TypeAdapter(Change),
     TypeAdapter(RegistrySnapshot),
@@ -34,41 +36,50 @@ CHANGES, SNAPSHOTS, RECORDS = (
 
 
 class _LostError(StateError):
-    pass
+    """The registry's newest files have been deleted from the storage."""
 
 
 class Journal:
-    """It keeps no state of its own, so threads may share it."""
+    """Reads and changes the stored registry. Its methods block, and may raise `StateError`.
+
+    It has no mutable state, so threads may share it.
+    """
 
     def __init__(self, storage: Storage, changes_per_snapshot: int = 100) -> None:
         self._storage, self._changes_per_snapshot = storage, changes_per_snapshot
 
     def read(self, known: RegistrySnapshot | None = None) -> RegistrySnapshot:
-        """The catalogue as it is now. Only what has been written since `known` is read."""
-        snapshot, puzzled_by = known or RegistrySnapshot(), None
+        """Return the current registry. Only the files written since `known` are read."""
+        snapshot, files_at_last_failure = known or RegistrySnapshot(), None
         while True:
             files = self._files()
             last = max((number for number, _ in files), default=0)
             base = max((number for number, kind in files if kind in WHOLE), default=0)
-            # A slow writer may reuse a number that a snapshot freed. So what we read holds only
-            # once a later look shows no newer snapshot.
+            # A slow writer may create a change file under a number that compaction has freed. So
+            # what was read is valid only once a later listing shows no newer snapshot.
             if (base, last) == (snapshot.base, snapshot.number):
                 return snapshot
-            # A file that is missing from the same list twice was not removed by a snapshot.
-            is_settled = files == puzzled_by
+            # A file may be missing because a compaction has just removed it, but then the listing
+            # changes. If a read fails and the listing stays the same, the file is lost.
+            is_listing_stable = files == files_at_last_failure
             try:
-                snapshot = self._catch_up(snapshot, base, last, is_settled)
+                snapshot = self._catch_up(snapshot, base, last, is_listing_stable)
             except FileNotFoundError as error:
-                if is_settled:
+                if is_listing_stable:
                     raise _LostError(
                         f"the catalogue in {self._storage.location} has lost its latest files"
                     ) from error
-                puzzled_by = files
+                files_at_last_failure = files
 
     def commit(
         self, known: RegistrySnapshot, decide: Callable[[RegistrySnapshot], Change]
     ) -> RegistrySnapshot:
-        """Make the change that `decide` wants of the latest catalogue. It may be asked again."""
+        """Apply the change that `decide` returns for the latest registry, and return the result.
+
+        `known` is any earlier snapshot, which saves reading. If another writer commits first,
+        `decide` is called again with the newer registry. It may raise to abort, or return an empty
+        `Change` to write nothing.
+        """
         ticket, snapshot, is_large = secrets.token_hex(8), self._read_or_restore(known), False
         while ticket not in snapshot.tickets:
             if (change := decide(snapshot)) == Change():
@@ -76,7 +87,7 @@ class Journal:
             is_large = bool(change.launches)
             data = CHANGES.dump_json(replace(change, ticket=ticket), exclude_defaults=True)
             with suppress(FileExistsError):
-                self._storage.create(_path(snapshot.number + 1, "change"), _sealed(data))
+                self._storage.create(_path(snapshot.number + 1, "change"), _with_checksum(data))
             snapshot = self.read(snapshot)
         if is_large or snapshot.number - snapshot.base >= self._changes_per_snapshot:
             with suppress(OSError):  # the change stands, and the next writer will try again
@@ -84,40 +95,46 @@ class Journal:
         return snapshot
 
     def _read_or_restore(self, known: RegistrySnapshot) -> RegistrySnapshot:
-        """If the latest files were deleted after we had read them, write what they held again."""
+        """Read the registry. If its newest files were deleted, first restore them from `known`."""
         try:
             return self.read(known)
         except _LostError:
-            if not self._files():  # the disk may only be unmounted
+            if not self._files():  # with no files at all, the disk may just be unmounted
                 raise
             with suppress(FileExistsError):
                 self._compact(known)
             return self.read()
 
     def _catch_up(
-        self, snapshot: RegistrySnapshot, base: int, last: int, is_settled: bool
+        self, snapshot: RegistrySnapshot, base: int, last: int, is_listing_stable: bool
     ) -> RegistrySnapshot:
+        """Advance `snapshot` to change `last`, starting from snapshot file `base` if that is new.
+
+        Raises `FileNotFoundError` if the storage is behind `snapshot`. A missing file raises it
+        too, unless `is_listing_stable`, when the file is treated as damaged.
+        """
         if base > snapshot.base:
-            snapshot = self._read_snapshot(base, is_settled)
+            snapshot = self._read_snapshot(base, is_listing_stable)
         elif base < snapshot.base or last < snapshot.number:
             raise FileNotFoundError
         for number in range(snapshot.number + 1, last + 1):
             path = _path(number, "change")
             try:
                 snapshot = snapshot.after(
-                    CHANGES.validate_json(_checked(self._read(path, is_settled)))
+                    CHANGES.validate_json(_verify_checksum(self._read(path, is_listing_stable)))
                 )
             except ValueError:
                 self._report(path, "the one change that it held is lost")
                 snapshot = replace(snapshot, number=number, damaged=snapshot.damaged | {path})
         return snapshot
 
-    def _read_snapshot(self, number: int, is_settled: bool) -> RegistrySnapshot:
+    def _read_snapshot(self, number: int, is_listing_stable: bool) -> RegistrySnapshot:
+        """Read a snapshot file, or else its spare, or else the names that can be salvaged."""
         path, copies = _path(number, "snapshot"), []
         for kind in WHOLE:
-            copies.append(self._read(_path(number, kind), is_settled))
+            copies.append(self._read(_path(number, kind), is_listing_stable))
             with suppress(ValueError):
-                snapshot = SNAPSHOTS.validate_json(_checked(copies[-1]))
+                snapshot = SNAPSHOTS.validate_json(_verify_checksum(copies[-1]))
                 if kind == "spare":
                     self._report(path, "its spare copy is used, and nothing is lost")
                 return replace(snapshot, number=number, base=number)
@@ -134,8 +151,9 @@ class Journal:
             raise
 
     def _compact(self, snapshot: RegistrySnapshot) -> RegistrySnapshot:
+        """Write `snapshot` and its spare, and delete the files that they replace."""
         compacted = replace(snapshot, base=snapshot.number)
-        data = _sealed(SNAPSHOTS.dump_json(compacted))
+        data = _with_checksum(SNAPSHOTS.dump_json(compacted))
         self._storage.create(_path(compacted.base, "snapshot"), data)
         covered = [file for file in self._files() if file < (compacted.base, "snapshot")]
         self._storage.remove([_path(*file) for file in sorted(covered)])
@@ -143,6 +161,7 @@ class Journal:
         return compacted
 
     def _files(self) -> set[tuple[int, str]]:
+        """The number and kind of each file in the registry's folder."""
         matches = map(FILE.fullmatch, self._storage.children(FOLDER))
         return {(int(match["number"]), match["kind"]) for match in matches if match}
 
@@ -150,20 +169,23 @@ class Journal:
         logger.warning("%s/%s is damaged or missing; %s", self._storage.location, path, outcome)
 
 
-def _sealed(data: bytes) -> bytes:
-    """A JSON object with a first field that holds the checksum of all the rest."""
+def _with_checksum(data: bytes) -> bytes:
+    """Insert a first field into a JSON object, with the CRC-32 of the rest."""
     return b'{"crc32":"%08x",%s' % (zlib.crc32(data[1:]), data[1:])
 
 
-def _checked(data: bytes) -> bytes:
-    """Raises `ValueError`. A file of release 0.1 has no checksum."""
-    if (seal := SEAL.match(data)) and _sealed(b"{" + data[seal.end() :]) != data:
+def _verify_checksum(data: bytes) -> bytes:
+    """Return `data`, or raise `ValueError` if its checksum is wrong.
+
+    A file with no checksum passes, because release 0.1 wrote none.
+    """
+    if (seal := SEAL.match(data)) and _with_checksum(b"{" + data[seal.end() :]) != data:
         raise ValueError("the checksum differs")
     return data
 
 
 def _salvaged(data: bytes) -> dict[str, AdapterRecord]:
-    """The stored adapters that a snapshot names before the point where it is cut off."""
+    """Recover the records in `names` that precede the point where a snapshot file is truncated."""
     names = {}
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         for name, fields in from_json(data.rstrip(b"\0"), allow_partial=True)["names"].items():

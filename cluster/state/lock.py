@@ -1,7 +1,10 @@
-"""Keeping a default state dir to one live server, so that no other shows or deletes its adapters.
+"""A lock that limits a default state dir to one running server.
 
-Each process of that server holds a shared lock on a file that names its Ray cluster. The system
-drops a lock when its process ends, so a crash leaves nothing to clean up.
+Without it, two servers of one model would share the default dir by accident, and each could list or
+delete the other's adapters.
+
+Each process of the server holds a shared `flock` on a file that contains its Ray cluster's name.
+The OS releases a lock when its process ends, so a crash leaves nothing to clean up.
 """
 
 import fcntl
@@ -10,14 +13,19 @@ from typing import IO
 
 from cluster.state.storage import StateError
 
+# The file that the server's processes keep locked, and a file that is locked only while a process
+# acquires the first.
 HOLDERS, TURN = "server.lock", "server.turn"
 
 
 def lock_state_dir(folder: str, cluster: str) -> IO[str]:
-    """Lock it until the returned file is closed. Raises `StateError` if another cluster has it."""
+    """Lock `folder` for the Ray cluster named `cluster`, until the returned file is closed.
+
+    Raises `StateError` if another cluster has the lock.
+    """
     holders = Path(folder, HOLDERS).open("a+")  # noqa: SIM115
     with Path(folder, TURN).open("a") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)  # so that nobody reads the name before it is written
+        fcntl.flock(turn, fcntl.LOCK_EX)  # so that no process reads the name before it is written
         try:
             fcntl.flock(holders, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -1,14 +1,16 @@
-"""A little room that a state dir sets aside, so that a full disk can still record a removal."""
+"""Filler files that reserve disk space, so that an unload can still be recorded on a full disk."""
 
 from contextlib import suppress
 
 from cluster.state.storage import FullError, Storage, is_remote
 
 FOLDER = "reserve"
-PIECES, PIECE_BYTES = 16, 16 << 10  # several, since another program may take what one has freed
+# The reserve is freed one piece at a time, because another program may take the freed space.
+PIECES, PIECE_BYTES = 16, 16 << 10
 
 
 def refill_reserve(storage: Storage) -> None:
+    """Create the missing pieces, as far as there is space. A bucket needs none."""
     if is_remote(storage.location):
         return
     for name in {*map(str, range(PIECES))} - storage.children(FOLDER):

@@ -1,4 +1,4 @@
-"""A local folder or a bucket, behind the few operations that a state dir needs."""
+"""The file operations that a state dir needs, implemented for a local folder and for a bucket."""
 
 import errno
 import os
@@ -12,37 +12,43 @@ from typing import Protocol
 
 import fsspec
 
-STAGING = "staging-"
+STAGING = "staging-"  # the name prefix of files and folders that are still being written
 
 
 class StateError(OSError):
-    """The state dir cannot be used, for now or for good."""
+    """The state dir cannot be used, temporarily or permanently."""
 
 
 class FullError(StateError):
-    """The state dir's disk has no room."""
+    """The state dir's disk is full, or its quota is used up."""
 
 
 class Storage(Protocol):
-    """What is written is durable on return. Failures are `StateError`, but for the two named."""
+    """Blocking file operations, on paths relative to the state dir.
 
-    location: str
+    A write is durable when its call returns. Failures raise `StateError`, except where `read` and
+    `create` say otherwise.
+    """
+
+    location: str  # the state dir's absolute path or URI
 
     def read(self, path: str) -> bytes:
-        """Raises `FileNotFoundError`."""
+        """Return a file's content. Raises `FileNotFoundError` if there is no such file."""
 
     def create(self, path: str, data: bytes) -> None:
-        """Write a whole file or nothing. Raises `FileExistsError`, even in a race."""
+        """Create a file atomically. Raises `FileExistsError` if it exists, even in a race."""
 
-    def children(self, folder: str) -> set[str]: ...
+    def children(self, folder: str) -> set[str]:
+        """The names directly inside a folder. A missing folder has none."""
 
     def remove(self, paths: list[str]) -> None:
-        """Files and whole folders, if they are there."""
+        """Delete files and whole folders. Missing ones are ignored."""
 
     def staging(self, parent: str) -> AbstractContextManager[str]:
-        """A local folder to fill, and perhaps to `publish` in `parent`."""
+        """A temporary local folder to fill, which can then be published inside `parent`."""
 
-    def publish(self, staged: Path, folder: str) -> None: ...
+    def publish(self, staged: Path, folder: str) -> None:
+        """Store the files of a staging folder as `folder`. In a bucket this is not atomic."""
 
 
 def is_remote(location: str) -> bool:
@@ -55,7 +61,11 @@ def open_storage(location: str) -> Storage:
 
 @contextmanager
 def local_copy(folder: str, names: list[str] | None = None) -> Iterator[str]:
-    """A stored folder, or at least these files of it, on this machine."""
+    """Yield a local path with the files of `folder`, which is a full path or URI.
+
+    A local folder is yielded as it is. From a bucket, the files in `names`, or else all files, are
+    downloaded to a temporary folder.
+    """
     if not is_remote(folder):
         yield folder
         return
@@ -65,19 +75,21 @@ def local_copy(folder: str, names: list[str] | None = None) -> Iterator[str]:
 
 
 class Folder:
+    """`Storage` in a local or mounted folder. The file system must support hard links."""
+
     def __init__(self, location: str) -> None:
         self.location, self._root = location, Path(location)
 
     def read(self, path: str) -> bytes:
-        with _reported(self.location, FileNotFoundError):
+        with _as_state_error(self.location, FileNotFoundError):
             return (self._root / path).read_bytes()
 
     def create(self, path: str, data: bytes) -> None:
         target = self._root / path
-        with _reported(self.location):
+        with _as_state_error(self.location):
             _make_folder(target.parent)
         with (
-            _reported(self.location, FileExistsError),
+            _as_state_error(self.location, FileExistsError),
             self._draft(target.parent) as draft,
         ):
             draft.write_bytes(data)
@@ -86,24 +98,25 @@ class Folder:
             _sync(target.parent)
 
     def children(self, folder: str) -> set[str]:
-        with _reported(self.location), suppress(FileNotFoundError):
+        with _as_state_error(self.location), suppress(FileNotFoundError):
             return set(os.listdir(self._root / folder))
         return set()
 
     def remove(self, paths: list[str]) -> None:
         for path in map(self._root.joinpath, paths):
-            with _reported(self.location), suppress(FileNotFoundError):
+            with _as_state_error(self.location), suppress(FileNotFoundError):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def staging(self, parent: str) -> AbstractContextManager[str]:
-        with _reported(self.location):
+        with _as_state_error(self.location):
             _make_folder(self._root / parent)
             return tempfile.TemporaryDirectory(prefix=STAGING, dir=self._root / parent)
 
     def publish(self, staged: Path, folder: str) -> None:
         target = self._root / folder
-        with _reported(self.location):
-            # Other nodes may run as other users, and a temporary folder is its owner's alone.
+        with _as_state_error(self.location):
+            # A temporary folder is readable only by its owner, and other nodes may run as other
+            # users.
             shutil.copymode(target.parent, staged)
             for path in [*staged.rglob("*"), staged]:
                 _sync(path)
@@ -113,6 +126,7 @@ class Folder:
     @staticmethod
     @contextmanager
     def _draft(folder: Path) -> Iterator[Path]:
+        """Yield a temporary file name in `folder`, and delete that file on exit."""
         draft = folder / f"{STAGING}{secrets.token_hex(8)}"
         try:
             yield draft
@@ -121,44 +135,45 @@ class Folder:
 
 
 class Bucket:
-    """Any fsspec file system that can create a file exclusively, as S3, GCS and Azure can."""
+    """`Storage` on any fsspec file system that can create a file exclusively: S3, GCS or Azure."""
 
     def __init__(self, location: str) -> None:
         self.location = location
-        with _reported(location):
+        with _as_state_error(location):
             self._fs, self._root = fsspec.url_to_fs(location, use_listings_cache=False)
 
     def read(self, path: str) -> bytes:
-        with _reported(self.location, FileNotFoundError):
+        with _as_state_error(self.location, FileNotFoundError):
             return bytes(self._fs.cat_file(f"{self._root}/{path}"))
 
     def create(self, path: str, data: bytes) -> None:
-        with _reported(self.location, FileExistsError):
+        with _as_state_error(self.location, FileExistsError):
             self._fs.pipe_file(f"{self._root}/{path}", data, mode="create")
 
     def children(self, folder: str) -> set[str]:
-        with _reported(self.location), suppress(FileNotFoundError):
+        with _as_state_error(self.location), suppress(FileNotFoundError):
             paths = self._fs.ls(f"{self._root}/{folder}".rstrip("/"), detail=False)
             return {path.rstrip("/").rpartition("/")[2] for path in paths}
         return set()
 
     def remove(self, paths: list[str]) -> None:
         if paths:
-            with _reported(self.location), suppress(FileNotFoundError):
+            with _as_state_error(self.location), suppress(FileNotFoundError):
                 self._fs.rm([f"{self._root}/{path}" for path in paths], recursive=True)
 
     def staging(self, parent: str) -> AbstractContextManager[str]:
         return tempfile.TemporaryDirectory(prefix="polyrank-")
 
     def publish(self, staged: Path, folder: str) -> None:
-        with _reported(self.location):
+        with _as_state_error(self.location):
             for file in filter(Path.is_file, staged.rglob("*")):
                 self._fs.put_file(str(file), f"{self._root}/{folder}/{file.relative_to(staged)}")
 
     def download(self, target: Path, names: list[str] | None) -> None:
-        with _reported(self.location):
+        """Copy the files in `names`, or else all files, into the local folder `target`."""
+        with _as_state_error(self.location):
             found = names or [
-                own.removeprefix(f"{self._root}/") for own in self._fs.find(self._root)
+                path.removeprefix(f"{self._root}/") for path in self._fs.find(self._root)
             ]
             for name in found:
                 (target / name).parent.mkdir(exist_ok=True)
@@ -166,7 +181,8 @@ class Bucket:
 
 
 @contextmanager
-def _reported(location: str, *expected: type[OSError]) -> Iterator[None]:
+def _as_state_error(location: str, *expected: type[OSError]) -> Iterator[None]:
+    """Turn any exception, except the `expected` types, into `StateError` or `FullError`."""
     try:
         yield
     except Exception as error:  # each cloud's client has exceptions of its own
@@ -181,6 +197,7 @@ def is_full(error: Exception) -> bool:
 
 
 def _make_folder(folder: Path) -> None:
+    """Create a folder and its missing parents, and make each durable with fsync."""
     if not folder.is_dir():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""Private copies of adapters, so that their sources may change or vanish."""
+"""The state dir's own copies of adapters' files, so that the originals may change or be deleted."""
 
 import hashlib
 import re
@@ -14,36 +14,47 @@ from cluster.state.storage import STAGING, FullError, StateError, Storage, is_fu
 from lora.checkpoint.files import is_intact
 from lora.checkpoint.folder import CONFIG, adapter_files
 
-FILES = "files"
+FILES = "files"  # the store's folder in the state dir
 MANIFEST = "manifest.json"
+# The name of an adapter's folder, `<digest>-<random>`, or of a staging folder.
 FOLDER = re.compile(rf"[0-9a-f]{{64}}-[0-9a-f]{{8}}|{STAGING}\w+")
 
 
 class DamagedError(StateError):
+    """A stored adapter's files are missing, or do not match their digest."""
+
     def __init__(self, location: str) -> None:
         super().__init__(f"the files in {location} are damaged; load the adapter again")
 
 
 def digest_in(folder: str) -> str:
+    """The adapter digest in a stored folder's name."""
     return folder.partition("-")[0]
 
 
 class Manifest(BaseModel):
-    """What was learnt from an adapter's large files, so that an ingress need not fetch them."""
+    """Facts about an adapter, stored beside it so that an ingress need not fetch its large files.
 
-    tensors: dict[str, tuple[tuple[int, ...], str]]  # shape and type
-    copies: frozenset[str]  # tables that only repeat the base model's rows
+    The field names are a stored format, and must not change.
+    """
+
+    tensors: dict[str, tuple[tuple[int, ...], str]]  # each tensor's shape and dtype, by key
+    # Keys of the saved embedding and head tensors that only repeat the base model's rows.
+    copies: frozenset[str]
+    # Relative paths of the adapter's tokenizer, chat template and generation config files.
     text_files: list[str]
-    text_digest: str
-    # Both are empty in a manifest that release 0.1 wrote.
-    tables_digest: str = ""  # of the base model's tables, for which `copies` holds
-    config_digest: str = ""
+    text_digest: str  # the hash of `text_files`, or empty if there are none
+    # The hash of the base model's embedding and head that `copies` was computed against. Empty if
+    # the adapter saves neither, or if release 0.1 wrote the manifest.
+    tables_digest: str = ""
+    config_digest: str = ""  # the SHA-256 of the adapter's config; empty if release 0.1 wrote it
 
 
 class Store:
-    """A folder's name is its digest and a random part, and is used once.
+    """Keeps each adapter in an immutable folder. Its methods block, and may raise `StateError`.
 
-    So files that are being collected can never be those that another writer has just stored.
+    A folder's name is the adapter's digest and a random suffix, and is never reused. So a sweeper
+    that deletes an old copy cannot delete one that another writer has just stored.
     """
 
     def __init__(self, storage: Storage) -> None:
@@ -51,7 +62,10 @@ class Store:
 
     @contextmanager
     def staged(self, source: Path) -> Iterator[Path]:
-        """A copy to judge, which no trainer can rewrite meanwhile."""
+        """Copy an adapter to a temporary folder, and yield that for validation and `publish`.
+
+        The copy cannot change after it is validated, even if a trainer overwrites the source.
+        """
         files = adapter_files(source)
         with self._storage.staging(FILES) as folder:
             try:
@@ -61,18 +75,19 @@ class Store:
                     shutil.copyfile(file, copy)
                 yield Path(folder)
             except OSError as error:
-                if is_full(error):  # which is not the source's fault
+                if is_full(error):  # report this as the state dir's error, and not the adapter's
                     raise FullError(f"there is no room for a copy in {folder}") from error
                 raise
 
     def publish(self, staged: Path, digest: str, manifest: Manifest) -> str:
+        """Store a staged adapter with its manifest, and return the new folder's name."""
         folder = f"{digest}-{secrets.token_hex(4)}"
         (staged / MANIFEST).write_text(manifest.model_dump_json())
         self._storage.publish(staged, f"{FILES}/{folder}")
         return folder
 
     def describe(self, folder: str) -> tuple[bytes, Manifest]:
-        """An adapter's config and manifest. Raises `DamagedError`."""
+        """Read a stored adapter's config file and manifest. Raises `DamagedError`."""
         try:
             config, data = (
                 self._storage.read(f"{FILES}/{folder}/{name}") for name in (CONFIG, MANIFEST)
@@ -85,7 +100,10 @@ class Store:
         return config, manifest
 
     def is_sound(self, folder: str, expected: Manifest) -> bool:
-        """Whether a folder still has the digest in its name, and its manifest is true."""
+        """Whether a folder's files match its digest, and its manifest agrees with `expected`.
+
+        This reads all of the adapter's files.
+        """
         try:
             _, manifest = self.describe(folder)
         except DamagedError:
@@ -97,10 +115,11 @@ class Store:
             return is_intact(Path(copy), digest_in(folder))
 
     def location(self, folder: str) -> str:
+        """A stored folder's full path or URI."""
         return f"{self._storage.location}/{FILES}/{folder}"
 
     def folders(self) -> set[str]:
-        """Ours alone, whatever else someone keeps here."""
+        """The names of the adapter and staging folders. Entries with other names are ignored."""
         return set(filter(FOLDER.fullmatch, self._storage.children(FILES)))
 
     def remove(self, folders: Iterable[str]) -> None:

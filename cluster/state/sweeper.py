@@ -1,4 +1,4 @@
-"""Collecting what nothing names any more, once a grace period has passed."""
+"""Garbage collection for the state dir: unreferenced adapter files and expired start-up sets."""
 
 import asyncio
 import logging
@@ -13,11 +13,17 @@ from cluster.state.store import Store, digest_in
 
 logger = logging.getLogger("polyrank")
 
-SALVAGE_DAYS = 30  # for which files are kept whose names a damaged catalogue may have lost
+# After damage to the registry, unreferenced folders are kept for this many more days, because their
+# names may have been lost in the damage.
+SALVAGE_DAYS = 30
 
 
 class Sweeper:
-    """Each controller and `LLM` runs one. It also shows the others that its launch is served."""
+    """Deletes the adapter folders that nothing has referred to for `grace` seconds.
+
+    Each controller and each offline `LLM` runs one. It also renews the lease (`StartupSet.expires`)
+    of its own service's start-up set, and removes other sets whose leases have expired.
+    """
 
     def __init__(self, journal: Journal, store: Store, startup_key: str, grace: float) -> None:
         self._journal, self._store, self._startup_key, self._grace = (
@@ -27,7 +33,8 @@ class Sweeper:
             grace,
         )
         self._snapshot = RegistrySnapshot()
-        self._unnamed: dict[str, float] = {}  # as in the catalogue, with what could not be written
+        # A stand-in for `RegistrySnapshot.unnamed` while a full disk prevents writing to it.
+        self._unnamed: dict[str, float] = {}
 
     @classmethod
     def of(cls, config: ServiceConfig) -> "Sweeper":
@@ -35,6 +42,7 @@ class Sweeper:
         return cls(Journal(storage), Store(storage), config.startup_key, config.state_grace)
 
     async def run(self, in_use: Callable[[], Set[str]]) -> None:
+        """Sweep periodically on a thread, until cancelled. `in_use` is called on the event loop."""
         while True:
             try:
                 await asyncio.to_thread(self.sweep, time.time(), in_use())
@@ -43,50 +51,64 @@ class Sweeper:
             await asyncio.sleep(min(60, self._grace / 8))
 
     def sweep(self, now: float, in_use: Set[str]) -> None:
-        """`in_use` are the digests of open requests, which keep their version to the end."""
+        """Run one collection at the Unix time `now`. Blocks, and may raise `StateError`.
+
+        `in_use` has the digests of open requests' adapters. Their files are kept, because a request
+        uses one version to its end even if the name is unloaded.
+        """
         # Files are deleted before anything is written, since the disk may be full.
         snapshot = self._snapshot = self._journal.read(self._snapshot)
         since = self._unnamed | snapshot.unnamed
-        loose = _loose(snapshot, self._store.folders(), in_use)
-        self._store.remove(folder for folder in loose if now - since.get(folder, now) > self._grace)
+        unreferenced = _unreferenced(snapshot, self._store.folders(), in_use)
+        self._store.remove(
+            folder for folder in unreferenced if now - since.get(folder, now) > self._grace
+        )
         folders = self._store.folders()
         try:
             self._snapshot = self._journal.commit(
-                snapshot, lambda latest: self._review(latest, folders, now, in_use)
+                snapshot, lambda latest: self._next_change(latest, folders, now, in_use)
             )
         except FullError:
-            self._unnamed = {} if snapshot.damaged else {f: since.get(f, now) for f in loose}
+            self._unnamed = {} if snapshot.damaged else {f: since.get(f, now) for f in unreferenced}
             raise
         self._unnamed = {}
 
-    def _review(
+    def _next_change(
         self, snapshot: RegistrySnapshot, folders: set[str], now: float, in_use: Set[str]
     ) -> Change:
-        left = {key: startup_set.expires - now for key, startup_set in snapshot.launches.items()}
-        own_left = left.pop(self._startup_key, self._grace)
-        # If we have not run for a while, neither may they have: the machine was suspended.
-        awake = own_left > self._grace / 2
-        loose, since = _loose(snapshot, folders, in_use), now
-        newly_loose = sorted(loose - snapshot.unnamed.keys())
-        if snapshot.damaged and newly_loose:
+        """The change that renews and expires leases, and records the unreferenced folders."""
+        lease_left = {
+            key: startup_set.expires - now for key, startup_set in snapshot.launches.items()
+        }
+        own_lease_left = lease_left.pop(self._startup_key, self._grace)
+        # If this service's own lease is half spent, the machine was probably suspended. Other
+        # clusters may then have had no chance to renew theirs, so expire none of them yet.
+        may_expire_others = own_lease_left > self._grace / 2
+        unreferenced, since = _unreferenced(snapshot, folders, in_use), now
+        newly_unreferenced = sorted(unreferenced - snapshot.unnamed.keys())
+        if snapshot.damaged and newly_unreferenced:
             since += SALVAGE_DAYS * 86_400
             logger.warning(
                 "The damaged catalogue names none of these, which are kept for %d days: %s",
                 SALVAGE_DAYS,
-                ", ".join(map(self._store.location, newly_loose)),
+                ", ".join(map(self._store.location, newly_unreferenced)),
             )
         return Change(
             renewals={self._startup_key: now + self._grace}
-            if own_left < 0.75 * self._grace
+            if own_lease_left < 0.75 * self._grace
             else {},
-            launches={key: None for key, seconds in left.items() if awake and seconds < 0},
-            unnamed=dict.fromkeys(newly_loose, since)
-            | dict.fromkeys(sorted(snapshot.unnamed.keys() - loose)),
+            launches={
+                key: None
+                for key, seconds in lease_left.items()
+                if may_expire_others and seconds < 0
+            },
+            unnamed=dict.fromkeys(newly_unreferenced, since)
+            | dict.fromkeys(sorted(snapshot.unnamed.keys() - unreferenced)),
             handled_damage=tuple(sorted(snapshot.damaged)),
         )
 
 
-def _loose(snapshot: RegistrySnapshot, folders: set[str], in_use: Set[str]) -> set[str]:
-    """The folders that no name and no open request needs."""
+def _unreferenced(snapshot: RegistrySnapshot, folders: set[str], in_use: Set[str]) -> set[str]:
+    """The folders that no record refers to and no open request uses."""
     unnamed = folders - {record.folder for record in snapshot.records()}
     return {folder for folder in unnamed if digest_in(folder) not in in_use}

@@ -1,4 +1,8 @@
-"""Messages over an asyncio stream, framed as `multiprocessing.connection` frames them."""
+"""Pickled messages over an asyncio stream.
+
+The framing is that of `multiprocessing.connection`, a 4-byte length and then the data, so the other
+end may be a blocking `Connection`.
+"""
 
 import asyncio
 import pickle
@@ -12,11 +16,16 @@ from worker.distributed.link import Address, Listener, connect
 
 
 class Channel:
+    """A two-way message connection, for one event loop. Iterate over it to receive."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
     def send(self, message: object) -> None:
-        """It never waits or fails. A broken channel shows when its messages end."""
+        """Queue a message without blocking. A broken connection raises nothing here.
+
+        The failure shows on the receiving side of this channel, where the iteration ends.
+        """
         if not self._writer.is_closing():
             data = pickle.dumps(message)
             self._writer.write(len(data).to_bytes(4) + data)
@@ -39,7 +48,7 @@ async def adopt(link: Connection) -> Channel:
 
 
 def listen(host: str, serve: Callable[[Channel], Awaitable[None]]) -> Listener:
-    """Run `serve` on the current event loop for each authenticated peer."""
+    """Listen on a free port, and run `serve` on the current loop for each authenticated peer."""
 
     async def serve_link(link: Connection) -> None:
         with closing(await adopt(link)) as channel:

@@ -1,4 +1,4 @@
-"""What the API needs from the engines behind it."""
+"""`EngineClient`, the interface through which the API reaches the replicas' engines."""
 
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
@@ -16,31 +16,49 @@ from worker.messages import Capacity, Request
 
 @dataclass(frozen=True)
 class ClusterOverview:
+    """One ingress's view of the cluster, for the status page and the metrics."""
+
     replicas: dict[ReplicaInfo, ReplicaStatus]
     routes: Routes
-    controller_pid: int | None  # unless it does not answer
-    moves: int
-    failovers: int  # of this ingress's requests
-    traffic: Mapping[str, float] = field(default_factory=dict)  # requests a second, by digest
-    metrics_reports: Mapping[str, MetricsReport] = field(default_factory=dict)  # by replica
+    controller_pid: int | None  # `None` if the controller does not answer
+    moves: int  # how many adapter loads the controller's placement has caused
+    failovers: int  # how often this ingress has retried a request after losing its replica
+    traffic: Mapping[str, float] = field(default_factory=dict)  # requests per second, by digest
+    metrics_reports: Mapping[str, MetricsReport] = field(default_factory=dict)  # by replica id
 
     def traffic_by(self, names: Mapping[str, list[str]]) -> dict[str, float]:
-        """Names of the same files share their traffic, which goes under the first."""
+        """Requests per second by adapter name, given each digest's `names`.
+
+        Names with the same digest cannot be told apart, so their traffic goes under the first.
+        """
         return {names[digest][0]: rate for digest, rate in self.traffic.items() if digest in names}
 
 
 class EngineClient(Protocol):
+    """Runs requests on the replicas. Use it from one event loop. `ClusterClient` implements it."""
+
     @property
     def ready(self) -> bool:
-        """Whether a request would be served now."""
+        """Whether at least one replica is ready for requests."""
 
     async def capacity(self) -> Capacity:
-        """The smallest replica's. It waits for one to start, and may raise `UnavailableError`."""
+        """The capacity of the replica with the fewest pages.
+
+        Waits for a first replica to start, and raises `UnavailableError` if none does in time.
+        """
 
     def generate(self, request: Request) -> AsyncGenerator[ReplicaOutput]:
-        """A request's updates, from however many replicas. Closing this aborts the request."""
+        """Yield a request's outputs until it finishes, continuing across failovers.
+
+        Closing the generator aborts the request. Raises `UnavailableError` if no replica can serve
+        it, or its subclass `OverloadedError` if the queues are full.
+        """
 
     async def refresh(self) -> None:
-        """Ask the replicas how they are, for an overview that is not half a second old."""
+        """Fetch each replica's current status and metrics for `overview`, waiting a short time.
 
-    def overview(self) -> ClusterOverview: ...
+        Without this call, statuses may be `STATUS_S` seconds old and metrics are not updated.
+        """
+
+    def overview(self) -> ClusterOverview:
+        """The latest known state of the cluster, with no I/O."""

@@ -1,4 +1,4 @@
-"""`Engines` over a channel to each replica: a dispatcher, with real sockets and a real clock."""
+"""The ingress's side of the transport: a `Dispatcher` with a channel to each replica."""
 
 import asyncio
 import logging
@@ -25,10 +25,15 @@ from worker.messages import Abort, Capacity, Ping, Request
 
 logger = logging.getLogger("polyrank")
 
-PATIENCE_S = 2  # for a fresh status, from a replica in the middle of a long step
+PATIENCE_S = 2  # seconds that `refresh` waits for a status; a replica may be in a long step
 
 
 class ClusterClient:
+    """Implements `EngineClient` for the API, and `Transport` for its own dispatcher.
+
+    Create and use it on one running event loop. It learns of replicas only through `follow`.
+    """
+
     def __init__(self, router: Router, limits: DispatchLimits, signature: str = "") -> None:
         self.dispatcher = Dispatcher(self, router, limits, signature)
         self.signature, self._wait_s = signature, limits.wait_s
@@ -36,12 +41,13 @@ class ClusterClient:
         self._routing_table = RoutingTable()
         self._metrics_reports: dict[str, MetricsReport] = {}
         self._capacity: Capacity | None = None
-        self._started = asyncio.Event()
+        self._started = asyncio.Event()  # set once a replica is known
+        # Outputs that `generate` has yet to yield, by request id. The next three are by replica id.
         self._inboxes: dict[str, asyncio.Queue[ReplicaOutput | UnavailableError]] = {}
         self._readers: dict[str, asyncio.Task[None]] = {}
         self._channels: dict[str, Channel] = {}
-        self._fresh: dict[str, asyncio.Future[None]] = {}
-        self._clock = asyncio.create_task(self._keep_time())
+        self._status_waiters: dict[str, asyncio.Future[None]] = {}
+        self._ticker = asyncio.create_task(self._tick_forever())
 
     @classmethod
     def for_service(cls, config: ServiceConfig) -> Self:
@@ -53,10 +59,11 @@ class ClusterClient:
         return cls(router, limits, config.signature)
 
     def close(self) -> None:
-        for task in self._clock, *self._readers.values():
+        for task in self._ticker, *self._readers.values():
             task.cancel()
 
     def follow(self, routing_table: RoutingTable) -> None:
+        """Apply a routing table: connect to new replicas, and update the routes and capacity."""
         self.dispatcher.follow(routing_table)
         self._routing_table = routing_table
         if replicas := self.dispatcher.replicas.values():
@@ -65,7 +72,7 @@ class ClusterClient:
             )
             self._started.set()
 
-    # As `Engines`:
+    # The `EngineClient` protocol:
 
     @property
     def ready(self) -> bool:
@@ -83,21 +90,21 @@ class ClusterClient:
         inbox = self._inboxes[request.id] = asyncio.Queue()
         try:
             self.dispatcher.submit(request)
-            while isinstance(news := await inbox.get(), ReplicaOutput):
-                yield news
-                if news.output.finish:
+            while isinstance(item := await inbox.get(), ReplicaOutput):
+                yield item
+                if item.output.finish:
                     return
-            raise news
+            raise item
         finally:
             self.dispatcher.cancel(request.id)
             del self._inboxes[request.id]
 
     async def refresh(self) -> None:
         for replica_id, channel in self._channels.items():
-            self._fresh.setdefault(replica_id, asyncio.get_running_loop().create_future())
+            self._status_waiters.setdefault(replica_id, asyncio.get_running_loop().create_future())
             channel.send(Ping())
-        if self._fresh:
-            await asyncio.wait(list(self._fresh.values()), timeout=PATIENCE_S)
+        if self._status_waiters:
+            await asyncio.wait(list(self._status_waiters.values()), timeout=PATIENCE_S)
 
     def overview(self) -> ClusterOverview:
         dispatcher = self.dispatcher
@@ -116,7 +123,7 @@ class ClusterClient:
             dict(self._metrics_reports),
         )
 
-    # As the dispatcher's `Wires`:
+    # The dispatcher's `Transport` protocol:
 
     def connect(self, info: ReplicaInfo) -> None:
         self._readers[info.id] = asyncio.create_task(self._read(info))
@@ -125,7 +132,7 @@ class ClusterClient:
         self._readers.pop(replica_id).cancel()
         self._channels.pop(replica_id, None)
         self._metrics_reports.pop(replica_id, None)
-        self._refreshed(replica_id)
+        self._wake_status_waiter(replica_id)
 
     def send(self, replica_id: str, message: Request | Abort) -> None:
         self._channels[replica_id].send(message)
@@ -134,6 +141,7 @@ class ClusterClient:
         self._inboxes[request_id].put_nowait(news)
 
     async def _read(self, info: ReplicaInfo) -> None:
+        """Connect to a replica and pass its messages to the dispatcher, ending with its failure."""
         failure = ReplicaFailure("its connection closed")
         with suppress(OSError, EOFError), closing(await dial(info.address)) as channel:
             self._channels[info.id] = channel
@@ -146,16 +154,16 @@ class ClusterClient:
                     continue
                 self.dispatcher.receive(info.id, message)
                 if isinstance(message, ReplicaStatus):
-                    self._refreshed(info.id)
+                    self._wake_status_waiter(info.id)
         if sequences := self.dispatcher.replicas[info.id].own.sequences:
             logger.warning("Replica %s left %d sequences: %s", info.id, sequences, failure.cause)
         self.dispatcher.receive(info.id, failure)
 
-    def _refreshed(self, replica_id: str) -> None:
-        if fresh := self._fresh.pop(replica_id, None):
-            fresh.set_result(None)
+    def _wake_status_waiter(self, replica_id: str) -> None:
+        if waiter := self._status_waiters.pop(replica_id, None):
+            waiter.set_result(None)
 
-    async def _keep_time(self) -> None:
+    async def _tick_forever(self) -> None:
         while True:
             await asyncio.sleep(STATUS_S)
             self.dispatcher.tick()

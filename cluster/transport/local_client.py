@@ -1,4 +1,4 @@
-"""One replica as child processes on this machine, with no Ray and no failover."""
+"""Running one replica as child processes on this machine, with no Ray and no failover."""
 
 import asyncio
 import os
@@ -31,19 +31,24 @@ ENDED = "a rank ended; its own message has the cause"
 
 @contextmanager
 def local_group(config: EngineConfig) -> Iterator[tuple[Connection, Capacity]]:
-    """The link to rank 0, once the model is loaded."""
+    """Start a process for each rank, and block until the model is loaded.
+
+    Yields the connection to rank 0 and the engine's capacity, and kills the ranks on exit. Raises
+    `UnavailableError` if a rank exits while it starts.
+    """
     size = config.tensor_parallel_size
     threads = max(1, len(os.sched_getaffinity(0)) // size)
-    with ExitStack() as held:
-        pipes = [held.enter_context(_rank_process()) for _ in range(size)]
+    with ExitStack() as stack:
+        pipes = [stack.enter_context(_rank_process()) for _ in range(size)]
         try:
             for index, pipe in enumerate(pipes):
                 pipe.send((config, index, threads))
             address = pipes[0].recv()
             for pipe in pipes[1:]:
                 pipe.send(address)
-            link = held.enter_context(connect(address, "client"))
-            if link not in wait([link, *pipes]):  # a pipe has no more to say but that it closed
+            link = stack.enter_context(connect(address, "client"))
+            # The ranks send nothing more on their pipes, so a readable pipe means that one exited.
+            if link not in wait([link, *pipes]):
                 raise EOFError
             capacity = link.recv()
         except (EOFError, ConnectionError) as error:
@@ -53,6 +58,7 @@ def local_group(config: EngineConfig) -> Iterator[tuple[Connection, Capacity]]:
 
 @contextmanager
 def _rank_process() -> Iterator[Connection]:
+    """Start one rank's process, and yield a pipe to it."""
     ours, theirs = Pipe()
     with theirs:
         process = subprocess.Popen(
@@ -60,7 +66,8 @@ def _rank_process() -> Iterator[Connection]:
             cwd=INSTALL_ROOT,
             env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
             pass_fds=[theirs.fileno()],
-            start_new_session=True,  # Ctrl-C stops a notebook's cell, and not its model
+            # So that Ctrl-C in a notebook stops the cell, and not the ranks.
+            start_new_session=True,
         )
     with process, ours:
         try:
@@ -84,18 +91,18 @@ async def local_client(
         await server.forward_outputs()
         server.fail(ReplicaFailure(ENDED))
 
-    with ExitStack() as held:
-        (engine := held.enter_context(closing(await adopt(link)))).send(Ping())
+    with ExitStack() as stack:
+        (engine := stack.enter_context(closing(await adopt(link)))).send(Ping())
         describe = partial(
             ReplicaInfo, "local", "", pid=os.getpid(), rank_pids=(), capacity=capacity
         )
         server = ReplicaServer(engine, await anext(aiter(engine)), "127.0.0.1", describe)
-        held.callback(server.listener.close)
-        for duty in report, forward:
-            held.callback(asyncio.create_task(duty()).cancel)
-        # No other replica will come, so a request waits for none.
+        stack.callback(server.listener.close)
+        for background in report, forward:
+            stack.callback(asyncio.create_task(background()).cancel)
+        # A lost replica is never replaced here, so requests do not wait for another.
         limits = DispatchLimits(config.max_queued_requests, wait_s=0, replicas=1)
-        client = held.enter_context(closing(ClusterClient(LeastLoaded(), limits)))
+        client = stack.enter_context(closing(ClusterClient(LeastLoaded(), limits)))
         client.follow(RoutingTable(epoch=1, replicas=(server.core.info,)))
         while client.dispatcher.replicas and not client.ready:
             await asyncio.sleep(0.001)
