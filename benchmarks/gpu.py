@@ -15,7 +15,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from benchmarks.workload_g import LLAMA_8B, Figure, Workload, run_on_card
+from benchmarks.workload_g import LLAMA_8B, Figure, Workload, run_on_gpu
 
 LIMIT_S = 570  # seconds after the start at which the tests are stopped
 PEFT_STEPS = 8
@@ -65,7 +65,7 @@ def _free_gpu_memory() -> None:
 
 def main() -> int:
     deadline = time.monotonic() + LIMIT_S
-    ours = run_on_card()[-1]
+    ours = run_on_gpu()[-1]
     _free_gpu_memory()
     config = AutoConfig.for_model("llama", **LLAMA_8B)
     theirs = peft_decode_seconds(config, Workload(), ours.adapters, "cuda")

@@ -120,7 +120,7 @@ def _prompt_products(spec: ModelSpec, tokens: int) -> int:
     and half of the values on average.
     """
     widths = sum(attention.out.input.width for attention in spec.attentions)
-    return tokens * (spec.layer_weights + widths * tokens)
+    return tokens * (spec.num_layer_params + widths * tokens)
 
 
 def _compared(title: str, first: Callable[[], float], second: Callable[[], float]) -> str:

@@ -21,12 +21,12 @@ def step_seconds(context: int, queued: int) -> float:
         adapter = Adapter(str(index % ADAPTERS), "", 40)
         scheduler.add(Request(str(index), [index] * context, adapter, SamplingParams(2 * STEPS)))
     for load in scheduler.schedule().loads:
-        scheduler.loaded(load.adapter.digest, "")
+        scheduler.on_adapter_loaded(load.adapter.digest, "")
     outcome, seconds = ModelRunnerOutput(dict.fromkeys(range(MAX_NUM_SEQS), 1)), []
     for _ in range(STEPS):
         start = time.perf_counter()
         scheduler.schedule()
-        scheduler.shed(queued)
+        scheduler.reject_overflow(queued)
         updates = scheduler.complete(outcome)
         seconds.append(time.perf_counter() - start)
     assert len(updates) == MAX_NUM_SEQS

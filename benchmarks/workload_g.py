@@ -27,7 +27,7 @@ from worker.messages import PAGE_TOKENS, Adapter, Request, SamplingParams
 from worker.models.families import spec_of
 from worker.models.spec import ModelSpec
 from worker.rank_plan import RankPlan
-from worker.weights.synthetic import RandomWeights, write_random_adapter, write_twin
+from worker.weights.synthetic import RandomWeights, clone_adapter, write_random_adapter
 
 LLAMA_8B = {
     "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
@@ -73,7 +73,7 @@ def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterat
     """Yield a `Row` for each adapter count in `workload.distinct_adapters`."""
     rank_plan = RankPlan(config, spec=spec)
     engine, rng = Engine(rank_plan, RandomWeights(config.device)), random.Random(0)
-    weights = spec.layer_weights + spec.vocabulary.width * spec.hidden.width
+    weights = spec.num_layer_params + spec.vocabulary.width * spec.hidden.width
     weight_bytes = weights * rank_plan.dtype.itemsize
     kv_pages = workload.batch * (workload.context + workload.steps // 2) // PAGE_TOKENS
 
@@ -106,7 +106,7 @@ def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterat
         pages = PagePlan(read_plan(folder, spec.lora_targets), rank_plan.layout).pages
         # Timing does not depend on the weights' values, so all the adapters share one weights file.
         # They have different digests, so each takes its own slot.
-        twins = [write_twin(folder, index) for index in range(max(workload.distinct_adapters))]
+        twins = [clone_adapter(folder, index) for index in range(max(workload.distinct_adapters))]
         all_adapters = [Adapter(digest_of(adapter_files(twin)), str(twin), pages) for twin in twins]
         for count in workload.distinct_adapters:
             adapters = all_adapters[:count]
@@ -153,7 +153,7 @@ def figures(rows: list[Row], spec: ModelSpec, bandwidth: float, matrix_rate: flo
     decode step's bytes at `bandwidth`.
     """
     base, *adapted = rows
-    floor, products = base.decode_bytes / bandwidth, 2 * spec.layer_weights * base.prefill_rate
+    floor, products = base.decode_bytes / bandwidth, 2 * spec.num_layer_params * base.prefill_rate
     found = [
         Figure("Base decode, of the floor's speed", floor / base.decode_seconds, 0.75),
         Figure("Base prefill, of the matrix rate", products / matrix_rate, 0.55),
@@ -165,7 +165,7 @@ def figures(rows: list[Row], spec: ModelSpec, bandwidth: float, matrix_rate: flo
     return found
 
 
-def run_on_card() -> list[Row]:
+def run_on_gpu() -> list[Row]:
     """Run workload G on the current GPU, print the results, and return the rows."""
     if not torch.cuda.is_available():
         sys.exit("Workload G needs a CUDA device")
@@ -183,4 +183,4 @@ def run_on_card() -> list[Row]:
 
 
 if __name__ == "__main__":
-    run_on_card()
+    run_on_gpu()

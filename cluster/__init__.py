@@ -1,1 +1,1 @@
-"""The service around the engines: HTTP, text, the adapter catalogue and Ray Serve."""
+"""The service around the engines: HTTP, text, the adapter registry and Ray Serve."""

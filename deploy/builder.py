@@ -9,7 +9,7 @@ from deploy.config.settings import Settings, without_nulls
 from deploy.preflight import Preflight
 
 # YAML 1.1 reads an unquoted MIN:MAX as a base-60 integer, and the smallest range, 1:1, as 61.
-LEAST_SEXAGESIMAL = 61
+MIN_SEXAGESIMAL = 61
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
@@ -18,7 +18,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
     `arguments` are the `args` of a Serve config file. Raises `ValueError` or `OSError`.
     """
     settings = Settings(**without_nulls(arguments))
-    if isinstance(count := arguments.get("replicas"), int) and count >= LEAST_SEXAGESIMAL:
+    if isinstance(count := arguments.get("replicas"), int) and count >= MIN_SEXAGESIMAL:
         raise ValueError(
             f"YAML reads replicas: {count // 60}:{count % 60} as {count}; put either in quotes"
         )
@@ -26,4 +26,4 @@ def build(arguments: Mapping[str, Any]) -> Any:
         # Serve's own config sets the listening address here, so assume its default. The value only
         # decides the access rules, which are stricter off loopback.
         settings.host = "0.0.0.0"
-    return application(Preflight(settings, settings.device_among(available_gpus)).store())
+    return application(Preflight(settings, settings.resolve_device(available_gpus)).store())

@@ -14,7 +14,7 @@ from cluster.adapters.sources import locate_adapter
 from cluster.adapters.startup import Source, refusal, register_startup_adapters
 from cluster.adapters.validation import AdapterValidator, check_name
 from cluster.config import Access, Parsers, ServiceConfig, is_loopback, key_digest
-from cluster.state.header import claim
+from cluster.state.header import init_state_dir
 from cluster.state.storage import is_remote, local_copy, open_storage
 from cluster.text.chat_template import check_template
 from cluster.text.tokenizer import Tokenizer
@@ -56,7 +56,7 @@ def check_generation_config(settings: Settings, tokenizer: Tokenizer) -> None:
         )
 
 
-def check_lasting(path: Path, flag: str) -> None:
+def check_outside_job_dir(path: Path, flag: str) -> None:
     """Raise `ValueError` if Ray will delete `path` after the job. `flag` names it in the error."""
     if JOB_FOLDERS in path.parts:
         raise ValueError(
@@ -116,7 +116,7 @@ class Preflight:
         identity = fingerprint(model, spec.lora_targets)
         given = settings.state_dir
         storage = open_storage(_state_dir(given) if given else _default_state_dir(identity))
-        claim(storage, self._model_name, identity)
+        init_state_dir(storage, self._model_name, identity)
         logger.info("Adapters are kept in %s", storage.location)
         return ServiceConfig(
             engine=self.engine,
@@ -195,7 +195,7 @@ def _state_dir(given: str) -> str:
     """Normalize `--state-dir` to a remote URI or an absolute path."""
     if is_remote(given := given.removeprefix("file://")):
         return given.rstrip("/")
-    check_lasting(folder := Path(given).expanduser().absolute(), "--state-dir")
+    check_outside_job_dir(folder := Path(given).expanduser().absolute(), "--state-dir")
     return str(folder)
 
 

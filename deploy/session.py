@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from cluster.config import ServiceConfig
-from cluster.serve.runtime import available_gpus, hold_state_dir, ray_session
+from cluster.serve.runtime import available_gpus, lock_default_state_dir, ray_session
 from cluster.state.lock import lock_state_dir
 from deploy.config.settings import Settings
 from deploy.preflight import Preflight
@@ -21,7 +21,7 @@ STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 @contextmanager
-def prepared(settings: Settings, is_server: bool) -> Iterator[ServiceConfig]:
+def service_session(settings: Settings, is_server: bool) -> Iterator[ServiceConfig]:
     """Run the preflight and start or join Ray, then yield the service's configuration.
 
     Inside the block, the first SIGINT, SIGTERM or SIGHUP raises `KeyboardInterrupt`, and later ones
@@ -32,13 +32,13 @@ def prepared(settings: Settings, is_server: bool) -> Iterator[ServiceConfig]:
     with ray_session(settings.cluster):
         with chdir(working_dir):
             config = config or _prepare_on_cluster(settings, is_server)
-        with hold_state_dir(config) or nullcontext():
+        with lock_default_state_dir(config) or nullcontext():
             _stop_on_signals()  # after `ray.init`, which installs its own handlers
             yield config
 
 
 @contextmanager
-def cut_short_by_signal() -> Iterator[None]:
+def interruptible() -> Iterator[None]:
     """Let a stop signal end the block early, without raising.
 
     This is for a long wait during shutdown, when stop signals are otherwise ignored.
@@ -56,7 +56,7 @@ def _prepare_locally(settings: Settings, is_server: bool) -> ServiceConfig:
     terminal.
     """
     gpus = torch.cuda.device_count()
-    preflight = Preflight(settings, settings.device_among(torch.cuda.device_count))
+    preflight = Preflight(settings, settings.resolve_device(torch.cuda.device_count))
     engine = preflight.engine
     ranks = settings.replicas.least * engine.tensor_parallel_size
     if engine.on_gpu and ranks > gpus:
@@ -66,7 +66,7 @@ def _prepare_locally(settings: Settings, is_server: bool) -> ServiceConfig:
     preflight.download()
     config = preflight.store(is_server)
     if config.locks_state_dir:
-        # Fail early if another server holds the lock. `prepared` takes it once Ray is running.
+        # Fail early if another server holds the lock. `service_session` takes it once Ray runs.
         lock_state_dir(config.state_dir, "a Ray that is yet to start").close()
     logger.info("Starting Ray and %d %s ranks", ranks, "GPU" if engine.on_gpu else "CPU")
     return config
@@ -75,11 +75,11 @@ def _prepare_locally(settings: Settings, is_server: bool) -> ServiceConfig:
 def _prepare_on_cluster(settings: Settings, is_server: bool) -> ServiceConfig:
     """Run the preflight after joining a cluster, whose GPUs decide `--device auto`."""
     # Imported late, because the module imports Ray.
-    from cluster.serve.application import check_none_runs
+    from cluster.serve.application import check_not_deployed
 
     if is_server and not settings.replace:
-        check_none_runs()
-    return Preflight(settings, settings.device_among(available_gpus)).store(is_server)
+        check_not_deployed()
+    return Preflight(settings, settings.resolve_device(available_gpus)).store(is_server)
 
 
 def _check_port(host: str, port: int) -> None:

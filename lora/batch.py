@@ -49,7 +49,7 @@ class LoraBatch:
         return cls(pool, upload(slots), tiles, needs, len(distinct))
 
     @classmethod
-    def blank(cls, pool: AdapterPool, rows: int, needs: KernelNeeds) -> "LoraBatch":
+    def for_capture(cls, pool: AdapterPool, rows: int, needs: KernelNeeds) -> "LoraBatch":
         """Build a batch in which no row has an adapter, for CUDA graph capture and warm-up.
 
         The batch launches every kernel that `needs` lists, and has room for one tile per row. So

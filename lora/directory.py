@@ -72,17 +72,17 @@ class DirectoryLayout:
     all-reduce the small product `A @ x`. Splitting the width, and not the LoRA rank, works for any
     LoRA rank.
 
-    `page_size` is in elements. Raises `ValueError` if the TP size does not divide an axis.
+    `page_elements` is in elements. Raises `ValueError` if the TP size does not divide an axis.
     """
 
     def __init__(
-        self, lora_targets: LoraTargets, shard: Shard, fully_sharded: bool, page_size: int
+        self, lora_targets: LoraTargets, shard: Shard, fully_sharded: bool, page_elements: int
     ) -> None:
         self.lora_targets, self.shard = lora_targets, shard
         self.fully_sharded = fully_sharded
-        self.page_size = page_size
+        self.page_elements = page_elements
         # The largest power of two for which a full strip fits in a page.
-        self.strip_width = 1 << (page_size // STRIP_ROWS).bit_length() - 1
+        self.strip_width = 1 << (page_elements // STRIP_ROWS).bit_length() - 1
         self.row_size = 0  # The int32 values in one directory row
         norms = [Projection(Axis("inputs", 0), modules) for modules in lora_targets.norms]
         self.sites = [
@@ -103,7 +103,7 @@ class DirectoryLayout:
             offset = 0
             for module in modules:
                 rows = base_rows = module.rows(shard)
-                if self.fully_sharded and projection.partial:
+                if self.fully_sharded and projection.row_parallel:
                     rows = replace(module, outputs=tuple(a.divided() for a in module.outputs)).rows(
                         shard
                     )

@@ -120,7 +120,7 @@ class Projection:
         return [self.modules[first : first + size] for first in range(0, len(self.modules), size)]
 
     @property
-    def partial(self) -> bool:
+    def row_parallel(self) -> bool:
         """Whether the projection is row-parallel: each TP rank computes a sum to be all-reduced."""
         return self.input.rule is not Rule.WHOLE
 

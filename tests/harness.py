@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from lora.checkpoint.files import checked_digest, open_tensors, read_plan
-from lora.checkpoint.lowering import find_copies
+from lora.checkpoint.update_values import find_unchanged_tables
 from lora.memory.page_plan import PagePlan
 from tests.tiny import TOLERANCE, VOCABULARY, reference_logprobs
 from worker.config import EngineConfig
@@ -30,7 +30,9 @@ def engine_config(model, **fields):
 def describe(folder, rank_plan):
     folder, lora_targets = Path(folder), rank_plan.spec.lora_targets
     base = Checkpoint(rank_plan.config.model, lora_targets)
-    copies = find_copies(read_plan(folder, lora_targets), open_tensors(folder), lora_targets, base)
+    copies = find_unchanged_tables(
+        read_plan(folder, lora_targets), open_tensors(folder), lora_targets, base
+    )
     plan = read_plan(folder, lora_targets, copies)
     pages = PagePlan(plan, rank_plan.layout).pages
     return Adapter(checked_digest(folder), str(folder), pages, plan.invocation, copies)

@@ -16,13 +16,13 @@ from worker.kernels import Kernels
 @dataclass(frozen=True)
 class Backend:
     device: torch.device
-    stored: torch.dtype  # dtype of the weights, KV and adapters
-    computed: torch.dtype  # dtype of the activations
+    storage_dtype: torch.dtype  # dtype of the weights, KV and adapters
+    compute_dtype: torch.dtype  # dtype of the activations
     kernels: Kernels
     lora_kernels: LoraKernels
 
     @classmethod
-    def choose(cls, config: EngineConfig, stored: torch.dtype) -> "Backend":
+    def choose(cls, config: EngineConfig, storage_dtype: torch.dtype) -> "Backend":
         """The backend for `config`. On a GPU it uses the current CUDA device."""
         name = config.kernels or ("gpu" if config.on_gpu else "cpu")
         device = (
@@ -33,8 +33,8 @@ class Backend:
         # Kernels are imported by name, since a machine may have only one of Triton and Numba.
         return cls(
             device=device,
-            stored=stored,
-            computed=stored if config.on_gpu or name == "gpu" else torch.float32,
+            storage_dtype=storage_dtype,
+            compute_dtype=storage_dtype if config.on_gpu or name == "gpu" else torch.float32,
             kernels=cast(Kernels, import_module(f"worker.kernels.{name}")),
             lora_kernels=cast(LoraKernels, import_module(f"lora.kernels.{name}")),
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 
-from lora.checkpoint.lowering import Weights
+from lora.checkpoint.update_values import Weights
 from lora.group import TPGroup
 from worker.messages import (
     Abort,
@@ -46,7 +46,7 @@ class Engine:
         )
         self._reports = [local_reports, *followers]  # each rank's `AdapterLoadResult`s arrive here
         self._config, self._followers, self._mask_workers = config, followers, MaskWorkers()
-        self.wakeups = [*self._reports, self._mask_workers.bell]
+        self.wakeups = [*self._reports, self._mask_workers.wakeup]
         self.idle = True  # no progress is possible until a message, a load result or a mask arrives
         self._in_flight: deque[Readback] = deque()
         # By digest, one entry for each rank that has finished the load; "" means success.
@@ -84,9 +84,9 @@ class Engine:
         """
         outputs, self._refused = self._refused + self._collect_loads(), []
         for mask in self._mask_workers.collect():
-            outputs += self.scheduler.masked(*mask)
+            outputs += self.scheduler.on_mask(*mask)
         step = self.scheduler.schedule()
-        outputs += self.scheduler.shed(self._config.max_queued_requests)
+        outputs += self.scheduler.reject_overflow(self._config.max_queued_requests)
         self.idle = not (step or self._in_flight or outputs)
         if step:
             message = pickle.dumps(replace(step, masks={})) if self._followers else b""
@@ -116,5 +116,7 @@ class Engine:
                 digest, error = rank.recv()
                 self._load_errors[digest].append(error)
                 if len(self._load_errors[digest]) == len(self._reports):
-                    outputs += self.scheduler.loaded(digest, max(self._load_errors.pop(digest)))
+                    outputs += self.scheduler.on_adapter_loaded(
+                        digest, max(self._load_errors.pop(digest))
+                    )
         return outputs

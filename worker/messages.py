@@ -51,7 +51,7 @@ class SamplingParams:
 class GrammarMatcher(Protocol):
     """Tracks one sequence's position in a grammar."""
 
-    def after(self, tokens: Sequence[int]) -> bytes:
+    def advance(self, tokens: Sequence[int]) -> bytes:
         """Consume new output tokens, and return the bitmask of the tokens allowed next.
 
         Token `t` is bit `t % 8` of byte `t // 8`. This may be slow, so it runs on a `MaskWorkers`

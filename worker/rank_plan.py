@@ -11,7 +11,7 @@ from worker.config import GIB, EngineConfig
 from worker.messages import PAGE_TOKENS, Capacity
 from worker.models.families import read_spec
 from worker.models.files import locate
-from worker.models.spec import ModelSpec
+from worker.models.spec import ExpertsSpec, ModelSpec
 
 CPU_ARENA_BYTES = 2 * GIB  # the default on a CPU
 DIRECTORY_BYTES = GIB // 2  # budget for the adapter directory, which limits the number of slots
@@ -33,15 +33,15 @@ class RankPlan:
         spec.attentions[0].out.input.take(self.shard)
         kv_heads = spec.kv_heads.local_units(self.shard)
         self.page_shape = (len(spec.attentions), 2, kv_heads, PAGE_TOKENS, spec.kv_heads.unit_width)
-        self.page_size = math.prod(self.page_shape)  # in elements
-        self.page_bytes = self.page_size * self.dtype.itemsize
+        self.page_elements = math.prod(self.page_shape)  # in elements
+        self.page_bytes = self.page_elements * self.dtype.itemsize
         self.layout = DirectoryLayout(
-            spec.lora_targets, self.shard, config.fully_sharded_loras, self.page_size
+            spec.lora_targets, self.shard, config.fully_sharded_loras, self.page_elements
         )
         self.state_pages = 0  # pages for each sequence's recurrent state, which is float32
-        if spec.deltas:
-            page_rows = self.page_bytes // (4 * spec.deltas[0].value_heads.unit_width)
-            rows = sum(delta.state_rows(self.shard) for delta in spec.deltas)
+        if spec.delta_nets:
+            page_rows = self.page_bytes // (4 * spec.delta_nets[0].value_heads.unit_width)
+            rows = sum(delta.state_rows(self.shard) for delta in spec.delta_nets)
             self.state_pages = math.ceil(rows / page_rows)
         # Provide a slot for each running sequence and 256 for idle adapters. A model with many
         # experts has long directory rows, so it may get fewer.
@@ -69,7 +69,7 @@ class RankPlan:
         An explicit `max_model_len` must fit. The model's default is reduced to what fits.
         """
         # The adapter directory's int32 addresses limit the arena's size.
-        pages = min(arena_bytes // self.page_bytes, 2**31 * ADDRESS_UNIT // self.page_size)
+        pages = min(arena_bytes // self.page_bytes, 2**31 * ADDRESS_UNIT // self.page_elements)
         tokens, needed = (pages - self.state_pages) * PAGE_TOKENS, self.config.max_model_len or 1
         if tokens < needed:
             least = math.ceil(needed / PAGE_TOKENS) + self.state_pages
@@ -101,7 +101,8 @@ class RankPlan:
         groups = [projection.groups[0] for projection in spec.lora_targets.projections]
         widest = max(sum(module.local_width(self.shard) for module in group) for group in groups)
         row = (4 * spec.hidden.width + 3 * widest) * self.dtype.itemsize + 2 * 4 * MAX_RANK * 4
-        row *= max(getattr(layer.feed_forward, "chosen", 1) for layer in spec.layers)
+        blocks = (layer.feed_forward for layer in spec.layers)
+        row *= max(block.top_k if isinstance(block, ExpertsSpec) else 1 for block in blocks)
         sampling = max(config.max_num_seqs, HEAD_ROWS) * spec.vocabulary.width * 48
         tables = (
             4 * self.adapter_slots * self.layout.row_size

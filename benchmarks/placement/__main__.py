@@ -21,8 +21,8 @@ FITTED = Path(__file__).with_name("costs.json")
 def simulate(scenario: scale.Scenario) -> None:
     """Print each policy's highest sustainable request rate, and how often it loads an adapter."""
     best = scale.best_tunings(scenario)
-    if scale.OURS not in best or len(best) == 1:
-        raise SystemExit(f"No rate keeps P99 within {scenario.p99_s:g} s")
+    if not best.keys() >= {scale.OURS, "Least loaded"}:
+        raise SystemExit(f"Some policies keep P99 within {scenario.p99_s:g} s at no rate")
     # Compare adapter loads at one common request rate. At a higher rate, the unavoidable first load
     # of each adapter is spread over more requests, which would favour the faster policy.
     rate = max(outcome.rate for name, (_, outcome) in best.items() if name != scale.OURS)

@@ -12,8 +12,8 @@ from functools import partial
 from itertools import accumulate, count
 from typing import NamedTuple
 
+from benchmarks.placement.baselines import BoundedHashing, StickyLru
 from benchmarks.placement.costs import Costs
-from benchmarks.placement.rivals import BoundedHashing, StickyLru
 from benchmarks.placement.simulator import MAX_NUM_SEQS, SimCluster
 from cluster.control.routing import ByPlacement, LeastLoaded, Router
 from worker.messages import Adapter, Request, SamplingParams

@@ -148,7 +148,7 @@ class SimCluster:
         capacity, nowhere = Capacity(pages, 1, 10**9), Address("", 0, b"")
         replicas = [ReplicaInfo(str(index), "", nowhere, 0, (), capacity) for index in range(size)]
         self._replicas = {info.id: SimReplica(self, info) for info in replicas}
-        self.dispatcher.follow(RoutingTable(1, tuple(replicas)))
+        self.dispatcher.apply_routing_table(RoutingTable(1, tuple(replicas)))
         self._report()
         if planned:
             self._plan()
@@ -185,7 +185,9 @@ class SimCluster:
         start = time.perf_counter()
         self._controller.tick()
         self.slowest_round = max(self.slowest_round, time.perf_counter() - start)
-        self.dispatcher.follow(self._controller.routing_table(self.dispatcher.epoch, []))
+        self.dispatcher.apply_routing_table(
+            self._controller.routing_table(self.dispatcher.epoch, [])
+        )
         self.after(ROUND_S, self._plan)
 
     # The methods below implement the dispatcher's `Transport`, with no delay and no faults.

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 from async_lru import alru_cache
 
-from cluster.adapters.intake import Intake
+from cluster.adapters.importer import AdapterImporter
 from cluster.adapters.validation import AdapterFit, AdapterValidator, ValidationResult, check_name
 from cluster.config import ServiceConfig
 from cluster.state.cache import RegistryCache
@@ -34,8 +34,8 @@ from worker.rank_plan import RankPlan
 
 logger = logging.getLogger("polyrank")
 
-REMEMBERED_ADAPTERS = 65_536  # the size of the LRU cache of adapter metadata
-REMEMBERED_MIXTURES = 1024  # the size of the LRU cache of mixtures' page counts
+CACHED_ADAPTERS = 65_536  # the size of the LRU cache of adapter metadata
+CACHED_MIXTURES = 1024  # the size of the LRU cache of mixtures' page counts
 # The fraction of one replica's adapter pages that all pinned adapters together may take. The limit
 # is by one replica, because the others may fail or be scaled down.
 PINNED_SHARE = 0.5
@@ -93,23 +93,20 @@ class AdapterRegistry:
         rank_plan, storage = RankPlan(config.engine), open_storage(config.state_dir)
         check_shared(storage)
         tokenizer = Tokenizer(config.engine.model, config.chat_template)
-        self._config, self._validator = (
-            config,
-            AdapterValidator(rank_plan, tokenizer, config.model_names),
-        )
-        self._storage, self._intake = storage, Intake(storage, self._validator, config.state_grace)
+        self._config = config
+        self._validator = AdapterValidator(rank_plan, tokenizer, config.model_names)
+        self._storage = storage
+        self._importer = AdapterImporter(storage, self._validator, config.state_grace)
         self._base = ResolvedModel(
             None, tokenizer, rank_plan.spec.vocabulary.width, TokenSource(config.engine.model)
         )
-        self._store, self._journal, self._registry_cache = (
-            Store(storage),
-            Journal(storage),
-            RegistryCache(storage),
-        )
+        self._store = Store(storage)
+        self._journal = Journal(storage)
+        self._registry_cache = RegistryCache(storage)
         # The last snapshot seen, and the adapters visible in it.
         self._names = RegistrySnapshot(), VisibleAdapters({}, frozenset())
-        self._metadata = alru_cache(REMEMBERED_ADAPTERS)(self._read_metadata)
-        self._mixed_pages = alru_cache(REMEMBERED_MIXTURES)(self._fit_mixture)
+        self._metadata = alru_cache(CACHED_ADAPTERS)(self._read_metadata)
+        self._mixed_pages = alru_cache(CACHED_MIXTURES)(self._fit_mixture)
         # Loads and metadata reads each have a thread pool, separate from asyncio's default one, so
         # that slow loads do not delay requests.
         self._loaders, self._readers = ThreadPoolExecutor(4), ThreadPoolExecutor(16)
@@ -153,7 +150,7 @@ class AdapterRegistry:
         if [weight for _, weight in weighted] == [1]:
             return models[0]
         pages = await self._mixed_pages(tuple((name, record.folder) for record, _, name in chosen))
-        if not all(model.tokenizer.acts_like(models[0].tokenizer) for model in models):
+        if not all(model.tokenizer.is_equivalent(models[0].tokenizer) for model in models):
             raise RefusedError(
                 "these differ in chat template or generation settings, so cannot mix"
             )
@@ -165,10 +162,10 @@ class AdapterRegistry:
         digest = hashlib.sha256(repr([(part.digest, w) for part, w in parts]).encode()).hexdigest()
         return replace(models[0], adapter=Adapter(digest, "", pages, parts=parts))
 
-    async def pinned_adapters(self, but_for: str = "") -> list[Adapter]:
-        """The pinned adapters, except the one named `but_for` and any that cannot be read."""
+    async def pinned_adapters(self, excluding: str = "") -> list[Adapter]:
+        """The pinned adapters, except the one named `excluding` and any that cannot be read."""
         names = await self.names()
-        records = [names.records[name] for name in sorted(names.pinned - {but_for})]
+        records = [names.records[name] for name in sorted(names.pinned - {excluding})]
         found = await asyncio.gather(
             *(self._metadata(record.digest, record.folder) for record in records),
             return_exceptions=True,  # requests for a broken adapter report its error instead
@@ -207,18 +204,18 @@ class AdapterRegistry:
 
         def store_files() -> AdapterRecord:
             folder, snapshot, present = locate(), self._names[0], self._store.folders()
-            return self._intake.store(source, folder, capacity, snapshot, present, check_pins)
+            return self._importer.store(source, folder, capacity, snapshot, present, check_pins)
 
         def decide(snapshot: RegistrySnapshot) -> Change:
             check_name_is_free(now := self._visible(snapshot))
             ousted = {name: now.records[name].digest} if name in now.records else {}
-            mended = snapshot.moves_to([record])
+            mended = snapshot.folder_replacements([record])
             return Change(names={name: record}, ousted=ousted, pins={name: pins}, mended=mended)
 
         check_name(name, self._config.model_name)
         check_name_is_free(names := await self.names())
         pins = name in names.pinned if pinned is None else pinned
-        other_pins = await self.pinned_adapters(but_for=name) if pins else []
+        other_pins = await self.pinned_adapters(excluding=name) if pins else []
         record = await _run_in(self._loaders, store_files)
         await self._registry_cache.commit(decide)
         for notice in record.notices:
@@ -259,11 +256,16 @@ class AdapterRegistry:
 
         Raises `UnknownModelError`, or `RefusedError` if the pinned adapters would be too large.
         """
+
+        def decide(snapshot: RegistrySnapshot) -> Change:
+            self._visible(snapshot).record(name)  # it may have been unloaded meanwhile
+            return Change(pins={name: pinned})
+
         record = (await self.names()).record(name)
         if pinned:
             pages = (await self._metadata(record.digest, record.folder)).adapter.pages
-            _check_pins(record.digest, pages, await self.pinned_adapters(but_for=name), capacity)
-        await self._registry_cache.commit(lambda _: Change(pins={name: pinned}))
+            _check_pins(record.digest, pages, await self.pinned_adapters(excluding=name), capacity)
+        await self._registry_cache.commit(decide)
 
     async def _record(self, model: str) -> AdapterRecord:
         if (record := await self.find(model)) is None:

@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from cluster.adapters.intake import Intake
+from cluster.adapters.importer import AdapterImporter
 from cluster.adapters.validation import AdapterValidator
-from cluster.state.journal import FOLDER as CATALOGUE
+from cluster.state.journal import FOLDER as REGISTRY_FOLDER
 from cluster.state.journal import Journal
 from cluster.state.reserve import release_reserve
 from cluster.state.snapshot import AdapterRecord, Change, RegistrySnapshot, StartupSet
@@ -60,11 +60,13 @@ def register_startup_adapters(
 
     Raises `ValueError` that lists every refused adapter, or `StateError`.
     """
-    journal, store, intake = Journal(storage), Store(storage), Intake(storage, validator, grace)
+    journal = Journal(storage)
+    store = Store(storage)
+    intake = AdapterImporter(storage, validator, grace)
     snapshot, present = journal.read(), store.folders()
     if present and snapshot.number == 0:
-        logger.warning("%s/%s is empty or missing", storage.location, CATALOGUE)
-        snapshot = replace(snapshot, damaged=frozenset([CATALOGUE]))
+        logger.warning("%s/%s is empty or missing", storage.location, REGISTRY_FOLDER)
+        snapshot = replace(snapshot, damaged=frozenset([REGISTRY_FOLDER]))
     by_source = {record.stamp.partition("/")[0]: record for record in snapshot.records()}
 
     def store_adapter(name: str) -> AdapterRecord | str:
@@ -97,10 +99,8 @@ def register_startup_adapters(
                 names[name] = outcome
             if time.monotonic() > reported + REPORT_SECONDS:
                 logger.info("Stored %d of %d adapters", len(names), len(sources))
-                snapshot, reported = (
-                    journal.commit(snapshot, _restart_grace_periods(names.values())),
-                    time.monotonic(),
-                )
+                snapshot = journal.commit(snapshot, _restart_grace_periods(names.values()))
+                reported = time.monotonic()
     finally:
         threads.shutdown(cancel_futures=True)
     if problems:
@@ -155,7 +155,7 @@ def _register(
     def decide(snapshot: RegistrySnapshot) -> Change:
         keys.append(key := _equal_set_key(snapshot, startup_set) or secrets.token_hex(8))
         expires = max(startup_set.expires, snapshot.launches.get(key, startup_set).expires)
-        mended = snapshot.moves_to(
+        mended = snapshot.folder_replacements(
             r for r in startup_set.names.values() if not r.stamp.endswith(UNSEEN)
         )
         launches = {key: replace(startup_set, expires=expires)}

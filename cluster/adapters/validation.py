@@ -20,18 +20,18 @@ from cluster.text.tokenizer import Tokenizer
 from lora.checkpoint.bind.claims import TensorInfo
 from lora.checkpoint.files import checked_digest, digest_of, is_intact, open_tensors
 from lora.checkpoint.folder import CONFIG, text_files
-from lora.checkpoint.lowering import find_copies, tables_digest
 from lora.checkpoint.mixture import check_plain, mixed_plan
 from lora.checkpoint.plan import LoadPlan
 from lora.checkpoint.refusal import RefusedError
+from lora.checkpoint.update_values import find_unchanged_tables, tables_digest
 from lora.memory.page_plan import HashableHeader, PagePlan, plan_pages
 from worker.messages import Capacity
 from worker.rank_plan import RankPlan
 from worker.weights.checkpoint import Checkpoint
 
 LONGEST_NAME = 256  # characters
-REMEMBERED_SHAPES = 64  # the size of the LRU cache of fits, by config and tensor shapes
-REMEMBERED_TOKENIZERS = 32  # the size of the LRU cache of adapters' tokenizers
+CACHED_SHAPES = 64  # the size of the LRU cache of fits, by config and tensor shapes
+CACHED_TOKENIZERS = 32  # the size of the LRU cache of adapters' tokenizers
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,8 @@ class AdapterValidator:
         """
         self._rank_plan, self._tokenizer = rank_plan, tokenizer
         self._model_names = [*model_names, rank_plan.config.model]
-        self._fit, self._base = lru_cache(REMEMBERED_SHAPES)(self._bind), cache(self._open_base)
-        self._tokenizers: LRUCache[str, Tokenizer] = LRUCache(REMEMBERED_TOKENIZERS)
+        self._fit, self._base = lru_cache(CACHED_SHAPES)(self._bind), cache(self._open_base)
+        self._tokenizers: LRUCache[str, Tokenizer] = LRUCache(CACHED_TOKENIZERS)
         self._lock = Lock()
 
     def validate_shapes(self, folder: Path, capacity: Capacity | None) -> AdapterFit:
@@ -121,7 +121,9 @@ class AdapterValidator:
         header, config = open_tensors(folder).header, (folder / CONFIG).read_bytes()
         fit = self._fit(config, tuple(header.items()), None)
         if fit.changes_tables:
-            fit = self._fit(config, tuple(header.items()), self._find_copies(folder, fit.plan))
+            fit = self._fit(
+                config, tuple(header.items()), self._find_unchanged_tables(folder, fit.plan)
+            )
         check_room(fit.pages, capacity)
         digest, files = checked_digest(folder), text_files(folder)
         manifest = Manifest(
@@ -151,7 +153,7 @@ class AdapterValidator:
         with local_copy(location) as folder:
             if not is_intact(Path(folder), digest_in(location.rpartition("/")[2])):
                 raise DamagedError(location)
-            return self._fit(config, header, self._find_copies(Path(folder), fit.plan))
+            return self._fit(config, header, self._find_unchanged_tables(Path(folder), fit.plan))
 
     def mixed_pages(self, named: list[tuple[str, LoadPlan]]) -> int:
         """The pages of a mixture of these named plans. Refuses a part that cannot be mixed."""
@@ -221,10 +223,10 @@ class AdapterValidator:
             )
         return AdapterFit(plan, page_plan.pages, copies or frozenset(), (*notices, *plan.notices))
 
-    def _find_copies(self, folder: Path, plan: LoadPlan) -> frozenset[str]:
+    def _find_unchanged_tables(self, folder: Path, plan: LoadPlan) -> frozenset[str]:
         lora_targets = self._rank_plan.spec.lora_targets
         try:
-            return find_copies(plan, open_tensors(folder), lora_targets, self._base()[0])
+            return find_unchanged_tables(plan, open_tensors(folder), lora_targets, self._base()[0])
         except ValueError as error:  # such as a base file that was overwritten
             raise RefusedError(str(error)) from error
 

@@ -12,15 +12,15 @@ from fastapi import HTTPException, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.api.errors import error_response
-from cluster.api.status import PAGE
+from cluster.api.status import STATIC_FILES
 from cluster.api.uploads import is_upload
 from cluster.config import Access, is_loopback, key_digest
 
 # Paths that need no key. The HTML pages and their assets are static and hold no data.
-OPEN = {"/health", "/openapi.json", *PAGE}
+PUBLIC_PATHS = {"/health", "/openapi.json", *STATIC_FILES}
 # Routes that change adapters. They are matched as prefixes, because the router also accepts a path
 # with a trailing slash or newline.
-CHANGES = (
+ADMIN_PREFIXES = (
     "/v1/adapters", "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/load_lora_adapter",
     "/unload_lora_adapter",
 )  # fmt: skip
@@ -28,11 +28,11 @@ PROXY_HEADERS = "forwarded", "via", "x-real-ip", "x-forwarded-"  # header name p
 # Limits on the number of JSON punctuation characters in a body. Parsing blocks the event loop for a
 # time that depends more on the number of values than on the number of bytes. Characters inside
 # strings count too, so that counting needs no parsing.
-MOST_MARKS = {b",": 5_000_000, b":": 500_000, b"[{": 500_000}
+MAX_PUNCTUATION = {b",": 5_000_000, b":": 500_000, b"[{": 500_000}
 
 
 class Caller(NamedTuple):
-    """Who sent a request. `Guard` stores it in `request.state.caller`."""
+    """Who sent a request. `AccessMiddleware` stores it in `request.state.caller`."""
 
     tenant: str  # the prefix cache is shared only within a tenant; each API key is one tenant
     is_admin: bool = False
@@ -60,7 +60,7 @@ def is_local(request: Request, access: Access) -> bool:
     return False
 
 
-class Guard:
+class AccessMiddleware:
     """ASGI middleware that rejects a request with 401, 403 or 413 according to `Access`.
 
     The body is also measured as it arrives, since `Content-Length` may be absent.
@@ -72,7 +72,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request, received, marks = Request(scope), 0, dict.fromkeys(MOST_MARKS, 0)
+        request, received, marks = Request(scope), 0, dict.fromkeys(MAX_PUNCTUATION, 0)
 
         async def counted() -> Message:
             nonlocal received
@@ -100,9 +100,9 @@ class Guard:
             bool(expected) and hmac.compare_digest(presented, expected)
             for expected in (access.admin_key, access.api_key)
         )
-        if is_admin or path in OPEN:
+        if is_admin or path in PUBLIC_PATHS:
             return ADMIN if is_admin else ANYONE
-        is_change = request.method not in ("GET", "HEAD") and path.startswith(CHANGES)
+        is_change = request.method not in ("GET", "HEAD") and path.startswith(ADMIN_PREFIXES)
         if not is_user and (access.api_key or (is_change and access.admin_key)):
             message = "the key is missing or wrong; send it as Authorization: Bearer KEY"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
@@ -130,7 +130,7 @@ def _carries_files(request: Request) -> bool:
 
 def _count_marks(data: bytes, counts: dict[bytes, int]) -> None:
     """Add a chunk's JSON punctuation to `counts`, and raise a 413 if a limit is exceeded."""
-    for marks, limit in MOST_MARKS.items():
+    for marks, limit in MAX_PUNCTUATION.items():
         counts[marks] += sum(map(data.count, marks))
         if counts[marks] > limit:
             shown = " and ".join(map(repr, marks.decode()))

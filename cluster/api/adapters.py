@@ -39,7 +39,7 @@ class PinBody(Body):
 def adapter_routes(
     config: ServiceConfig, engine_client: EngineClient, registry: AdapterRegistry
 ) -> APIRouter:
-    """Build the router. The `Guard` middleware, not these routes, checks who may make changes."""
+    """Build the router. `AccessMiddleware`, not these routes, checks who may make changes."""
     router, uploads = APIRouter(), Uploads()
 
     def locator(source: str, request: Request) -> Callable[[], Path]:

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 
 from cluster.adapters.registry import AdapterRegistry
-from cluster.api.access import Guard
+from cluster.api.access import AccessMiddleware
 from cluster.api.adapters import adapter_routes
 from cluster.api.drain import Drain
 from cluster.api.errors import ErrorBody, report_errors
@@ -31,7 +31,7 @@ def create_app(
         responses={"default": {"model": ErrorBody, "description": "An error"}},
     )
     report_errors(app)
-    app.add_middleware(Guard, access=config.access)
+    app.add_middleware(AccessMiddleware, access=config.access)
     app.add_middleware((drain or Drain()).middleware)
     for routes in generation_routes, model_routes, adapter_routes, status_routes:
         app.include_router(routes(config, engine_client, registry))

@@ -27,7 +27,8 @@ class Drain:
         async def counted(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":
                 return await app(scope, receive, send)
-            if self._is_stopping and (scope["method"] != "GET" or scope["path"] == "/health"):
+            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            if self._is_stopping and (scope["method"] != "GET" or path == "/health"):
                 refusal = ApiError("the server is stopping", status=503)
                 return await error_response(refusal)(scope, receive, send)
             self._open += 1

@@ -23,7 +23,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from cluster.errors import InvalidRequestError
 from cluster.generation.constraints import MAX_GRAMMAR
 from cluster.generation.request import StructuredOutput
-from cluster.text.generation_config import Defaults
+from cluster.text.generation_config import SamplingDefaults
 from cluster.types import Json
 
 MAX_CHOICES = 1024  # prompts times n
@@ -123,7 +123,7 @@ class Structure(Body):
         return StructuredOutput("json", {"type": "object"} if self.json_ is None else self.json_)
 
 
-class SamplingFields(Body, Defaults):
+class SamplingFields(Body, SamplingDefaults):
     """The fields that OpenAI's bodies and SGLang's `sampling_params` spell alike."""
 
     n: Annotated[int, Field(ge=1, le=128)] = 1

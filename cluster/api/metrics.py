@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from cluster.transport.client import ClusterOverview
 from worker.messages import PAGE_TOKENS, SchedulerStats
 
-MOST_LISTED = 512  # the most adapter names to list in one label's value
+MAX_LISTED = 512  # the most adapter names to list in one label's value
 
 # Per-replica metrics: name -> (help text, function that reads the value from `SchedulerStats`).
 FROM_STATS: dict[str, tuple[str, Callable[[SchedulerStats], float]]] = {
@@ -69,8 +69,8 @@ class ClusterCollector:
         for name, meaning, value in [
             ("replicas_ready", "Replicas that take requests.", ready),
             ("controller_up", "1 if the controller answers.", overview.controller_pid is not None),
-            ("adapters", "Names in the catalogue.", sum(map(len, self.names.values()))),
-            ("placement_moves_total", "Copies that the plan had loaded.", overview.moves),
+            ("adapters", "Adapter names in the registry.", sum(map(len, self.names.values()))),
+            ("placement_moves_total", "Adapter loads that placement asked for.", overview.moves),
         ]:
             yield self._metric(f"polyrank_{name}", meaning, [({}, value)])
         yield self._metric(
@@ -99,7 +99,7 @@ class ClusterCollector:
     def _listed(self, groups: Iterable[frozenset[str]]) -> str:
         """The names of these digests, joined by commas. Names that contain a comma are left out."""
         names = {name for digests in groups for d in digests for name in self.names.get(d, ())}
-        return ",".join(sorted(name for name in names if "," not in name)[:MOST_LISTED])
+        return ",".join(sorted(name for name in names if "," not in name)[:MAX_LISTED])
 
     def _metric(self, name: str, meaning: str, series: Series) -> Metric:
         """A metric with the `model_name` label: a counter if named `*_total`, else a gauge."""

@@ -16,7 +16,7 @@ from cluster.control.messages import ReplicaInfo, ReplicaStatus, UnavailableErro
 from cluster.transport.client import ClusterOverview, EngineClient
 
 # Static files: URL path -> file name in the `page` folder.
-PAGE = {
+STATIC_FILES = {
     "/": "index.html",
     "/status.css": "status.css",
     "/status.js": "status.js",
@@ -47,7 +47,7 @@ def status_routes(
             names.setdefault(record.digest, []).append(name)
         return engine_client.overview(), names
 
-    for path, file in PAGE.items():
+    for path, file in STATIC_FILES.items():
         router.add_api_route(path, _file_route(file), include_in_schema=False)
 
     @router.get("/metrics")
@@ -79,7 +79,7 @@ def status_routes(
 
 
 def _file_route(name: str) -> Callable[[], Response]:
-    headers = {"Content-Security-Policy": DOCS_POLICY if name == PAGE["/docs"] else POLICY}
+    headers = {"Content-Security-Policy": DOCS_POLICY if name == STATIC_FILES["/docs"] else POLICY}
     return lambda: FileResponse(Path(__file__).with_name("page") / name, headers=headers)
 
 

@@ -56,13 +56,14 @@ class PlacementController:
             self._demand.add(beat.usage)
         return HeartbeatReply(self._next_epoch(beat.epoch), self._assignments[replica_id])
 
-    def routing_table(self, epoch: int, pinned: Iterable[Adapter]) -> RoutingTable:
+    def routing_table(self, epoch: int, pinned: Iterable[Adapter] | None) -> RoutingTable:
         """Answer an ingress's poll. `epoch` is the highest that the ingress has seen.
 
         The ingress supplies the pinned adapters, because only an ingress reads their stored files
-        and can compute their size in pages.
+        and can compute their size in pages. A new ingress sends `None` until it has read them.
         """
-        self._pinned = list(pinned)
+        if pinned is not None:
+            self._pinned = list(pinned)
         replicas = tuple(beat.info for beat in self._heartbeats.values())
         routes = self._routes if self._round > LISTENING_ROUNDS else None
         return RoutingTable(
@@ -88,7 +89,7 @@ class PlacementController:
         """Add to the plan what a newly seen replica was assigned by an earlier controller."""
         self._assignments[replica_id] = assignment
         for adapter in assignment.adapters:
-            self._demand.assume(adapter)
+            self._demand.track(adapter)
             copies = self.placement.copies.setdefault(adapter.digest, [])
             if replica_id not in copies:
                 copies.append(replica_id)
@@ -97,11 +98,9 @@ class PlacementController:
     def _plan(self) -> None:
         """Update the placement, and derive the routes and each replica's assignment from it."""
         for adapter in self._pinned:
-            self._demand.assume(adapter)
-        demands, pinned = (
-            self._demand.demands(),
-            frozenset(adapter.digest for adapter in self._pinned),
-        )
+            self._demand.track(adapter)
+        demands = self._demand.demands()
+        pinned = frozenset(adapter.digest for adapter in self._pinned)
         budgets = {
             name: _budget(beat) for name, beat in self._heartbeats.items() if beat.state == "ready"
         }

@@ -36,10 +36,12 @@ class AdapterDemand(NamedTuple):
 
     adapter: Adapter
     share: float  # its fraction of all tokens, the base model's included
-    sure_share: float  # a lower confidence bound on `share`
+    share_lower_bound: float  # a lower confidence bound on `share`
     variance: float  # the variance of `share`
     requests: float  # the number of requests in about the last 30 seconds
-    worth: float  # the value of keeping it resident: requests in about 5 minutes, per page
+    requests_per_page: (
+        float  # the value of keeping it resident: requests in about 5 minutes, per page
+    )
 
 
 class DemandTracker:
@@ -58,7 +60,7 @@ class DemandTracker:
             record.requests += used.requests
             record.lasting += used.requests
 
-    def assume(self, adapter: Adapter) -> None:
+    def track(self, adapter: Adapter) -> None:
         """Start tracking an adapter as if it had had one request, unless it is tracked already."""
         self._records.setdefault(adapter.digest, DemandStats(adapter, lasting=1))
 

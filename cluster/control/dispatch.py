@@ -29,10 +29,10 @@ from cluster.control.messages import (
 from cluster.control.routing import ReplicaState, Router
 from worker.messages import Abort, EngineCoreOutput, Request
 
-MOST_LOSSES = 5  # a request fails when it has lost this many replicas
+MAX_LOSSES = 5  # a request fails when it has lost this many replicas
 # A request fails when this many replicas have refused it, for a full queue or an adapter that they
 # cannot load.
-MOST_REFUSALS = 3
+MAX_REFUSALS = 3
 
 Message = list[EngineCoreOutput] | ReplicaStatus | ReplicaFailure  # from a replica to an ingress
 
@@ -126,14 +126,12 @@ class Dispatcher:
                 self._transport.send(inflight.replica.info.id, Abort(inflight.attempt))
             self._end(inflight)
 
-    def follow(self, routing_table: RoutingTable) -> None:
+    def apply_routing_table(self, routing_table: RoutingTable) -> None:
         """Apply the controller's routing table, unless it is stale, and connect to new replicas."""
         if routing_table.epoch <= self.epoch:
             return
-        self.epoch, self.routes = (
-            routing_table.epoch,
-            self.routes if routing_table.routes is None else routing_table.routes,
-        )
+        self.epoch = routing_table.epoch
+        self.routes = self.routes if routing_table.routes is None else routing_table.routes
         for info in routing_table.replicas:
             if info.id not in self.replicas and info.signature == self._signature:
                 self.replicas[info.id] = ReplicaState(info)
@@ -142,7 +140,7 @@ class Dispatcher:
     def receive(self, replica_id: str, message: Message) -> None:
         """Handle a message from a connected replica. Report a broken link as a `ReplicaFailure`."""
         replica = self.replicas[replica_id]
-        replica.silence = 0
+        replica.silent_ticks = 0
         if isinstance(message, ReplicaFailure):
             self._handle_loss(replica, message)
         elif isinstance(message, ReplicaStatus):
@@ -162,8 +160,8 @@ class Dispatcher:
         make the replicas look dead.
         """
         for replica in list(self.replicas.values()):
-            replica.silence += 1
-            if replica.silence * STATUS_S > SILENCE_S:
+            replica.silent_ticks += 1
+            if replica.silent_ticks * STATUS_S > SILENCE_S:
                 self._handle_loss(
                     replica, ReplicaFailure(f"a replica was silent for {SILENCE_S} s")
                 )
@@ -225,7 +223,7 @@ class Dispatcher:
         if output.finish == "full" or output.unloadable:
             self._detach(inflight)
             inflight.refused_by.add(replica.info.id)
-            if len(inflight.refused_by) < MOST_REFUSALS and self._send(inflight):
+            if len(inflight.refused_by) < MAX_REFUSALS and self._send(inflight):
                 return
             if output.finish == "full":
                 self._end(inflight, OverloadedError(self._limits.queue))
@@ -254,7 +252,7 @@ class Dispatcher:
             inflight.cause = f"its replica was lost ({failure.cause})"
             inflight.spares = 1 if self.ready or self._limits.replicas > 1 else inflight.spares
             inflight.suspect |= failure.crashed or inflight.losses > 1
-            if inflight is culprit or inflight.losses == MOST_LOSSES:
+            if inflight is culprit or inflight.losses == MAX_LOSSES:
                 given_up = f"{inflight.cause} after {inflight.losses - 1} others, so it is given up"
                 self._end(inflight, UnavailableError(given_up))
             else:

@@ -25,6 +25,6 @@ class LoadCounter:
                 del self.users[adapter.digest]
                 self.pages -= adapter.pages
 
-    def beyond(self, part: "LoadCounter") -> ReplicaLoad:
+    def minus(self, part: "LoadCounter") -> ReplicaLoad:
         """This load minus `part`, which counts a subset of the same sequences."""
         return ReplicaLoad(self.sequences - part.sequences, self.pages - part.pages)

@@ -66,7 +66,7 @@ class Usage:
     """One adapter's traffic on one replica between two heartbeats."""
 
     requests: int = 0  # newly arrived
-    tokens: float = 0  # output tokens, plus prompt tokens weighted by `PROMPT_TOKEN`
+    tokens: float = 0  # output tokens, plus prompt tokens weighted by `PROMPT_TOKEN_WEIGHT`
 
 
 @dataclass(frozen=True)

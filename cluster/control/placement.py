@@ -26,7 +26,7 @@ TOLERATED_GAP = 0.3
 SMALLEST_MOVE = 0.02  # moving less load than this is not worth loading an adapter
 MOVES_PER_REPLICA = 4  # limits the rebalancing moves in one round
 # The most adapters planned for one replica. That leaves slots for a whole batch of unplanned ones.
-MOST_ADAPTERS = 256
+MAX_ADAPTERS = 256
 
 
 @dataclass
@@ -94,7 +94,7 @@ class Placement:
         """How many copies an adapter gets. The count rises at once, but falls after a delay."""
         size, count = len(budgets), len(self.copies.get(digest, ()))
         justified = 1 + int(demand.requests / REQUESTS_PER_COPY)
-        needed = min(math.ceil(demand.sure_share * size / COPY_LOAD), justified)
+        needed = min(math.ceil(demand.share_lower_bound * size / COPY_LOAD), justified)
         enough = max(1, needed, math.ceil(demand.share * size / SHRINK_LOAD))
         if count <= enough:
             self._surplus_rounds.pop(digest, None)
@@ -178,11 +178,13 @@ class _Round:
         Pinned adapters and a replica's last adapter are never dropped.
         """
         for budget in self._budgets:
-            if budget.pages <= budget.room and len(budget.loads) <= MOST_ADAPTERS:
+            if budget.pages <= budget.room and len(budget.loads) <= MAX_ADAPTERS:
                 continue
-            worth = {d: self._demands[d].worth / len(self.copies[d]) for d in budget.loads}
-            for digest in sorted(worth, key=worth.__getitem__):
-                fits = budget.pages <= budget.room and len(budget.loads) <= MOST_ADAPTERS
+            requests_per_page = {
+                d: self._demands[d].requests_per_page / len(self.copies[d]) for d in budget.loads
+            }
+            for digest in sorted(requests_per_page, key=requests_per_page.__getitem__):
+                fits = budget.pages <= budget.room and len(budget.loads) <= MAX_ADAPTERS
                 if not (fits or digest in pinned or len(budget.loads) == 1):
                     self._remove(digest, budget)
 

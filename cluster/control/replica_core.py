@@ -24,7 +24,7 @@ from worker.messages import (
 
 # The work of a prompt token relative to an output token. It is less, because many prompt tokens
 # share one step.
-PROMPT_TOKEN = 0.25
+PROMPT_TOKEN_WEIGHT = 0.25
 
 Ingress = TypeVar("Ingress", bound=Hashable)  # identifies an ingress's connection
 
@@ -65,7 +65,7 @@ class ReplicaCore(Generic[Ingress]):
             self._total.add(message.adapter)
             usage = self._usage[message.adapter]
             usage.requests += 1
-            usage.tokens += PROMPT_TOKEN * len(message.prompt)
+            usage.tokens += PROMPT_TOKEN_WEIGHT * len(message.prompt)
         elif message.id in self.open:
             self._close(message.id)
         self._to_engine(message)
@@ -87,7 +87,7 @@ class ReplicaCore(Generic[Ingress]):
         return grouped
 
     def status(self, ingress: Ingress) -> ReplicaStatus:
-        return ReplicaStatus(self.state, self.stats, self._total.beyond(self.ingresses[ingress]))
+        return ReplicaStatus(self.state, self.stats, self._total.minus(self.ingresses[ingress]))
 
     def heartbeat(self) -> Heartbeat:
         """Build the next heartbeat, and reset the usage counts that it reports."""

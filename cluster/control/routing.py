@@ -12,16 +12,16 @@ from worker.messages import Request
 # Routing costs are measured in open sequences. One more sequence slows a step about as much as
 # reading this many adapter pages.
 SEQUENCE_PAGES = 64
-STRAY_COST = 4  # the cost of a replica that has the adapter loaded, but is not in its routes
+OFF_ROUTE_COST = 4  # the cost of a replica that has the adapter loaded, but is not in its routes
 LOAD_COST = 12  # the cost of a replica that is not in the routes and must load the adapter
 
 BLOCK_TOKENS = 128  # prompts are compared in blocks of this many tokens
 # The discount for each block of the prompt that a replica probably has in its prefix cache, and the
 # largest total discount.
-BLOCK_GAIN, MOST_GAIN = 0.5, 8
+BLOCK_GAIN, MAX_GAIN = 0.5, 8
 # After this many uses a prefix gets no discount, because it is worth caching on every replica.
 COMMON_AFTER = 3
-REMEMBERED_BLOCKS = 100_000
+CACHED_BLOCKS = 100_000
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class ReplicaState:
     own: LoadCounter = field(default_factory=LoadCounter)  # the load from this ingress
     resident: set[str] = field(default_factory=set)  # digests of the loaded adapters
     chosen: int = 0  # the serial number of the last request sent to it; breaks ties round-robin
-    silence: int = 0  # dispatcher ticks since its last message
+    silent_ticks: int = 0  # dispatcher ticks since its last message
 
     @property
     def others(self) -> ReplicaLoad:
@@ -79,10 +79,8 @@ class ByPlacement:
     def __init__(self, max_num_seqs: int) -> None:
         # Cap the penalties for small batches: using another replica is better than waiting behind a
         # full batch.
-        self._stray_cost, self._load_cost = (
-            min(STRAY_COST, max_num_seqs),
-            min(LOAD_COST, 2 * max_num_seqs),
-        )
+        self._stray_cost = min(OFF_ROUTE_COST, max_num_seqs)
+        self._load_cost = min(LOAD_COST, 2 * max_num_seqs)
         self._prefixes = PrefixIndex()
 
     def choose(
@@ -131,12 +129,12 @@ class PrefixIndex:
         for blocks in range(len(keys), 0, -1):
             if seen := self._seen.get(keys[blocks - 1]):
                 replica_id, uses = seen
-                return replica_id, min(blocks * BLOCK_GAIN, MOST_GAIN) * (uses < COMMON_AFTER)
+                return replica_id, min(blocks * BLOCK_GAIN, MAX_GAIN) * (uses < COMMON_AFTER)
         return "", 0
 
     def note(self, keys: list[int], replica_id: str) -> None:
         """Record that a prompt with these block keys was sent to a replica."""
         for key in keys:
             self._seen[key] = replica_id, self._seen.pop(key, ("", 0))[1] + 1
-        while len(self._seen) > REMEMBERED_BLOCKS:
+        while len(self._seen) > CACHED_BLOCKS:
             self._seen.popitem(last=False)

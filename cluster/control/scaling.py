@@ -5,14 +5,16 @@ from typing import Any
 
 from worker.messages import SchedulerStats
 
-MOST_PRESSURE = 4  # caps a replica's metric, so that one burst cannot claim a whole cluster
-SLACK = 0.6  # scale down only if the remaining replicas' mean pressure would be below this
+MAX_PRESSURE = 4  # caps a replica's metric, so that one burst cannot claim a whole cluster
+SCALE_DOWN_PRESSURE = (
+    0.6  # scale down only if the remaining replicas' mean pressure would be below this
+)
 
 
 def pressure(stats: SchedulerStats, max_num_seqs: int) -> float:
     """A replica's work as a multiple of its capacity. Above 1, requests are queued."""
     if stats.waiting:
-        return min(1 + stats.waiting / max(stats.running, 1), MOST_PRESSURE)
+        return min(1 + stats.waiting / max(stats.running, 1), MAX_PRESSURE)
     return max(stats.running / max_num_seqs, stats.kv_pages / stats.pages)
 
 
@@ -26,4 +28,6 @@ def by_pressure(context: Any) -> tuple[int, dict[str, Any]]:
     if not (pressures := (context.aggregated_metrics or {}).get("pressure")):
         return target, {}
     total = sum(pressures.values())
-    return math.ceil(total) if total > target else min(target, int(total / SLACK) + 1), {}
+    return math.ceil(total) if total > target else min(
+        target, int(total / SCALE_DOWN_PRESSURE) + 1
+    ), {}

@@ -12,7 +12,7 @@ from cluster.generation.events import Echo
 from cluster.generation.request import GenerationRequest, Prompt
 from cluster.text.chat import Conversation
 from cluster.text.detokenizer import Detokenizer, StopString
-from cluster.text.generation_config import Defaults, GenerationConfig
+from cluster.text.generation_config import GenerationConfig, SamplingDefaults
 from cluster.text.grammar import Grammar
 from cluster.text.output_parser import THINK_END, THINK_START, OutputFormat, Thinking
 from cluster.text.tokenizer import Tokenizer
@@ -147,7 +147,7 @@ class _Preparer:
         request, left = self._request, self._room - prompt_length
         wanted, least = request.max_tokens, request.min_tokens or 0
         if wanted is None:
-            by_model = max(self._defaults.most_tokens(prompt_length) or left, least)
+            by_model = max(self._defaults.max_tokens(prompt_length) or left, least)
             wanted = min(request.default_max_tokens or left, by_model, left)
         if wanted > left:
             message = f"{prompt_length} prompt tokens and {wanted} more pass the limit of "
@@ -160,7 +160,7 @@ class _Preparer:
     def _min_tokens(self, prompt_length: int) -> int:
         request = self._request
         if request.min_tokens is None and not request.is_constrained:  # a grammar decides the end
-            return self._defaults.least_tokens(prompt_length)
+            return self._defaults.min_tokens(prompt_length)
         return request.min_tokens or 0
 
 
@@ -172,7 +172,7 @@ def _sampling(
 
     check_tokens(request.logit_bias, model, "logit_bias")
     check_tokens(request.stop_token_ids, model, "stop_token_ids")
-    given = {name: getattr(request, name) for name in Defaults.model_fields}
+    given = {name: getattr(request, name) for name in SamplingDefaults.model_fields}
     chosen: Json = {"temperature": 1.0} | defaults.sampling
     chosen |= {name: value for name, value in given.items() if value is not None}
     chosen["top_k"] = max(chosen.get("top_k", 0), 0)  # -1 also means no limit

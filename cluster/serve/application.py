@@ -18,9 +18,9 @@ from cluster.config import ServiceConfig
 from cluster.control.messages import SILENCE_S
 from cluster.control.scaling import by_pressure
 from cluster.serve.controller import Controller
-from cluster.serve.group import TOKEN_CPU, bundles
+from cluster.serve.group import NOMINAL_CPU, bundles
+from cluster.serve.http_address import HttpAddress, check_listens_at, user_config
 from cluster.serve.ingress import Ingress
-from cluster.serve.listener import Http, check_listens_at, user_config
 from cluster.serve.replica import Replica
 
 NAME = "polyrank"  # the Serve application's name
@@ -34,7 +34,7 @@ HEAD = {"node:__internal_head__": 0.001}  # a resource that only the head node h
 SETUP_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 RUNTIME_ENV = {"env_vars": {SETUP_HOOK_VARIABLE: "polyrank._claim_packages"}}
 # Options for an actor that reserves no CPU.
-WEIGHTLESS: dict[str, Any] = {"num_cpus": 0, "runtime_env": RUNTIME_ENV}
+NO_CPU_ACTOR: dict[str, Any] = {"num_cpus": 0, "runtime_env": RUNTIME_ENV}
 
 # Options for all three deployments.
 COMMON: dict[str, Any] = {
@@ -60,7 +60,7 @@ def application(config: ServiceConfig, owner: str = "") -> serve.Application:
     """
     # A stream survives the loss of a replica but not of its ingress. So a single ingress runs on
     # the head node, where the loss of a GPU node does not affect it.
-    options = WEIGHTLESS | ({"resources": HEAD} if config.ingresses == 1 else {})
+    options = NO_CPU_ACTOR | ({"resources": HEAD} if config.ingresses == 1 else {})
     ingress = serve.deployment(
         serve.ingress()(Ingress), num_replicas=config.ingresses, ray_actor_options=options, **COMMON
     )
@@ -72,11 +72,11 @@ def _controller_and_replicas(
     config: ServiceConfig, owner: str = ""
 ) -> tuple[serve.Application, serve.Application]:
     controller = serve.deployment(
-        Controller, ray_actor_options=WEIGHTLESS, user_config={"owner": owner}, **COMMON
+        Controller, ray_actor_options=NO_CPU_ACTOR, user_config={"owner": owner}, **COMMON
     ).bind(config)
     replicas = serve.deployment(
         Replica,
-        ray_actor_options=WEIGHTLESS | {"num_cpus": TOKEN_CPU},
+        ray_actor_options=NO_CPU_ACTOR | {"num_cpus": NOMINAL_CPU},
         placement_group_bundles=bundles(config),
         placement_group_strategy="PACK",
         **_scaling(config),
@@ -113,7 +113,7 @@ class Service:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    def start(self, http: Http) -> Http:
+    def start(self, http: HttpAddress) -> HttpAddress:
         """Deploy the application, and return its HTTP address once it serves requests.
 
         Raises `ValueError` with the cause if it cannot start.
@@ -121,7 +121,7 @@ class Service:
         _start_serve(self._config, http)
         address = check_listens_at(http)
         self._ingresses = _run(application(self._config, self._owner), NAME, "/")
-        self._tell_ingresses("linked", self._config.replicas.least, SILENCE_S)
+        self._tell_ingresses("wait_for_replicas", self._config.replicas.least, SILENCE_S)
         return address
 
     @property
@@ -150,7 +150,7 @@ class Service:
         asyncio.run_coroutine_threadsafe(tell(self._ingresses), self._loop).result(timeout)
 
 
-def check_none_runs() -> None:
+def check_not_deployed() -> None:
     """Raise `ValueError` if the cluster has a Polyrank application that has not failed."""
     existing = serve.status().applications.get(NAME)
     if existing and existing.status != "DEPLOY_FAILED":
@@ -161,7 +161,7 @@ def check_none_runs() -> None:
 
 
 @contextmanager
-def without_ingress(config: ServiceConfig, name: str, http: Http | None) -> Iterator[Any]:
+def without_ingress(config: ServiceConfig, name: str, http: HttpAddress | None) -> Iterator[Any]:
     """Deploy only replicas and a controller, for a caller that dispatches requests itself.
 
     Yields a handle to the controller. Pass `http` on a shared cluster, where the application is
@@ -179,7 +179,7 @@ def without_ingress(config: ServiceConfig, name: str, http: Http | None) -> Iter
                 serve.shutdown()  # otherwise a later service could not choose its own address
 
 
-def _start_serve(config: ServiceConfig, http: Http | None) -> None:
+def _start_serve(config: ServiceConfig, http: HttpAddress | None) -> None:
     """Start Serve, unless it runs already. The first start fixes the cluster's HTTP address."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     # A loopback service on the head node needs no other node's proxy, and the proxy of a second

@@ -10,13 +10,13 @@ from ray.serve.exceptions import RayServeException
 from cluster.config import ServiceConfig
 from cluster.control.controller import LISTENING_ROUNDS, PlacementController
 from cluster.control.messages import ROUND_S, Heartbeat, HeartbeatReply, RoutingTable
-from cluster.serve.runtime import hold_state_dir
+from cluster.serve.runtime import lock_default_state_dir
 from cluster.state.header import check_shared
 from cluster.state.storage import open_storage
 from cluster.state.sweeper import Sweeper
 from worker.messages import Adapter
 
-PATIENCE_S = 3  # seconds that `ask` waits for the controller's reply
+CALL_TIMEOUT_S = 3  # seconds that `call_controller` waits for the controller's reply
 
 
 class Controller:
@@ -27,7 +27,7 @@ class Controller:
 
     async def __init__(self, config: ServiceConfig) -> None:  # type: ignore[misc]
         check_shared(open_storage(config.state_dir))
-        self._lock, self._signature = hold_state_dir(config), config.signature
+        self._lock, self._signature = lock_default_state_dir(config), config.signature
         self._logic = PlacementController()
         self._background_tasks = asyncio.gather(self._plan(), self._sweep(Sweeper.of(config)))
 
@@ -39,7 +39,7 @@ class Controller:
         return self._logic.heartbeat(beat) if beat.info.signature == self._signature else None
 
     async def routing_table(
-        self, signature: str, epoch: int, pinned: list[Adapter]
+        self, signature: str, epoch: int, pinned: list[Adapter] | None
     ) -> tuple[RoutingTable, int] | None:
         """The routing table and this process's id, or `None` for another deployment's ingress."""
         if signature != self._signature:
@@ -62,11 +62,11 @@ class Controller:
         await sweeper.run(lambda: self._logic.in_use)
 
 
-async def ask(method: Any, *arguments: object) -> Any:
+async def call_controller(method: Any, *arguments: object) -> Any:
     """Call a method of the controller's handle. Returns `None` if the call fails or times out."""
     try:
         answer = method.remote(*arguments)
-        return await asyncio.wait_for(answer, PATIENCE_S)
+        return await asyncio.wait_for(answer, CALL_TIMEOUT_S)
     except TimeoutError:
         answer.cancel()
     except (RayError, RayServeException):

@@ -15,7 +15,7 @@ from cluster.transport.channel import Channel, dial
 
 # A nominal CPU reservation for each actor. CPU ranks divide a node's cores among themselves, and
 # there may be more ranks than cores.
-TOKEN_CPU = 0.01
+NOMINAL_CPU = 0.01
 # A rank counts as frozen after this many seconds without answering a call. It answers on its second
 # thread, so a long step does not delay the answer.
 FROZEN_S = 15
@@ -25,8 +25,8 @@ Result = TypeVar("Result")
 
 def bundles(config: ServiceConfig) -> list[dict[str, float]]:
     """A replica's placement group bundles: one for its own actor, and then one for each rank."""
-    rank = {"CPU": TOKEN_CPU} | ({"GPU": 1.0} if config.engine.on_gpu else {})
-    return [{"CPU": TOKEN_CPU}] + [rank] * config.engine.tensor_parallel_size
+    rank = {"CPU": NOMINAL_CPU} | ({"GPU": 1.0} if config.engine.on_gpu else {})
+    return [{"CPU": NOMINAL_CPU}] + [rank] * config.engine.tensor_parallel_size
 
 
 class WorkerGroup:

@@ -14,14 +14,14 @@ from cluster.api.app import create_app
 from cluster.api.drain import Drain
 from cluster.config import ServiceConfig
 from cluster.control.messages import ROUND_S
-from cluster.serve.controller import ask
-from cluster.serve.listener import check_not_exposed
-from cluster.serve.runtime import hold_state_dir
+from cluster.serve.controller import call_controller
+from cluster.serve.http_address import check_not_exposed
+from cluster.serve.runtime import lock_default_state_dir
 from cluster.text.chat_template import RENDERERS
 from cluster.transport.cluster_client import ClusterClient
 from worker.messages import Adapter
 
-POLL_S = 0.05  # seconds between the checks in `Ingress.linked`
+POLL_S = 0.05  # seconds between the checks in `Ingress.wait_for_replicas`
 
 
 class Ingress:
@@ -36,19 +36,17 @@ class Ingress:
         logger.setLevel(logging.INFO)
         check_not_exposed(config)
         RENDERERS.start()
-        self._registry, self._cluster_client = (
-            AdapterRegistry(config),
-            ClusterClient.for_service(config),
-        )
-        self._lock, self._drain = hold_state_dir(config), Drain()
+        self._registry = AdapterRegistry(config)
+        self._cluster_client = ClusterClient.for_service(config)
+        self._lock, self._drain = lock_default_state_dir(config), Drain()
         self._app = create_app(config, self._cluster_client, self._registry, self._drain)
         self._follower = asyncio.create_task(
-            follow(controller, self._cluster_client, self._registry)
+            poll_controller(controller, self._cluster_client, self._registry)
         )
         # If replicas are already running, connect to one before Serve sends requests here.
-        await self.linked(1, ROUND_S)
+        await self.wait_for_replicas(1, ROUND_S)
 
-    async def linked(self, replicas: int, seconds: float) -> None:
+    async def wait_for_replicas(self, replicas: int, seconds: float) -> None:
         """Wait until `replicas` replicas are connected and ready, or for at most `seconds`."""
         for _ in range(round(seconds / POLL_S)):
             if len(self._cluster_client.dispatcher.ready) < replicas:
@@ -68,17 +66,19 @@ class Ingress:
             self._follower.result()
 
 
-async def follow(controller: Any, cluster_client: ClusterClient, registry: AdapterRegistry) -> None:
+async def poll_controller(
+    controller: Any, cluster_client: ClusterClient, registry: AdapterRegistry
+) -> None:
     """Poll the controller forever: send it the pinned adapters, and apply its routing table."""
     pinned = asyncio.create_task(registry.pinned_adapters())
-    known: list[Adapter] = []
+    known: list[Adapter] | None = None
     while True:
         # The pinned adapters are read in the background, so that a slow state dir does not delay
         # the discovery of replicas.
         if pinned.done():
             known = pinned.result()
             pinned = asyncio.create_task(registry.pinned_adapters())
-        answer = await ask(
+        answer = await call_controller(
             controller.routing_table,
             cluster_client.signature,
             cluster_client.dispatcher.epoch,
@@ -86,5 +86,5 @@ async def follow(controller: Any, cluster_client: ClusterClient, registry: Adapt
         )
         routing_table, cluster_client.controller_pid = answer or (None, None)
         if routing_table:
-            cluster_client.follow(routing_table)
+            cluster_client.apply_routing_table(routing_table)
         await asyncio.sleep(ROUND_S if cluster_client.ready else ROUND_S / 4)

@@ -16,7 +16,7 @@ from ray import serve
 from cluster.config import ServiceConfig
 from cluster.control.messages import ROUND_S, STATUS_S, ReplicaFailure, ReplicaInfo
 from cluster.control.scaling import pressure
-from cluster.serve.controller import ask
+from cluster.serve.controller import call_controller
 from cluster.serve.group import FROZEN_S, WorkerGroup
 from cluster.transport.replica_server import ReplicaServer
 from worker.messages import Ping
@@ -121,6 +121,6 @@ class Replica:
     async def _send_heartbeats(self, controller: Any) -> ReplicaFailure:
         core = self._server.core
         while True:
-            if reply := await ask(controller.heartbeat, core.heartbeat()):
+            if reply := await call_controller(controller.heartbeat, core.heartbeat()):
                 core.apply(reply)
             await asyncio.sleep(ROUND_S)

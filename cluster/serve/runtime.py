@@ -97,7 +97,7 @@ def ray_session(address: str | None) -> Iterator[None]:
             ray.shutdown()
 
 
-def hold_state_dir(config: ServiceConfig) -> IO[str] | None:
+def lock_default_state_dir(config: ServiceConfig) -> IO[str] | None:
     """Lock a default state dir against other Ray clusters, until the returned file is closed.
 
     Returns `None` if this service needs no lock. Raises `StateError` if another cluster has it.

@@ -20,7 +20,7 @@ logger = logging.getLogger("polyrank")
 
 FOLDER_LEASE_S, BUCKET_LEASE_S = 0.05, 1.0  # seconds, for a state dir in a folder or a bucket
 # Seconds to wait for a state dir that does not answer, before serving from the last copy.
-PATIENCE_S = 2
+READ_TIMEOUT_S = 2
 
 
 class RegistryCache:
@@ -52,28 +52,28 @@ class RegistryCache:
     async def commit(self, decide: Callable[[RegistrySnapshot], Change]) -> None:
         """Run `Journal.commit` on a thread, and wait until other caches' leases have expired."""
         run = asyncio.get_running_loop().run_in_executor
-        self._adopt(await run(self._writer, self._journal.commit, self._snapshot, decide))
+        self._from_connection(await run(self._writer, self._journal.commit, self._snapshot, decide))
         await asyncio.sleep(self._lease)
 
     def _refresh(self) -> asyncio.Task[None]:
         """Start a read unless one is in progress, and return its task."""
         if self._reading is None or self._reading.done():
-            self._read_deadline = time.monotonic() + PATIENCE_S / (10 if self._failing else 1)
+            self._read_deadline = time.monotonic() + READ_TIMEOUT_S / (10 if self._failing else 1)
             self._reading = asyncio.create_task(self._read())
         return self._reading
 
     async def _read(self) -> None:
         started, run = time.monotonic(), asyncio.get_running_loop().run_in_executor
         try:
-            self._adopt(await run(self._reader, self._journal.read, self._snapshot))
+            self._from_connection(await run(self._reader, self._journal.read, self._snapshot))
         except StateError as error:
             if not self._failing:
-                logger.warning("Serving the catalogue as it last was, because %s", error)
+                logger.warning("Serving the registry as it last was, because %s", error)
             self._failing = True
         else:
             self._read_at, self._failing = started, False
 
-    def _adopt(self, snapshot: RegistrySnapshot) -> None:
+    def _from_connection(self, snapshot: RegistrySnapshot) -> None:
         """Keep a snapshot only if it is newer; a read and a commit may finish in either order."""
         if (snapshot.number, snapshot.base) > (self._snapshot.number, self._snapshot.base):
             self._snapshot = snapshot

@@ -23,7 +23,7 @@ class Header(BaseModel):
     fingerprint: str = ""  # a hash of a sample of the base model's weights, which identifies it
 
 
-def claim(storage: Storage, model: str, fingerprint: str) -> None:
+def init_state_dir(storage: Storage, model: str, fingerprint: str) -> None:
     """Initialize a state dir for this base model, or check that an existing one belongs to it.
 
     Raises `StateError` for another model or format version, and then writes nothing.
@@ -64,7 +64,7 @@ def _parse(storage: Storage, data: bytes) -> Header:
 
 
 def check_shared(storage: Storage) -> None:
-    """Raise `StateError` unless this node can see the state dir that `claim` initialized."""
+    """Raise `StateError` unless this node can see the state dir that `init_state_dir` made."""
     try:
         storage.read(FILE)
     except FileNotFoundError as error:

@@ -28,11 +28,9 @@ FOLDER = "catalogue"  # the registry's folder in the state dir; the name is part
 FILE = re.compile(r"(?P<number>\d{12})\.(?P<kind>change|snapshot|spare)\.json")
 SEAL = re.compile(rb'\{"crc32":"\w{8}",')  # the checksum field at the start of a file
 WHOLE = "snapshot", "spare"  # the kinds of file that contain the whole registry
-CHANGES, SNAPSHOTS, RECORDS = (
-    TypeAdapter(Change),
-    TypeAdapter(RegistrySnapshot),
-    TypeAdapter(AdapterRecord),
-)
+CHANGES = TypeAdapter(Change)
+SNAPSHOTS = TypeAdapter(RegistrySnapshot)
+RECORDS = TypeAdapter(AdapterRecord)
 
 
 class _LostError(StateError):
@@ -67,7 +65,7 @@ class Journal:
             except FileNotFoundError as error:
                 if is_listing_stable:
                     raise _LostError(
-                        f"the catalogue in {self._storage.location} has lost its latest files"
+                        f"the registry in {self._storage.location} has lost its latest files"
                     ) from error
                 files_at_last_failure = files
 

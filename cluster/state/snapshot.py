@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-REMEMBERED_TICKETS = 1000  # the length limit of `RegistrySnapshot.tickets`
+MAX_TICKETS = 1000  # the length limit of `RegistrySnapshot.tickets`
 
 Value = TypeVar("Value")
 
@@ -95,7 +95,7 @@ class RegistrySnapshot:
         for startup_set in self.launches.values():
             yield from startup_set.names.values()
 
-    def moves_to(self, sound: Iterable[AdapterRecord]) -> dict[str, str]:
+    def folder_replacements(self, sound: Iterable[AdapterRecord]) -> dict[str, str]:
         """A `Change.mended` that moves every record of these adapters to the folder in `sound`.
 
         The caller must have checked that those folders are intact.
@@ -129,7 +129,7 @@ class RegistrySnapshot:
             pinned=self.pinned.union(change.pins) - unpinned,
             launches=_merged(launches, change.launches),
             unnamed=_merged(self.unnamed, {**change.unnamed, **in_use_again}),
-            tickets=(*self.tickets, change.ticket)[-REMEMBERED_TICKETS:],
+            tickets=(*self.tickets, change.ticket)[-MAX_TICKETS:],
             overruled=frozenset(pair for pair in self.overruled if pair[0] not in change.reinstated)
             | overruled,
             damaged=self.damaged.difference(change.handled_damage),

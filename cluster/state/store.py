@@ -99,7 +99,7 @@ class Store:
             raise DamagedError(self.location(folder))
         return config, manifest
 
-    def is_sound(self, folder: str, expected: Manifest) -> bool:
+    def is_intact(self, folder: str, expected: Manifest) -> bool:
         """Whether a folder's files match its digest, and its manifest agrees with `expected`.
 
         This reads all of the adapter's files.

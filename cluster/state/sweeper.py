@@ -26,12 +26,10 @@ class Sweeper:
     """
 
     def __init__(self, journal: Journal, store: Store, startup_key: str, grace: float) -> None:
-        self._journal, self._store, self._startup_key, self._grace = (
-            journal,
-            store,
-            startup_key,
-            grace,
-        )
+        self._journal = journal
+        self._store = store
+        self._startup_key = startup_key
+        self._grace = grace
         self._snapshot = RegistrySnapshot()
         # A stand-in for `RegistrySnapshot.unnamed` while a full disk prevents writing to it.
         self._unnamed: dict[str, float] = {}
@@ -89,7 +87,7 @@ class Sweeper:
         if snapshot.damaged and newly_unreferenced:
             since += SALVAGE_DAYS * 86_400
             logger.warning(
-                "The damaged catalogue names none of these, which are kept for %d days: %s",
+                "The damaged registry names none of these, which are kept for %d days: %s",
                 SALVAGE_DAYS,
                 ", ".join(map(self._store.location, newly_unreferenced)),
             )

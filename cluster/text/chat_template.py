@@ -13,7 +13,7 @@ from typing import Any
 from jinja2 import Environment
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from cluster.text.sandbox import LimitError, Sandbox, answer_calls
+from cluster.text.sandbox import LimitError, Sandbox, run_fork_server
 
 # transformers' `{% generation %}` tag, which plain Jinja cannot parse.
 GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
@@ -127,4 +127,4 @@ def _plain(message: Message) -> Message:
 
 
 if __name__ == "__main__":
-    answer_calls(CPU_S, _render)
+    run_fork_server(CPU_S, _render)

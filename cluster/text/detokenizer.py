@@ -106,9 +106,9 @@ class StopString:
     def __init__(self, text: str) -> None:
         self.text, self._fallbacks = text, [0, 0]
         for letter in text[1:]:
-            self._fallbacks.append(self.after(self._fallbacks[-1], letter))
+            self._fallbacks.append(self.advance(self._fallbacks[-1], letter))
 
-    def after(self, matched: int, letter: str) -> int:
+    def advance(self, matched: int, letter: str) -> int:
         """Advance the match by one character.
 
         `matched` is the length of the longest prefix of the stop string that ends the text so far.
@@ -132,10 +132,10 @@ class StopFilter:
         self._held, self._shown = "", b""
         self.matched: str | None = None
 
-    def push(self, text: str, armed: bool = True, shown: bool = True) -> str:
+    def push(self, text: str, may_stop: bool = True, shown: bool = True) -> str:
         """Add text, and return the text that can now be sent.
 
-        If `armed` is false, as before `min_tokens`, a stop string that this text completes is
+        If `may_stop` is false, as before `min_tokens`, a stop string that this text completes is
         ignored. If `shown` is false, as for a skipped special token, the text can match but is not
         returned.
         """
@@ -146,7 +146,7 @@ class StopFilter:
             matched = self._progress[index]
             may_match = matched or stop.text[0] in text
             for end, letter in enumerate(text if may_match else "", start + 1):
-                if (matched := stop.after(matched, letter)) == len(stop.text) and armed:
+                if (matched := stop.advance(matched, letter)) == len(stop.text) and may_stop:
                     hits.append((end, end - matched, stop.text))
                     break
             self._progress[index] = matched

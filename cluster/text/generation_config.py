@@ -22,7 +22,7 @@ UNSUPPORTED_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "t
 Tokens = list[NonNegativeInt]
 
 
-class Defaults(BaseModel):
+class SamplingDefaults(BaseModel):
     """Sampling parameters that `generation_config.json` may preset and a request may override."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
@@ -32,7 +32,7 @@ class Defaults(BaseModel):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
 
 
-class GenerationConfig(Defaults):
+class GenerationConfig(SamplingDefaults):
     """A model's or an adapter's generation settings. Unsupported fields are kept as extras."""
 
     model_config = ConfigDict(extra="allow", frozen=True)
@@ -71,7 +71,7 @@ class GenerationConfig(Defaults):
     @property
     def sampling(self) -> dict[str, Any]:
         """Default sampling parameters, by request field. `do_sample: false` means greedy."""
-        presets = self.model_dump(include=set(Defaults.model_fields), exclude_none=True)
+        presets = self.model_dump(include=set(SamplingDefaults.model_fields), exclude_none=True)
         return presets | ({"temperature": 0.0} if self.do_sample is False else {})
 
     @property
@@ -87,13 +87,13 @@ class GenerationConfig(Defaults):
         words = {word[0] for word in self.bad_words_ids if len(word) == 1}
         return {*self.suppress_tokens, *(words - stop_tokens)}
 
-    def least_tokens(self, prompt_length: int) -> int:
+    def min_tokens(self, prompt_length: int) -> int:
         """The default minimum number of output tokens, for a prompt of this length."""
         if self.min_new_tokens is not None:
             return self.min_new_tokens
         return max(self.min_length - prompt_length, 0)
 
-    def most_tokens(self, prompt_length: int) -> int | None:
+    def max_tokens(self, prompt_length: int) -> int | None:
         """The default maximum number of output tokens, or `None` if the config sets no limit."""
         if self.max_new_tokens:
             return self.max_new_tokens

@@ -14,8 +14,8 @@ from llguidance import LLMatcher, LLTokenizer
 from cluster.state.storage import local_copy
 from cluster.text.grammar_check import LIMITS
 
-REMEMBERED_VOCABULARIES = 8
-REMEMBERED_GRAMMARS = 32
+CACHED_VOCABULARIES = 8
+CACHED_GRAMMARS = 32
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class LlguidanceMatcher:
 
     def __init__(self, grammar: Grammar, stop_tokens: frozenset[int]) -> None:
         self._grammar, self._stop_tokens = grammar, stop_tokens
-        # Created by the first `after`, which runs on a mask thread, so that compiling does not
+        # Created by the first `advance`, which runs on a mask thread, so that compiling does not
         # block the step loop.
         self._matcher: LLMatcher | None = None
         self._tokenizer_eos: list[int] = []
 
-    def after(self, tokens: Sequence[int]) -> bytes:
+    def advance(self, tokens: Sequence[int]) -> bytes:
         """Consume new output tokens, and return the bitmask of the tokens allowed next.
 
         Token `t` is bit `t % 8` of byte `t // 8`. Raises `ValueError` if llguidance fails, or if
@@ -78,7 +78,7 @@ class LlguidanceMatcher:
         return bytes(allowed)
 
 
-@cached(LRUCache(REMEMBERED_GRAMMARS), condition=Condition())
+@cached(LRUCache(CACHED_GRAMMARS), condition=Condition())
 def _compiled(grammar: Grammar) -> tuple[LLMatcher, list[int]]:
     """A cached matcher in its start state, which callers must copy, and its EOS token ids."""
     source = grammar.source
@@ -100,7 +100,7 @@ def base_vocabulary(model: str) -> LLTokenizer:
     return Tokenizer(model).for_grammars()
 
 
-@cached(LRUCache(REMEMBERED_VOCABULARIES), condition=Condition())
+@cached(LRUCache(CACHED_VOCABULARIES), condition=Condition())
 def _adapter_vocabulary(source: TokenSource) -> LLTokenizer:
     from cluster.text.tokenizer import Tokenizer
 

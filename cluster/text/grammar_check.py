@@ -12,7 +12,7 @@ from functools import cache, lru_cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from cluster.text.sandbox import LimitError, Sandbox, answer_calls
+from cluster.text.sandbox import LimitError, Sandbox, run_fork_server
 
 LIMITS = LLParserLimits(verbose_errors=False)  # verbose errors would put generated text in the log
 CPU_S = 1  # CPU seconds allowed for one conversion or check
@@ -20,7 +20,7 @@ NICENESS = 5  # low priority, so that slow grammars do not take CPU time from th
 # Much smaller than the stack of the rank 0 thread that will compile the grammar again, so that a
 # deeply nested grammar overflows here first.
 STACK_BYTES = 1 << 20
-REMEMBERED_VERDICTS = 256
+CACHED_VERDICTS = 256
 
 _SANDBOX = Sandbox("cluster.text.grammar_check")
 
@@ -50,7 +50,7 @@ def _sandboxed(function: str, text: str) -> str:
     return result
 
 
-@lru_cache(REMEMBERED_VERDICTS)
+@lru_cache(CACHED_VERDICTS)
 def _verdict(function: str, text: str) -> tuple[str, str]:
     """Call the sandbox, and return (error, result). Errors are returned so that they are cached."""
     try:
@@ -97,4 +97,4 @@ def _byte_tokenizer() -> LLTokenizer:
 if __name__ == "__main__":
     os.nice(NICENESS)
     threading.stack_size(STACK_BYTES)
-    answer_calls(CPU_S, _convert_grammar, _convert_regex, _try)
+    run_fork_server(CPU_S, _convert_grammar, _convert_regex, _try)

@@ -42,7 +42,7 @@ class Sandbox:
     """
 
     def __init__(self, module: str) -> None:
-        """`module` is run with `python -m` as the fork server, and must call `answer_calls`."""
+        """`module` is run with `python -m` as the fork server, and must call `run_fork_server`."""
         self._module, self._lock = module, threading.Lock()
         self._fork_server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._idle: list[_Worker] = []  # most recently used last
@@ -105,7 +105,7 @@ class Sandbox:
         return _Worker(int(pid), link)
 
 
-def answer_calls(cpu_seconds: float, *functions: Callable[..., Any]) -> None:
+def run_fork_server(cpu_seconds: float, *functions: Callable[..., Any]) -> None:
     """The fork server's main loop: fork a worker for each socket received on stdin, until EOF.
 
     A worker runs `functions` by name, and each call may use `cpu_seconds` of CPU time.

@@ -106,7 +106,7 @@ class Tokenizer:
         """Build llguidance's form of this tokenizer. This is slow, so callers cache the result."""
         return from_tokenizer(self._hf, eos_token=min(self.stop_tokens, default=None))
 
-    def acts_like(self, other: "Tokenizer") -> bool:
+    def is_equivalent(self, other: "Tokenizer") -> bool:
         """Whether both have the same added tokens, templates, generation config and stop tokens."""
         traits = attrgetter("added", "_templates", "generation", "stop_tokens")
         return bool(traits(self) == traits(other))

@@ -40,7 +40,7 @@ class Channel:
         self._writer.close()
 
 
-async def adopt(link: Connection) -> Channel:
+async def from_connection(link: Connection) -> Channel:
     """Turn a blocking `Connection` into a channel on the current event loop."""
     with link:
         duplicate = socket.fromfd(link.fileno(), socket.AF_INET, socket.SOCK_STREAM)
@@ -51,7 +51,7 @@ def listen(host: str, serve: Callable[[Channel], Awaitable[None]]) -> Listener:
     """Listen on a free port, and run `serve` on the current loop for each authenticated peer."""
 
     async def serve_link(link: Connection) -> None:
-        with closing(await adopt(link)) as channel:
+        with closing(await from_connection(link)) as channel:
             await serve(channel)
 
     def start(link: Connection) -> None:
@@ -64,4 +64,4 @@ def listen(host: str, serve: Callable[[Channel], Awaitable[None]]) -> Listener:
 
 async def dial(address: Address) -> Channel:
     """Connect to a `Listener` as its client. Raises `OSError` or `EOFError`."""
-    return await adopt(await asyncio.to_thread(connect, address, "client"))
+    return await from_connection(await asyncio.to_thread(connect, address, "client"))

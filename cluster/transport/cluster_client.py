@@ -25,13 +25,14 @@ from worker.messages import Abort, Capacity, Ping, Request
 
 logger = logging.getLogger("polyrank")
 
-PATIENCE_S = 2  # seconds that `refresh` waits for a status; a replica may be in a long step
+STATUS_TIMEOUT_S = 2  # seconds that `refresh` waits for a status; a replica may be in a long step
 
 
 class ClusterClient:
     """Implements `EngineClient` for the API, and `Transport` for its own dispatcher.
 
-    Create and use it on one running event loop. It learns of replicas only through `follow`.
+    Create and use it on one running event loop. It learns of replicas only through
+    `apply_routing_table`.
     """
 
     def __init__(self, router: Router, limits: DispatchLimits, signature: str = "") -> None:
@@ -62,9 +63,9 @@ class ClusterClient:
         for task in self._ticker, *self._readers.values():
             task.cancel()
 
-    def follow(self, routing_table: RoutingTable) -> None:
+    def apply_routing_table(self, routing_table: RoutingTable) -> None:
         """Apply a routing table: connect to new replicas, and update the routes and capacity."""
-        self.dispatcher.follow(routing_table)
+        self.dispatcher.apply_routing_table(routing_table)
         self._routing_table = routing_table
         if replicas := self.dispatcher.replicas.values():
             self._capacity = min(
@@ -104,7 +105,7 @@ class ClusterClient:
             self._status_waiters.setdefault(replica_id, asyncio.get_running_loop().create_future())
             channel.send(Ping())
         if self._status_waiters:
-            await asyncio.wait(list(self._status_waiters.values()), timeout=PATIENCE_S)
+            await asyncio.wait(list(self._status_waiters.values()), timeout=STATUS_TIMEOUT_S)
 
     def overview(self) -> ClusterOverview:
         dispatcher = self.dispatcher

@@ -19,7 +19,7 @@ from cluster.control.messages import (
     UnavailableError,
 )
 from cluster.control.routing import LeastLoaded
-from cluster.transport.channel import adopt
+from cluster.transport.channel import from_connection
 from cluster.transport.cluster_client import ClusterClient
 from cluster.transport.replica_server import ReplicaServer
 from worker.config import EngineConfig
@@ -92,7 +92,7 @@ async def local_client(
         server.fail(ReplicaFailure(ENDED))
 
     with ExitStack() as stack:
-        (engine := stack.enter_context(closing(await adopt(link)))).send(Ping())
+        (engine := stack.enter_context(closing(await from_connection(link)))).send(Ping())
         describe = partial(
             ReplicaInfo, "local", "", pid=os.getpid(), rank_pids=(), capacity=capacity
         )
@@ -103,7 +103,7 @@ async def local_client(
         # A lost replica is never replaced here, so requests do not wait for another.
         limits = DispatchLimits(config.max_queued_requests, wait_s=0, replicas=1)
         client = stack.enter_context(closing(ClusterClient(LeastLoaded(), limits)))
-        client.follow(RoutingTable(epoch=1, replicas=(server.core.info,)))
+        client.apply_routing_table(RoutingTable(epoch=1, replicas=(server.core.info,)))
         while client.dispatcher.replicas and not client.ready:
             await asyncio.sleep(0.001)
         yield client

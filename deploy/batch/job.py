@@ -17,8 +17,8 @@ from cluster.transport.cluster_client import ClusterClient
 from deploy.batch.files import Kept, Line, locked_output, read_lines, resume
 from deploy.batch.rows import BatchRunner, RowIds
 from deploy.config.settings import Settings
-from deploy.preflight import check_lasting
-from deploy.session import prepared
+from deploy.preflight import check_outside_job_dir
+from deploy.session import service_session
 
 logger = logging.getLogger("polyrank")
 
@@ -34,17 +34,17 @@ def batch(settings: Settings, source: Path, target: Path) -> int:
     source, target = (path.expanduser().absolute() for path in (source, target))
     if not source.is_file():
         raise FileNotFoundError(f"there is no file at {source}")
-    check_lasting(target, "the output")
+    check_outside_job_dir(target, "the output")
     read = partial(read_lines, source, settings.max_body_size)
     total = sum(1 for _ in read())
     with (
         locked_output(target) as output,
-        prepared(settings, is_server=False) as config,
+        service_session(settings, is_server=False) as config,
         asyncio.Runner() as loop,
     ):
-        # Ray reads its environment variables on import, and `prepared` has only now set them.
+        # Ray reads its environment on import, and `service_session` has only now set it.
         from cluster.serve.application import without_ingress
-        from cluster.serve.listener import Http
+        from cluster.serve.http_address import HttpAddress
 
         ids = RowIds(config, registry := AdapterRegistry(config))
         kept = loop.run(resume(output, read(), ids.of_line))
@@ -53,7 +53,7 @@ def batch(settings: Settings, source: Path, target: Path) -> int:
             return 0
         # A run that was killed leaves its replicas on a cluster. The next one replaces them.
         name = f"polyrank-batch-{hashlib.sha256(bytes(target)).hexdigest()[:8]}"
-        http = Http(settings.host, settings.port) if settings.cluster else None
+        http = HttpAddress(settings.host, settings.port) if settings.cluster else None
         with without_ingress(config, name, http) as controller:
             lines = islice(read(), kept.rows, None)
             errors = loop.run(_run(config, controller, registry, ids, lines, output, kept, total))
@@ -73,12 +73,12 @@ async def _run(
     total: int,
 ) -> int:
     """Write the remaining rows and log progress. Returns the errors, those kept included."""
-    from cluster.serve.ingress import follow
+    from cluster.serve.ingress import poll_controller
 
     cluster_client = ClusterClient.for_service(config)
     at_once = int(SURPLUS * config.engine.max_num_seqs * config.replicas.most)
     rows = BatchRunner(GenerationService(config, cluster_client, registry), ids, at_once)
-    following = asyncio.create_task(follow(controller, cluster_client, registry))
+    following = asyncio.create_task(poll_controller(controller, cluster_client, registry))
     writing = asyncio.create_task(rows.write(lines, output))
     while not writing.done():
         await asyncio.wait([writing], timeout=REPORT_S)

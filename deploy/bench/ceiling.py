@@ -34,7 +34,7 @@ class Machine(NamedTuple):
         shapes = [
             (p.input.width, m.width) for p in spec.lora_targets.projections for m in p.modules
         ]
-        layers, head = spec.layer_weights, spec.vocabulary.width * spec.hidden.width
+        layers, head = spec.num_layer_params, spec.vocabulary.width * spec.hidden.width
         adapter, rows = mean_rank * sum(a + b for a, b in shapes), traffic.clients
         prefill = 2 * rows * traffic.prompt_tokens * (layers + adapter) / self.flops
         step = max(

@@ -61,6 +61,8 @@ def _run(for_peers: list[Any], for_url: list[Any], **flags: Any) -> int | None:
     others, word = (for_peers, "has no use with") if "url" in flags else (for_url, "needs")
     if stray := [action.option_strings[0] for action in others if action.dest in flags]:
         raise ValueError(f"{stray[0]} {word} --url")
+    if "cv" in flags and "rate" not in flags:
+        raise ValueError("--cv needs --rate")
     from deploy.bench import command
 
     run: Callable[..., int | None] = command.bench_url if "url" in flags else command.bench_peers

@@ -51,9 +51,14 @@ def running(command: list[str]) -> Iterator[BenchServer]:
     with socket.create_server((HOST, 0)) as placeholder:
         port = placeholder.getsockname()[1]
     endpoint = Endpoint(f"http://{HOST}:{port}")
-    keyless = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
+    # The user's keys and settings would lock the benchmark out, or change what it measures.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not (name.endswith("_API_KEY") or name.startswith("POLYRANK_"))
+    }
     command = [*command, "--host", HOST, "--port", str(port)]
-    with subprocess.Popen(command, stdout=sys.stderr, env=keyless) as process:
+    with subprocess.Popen(command, stdout=sys.stderr, env=environment) as process:
         try:
             deadline = time.monotonic() + START_TIMEOUT_S
             while not _is_healthy(endpoint):

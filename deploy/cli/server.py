@@ -8,7 +8,7 @@ from cluster.config import ServiceConfig
 from cluster.state.journal import Journal
 from cluster.state.storage import open_storage
 from deploy.config.settings import Settings
-from deploy.session import cut_short_by_signal, prepared
+from deploy.session import interruptible, service_session
 
 logger = logging.getLogger("polyrank")
 
@@ -23,14 +23,14 @@ def serve(settings: Settings) -> None:
     """
     if settings.detach and not settings.cluster:
         raise ValueError("--detach needs a cluster to stay on; give --address or RAY_ADDRESS")
-    with prepared(settings, is_server=True) as config:
-        # These modules import Ray, which must happen after `prepared` has set its environment.
+    with service_session(settings, is_server=True) as config:
+        # Ray reads its environment on import, and `service_session` has only now set it.
         from cluster.serve.application import Service
-        from cluster.serve.listener import Http
+        from cluster.serve.http_address import HttpAddress
 
         service = Service(config)
         try:
-            address = service.start(Http(settings.host, settings.port))
+            address = service.start(HttpAddress(settings.host, settings.port))
             logger.info("Ready at http://%s/v1 with %s", address, _served(config))
             if settings.detach:
                 return
@@ -42,7 +42,7 @@ def serve(settings: Settings) -> None:
                 if service.is_ours:
                     if isinstance(error, KeyboardInterrupt):
                         logger.info("Stopping once open answers end; interrupt again to cut them")
-                        with cut_short_by_signal():
+                        with interruptible():
                             service.drain(settings.shutdown_timeout)
                     if settings.cluster:  # a private Ray takes the service down when it stops
                         service.remove()

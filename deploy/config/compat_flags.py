@@ -1,6 +1,6 @@
 """Accepts vLLM's and SGLang's server flags, so that an existing command line can be reused.
 
-Each flag is mapped to a Polyrank setting (`Same`), ignored with a log line (`Needless`), or refused
+Each flag is mapped to a Polyrank setting (`Alias`), ignored with a log line (`Ignored`), or refused
 (`Unsupported`).
 """
 
@@ -19,7 +19,7 @@ SWITCH, VALUE, VALUES = 0, 1, "*"  # a flag's arguments: none, one, or a list
 
 
 @dataclass(frozen=True)
-class Same:
+class Alias:
     """A flag that is an alias of `setting`. With `opposite`, its boolean value is negated."""
 
     setting: str
@@ -28,7 +28,7 @@ class Same:
 
 
 @dataclass(frozen=True)
-class Needless:
+class Ignored:
     """A flag that Polyrank does not need. It is ignored, and `reason` is logged."""
 
     reason: str
@@ -54,52 +54,52 @@ TEXT_ONLY = "only text is served"
 OWN_CONFIG = "the model's own config.json is used; edit a copy of it"
 
 # Each key lists one or more flags, separated by spaces.
-_TABLE: dict[str, Same | Needless | Unsupported] = {
-    "model-path": Same("model"),
-    "lora-paths": Same("lora_modules", VALUES),
-    "tp tp-size": Same("tensor_parallel_size"),
-    "dp dp-size data-parallel-size": Same("replicas"),
-    "api-server-count": Same("ingresses"),
-    "context-length": Same("max_model_len"),
-    "max-running-requests": Same("max_num_seqs"),
-    "chunked-prefill-size": Same("max_num_batched_tokens"),
-    "mem-fraction-static": Same("gpu_memory_utilization"),
-    "kv-cache-memory-bytes": Same("cache_memory"),
-    "watchdog-timeout": Same("step_timeout"),
-    "admin-api-key": Same("admin_key"),
-    "scheduling-policy": Same("allow_priority"),
-    "fully-sharded-lora": Same("fully_sharded_loras", SWITCH),
-    "enable-log-requests": Same("log_requests", SWITCH),
-    "disable-log-requests": Same("log_requests", SWITCH, opposite=True),
-    "enable-prefix-caching": Same("prefix_caching", SWITCH),
-    "disable-radix-cache": Same("prefix_caching", SWITCH, opposite=True),
-    "enable-lora": Needless("adapters are always served", SWITCH),
-    "max-loras max-loras-per-batch max-lora-rank": Needless(ANY_ADAPTERS),
-    "max-cpu-loras max-loaded-loras": Needless("--host-cache-memory sizes the host tier"),
-    "lora-target-modules": Needless("an adapter may target any module", VALUES),
-    "lora-extra-vocab-size": Needless("each adapter has its own vocabulary"),
-    "lora-eviction-policy": Needless("adapters are evicted by demand"),
-    "enable-lora-overlap-loading": Needless("adapters always load beside the steps", SWITCH),
-    "lora-backend max-lora-chunk-size attention-backend sampling-backend": Needless(KERNELS),
-    "block-size page-size": Needless("a page holds 16 tokens"),
-    "enable-chunked-prefill enable-mixed-chunk": Needless("prompts always run in chunks", SWITCH),
-    "max-prefill-tokens": Needless("--max-num-batched-tokens limits a step"),
-    "enforce-eager disable-cuda-graph disable-custom-all-reduce": Needless(KERNELS, SWITCH),
-    "cuda-graph-max-bs compilation-config": Needless(KERNELS),
-    "async-scheduling disable-overlap-schedule": Needless("a GPU's steps always overlap", SWITCH),
-    "schedule-policy": Needless("adapters take turns, by priority"),
-    "swap-space": Needless("a preempted sequence is computed again"),
-    "distributed-executor-backend": Needless("Ray starts the ranks"),
-    "enable-auto-tool-choice": Needless("tool calls are always read", SWITCH),
-    "grammar-backend guided-decoding-backend": Needless("llguidance follows all constraints"),
-    "allowed-local-media-path limit-mm-per-prompt": Needless(TEXT_ONLY),
-    "language-model-only": Needless(TEXT_ONLY, SWITCH),
-    "trust-remote-code": Needless("no code of a model's is ever run", SWITCH),
-    "seed random-seed": Needless("a request's own seed decides its draws"),
-    "enable-metrics": Needless("/metrics is always served", SWITCH),
-    "enable-cache-report enable-prompt-tokens-details": Needless("usage always has it", SWITCH),
-    "disable-log-stats disable-uvicorn-access-log": Needless("that is never logged", SWITCH),
-    "log-level uvicorn-log-level": Needless("only start-up and faults are logged"),
+_TABLE: dict[str, Alias | Ignored | Unsupported] = {
+    "model-path": Alias("model"),
+    "lora-paths": Alias("lora_modules", VALUES),
+    "tp tp-size": Alias("tensor_parallel_size"),
+    "dp dp-size data-parallel-size": Alias("replicas"),
+    "api-server-count": Alias("ingresses"),
+    "context-length": Alias("max_model_len"),
+    "max-running-requests": Alias("max_num_seqs"),
+    "chunked-prefill-size": Alias("max_num_batched_tokens"),
+    "mem-fraction-static": Alias("gpu_memory_utilization"),
+    "kv-cache-memory-bytes": Alias("cache_memory"),
+    "watchdog-timeout": Alias("step_timeout"),
+    "admin-api-key": Alias("admin_key"),
+    "scheduling-policy": Alias("allow_priority"),
+    "fully-sharded-lora": Alias("fully_sharded_loras", SWITCH),
+    "enable-log-requests": Alias("log_requests", SWITCH),
+    "disable-log-requests": Alias("log_requests", SWITCH, opposite=True),
+    "enable-prefix-caching": Alias("prefix_caching", SWITCH),
+    "disable-radix-cache": Alias("prefix_caching", SWITCH, opposite=True),
+    "enable-lora": Ignored("adapters are always served", SWITCH),
+    "max-loras max-loras-per-batch max-lora-rank": Ignored(ANY_ADAPTERS),
+    "max-cpu-loras max-loaded-loras": Ignored("--host-cache-memory sizes the host tier"),
+    "lora-target-modules": Ignored("an adapter may target any module", VALUES),
+    "lora-extra-vocab-size": Ignored("each adapter has its own vocabulary"),
+    "lora-eviction-policy": Ignored("adapters are evicted by demand"),
+    "enable-lora-overlap-loading": Ignored("adapters always load beside the steps", SWITCH),
+    "lora-backend max-lora-chunk-size attention-backend sampling-backend": Ignored(KERNELS),
+    "block-size page-size": Ignored("a page holds 16 tokens"),
+    "enable-chunked-prefill enable-mixed-chunk": Ignored("prompts always run in chunks", SWITCH),
+    "max-prefill-tokens": Ignored("--max-num-batched-tokens limits a step"),
+    "enforce-eager disable-cuda-graph disable-custom-all-reduce": Ignored(KERNELS, SWITCH),
+    "cuda-graph-max-bs compilation-config": Ignored(KERNELS),
+    "async-scheduling disable-overlap-schedule": Ignored("a GPU's steps always overlap", SWITCH),
+    "schedule-policy": Ignored("adapters take turns, by priority"),
+    "swap-space": Ignored("a preempted sequence is computed again"),
+    "distributed-executor-backend": Ignored("Ray starts the ranks"),
+    "enable-auto-tool-choice": Ignored("tool calls are always read", SWITCH),
+    "grammar-backend guided-decoding-backend": Ignored("llguidance follows all constraints"),
+    "allowed-local-media-path limit-mm-per-prompt": Ignored(TEXT_ONLY),
+    "language-model-only": Ignored(TEXT_ONLY, SWITCH),
+    "trust-remote-code": Ignored("no code of a model's is ever run", SWITCH),
+    "seed random-seed": Ignored("a request's own seed decides its draws"),
+    "enable-metrics": Ignored("/metrics is always served", SWITCH),
+    "enable-cache-report enable-prompt-tokens-details": Ignored("usage always has it", SWITCH),
+    "disable-log-stats disable-uvicorn-access-log": Ignored("that is never logged", SWITCH),
+    "log-level uvicorn-log-level": Ignored("only start-up and faults are logged"),
     "quantization": Unsupported("weights are served unquantized", harmless=("none",)),
     "kv-cache-dtype lora-dtype": Unsupported("--dtype decides all types", harmless=("auto",)),
     "load-format": Unsupported("weights come from safetensors", harmless=("auto", "safetensors")),
@@ -138,13 +138,13 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     ours: dict[str, Any] = {}
     for name, value in given.items():
         flag = "--" + name.replace("_", "-")
-        match FLAGS.get(name, Same(name)):
-            case Needless(reason):
+        match FLAGS.get(name, Alias(name)):
+            case Ignored(reason):
                 logger.info("%s is not needed: %s", flag, reason)
             case Unsupported(reason, _, harmless) if str(value).lower() not in harmless:
                 raise ValueError(f"{flag} is not supported: {reason}")
-            case Same(setting, _, opposite):
-                value = not truth(flag, value) if opposite else value
+            case Alias(setting, _, opposite):
+                value = not parse_bool(flag, value) if opposite else value
                 if setting == "lora_modules" and isinstance(value, str):
                     value = [value] if value.lstrip().startswith("{") else shlex.split(value)
                 # A path with no NAME= is also used as the adapter's name.
@@ -156,7 +156,7 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     return ours
 
 
-def truth(flag: str, value: Any) -> bool:
+def parse_bool(flag: str, value: Any) -> bool:
     """Parse a boolean as pydantic does. Raises `ValueError`, naming `flag`."""
     try:
         return TypeAdapter(bool).validate_python(value)

@@ -150,7 +150,7 @@ class Settings(BaseSettings):
         address = self.address or os.environ.get("RAY_ADDRESS")
         return None if address in ("", "local") else address
 
-    def device_among(self, count_gpus: Callable[[], int]) -> Device:
+    def resolve_device(self, count_gpus: Callable[[], int]) -> Device:
         """The device to use. `auto` becomes `cuda` if `count_gpus()` is not zero, else `cpu`."""
         return self.device if self.device != "auto" else "cuda" if count_gpus() else "cpu"
 
@@ -234,7 +234,7 @@ def _by_field(given: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
     for key, value in given.items():
         field = key.lstrip("-").replace("-", "_")
         if _is_switch(positive := field.removeprefix("no_")) and positive != field:
-            field, value = positive, not compat_flags.truth(key, value)
+            field, value = positive, not compat_flags.parse_bool(key, value)
         if field not in fields and field not in compat_flags.FLAGS:
             near = [name.replace("_", "-") for name in get_close_matches(field, fields, n=1)]
             raise ValueError(f"{key} is not a setting" + "".join(f"; {name} is" for name in near))

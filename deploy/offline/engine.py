@@ -49,7 +49,7 @@ class OfflineEngine:
             if settings.address or settings.replicas.most > 1:
                 raise ValueError("an LLM is one replica on this machine; for more, use a batch")
             settings.state_dir = settings.state_dir or state_dir
-            preflight = Preflight(settings, settings.device_among(torch.cuda.device_count))
+            preflight = Preflight(settings, settings.resolve_device(torch.cuda.device_count))
             preflight.download()
             config = preflight.store(is_server=False)
             engine = replace(config.engine, max_queued_requests=sys.maxsize)

@@ -145,7 +145,7 @@ class AdapterConfig:
     trainable_token_indices: list[int] | Mapping[str, list[int]] = field(default_factory=list)
     alora_invocation_tokens: list[int] = field(default_factory=list)
     peft_version: str = ""
-    notes: Mapping[str, Any] = field(default_factory=dict)  # All other fields that are set
+    extra_fields: Mapping[str, Any] = field(default_factory=dict)  # All other fields that are set
 
     @classmethod
     def read(cls, data: bytes) -> "AdapterConfig":
@@ -163,22 +163,22 @@ class AdapterConfig:
             raise RefusedError(*reasons)
         if given.get("target_parameters"):
             given.setdefault("target_modules", [])
-        notes = {k: v for k, v in given.items() if k not in EXPECTED and _is_set(v)}
-        given["notes"] = notes
+        extra_fields = {k: v for k, v in given.items() if k not in EXPECTED and _is_set(v)}
+        given["notes"] = extra_fields
         config = cls(**{name: given[name] for name in cls.__dataclass_fields__ if name in given})
-        if config.written_by > NEWEST_KNOWN_PEFT:
+        if config.peft_version_tuple > NEWEST_KNOWN_PEFT:
             config._refuse_new_fields()
         return config
 
     @property
-    def written_by(self) -> tuple[int, ...]:
+    def peft_version_tuple(self) -> tuple[int, ...]:
         """The PEFT version that wrote the config, such as `(0, 19, 1)`, or `()` if not recorded."""
         return tuple(map(int, regex.findall(r"\d{1,9}", self.peft_version)[:3]))
 
     @property
     def unknown_fields(self) -> list[str]:
         known = {"peft_type", UNSLOTH_RECORD, UNSLOTH_MARKER, *NO_EFFECT}
-        return [name for name in self.notes if name not in known]
+        return [name for name in self.extra_fields if name not in known]
 
     def _refuse_new_fields(self) -> None:
         if names := [name for name in self.unknown_fields if not name.startswith("unsloth_")]:

@@ -1,11 +1,13 @@
 """The exception raised for any adapter that fails validation."""
 
-SHOWN = 6  # The most reasons that an error message spells out
+MAX_REASONS_SHOWN = 6  # The most reasons that an error message spells out
 
 
 class RefusedError(ValueError):
     """An adapter cannot be served with the results that PEFT gives. `args` lists the reasons."""
 
     def __str__(self) -> str:
-        hidden = len(self.args) - SHOWN
-        return "; ".join(self.args[:SHOWN]) + (f"; and {hidden} more" if hidden > 0 else "")
+        hidden = len(self.args) - MAX_REASONS_SHOWN
+        return "; ".join(self.args[:MAX_REASONS_SHOWN]) + (
+            f"; and {hidden} more" if hidden > 0 else ""
+        )

@@ -31,7 +31,7 @@ from lora.kernels.simd.jit import (
     threaded,
 )
 from lora.kernels.simd.microkernel import add_dots, multiply
-from lora.kernels.simd.vectors import LANES, Matrix, View, corner, emits, from_bits, view
+from lora.kernels.simd.vectors import LANES, Matrix, View, emits, from_bits, subview, view
 
 
 def add_low_rank(y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
@@ -130,7 +130,9 @@ def _shrink(
         cols = min(strip_width, width - col)
         for j in range(0, rank, STRIP_ROWS):
             a = _strip(arena, addresses, j, col, cols, strip_width)
-            add_dots(corner(low, 0, j), corner(x, 0, col), a, rows, cols, min(STRIP_ROWS, rank - j))
+            add_dots(
+                subview(low, 0, j), subview(x, 0, col), a, rows, cols, min(STRIP_ROWS, rank - j)
+            )
 
 
 @inline
@@ -141,11 +143,11 @@ def _expand(
     for col in range(0, width, strip_width):
         cols = min(strip_width, width - col)
         for j in range(0, rank, STRIP_ROWS):
-            b, depth = (
-                _strip(arena, addresses, j, col, cols, strip_width),
-                min(STRIP_ROWS, rank - j),
+            b = _strip(arena, addresses, j, col, cols, strip_width)
+            depth = min(STRIP_ROWS, rank - j)
+            multiply(
+                subview(y, 0, col), subview(low, 0, j), b, rows, depth, cols, True, depth * b[1]
             )
-            multiply(corner(y, 0, col), corner(low, 0, j), b, rows, depth, cols, True, depth * b[1])
 
 
 @serial
@@ -179,8 +181,6 @@ def _project(out: Array, x: Array, arena: Array, pages: Array, stride: int) -> N
     (rows, width), height, page_rows = x.shape, out.shape[1], arena.shape[1] // stride
     for index in prange(len(pages)):
         first = np.int64(index) * page_rows
-        results, matrix = (
-            view(out, first, height),
-            view(arena, pages[index] * arena.shape[1], stride),
-        )
+        results = view(out, first, height)
+        matrix = view(arena, pages[index] * arena.shape[1], stride)
         add_dots(results, view(x, 0, width), matrix, rows, width, min(page_rows, height - first))

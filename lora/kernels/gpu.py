@@ -140,11 +140,9 @@ def _expand(
     block_rows: tl.constexpr, block_cols: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program adds `block_cols` output columns of one module's update to one tile."""
-    col, tile, module = (
-        tl.program_id(1) * block_cols,
-        tiles + 3 * tl.program_id(0),
-        tl.program_id(2),
-    )
+    col = tl.program_id(1) * block_cols
+    tile = tiles + 3 * tl.program_id(0)
+    module = tl.program_id(2)
     target = targets + 4 * module
     out_start, width = _columns(target, align)
     count = tl.load(tile + 2)
@@ -204,13 +202,13 @@ def _affine(
 @triton.jit(do_not_specialize=["rows", "height", "page_rows"])
 def _project(
     out: tl.tensor, x: tl.tensor, arena: tl.tensor, pages: tl.tensor, rows: int, height: int,
-    width: int, stride: int, page_size: int, page_rows: int, block_rows: tl.constexpr,
+    width: int, stride: int, page_elements: int, page_rows: int, block_rows: tl.constexpr,
     block: tl.constexpr,
 ) -> None:  # fmt: skip
     j = tl.program_id(0) * block + tl.arange(0, block)
     i = (tl.program_id(1) * block_rows + tl.arange(0, block_rows)[:, None]).to(tl.int64)
     page = tl.load(pages + j // page_rows, mask=j < height, other=0).to(tl.int64)
-    matrix = arena + (page * page_size + j % page_rows * stride)[:, None]
+    matrix = arena + (page * page_elements + j % page_rows * stride)[:, None]
     total = tl.zeros((block_rows, block), tl.float32)
     for col in range(0, width, block):
         k = col + tl.arange(0, block)[None, :]

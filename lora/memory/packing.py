@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lora.checkpoint.lowering import UpdateValues
 from lora.checkpoint.plan import LowRank, ModuleUpdate
+from lora.checkpoint.update_values import UpdateValues
 from lora.directory import ADDRESS_UNIT, AFFINE, RANK, ROW_ALIGN, SCALE, LoraSite, SiteModule
 from lora.memory.page_plan import PagePlan, Part, Table
 
@@ -59,10 +59,10 @@ class PackedAdapter:
 
     def row_at(self, pages: list[int]) -> NDArray[np.int32]:
         """Return the adapter's directory row, given the arena pages that it is copied to."""
-        page_size, (entries, starts) = self.pages.shape[1], self.addresses.T
-        page, offset = np.divmod(starts, page_size)
+        page_elements, (entries, starts) = self.pages.shape[1], self.addresses.T
+        page, offset = np.divmod(starts, page_elements)
         row = self.row.copy()
-        row[entries] = (np.array(pages)[page] * page_size + offset) // ADDRESS_UNIT
+        row[entries] = (np.array(pages)[page] * page_elements + offset) // ADDRESS_UNIT
         return row
 
 
@@ -108,7 +108,7 @@ class _Packer:
         self.plan, self.layout = plan, layout = page_plan.plan, page_plan.layout
         strips = [(s.entry, s.start) for strips in self.page_plan.strips.values() for s in strips]
         self.packed = PackedAdapter(
-            pages=_zeros(page_plan.pages, layout.page_size, dtype, pinned),
+            pages=_zeros(page_plan.pages, layout.page_elements, dtype, pinned),
             row=np.zeros(layout.row_size, np.int32),
             addresses=np.array(strips, np.int64).reshape(-1, 2),
             vocabulary=plan.vocabulary,
@@ -140,7 +140,7 @@ class _Packer:
             )
         else:
             affine = self.values.norm_affine(module, update, runs[0])
-        if site.projection.partial and self.layout.shard.rank:
+        if site.projection.row_parallel and self.layout.shard.rank:
             affine[1] = 0  # Only TP rank 0 adds the shift, or the all-reduce would repeat it
         self._write([target], "affine", affine[None])
         self.packed.row[target.entry + AFFINE] = 1
@@ -166,7 +166,7 @@ class _Packer:
             whole, gain = (a[0], 1.0) if part == "a" else (b[0], b_gain * pair.scale)
             rows = (whole.T if (name, part) == (lora_targets.embedding, "a") else whole)[held]
         for page, page_values in zip(table.pages, rows.split(table.page_rows), strict=False):
-            start = page * self.layout.page_size
+            start = page * self.layout.page_elements
             self.packed.pages.as_strided(page_values.shape, (table.stride, 1), start).copy_(
                 page_values
             )

@@ -66,11 +66,9 @@ class PagePlan:
         self.tables: dict[tuple[str, Part], Table] = {}
         lora_targets = layout.lora_targets
         for name in lora_targets.embedding, lora_targets.head:
-            update, size, hidden = (
-                plan.updates.get(name, ModuleUpdate()),
-                plan.vocabulary,
-                lora_targets.hidden.width,
-            )
+            update = plan.updates.get(name, ModuleUpdate())
+            size = plan.vocabulary
+            hidden = lora_targets.hidden.width
             outputs = size if name == lora_targets.head else hidden
             if update.replaced_tokens:
                 self._add_table(name, "rows", len(update.replaced_tokens), hidden)
@@ -120,24 +118,22 @@ class PagePlan:
 
     def _fit(self, strips: list[Strip]) -> int:
         """Set each strip's `start` by first-fit decreasing, and return the page count."""
-        page_size, used = self.layout.page_size, list[int]()
+        page_elements, used = self.layout.page_elements, list[int]()
         for size, same_size in groupby(sorted(strips, key=lambda s: -s.size), key=lambda s: s.size):
             page = 0
             for strip in same_size:
-                while page < len(used) and used[page] + size > page_size:
+                while page < len(used) and used[page] + size > page_elements:
                     page += 1
                 if page == len(used):
                     used.append(0)
-                strip.start = page * page_size + used[page]
+                strip.start = page * page_elements + used[page]
                 used[page] += size
         return len(used)
 
     def _add_table(self, name: str, part: Part, height: int, width: int) -> None:
-        held, stride = (
-            Axis("rows", height, rule=Rule.PAD).take(self.layout.shard),
-            _round_up(width, ROW_ALIGN),
-        )
-        if not (page_rows := self.layout.page_size // stride):
+        held = Axis("rows", height, rule=Rule.PAD).take(self.layout.shard)
+        stride = _round_up(width, ROW_ALIGN)
+        if not (page_rows := self.layout.page_elements // stride):
             raise RefusedError(f"{name} has rows of {width}, longer than this small model's pages")
         pages = range(self.pages, self.pages + -(-len(held) // page_rows))
         self.tables[name, part] = Table(height, width, held, stride, page_rows, pages)

@@ -206,6 +206,8 @@ def test_experts_one_by_one_as_transformers_4_saved_them(zoo, tmp_path, rslora):
             None,
             r"expected \[40, 40\]",
         ),
+        ("qwen3-moe", "down", {"use_dora": True}, None, "not supported on experts"),
+        ("qwen3-moe", "down", {"lora_bias": True}, None, "not supported on experts"),
         ("qwen3-moe", "down", {"target_parameters": None}, None, "experts.lora_A.weight"),
     ],
 )

@@ -9,7 +9,7 @@ from lora.checkpoint.bind import bind
 from lora.checkpoint.bind.claims import TensorInfo
 from lora.checkpoint.config import AdapterConfig
 from lora.checkpoint.files import open_tensors, read_plan
-from lora.checkpoint.lowering import UpdateValues
+from lora.checkpoint.update_values import UpdateValues
 from lora.directory import DirectoryLayout
 from lora.layout import Axis, Rule, Shard
 from lora.memory.packing import pack
@@ -48,10 +48,8 @@ def test_fully_sharded_a_rank_holds_its_share_of_the_bytes(rank, size):
 
 
 def test_fully_sharded_images_hold_every_value_exactly_once(zoo):
-    folder, lora_targets = (
-        zoo.adapter("llama2", "all-r3"),
-        read_spec(zoo.model("llama2")).lora_targets,
-    )
+    folder = zoo.adapter("llama2", "all-r3")
+    lora_targets = read_spec(zoo.model("llama2")).lora_targets
     plan = read_plan(folder, lora_targets)
 
     def values(shard):

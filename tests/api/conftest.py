@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture
 def application():
-    """Starts the real routes and catalogue, as one ingress would, in front of any engines."""
+    """Starts the real routes and registry, as one ingress would, in front of any engines."""
     # Imported late, since a bare GPU box reads this file too.
     from tests.api.engineless import RecordingEngines
     from tests.api.rayless import ingress, service_config

@@ -113,10 +113,8 @@ def test_real_dimensions(tmp_path, check, name, targets, size, modules, kv_per_t
 
 
 def test_verdicts_in_words(zoo, check, tmp_path):
-    model, adapters = (
-        zoo.model("llama"),
-        [zoo.adapter("llama", n) for n in ("added-lora", "saved", "activated")],
-    )
+    model = zoo.model("llama")
+    adapters = [zoo.adapter("llama", n) for n in ("added-lora", "saved", "activated")]
     text = check(model, *adapters)
     for words in (
         "with DoRA",

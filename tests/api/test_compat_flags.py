@@ -44,9 +44,9 @@ def test_every_flag_is_honoured_or_noticed_or_refused(capsys, settings):
     plain = settings("m")
     for name, rule in compat_flags.FLAGS.items():
         flag = "--" + name.replace("_", "-")
-        if isinstance(rule, compat_flags.Same):
+        if isinstance(rule, compat_flags.Alias):
             assert rule.setting in Settings.model_fields
-        elif isinstance(rule, compat_flags.Needless):
+        elif isinstance(rule, compat_flags.Ignored):
             assert settings(f"m {flag}" + " 1" * bool(rule.takes)) == plain
             assert capsys.readouterr().err == f"{flag} is not needed: {rule.reason}\n"
         else:

@@ -81,7 +81,7 @@ def test_a_restart_mends_a_start_up_adapters_copy(application, model, versions, 
 
 
 @pytest.mark.parametrize("damage", [halve, lambda path: path.write_bytes(bytes(100))])
-def test_one_damaged_file_of_the_catalogue_costs_at_most_its_own_change(
+def test_one_damaged_file_of_the_registry_costs_at_most_its_own_change(
     application, model, versions, tmp_path, caplog, damage
 ):
     first = application(model, state_dir=str(original := tmp_path / "state"))
@@ -112,10 +112,8 @@ def test_files_whose_name_was_lost_are_kept_for_their_owner(
 ):
     upload(application(model, state_dir=str(tmp_path)), "a", versions[0])
     damage(tmp_path / "catalogue")
-    sweeper, (folder,) = (
-        Sweeper.of(application(model, state_dir=str(tmp_path)).config),
-        [*tmp_path.glob("files/*")],
-    )
+    sweeper = Sweeper.of(application(model, state_dir=str(tmp_path)).config)
+    (folder,) = [*tmp_path.glob("files/*")]
     for days, is_kept in (0, True), (29, True), (31, False):
         sweeper.sweep(time.time() + days * 86_400, set())
         assert folder.exists() == is_kept

@@ -111,10 +111,8 @@ def test_generate_has_sglangs_defaults(application, zoo, tmp_path):
 def test_a_stop_matches_the_text_that_the_model_wrote(
     application, zoo, tmp_path, stream, in_file, fields, text, expected
 ):
-    adapter, tokenizer = (
-        with_fields(zoo.adapter("llama", "o"), tmp_path / "a", **in_file),
-        byte_tokenizer(),
-    )
+    adapter = with_fields(zoo.adapter("llama", "o"), tmp_path / "a", **in_file)
+    tokenizer = byte_tokenizer()
     tokenizer.add_tokens([AddedToken("<|turn|>", special=True)])
     tokenizer.save_pretrained(adapter)
     client = application(

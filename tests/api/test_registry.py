@@ -1,4 +1,4 @@
-"""The catalogue through its routes, in a folder and in a bucket, with no Ray."""
+"""The registry through its routes, in a folder and in a bucket, with no Ray."""
 
 import shutil
 import signal

@@ -8,9 +8,9 @@ import pytest
 from ray._private import ray_constants
 
 import polyrank
-from cluster.serve import listener
+from cluster.serve import http_address as listener
 from cluster.serve.application import SETUP_HOOK_VARIABLE
-from cluster.serve.listener import Http
+from cluster.serve.http_address import HttpAddress
 from deploy import session
 from deploy.config.settings import Settings
 from tests.api.engineless import RecordingEngines
@@ -102,15 +102,15 @@ def test_any_failure_of_a_start_ends_in_one_line(model, monkeypatch, capsys, pla
 @pytest.mark.parametrize(
     ("found", "cause"),
     [
-        (Http("0.0.0.0", 80), "listens at 0.0.0.0:80"),
-        (Http("::1", 81), r"\[::1\]:81"),
+        (HttpAddress("0.0.0.0", 80), "listens at 0.0.0.0:80"),
+        (HttpAddress("::1", 81), r"\[::1\]:81"),
         (None, "no HTTP"),
     ],
 )
 def test_a_serve_that_listens_elsewhere_is_refused(monkeypatch, found, cause):
     monkeypatch.setattr(listener, "_address", lambda: found)
     with pytest.raises(ValueError, match=cause):
-        listener.check_listens_at(Http("127.0.0.1", 80))
+        listener.check_listens_at(HttpAddress("127.0.0.1", 80))
 
 
 def test_the_setup_hook_variable_is_rays_own():

@@ -215,10 +215,8 @@ def test_a_lone_copy_of_the_vocabulary_changes_nothing(
         (sentencepiece_model, "tokenizer.model"),
         (zoo.model("llama"), "tokenizer.json"),
     ):
-        copy, reference = (
-            Path(shutil.copy(model / name, adapter)),
-            AutoTokenizer.from_pretrained(model),
-        )
+        copy = Path(shutil.copy(model / name, adapter))
+        reference = AutoTokenizer.from_pretrained(model)
         client = application(model, lora_modules=[f"a={adapter}"])
         assert tokens_of(client, prompt="a") == reference.encode("a")
         expected = reference.apply_chat_template(messages, chat_template=template).input_ids

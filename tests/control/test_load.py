@@ -115,7 +115,11 @@ def test_the_ceiling_agrees_with_one_worked_out_apart():
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [("--rate 1", "--rate needs --url"), ("--url x --rounds 1", "--rounds has no use with --url")],
+    [
+        ("--rate 1", "--rate needs --url"),
+        ("--url x --cv 2", "--cv needs --rate"),
+        ("--url x --rounds 1", "--rounds has no use with --url"),
+    ],
 )
 def test_a_flag_of_the_other_mode_is_refused(capsys, flags, cause):
     assert polyrank.main(["bench", *flags.split()]) == 1

@@ -26,11 +26,9 @@ class Cluster:
         self.replicas[name] = ReplicaInfo(
             name, "", Address("", 0, b""), 0, (), Capacity(pages, 1, 99)
         )
-        self.states[name], self.holds[name], self.ages[name] = (
-            "ready",
-            AdapterAssignment(),
-            Counter(),
-        )
+        self.states[name] = "ready"
+        self.holds[name] = AdapterAssignment()
+        self.ages[name] = Counter()
         return name
 
     def resident(self, name):
@@ -149,4 +147,7 @@ def test_a_small_arena_is_planned_for_the_adapters_most_worth_it_and_the_pinned(
     cluster.pinned = cluster.adapters[-1:]
     cluster.run(60, weights)
     assert {adapter.digest for adapter in cluster.holds["r0"].adapters} == {*"01234", "20"}
+    assert cluster.holds["r0"].pinned == {"20"}
+    cluster.pinned = None  # as from a new ingress, which has not read the pins yet
+    cluster.run(3, weights)
     assert cluster.holds["r0"].pinned == {"20"}

@@ -43,7 +43,9 @@ class Ingress:
         replicas = [
             ReplicaInfo(n, "", Address("", 0, b""), 0, (), Capacity(100, 1, 9999)) for n in names
         ]
-        self.dispatcher.follow(RoutingTable(self.dispatcher.epoch + 1, replicas, self.routes))
+        self.dispatcher.apply_routing_table(
+            RoutingTable(self.dispatcher.epoch + 1, replicas, self.routes)
+        )
         for name in names:
             self.status(name)
 
@@ -170,7 +172,7 @@ def test_a_replica_of_another_model_or_setting_gets_no_request():
     other = ReplicaInfo(
         "old", "", Address("", 0, b""), 0, (), Capacity(100, 1, 9999), signature="old"
     )
-    ingress.dispatcher.follow(RoutingTable(9, [other]))
+    ingress.dispatcher.apply_routing_table(RoutingTable(9, [other]))
     ingress.dispatcher.submit(Request("1", [1], None, SamplingParams(1)))
     assert (ingress.dispatcher.replicas, ingress.sent) == ({}, {})
     ingress.join("new")

@@ -83,9 +83,9 @@ class Replica:
             return None
         for digest in [d for d in self.ranks.loading if world.draw.random() < 0.5]:
             del self.ranks.loading[digest]
-            updates += scheduler.loaded(digest, "")
+            updates += scheduler.on_adapter_loaded(digest, "")
         step = scheduler.schedule()
-        updates += scheduler.shed(world.queue)
+        updates += scheduler.reject_overflow(world.queue)
         # A sequence whose adapter is loading waits too, but counts against a free seat.
         unaccepted = sum(not s.accepted for s in scheduler.waiting.sequences)
         assert unaccepted + len(scheduler.running) <= world.queue + world.max_num_seqs
@@ -155,18 +155,19 @@ class Ingress:
         world.every(ROUND_S, self.poll, lambda: self.alive)
 
     def poll(self):
-        def follow(routing_table):
+        def apply_routing_table(routing_table):
             dispatcher = self.dispatcher
             epoch, routes, peers = dispatcher.epoch, dispatcher.routes, set(dispatcher.replicas)
             if self.alive:
-                dispatcher.follow(routing_table)
+                dispatcher.apply_routing_table(routing_table)
             if routing_table.epoch <= epoch:
                 self.world.seen["stale views"] += 1
                 assert (dispatcher.routes, set(dispatcher.replicas)) == (routes, peers)
 
         epoch = self.dispatcher.epoch
         self.world.call(
-            lambda controller: controller.routing_table(epoch, self.world.pinned), follow
+            lambda controller: controller.routing_table(epoch, self.world.pinned),
+            apply_routing_table,
         )
 
     def die(self):

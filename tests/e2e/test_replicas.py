@@ -177,7 +177,7 @@ def test_a_killed_ingress_is_replaced_while_the_other_serves(zoo, live):
     eventually(lambda: all(len(live.ready_replicas()) == 2 for _ in range(10)))
 
 
-def test_the_catalogue_survives_a_power_cut_and_replicas_follow_the_queue(zoo, flags, bucket):
+def test_the_registry_survives_a_power_cut_and_replicas_follow_the_queue(zoo, flags, bucket):
     adapter, flags = zoo.adapter("llama", "all-r3", 5), (*flags, "--state-dir", "s3://state/cut")
     with serving(*flags, "--lora-modules", f"{NAMES[0]}={adapter}", env=bucket) as live:
         assert live.load("last", adapter)[0] == 200

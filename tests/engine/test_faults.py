@@ -44,10 +44,8 @@ def test_o_proj_is_as_wide_as_the_heads_not_the_hidden_size(zoo, pipelined):
 
 @both_loops
 def test_a_batch_with_no_adapter_does_not_get_the_last_one(zoo, pipelined):
-    driver, prompts = (
-        Local(zoo.model("llama2"), pipelined=pipelined),
-        [random_prompt(40), random_prompt(7)],
-    )
+    driver = Local(zoo.model("llama2"), pipelined=pipelined)
+    prompts = [random_prompt(40), random_prompt(7)]
     for adapter in (zoo.adapter("llama2", "all-r3"), None):
         driver.verify(*(driver.ask(adapter, prompt) for prompt in prompts))
 
@@ -116,7 +114,7 @@ def test_recurrent_state_resumes_only_from_a_snapshot(zoo, pipelined):
 def test_a_vocabulary_wider_than_a_page(tmp_path):
     save_model(model := tmp_path / "model", "gemma3_text", **GEMMA, vocab_size=5003)
     driver = Local(model, cache_memory=16 << 20)
-    assert driver.rank_plan.page_size < 5003
+    assert driver.rank_plan.page_elements < 5003
     lora = save_adapter(tmp_path / "lora", model, target_modules=TABLES, use_dora=True)
     whole = save_adapter(
         tmp_path / "whole", model, target_modules=["q_proj"], modules_to_save=TABLES

@@ -18,7 +18,7 @@ class Counting:
     def matcher(self, stop_tokens):
         return self
 
-    def after(self, tokens):
+    def advance(self, tokens):
         assert self._gate is None or self._gate.wait(60)
         self._next = tokens[-1] + 1 if tokens else self._next
         if self._next > self._last:
@@ -77,7 +77,7 @@ def test_a_slow_or_failing_guide_holds_up_no_one_else(zoo):
 
 def test_a_tokenizer_that_cannot_be_read_is_not_the_constraints_fault(zoo):
     class Unreadable(Counting):
-        def after(self, tokens):
+        def advance(self, tokens):
             raise OSError("the bucket is down")
 
     driver = Guided(zoo.model("llama"))

@@ -16,10 +16,8 @@ def test_a_stranger_is_dropped_and_holds_up_nobody(monkeypatch):
         socket.create_connection(place).close()
         with socket.create_connection(place, 60) as silent, socket.create_connection(place) as web:
             web.sendall(b"GET / HTTP/1.1\r\n\r\n")
-            client, follower = (
-                connect(listener.address, "client"),
-                connect(listener.address, "follower"),
-            )
+            client = connect(listener.address, "client")
+            follower = connect(listener.address, "follower")
             ours, (theirs,) = admitting.result(60)
             while silent.recv(4096):  # until it is dropped
                 pass

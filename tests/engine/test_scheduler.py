@@ -8,7 +8,7 @@ import pytest
 from tests.engine.fake_ranks import STOP, FakeRanks, check_conservation, expected_tokens
 from worker.messages import Adapter, AdapterAssignment, Capacity, Request, SamplingParams
 from worker.scheduler.queue import PRIORITY_TURNS
-from worker.scheduler.scheduler import PATIENCE, Scheduler
+from worker.scheduler.scheduler import MAX_OVERTAKEN_STEPS, Scheduler
 from worker.scheduler.step import ModelRunnerOutput
 
 
@@ -60,7 +60,7 @@ class Simulation:
             )
         for digest in [digest for digest in self.ranks.loading if draw.random() < 0.3]:
             del self.ranks.loading[digest]
-            updates += scheduler.loaded(
+            updates += scheduler.on_adapter_loaded(
                 digest, "bad" * (faults and draw.random() < self.rates["bad load"])
             )
         step = scheduler.schedule()
@@ -123,7 +123,7 @@ def turn(scheduler):
     """One step whose loads succeed at once. Returns the requests that got a token."""
     step = scheduler.schedule()
     for load in step.loads:
-        scheduler.loaded(load.adapter.digest, "")
+        scheduler.on_adapter_loaded(load.adapter.digest, "")
     outcome = ModelRunnerOutput(tokens={chunk.req_index: 1 for chunk in step.chunks})
     return [update.id for update in scheduler.complete(outcome)] if step.chunks else []
 
@@ -138,17 +138,15 @@ def test_priority_orders_the_queue_and_ages():
 
 
 def test_a_request_without_adapter_room_is_overtaken_only_for_a_while():
-    scheduler, (a, b) = (
-        Scheduler(Capacity(100, 1, 100), 50, 4, 100),
-        (Adapter(n, "", 50) for n in "ab"),
-    )
+    scheduler = Scheduler(Capacity(100, 1, 100), 50, 4, 100)
+    (a, b) = (Adapter(n, "", 50) for n in "ab")
     scheduler.add(Request("first", [1], a, SamplingParams(5)))
     scheduler.add(Request("lone", [1], b, SamplingParams(1)))
-    for index in range(PATIENCE + 10):
+    for index in range(MAX_OVERTAKEN_STEPS + 10):
         scheduler.add(Request(str(index), [1], a, SamplingParams(5)))
         if "lone" in turn(scheduler):
             break
-    assert PATIENCE < index < PATIENCE + 9
+    assert MAX_OVERTAKEN_STEPS < index < MAX_OVERTAKEN_STEPS + 9
 
 
 def test_decoding_goes_before_a_long_prompt():
@@ -190,10 +188,10 @@ def test_a_full_queue_turns_away_the_flood_and_not_the_newcomer():
     for index in range(5):
         scheduler.add(Request(str(index), [1], None, SamplingParams(50)))
     turn(scheduler)
-    assert scheduler.shed(4) == []
+    assert scheduler.reject_overflow(4) == []
     scheduler.add(Request("other", [1], Adapter("other", "", 1), SamplingParams(1)))
     scheduler.add(Request("begun", [1], None, SamplingParams(1), accepted=True))
-    assert [(update.id, update.finish) for update in scheduler.shed(4)] == [
+    assert [(update.id, update.finish) for update in scheduler.reject_overflow(4)] == [
         ("3", "full"),
         ("4", "full"),
     ]

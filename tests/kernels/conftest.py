@@ -29,12 +29,12 @@ def backend(request):
 
 @pytest.fixture
 def randn(backend):
-    return lambda *shape, dtype=backend.computed: torch.randn(shape).to(backend.device, dtype)
+    return lambda *shape, dtype=backend.compute_dtype: torch.randn(shape).to(backend.device, dtype)
 
 
 @pytest.fixture
 def assert_close(backend):
-    def check(found, expected, rounded_to=backend.computed):
+    def check(found, expected, rounded_to=backend.compute_dtype):
         """Equal but for a few roundings, measured against the largest value."""
         bound = max(2e-5, 4 * torch.finfo(rounded_to).eps) * expected.float().abs().max()
         assert found.shape == expected.shape

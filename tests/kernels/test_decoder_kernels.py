@@ -13,7 +13,7 @@ from worker.scheduler.step import Chunk
 
 @pytest.mark.parametrize("rows", [*range(1, 9), 75])
 def test_linear(backend, randn, assert_close, rows):
-    x, weight = randn(rows, 43), randn(150, 43, dtype=backend.stored)
+    x, weight = randn(rows, 43), randn(150, 43, dtype=backend.storage_dtype)
     assert_close(
         backend.kernels.linear(x, backend.kernels.pack(weight)), x.float() @ weight.float().T
     )
@@ -21,11 +21,9 @@ def test_linear(backend, randn, assert_close, rows):
 
 def test_grouped_linear(backend, randn, assert_close):
     experts = backend.upload([0] * 19 + [2] + [3] * 5, torch.int64)
-    x, weight, tiles = (
-        randn(25, 43),
-        randn(4, 214, 43, dtype=backend.stored),
-        tile_sorted(experts, 16, 4),
-    )
+    x = randn(25, 43)
+    weight = randn(4, 214, 43, dtype=backend.storage_dtype)
+    tiles = tile_sorted(experts, 16, 4)
     expected = torch.einsum("ri,roi->ro", x.float(), weight[experts].float())
     assert_close(reference.grouped_linear(x, weight, tiles, 16), expected)
     assert_close(
@@ -92,12 +90,10 @@ def test_convolution_and_delta_rule(
     layer = DeltaNetParams(
         randn(4, channels, **exact), *decay, key_heads, key_width, value_width, first_row=3
     )
-    cache = randn(60, 1, 2, 1, 16, 50, dtype=backend.stored).fill_(torch.nan)
+    cache = randn(60, 1, 2, 1, 16, 50, dtype=backend.storage_dtype).fill_(torch.nan)
     for batch, twin in steps(backend, cache, state_pages=20):
-        projected, real = (
-            randn(len(batch.req_indices), channels + 5 + 2 * heads),
-            batch.positions >= 0,
-        )
+        projected = randn(len(batch.req_indices), channels + 5 + 2 * heads)
+        real = batch.positions >= 0
         qkv = reference.convolve(projected, layer, twin)
         assert_close(backend.kernels.convolve(projected, layer, batch)[real], qkv[real])
         qkv += 20 * alike
@@ -113,19 +109,19 @@ def test_rope_and_paged_attention(
     backend, randn, assert_close, heads, kv_heads, width, rotary_dim, window, norm_rows
 ):
     angles = randn(160, rotary_dim // 2, dtype=torch.float32)
-    cache = randn(30, 2, 2, kv_heads, 16, width, dtype=backend.stored).fill_(torch.nan)
+    cache = randn(30, 2, 2, kv_heads, 16, width, dtype=backend.storage_dtype).fill_(torch.nan)
     for batch, twin in steps(backend, cache):
-        qkv, real = (
-            randn(len(batch.req_indices), (heads + 2 * kv_heads) * width),
-            batch.positions >= 0,
-        )
+        qkv = randn(len(batch.req_indices), (heads + 2 * kv_heads) * width)
+        real = batch.positions >= 0
         norms = (
             norm_rows
             and randn(1 if norm_rows == "one" else len(qkv), 2 * width, dtype=torch.float32) / 4 + 1
         )
         rotation = RopeParams(torch.cat([angles.cos(), angles.sin()], 1), norms, 1e-5)
-        expected_q = reference.rotate_and_store(qkv.clone(), rotation, twin, 1)
-        q = backend.kernels.rotate_and_store(qkv, rotation, batch, 1)
+        expected_q = reference.rope_and_cache(qkv.clone(), rotation, twin, 1)
+        q = backend.kernels.rope_and_cache(qkv, rotation, batch, 1)
         assert_close(q[real], expected_q[real])
         expected = reference.attend(expected_q, twin, 1, window, 0.1)
-        assert_close(backend.kernels.attend(q, batch, 1, window, 0.1), expected, backend.stored)
+        assert_close(
+            backend.kernels.attend(q, batch, 1, window, 0.1), expected, backend.storage_dtype
+        )

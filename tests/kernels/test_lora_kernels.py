@@ -12,8 +12,8 @@ from torch.nn import functional
 from lora.batch import LoraBatch
 from lora.checkpoint.files import open_tensors, read_plan
 from lora.checkpoint.folder import CONFIG, WEIGHTS
-from lora.checkpoint.lowering import UpdateValues
 from lora.checkpoint.plan import LoadPlan, ModuleUpdate
+from lora.checkpoint.update_values import UpdateValues
 from lora.directory import NO_ADAPTER, DirectoryLayout
 from lora.group import TPGroup
 from lora.kernels import reference
@@ -52,36 +52,34 @@ def write_adapter(folder, projection, ranks):
 
 
 def check(
-    backend, randn, assert_close, tmp_path, widths, page_size, ranks, slots, fixed_tables=False
+    backend, randn, assert_close, tmp_path, widths, page_elements, ranks, slots, fixed_tables=False
 ):
     inputs, *outputs = (Axis("", width) for width in widths)
     projection = Projection(
         inputs, tuple(Module(n, (axis,)) for n, axis in zip("ab", outputs, strict=True))
     )
     lora_targets = LoraTargets((projection,), (), inputs, inputs)
-    layout = DirectoryLayout(lora_targets, Shard(), False, page_size)
+    layout = DirectoryLayout(lora_targets, Shard(), False, page_elements)
     updates = [write_adapter(tmp_path / str(i), projection, own) for i, own in enumerate(ranks)]
     folders = [tmp_path / str(slot) for slot in range(len(ranks))]
     images = [
         pack(
             PagePlan(read_plan(f, lora_targets), layout),
             UpdateValues(open_tensors(f), None, "cpu"),
-            backend.stored,
+            backend.storage_dtype,
         )
         for f in folders
     ]
     free = torch.randperm(sum(len(image.pages) for image in images) + 3).tolist()
-    arena = randn(len(free), page_size, dtype=backend.stored).fill_(torch.nan)
+    arena = randn(len(free), page_elements, dtype=backend.storage_dtype).fill_(torch.nan)
     pool = AdapterPool(arena, layout, len(ranks), backend.lora_kernels, TPGroup())
     for slot, image in enumerate(images):
         pool.install(slot, image, [free.pop() for _ in image.pages])
 
     batch = LoraBatch.of(pool, np.array(slots, np.int32), backend.upload)
     if fixed_tables:
-        tiles, batch = (
-            batch.tiles.table,
-            LoraBatch.blank(pool, len(slots), pool.all_needs(True, True)),
-        )
+        tiles = batch.tiles.table
+        batch = LoraBatch.for_capture(pool, len(slots), pool.all_needs(True, True))
         batch.tiles.table[: len(tiles)] = tiles
     x, before = randn(len(slots), widths[0]), randn(len(slots), sum(widths[1:]))
     found, twin, dense = before.clone(), before.clone(), before.float().cpu().clone()
@@ -98,14 +96,14 @@ def check(
 
 
 @pytest.mark.parametrize(
-    ("widths", "page_size"),
+    ("widths", "page_elements"),
     [((192, 320, 64), 1 << 14), ((75, 9, 131), 512), ((700, 48, 300), 2880)],
     ids=["aligned", "ragged-and-tiled", "wider-than-a-page-allows"],
 )
 @pytest.mark.parametrize("fixed_tables", [False, True], ids=["eager", "fixed-tables"])
-def test_mixed_ranks(backend, randn, assert_close, tmp_path, widths, page_size, fixed_tables):
+def test_mixed_ranks(backend, randn, assert_close, tmp_path, widths, page_elements, fixed_tables):
     slots = [2, NO_ADAPTER, *[0] * 19, 1, NO_ADAPTER, 1]
-    check(backend, randn, assert_close, tmp_path, widths, page_size, RANKS, slots, fixed_tables)
+    check(backend, randn, assert_close, tmp_path, widths, page_elements, RANKS, slots, fixed_tables)
 
 
 def test_a_long_prefill(backend, randn, assert_close, tmp_path):
@@ -145,19 +143,19 @@ def test_affine(backend, randn, assert_close):
     layout = DirectoryLayout(
         LoraTargets((), (modules,), Axis("", 1), Axis("", 1)), Shard(), False, 512
     )
-    terms = randn(2, 150, dtype=backend.stored)
+    terms = randn(2, 150, dtype=backend.storage_dtype)
     values = SimpleNamespace(norm_affine=lambda *_: terms.float().cpu())
     image = pack(
-        PagePlan(LoadPlan({"b": ModuleUpdate(vector="key")}, 1), layout), values, backend.stored
+        PagePlan(LoadPlan({"b": ModuleUpdate(vector="key")}, 1), layout),
+        values,
+        backend.storage_dtype,
     )
     pool = AdapterPool(
-        randn(3, 512, dtype=backend.stored), layout, 2, backend.lora_kernels, TPGroup()
+        randn(3, 512, dtype=backend.storage_dtype), layout, 2, backend.lora_kernels, TPGroup()
     )
     pool.install(1, image, [2])
-    batch, y = (
-        LoraBatch.of(pool, np.array([NO_ADAPTER, *[1] * 17], np.int32), backend.upload),
-        randn(18, 159),
-    )
+    batch = LoraBatch.of(pool, np.array([NO_ADAPTER, *[1] * 17], np.int32), backend.upload)
+    y = randn(18, 159)
     twin, expected = y.clone(), y.float().clone()
     expected[1:, 9:] = expected[1:, 9:] * (1 + terms[0].float()) + terms[1]
     backend.lora_kernels.affine(y, pool.tables[0], batch.tiles)
@@ -168,8 +166,9 @@ def test_affine(backend, randn, assert_close):
 
 @pytest.mark.parametrize(("width", "stride", "height"), [(2, 16, 70), (75, 80, 17)])
 def test_project(backend, randn, assert_close, width, stride, height):
-    arena, pages = randn(5, 512, dtype=backend.stored).fill_(torch.nan), backend.upload([3, 0, 4])
-    matrix, x = randn(height, width, dtype=backend.stored), randn(19, width)
+    arena = randn(5, 512, dtype=backend.storage_dtype).fill_(torch.nan)
+    pages = backend.upload([3, 0, 4])
+    matrix, x = randn(height, width, dtype=backend.storage_dtype), randn(19, width)
     for page, rows in zip(
         pages, functional.pad(matrix, (0, stride - width)).split(512 // stride), strict=True
     ):

@@ -21,7 +21,7 @@ COMMON = PRODUCTS - {"_grouped_linear"} | {
     "_merge",
     "_norm",
     "_gate",
-    "_rotate_and_store",
+    "_rope_and_cache",
 }
 OWN = {
     "llama": set(),

@@ -74,7 +74,7 @@ class DeltaNetParams:
         return self.decay_rate.shape[0]
 
     @property
-    def recent_row(self) -> int:
+    def conv_state_row(self) -> int:
         """The row of the state at which the convolution state begins."""
         return self.first_row + self.heads * self.key_width
 
@@ -107,7 +107,7 @@ class Kernels(Protocol):
     def gate(self, gates_and_values: Tensor, activation: Activation) -> Tensor:
         """Return `activation(first half) * second half` of each row, like vLLM's `SiluAndMul`."""
 
-    def rotate_and_store(
+    def rope_and_cache(
         self, qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int
     ) -> Tensor:
         """Apply `rope` to queries and keys, and write keys and values to the KV cache.
@@ -121,7 +121,7 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Return causal attention over the KV cache, as `[rows, heads * head_dim]`.
 
-        `q` comes from `rotate_and_store`. Each row attends to the last `window` positions, its own
+        `q` comes from `rope_and_cache`. Each row attends to the last `window` positions, its own
         included. `scale` multiplies the scores before the softmax.
         """
 

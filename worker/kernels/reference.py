@@ -47,7 +47,7 @@ def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
     return (activated[activation] * values).to(gates_and_values.dtype)
 
 
-def rotate_and_store(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
+def rope_and_cache(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
     kv_heads, page_tokens, head_dim = batch.cache.shape[3:]
     heads = qkv.float().view(len(qkv), -1, head_dim)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
@@ -57,10 +57,8 @@ def rotate_and_store(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, la
     cos_sin = rope.cos_sin[batch.positions, None]
     real = batch.positions >= 0
     req_indices, positions = batch.req_indices[real], batch.positions[real]
-    pages, offsets = (
-        batch.page_table[req_indices, positions // page_tokens],
-        positions % page_tokens,
-    )
+    pages = batch.page_table[req_indices, positions // page_tokens]
+    offsets = positions % page_tokens
     batch.cache[pages, layer, KEYS, :, offsets] = _rotate(k, cos_sin)[real].to(batch.cache.dtype)
     batch.cache[pages, layer, VALUES, :, offsets] = v[real].to(batch.cache.dtype)
     return _rotate(q, cos_sin).to(qkv.dtype)
@@ -85,7 +83,7 @@ def attend(q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: 
 def convolve(projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata) -> Tensor:
     taps, channels = layer.taps.shape
     out = projected.new_zeros(len(projected), channels)
-    for rows, recent in _states(layer, batch, layer.recent_row, (taps - 1, channels)):
+    for rows, recent in _states(layer, batch, layer.conv_state_row, (taps - 1, channels)):
         inputs = torch.cat([recent, projected[rows, :channels].float()])
         out[rows] = functional.silu((inputs.unfold(0, taps, 1) * layer.taps.T).sum(2))
         recent.copy_(inputs[len(inputs) - len(recent) :])

@@ -36,7 +36,7 @@ class Attention:
         rope = RopeParams(
             self.cos_sin, self.norm.weights(batch.lora) if self.norm else None, self.eps
         )
-        q = self.kernels.rotate_and_store(qkv, rope, batch.metadata, self.layer)
+        q = self.kernels.rope_and_cache(qkv, rope, batch.metadata, self.layer)
         mixed = self.kernels.attend(q, batch.metadata, self.layer, self.window, self.scale)
         if gates is not None:
             mixed = self.kernels.gate(torch.cat([gates, mixed], dim=1), Activation.SIGMOID)

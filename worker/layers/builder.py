@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lora.checkpoint.lowering import Weights
+from lora.checkpoint.update_values import Weights
 from lora.group import TPGroup
 from lora.layout import Axis, Module
 from worker.backend import Backend
@@ -30,7 +30,9 @@ class LayerBuilder:
         self.weights, self.backend, self.group = weights, backend, group
         self.kernels = backend.kernels
         self.needs_wide_arena = False
-        self.may_widen = rank_plan.config.dtype == "auto" and backend.stored != backend.computed
+        self.may_widen = (
+            rank_plan.config.dtype == "auto" and backend.storage_dtype != backend.compute_dtype
+        )
         self._max_model_len = rank_plan.max_model_len
         self._cos_sin: dict[RopeSpec, Tensor] = {}
 
@@ -45,7 +47,7 @@ class LayerBuilder:
                 shape = module.width, source.width
                 part = self.weights.read(f"{module.name}.weight", shape, rows, cols)
                 if not self.may_widen:
-                    part = part.to(self.backend.device, self.backend.stored)
+                    part = part.to(self.backend.device, self.backend.storage_dtype)
                 parts += [part, part.new_zeros(len(rows) - len(part), part.shape[1])]
         return self._narrowed(torch.cat(parts)) if self.may_widen else torch.cat(parts)
 

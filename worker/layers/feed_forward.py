@@ -41,10 +41,10 @@ class Experts:
         )
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        shares, chosen = self.router(x, batch.lora).float().softmax(1).topk(self.spec.chosen)
+        shares, top_k = self.router(x, batch.lora).float().softmax(1).topk(self.spec.top_k)
         if self.spec.renormalised:
             shares /= shares.sum(1, keepdim=True)
-        experts, slots, order = batch.lora.sort_pairs(chosen)
+        experts, slots, order = batch.lora.sort_pairs(top_k)
         height = tile_height(len(experts), self.spec.down.experts)
         tiles = tile_sorted(experts, height, self.spec.down.experts)
 
@@ -53,7 +53,7 @@ class Experts:
             batch.lora.for_pairs(experts, slots, site).adapt(y, pairs, site)
             return y
 
-        gate_up = project(x[order // self.spec.chosen], *self.gate_up)
+        gate_up = project(x[order // self.spec.top_k], *self.gate_up)
         outputs = project(self.kernels.gate(gate_up, Activation.SILU), *self.down)
-        by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).view(*chosen.shape, -1)
+        by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).view(*top_k.shape, -1)
         return self.group.all_reduce((by_token * shares[:, :, None].to(x.dtype)).sum(1))

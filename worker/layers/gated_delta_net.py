@@ -29,7 +29,7 @@ class GatedDeltaNet:
             key_heads=spec.key_heads.local_units(build.shard),
             key_width=spec.key_heads.unit_width,
             value_width=spec.value_heads.unit_width,
-            first_row=build.spec.deltas.index(spec) * spec.state_rows(build.shard),
+            first_row=build.spec.delta_nets.index(spec) * spec.state_rows(build.shard),
         )
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:

@@ -12,20 +12,20 @@ from worker.layers.builder import LayerBuilder
 class Linear:
     """A projection's base matmul, followed by each row's adapter update.
 
-    A row-parallel (`partial`) projection all-reduces its output, adapter update included. Any other
+    A row-parallel projection all-reduces its output, adapter update included. Any other
     returns this rank's output features.
     """
 
     def __init__(self, projection: Projection, build: LayerBuilder) -> None:
         # `site` is the projection's index in the adapter directory's layout.
         self.kernels, self.site = build.kernels, build.layout.index(projection.modules)
-        self.group = build.group if projection.partial else TPGroup()
+        self.group = build.group if projection.row_parallel else TPGroup()
         self.weight = self.kernels.pack(build.matrix(projection.modules, projection.input))
         self.bias = None
         # In a row-parallel layer only rank 0 adds the bias, or the all-reduce would repeat it.
         if projection.modules[0].bias and self.group.shard.rank == 0:
             biases = [build.vector(module, ".bias") for module in projection.modules]
-            self.bias = torch.cat(biases).to(build.backend.computed)
+            self.bias = torch.cat(biases).to(build.backend.compute_dtype)
 
     def __call__(self, x: Tensor, lora: LoraBatch) -> Tensor:
         y = self.kernels.linear(x, self.weight)

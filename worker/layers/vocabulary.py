@@ -17,14 +17,15 @@ class Vocabulary:
         self.backend, self.group, self.size = build.backend, build.group, spec.vocabulary.width
         self.first, self.cap = spec.vocabulary.take(build.shard).start, spec.logit_cap
         # Round the embedding scale to the activation dtype, as transformers does.
-        self.gain = torch.tensor(spec.embedding_gain, dtype=build.backend.computed).item()
+        self.gain = torch.tensor(spec.embedding_gain, dtype=build.backend.compute_dtype).item()
         # Tied weights have one stored name, so they are read only once.
-        stored = {
+        storage_dtype = {
             build.weights.stored_name(f"{n}.weight"): n
             for n in (lora_targets.embedding, lora_targets.head)
         }
         tables = [
-            build.matrix((Module(n, (spec.vocabulary,)),), spec.hidden) for n in stored.values()
+            build.matrix((Module(n, (spec.vocabulary,)),), spec.hidden)
+            for n in storage_dtype.values()
         ]
         self.embedding, self.head = tables[0], build.kernels.pack(tables[-1])
 
@@ -34,7 +35,7 @@ class Vocabulary:
         # Clamp ids outside this rank's shard. Another rank supplies their embeddings, or the
         # adapter does if it added the token.
         held = local.clamp(0, len(self.embedding) - 1)
-        x = self.embedding[held].to(self.backend.computed)
+        x = self.embedding[held].to(self.backend.compute_dtype)
         if self.group.shard.size > 1:
             x = self.group.all_reduce(x * (held == local)[:, None])
         for rows, update in adapted:

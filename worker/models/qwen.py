@@ -12,10 +12,8 @@ from worker.models.spec_builder import SpecBuilder, require
 def qwen3_moe(config: Any) -> ModelSpec:
     require("hidden_act", config.hidden_act, "silu")
     builder, count = SpecBuilder(config, ATTENTION * config.attention_bias), config.num_experts
-    hidden, ff = (
-        builder.hidden,
-        Axis("features of an expert", config.moe_intermediate_size, rule=Rule.SPLIT),
-    )
+    hidden = builder.hidden
+    ff = Axis("features of an expert", config.moe_intermediate_size, rule=Rule.SPLIT)
 
     def stack(block: str, parameter: str, source: Axis, **outputs: Axis) -> Projection:
         each = (
@@ -29,7 +27,7 @@ def qwen3_moe(config: Any) -> ModelSpec:
             router=builder.projection(mlp, hidden, gate=Axis("experts", count)),
             gate_up=stack(f"{mlp}.experts", "gate_up_proj", hidden, gate_proj=ff, up_proj=ff),
             down=stack(f"{mlp}.experts", "down_proj", ff, down_proj=hidden),
-            chosen=config.num_experts_per_tok,
+            top_k=config.num_experts_per_tok,
             renormalised=config.norm_topk_prob,
         )
 

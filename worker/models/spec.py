@@ -79,7 +79,7 @@ class ExpertsSpec:
     router: Projection
     gate_up: Projection
     down: Projection
-    chosen: int  # experts for each token: the router's top-k
+    top_k: int  # experts for each token: the router's top-k
     renormalised: bool  # whether the chosen experts' weights are rescaled to sum to 1
 
     @property
@@ -144,14 +144,14 @@ class ModelSpec:
                 shapes[f"{module.name}.weight"] = module.width, projection.input.width
                 if module.bias:
                     shapes[f"{module.name}.bias"] = (module.width,)
-        for delta in self.deltas:
+        for delta in self.delta_nets:
             shapes[f"{delta.name}.conv1d.weight"] = delta.inputs.modules[0].width, 1, delta.taps
             for name in "A_log", "dt_bias":
                 shapes[f"{delta.name}.{name}"] = (delta.value_heads.units,)
         return shapes
 
     @property
-    def layer_weights(self) -> int:
+    def num_layer_params(self) -> int:
         """The number of parameters in all the layers' projection matrices."""
         return sum(
             p.input.width * m.width for p in self.lora_targets.projections for m in p.modules
@@ -162,6 +162,6 @@ class ModelSpec:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
 
     @property
-    def deltas(self) -> list[DeltaNetSpec]:
+    def delta_nets(self) -> list[DeltaNetSpec]:
         """The GatedDeltaNet blocks, in layer order."""
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetSpec)]

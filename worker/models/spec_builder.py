@@ -138,10 +138,8 @@ class SpecBuilder:
         self._length_limits.append(_max_model_len(rope, self.config.max_position_embeddings))
         if rope["rope_type"] == "default":
             rotary_dim = int(self.head_dim * share)
-            frequencies, amplitude = (
-                1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2) / rotary_dim),
-                1.0,
-            )
+            frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2) / rotary_dim)
+            amplitude = 1.0
         else:
             frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](
                 self.config, layer_type=kind

@@ -13,9 +13,9 @@ import torch
 
 from lora.checkpoint.files import is_intact, open_tensors
 from lora.checkpoint.folder import CONFIG
-from lora.checkpoint.lowering import UpdateValues, Weights, find_copies
 from lora.checkpoint.mixture import MixturePart, mixed_plan, mixed_tensors
 from lora.checkpoint.tensors import Tensors
+from lora.checkpoint.update_values import UpdateValues, Weights, find_unchanged_tables
 from lora.memory.packing import PackedAdapter, pack
 from lora.memory.page_plan import PagePlan, plan_pages
 from lora.memory.pool import AdapterPool
@@ -27,7 +27,7 @@ from worker.scheduler.step import AdapterLoad, AdapterLoadResult
 
 THREADS = 4  # several, so that a slow load does not block a quick one
 # The number of page plans to cache. Many adapters share a config and tensor shapes, and so a plan.
-REMEMBERED_SHAPES = 16
+CACHED_SHAPES = 16
 
 
 class HostCache:
@@ -75,7 +75,7 @@ class AdapterLoader:
         self._stream = torch.cuda.Stream(backend.device) if backend.on_gpu else None
         self._threads = ThreadPoolExecutor(THREADS, "loader")
         self._sending = threading.Lock()
-        self._page_plan = lru_cache(REMEMBERED_SHAPES)(partial(plan_pages, layout=pool.layout))
+        self._page_plan = lru_cache(CACHED_SHAPES)(partial(plan_pages, layout=pool.layout))
 
     def start(self, load: AdapterLoad) -> None:
         """Queue a load and return at once. Call this from the step loop."""
@@ -116,7 +116,7 @@ class AdapterLoader:
             else:
                 page_plan, tensors = self._open(adapter, files, pause)
             values = UpdateValues(tensors, self._weights, backend.device)
-            return pack(page_plan, values, backend.stored, backend.on_gpu, pause)
+            return pack(page_plan, values, backend.storage_dtype, backend.on_gpu, pause)
 
     def _open(
         self, adapter: Adapter, files: ExitStack, pause: Callable[[], None]
@@ -130,7 +130,7 @@ class AdapterLoader:
         # The ingress computed `copies` from the base model's files, which may have changed since
         # this rank loaded its weights. So check `copies` against this rank's checkpoint.
         lora_targets = self._pool.layout.lora_targets
-        if adapter.copies and adapter.copies - find_copies(
+        if adapter.copies and adapter.copies - find_unchanged_tables(
             page_plan.plan, tensors, lora_targets, self._weights
         ):
             raise ValueError("the base model's files have changed; restart the server")

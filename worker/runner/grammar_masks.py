@@ -11,11 +11,11 @@ from worker.messages import GrammarMatcher
 
 THREADS = 4
 # How long a step waits for new masks. Most take less; a sequence with a slower mask skips the step.
-PATIENCE_S = 0.002
+MASK_WAIT_S = 0.002
 
 
 class Mask(NamedTuple):
-    """The result of `GrammarMatcher.after` for one request: a bitmask, or the exception raised."""
+    """The result of `GrammarMatcher.advance` for one request: a bitmask, or an exception."""
 
     id: str
     allowed: bytes
@@ -26,8 +26,8 @@ class MaskWorkers:
     """Thread pools that compute masks. Only the step loop may call `start` and `collect`."""
 
     def __init__(self) -> None:
-        # `bell` receives one empty message for each finished mask, which wakes an idle step loop.
-        self.bell, self._bell_sender = Pipe(duplex=False)
+        # `wakeup` receives one empty message for each finished mask, which wakes an idle step loop.
+        self.wakeup, self._bell_sender = Pipe(duplex=False)
         # A request's first mask may have to compile the grammar. First masks have their own pool,
         # so that running sequences never wait behind a compilation.
         self._first_pool, self._later_pool = (ThreadPoolExecutor(THREADS, "mask") for _ in range(2))
@@ -44,17 +44,17 @@ class MaskWorkers:
         )
 
     def collect(self) -> Iterator[Mask]:
-        """Yield finished masks, waiting up to `PATIENCE_S` for any started since the last call."""
-        deadline = time.monotonic() + PATIENCE_S
-        while self.bell.poll(max(0, deadline - time.monotonic()) if self._just_started else 0):
-            self.bell.recv_bytes()
+        """Yield finished masks, waiting up to `MASK_WAIT_S` for any started since the last call."""
+        deadline = time.monotonic() + MASK_WAIT_S
+        while self.wakeup.poll(max(0, deadline - time.monotonic()) if self._just_started else 0):
+            self.wakeup.recv_bytes()
             self._just_started.discard((mask := self._finished.popleft()).id)
             yield mask
         self._just_started.clear()
 
     def _run(self, request_id: str, matcher: GrammarMatcher, tokens: Sequence[int]) -> None:
         try:
-            self._finished.append(Mask(request_id, matcher.after(tokens)))
+            self._finished.append(Mask(request_id, matcher.advance(tokens)))
         except BaseException as error:  # a panic in a Rust library is not an `Exception`
             self._finished.append(Mask(request_id, b"", error))
         self._bell_sender.send_bytes(b"")

@@ -66,10 +66,10 @@ class DecodeGraphs:
         hidden_width: int,
     ) -> None:
         self._forward, self._backend, self._pool = forward, backend, pool
-        self.most_rows = min(len(input_batch.tokens), LARGEST_BUCKET)
-        sizes = sorted({bucket(rows) for rows in range(1, self.most_rows + 1)}, reverse=True)
+        self.max_rows = min(len(input_batch.tokens), LARGEST_BUCKET)
+        sizes = sorted({bucket(rows) for rows in range(1, self.max_rows + 1)}, reverse=True)
         self._inputs = torch.zeros(
-            sizes[0], hidden_width, dtype=backend.computed, device=backend.device
+            sizes[0], hidden_width, dtype=backend.compute_dtype, device=backend.device
         )
         self._hidden = torch.empty_like(self._inputs)
         # Graphs are captured largest first into one memory pool, so smaller ones reuse its memory.
@@ -82,14 +82,15 @@ class DecodeGraphs:
         with _gc_disabled():
             for size, kind in product(sizes, KINDS):
                 batch = ForwardBatch(
-                    input_batch.padding(size), LoraBatch.blank(pool, size, pool.all_needs(*kind))
+                    input_batch.padding(size),
+                    LoraBatch.for_capture(pool, size, pool.all_needs(*kind)),
                 )
                 self._graphs[size, kind] = Graph(batch, self._capture(batch, size))
 
     def __call__(self, x: Tensor, rows: TokenRows) -> Tensor:
         """Run the decoder on the embeddings `x`, and return the `[rows, hidden]` hidden states.
 
-        Every sequence must have exactly one row, and there may be at most `most_rows`. The result
+        Every sequence must have exactly one row, and there may be at most `max_rows`. The result
         is a view of a buffer that the next call overwrites.
         """
         size, needs = bucket(len(rows)), self._pool.needs(set(rows.slots.tolist()) - {NO_ADAPTER})

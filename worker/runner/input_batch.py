@@ -78,10 +78,8 @@ class InputBatch:
         for new_sequence in step.new_sequences:
             req_index = new_sequence.req_index
             self.new_sequences[req_index] = new_sequence
-            self._slots[req_index], self._first_adapted[req_index] = (
-                new_sequence.slot,
-                new_sequence.first_adapted,
-            )
+            self._slots[req_index] = new_sequence.slot
+            self._first_adapted[req_index] = new_sequence.first_adapted
             self.tokens[req_index, : len(new_sequence.tokens)] = self._upload(new_sequence.tokens)
             if new_sequence.state_pages:
                 self.state_pages[req_index] = self._upload(new_sequence.state_pages)

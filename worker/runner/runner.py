@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lora.batch import LoraBatch
-from lora.checkpoint.lowering import Weights
+from lora.checkpoint.update_values import Weights
 from lora.directory import ROW_ALIGN
 from lora.group import TPGroup
 from lora.memory.pool import AdapterPool
@@ -42,7 +42,7 @@ class ModelRunner:
         self, rank_plan: RankPlan, weights: Weights, group: TPGroup, reports: Connection
     ) -> None:
         config, spec = rank_plan.config, rank_plan.spec
-        self.group, self.leads = group, group.shard.rank == 0
+        self.group, self.is_leader = group, group.shard.rank == 0
         build = LayerBuilder(rank_plan, weights, Backend.choose(config, rank_plan.dtype), group)
         self.model = Decoder(build)
         # If any rank's weights need a float32 arena, all ranks switch, so their page counts match.
@@ -59,7 +59,7 @@ class ModelRunner:
                 "The arena limits sequences to %d tokens; --cache-memory raises it", max_model_len
             )
         self.arena = torch.empty(
-            pages, rank_plan.page_size, dtype=backend.stored, device=backend.device
+            pages, rank_plan.page_elements, dtype=backend.storage_dtype, device=backend.device
         )
         cache = self.arena.view(pages, *rank_plan.page_shape)
         self.input_batch = InputBatch(
@@ -101,9 +101,11 @@ class ModelRunner:
         readback, rows = Readback(), self.input_batch.rows(step.chunks)
         hidden = self._forward(rows)
         for chunk, first in zip(step.chunks, rows.firsts.tolist(), strict=True):
-            if chunk.scored:
-                scored = slice(first, first + chunk.scored)
-                self._score_prompt(hidden[scored], rows.slots[scored], chunk, readback)
+            if chunk.prompt_logprob_rows:
+                prompt_logprob_rows = slice(first, first + chunk.prompt_logprob_rows)
+                self._score_prompt(
+                    hidden[prompt_logprob_rows], rows.slots[prompt_logprob_rows], chunk, readback
+                )
         if sampled_chunks := [chunk for chunk in step.chunks if chunk.samples]:
             last = (rows.firsts + rows.counts - 1)[[chunk.samples for chunk in step.chunks]]
             logits = self._logits(hidden[self.backend.upload(last)], rows.slots[last])
@@ -126,7 +128,7 @@ class ModelRunner:
             self.input_batch.tokens[req_indices, positions], self.pool.vocabularies(rows.slots)
         )
         # Graphs serve only the steps in which every sequence has one row.
-        if self.graphs and len(rows.counts) == len(rows) <= self.graphs.most_rows:
+        if self.graphs and len(rows.counts) == len(rows) <= self.graphs.max_rows:
             return self.graphs(x, rows)
         lora = LoraBatch.of(self.pool, rows.slots, self.backend.upload)
         return self.model(x, ForwardBatch(self.input_batch.metadata(rows), lora))
@@ -139,18 +141,20 @@ class ModelRunner:
     ) -> None:
         """Compute a chunk's prompt logprobs, `HEAD_ROWS` rows at a time to limit memory."""
         alternatives = self.input_batch.new_sequences[chunk.req_index].sampling.prompt_logprobs or 0
-        following = self.input_batch.tokens[chunk.req_index, chunk.start + 1 :][: chunk.scored]
-        for start in range(0, chunk.scored, HEAD_ROWS):
+        following = self.input_batch.tokens[chunk.req_index, chunk.start + 1 :][
+            : chunk.prompt_logprob_rows
+        ]
+        for start in range(0, chunk.prompt_logprob_rows, HEAD_ROWS):
             some = slice(start, start + HEAD_ROWS)
             logits = self._logits(hidden[some], slots[some])  # a collective, so every rank runs it
-            if self.leads:
+            if self.is_leader:
                 scores = LogprobsTensors(logits, following[some], [alternatives] * len(logits))
                 readback.prompt_logprobs.append((chunk.req_index, scores))
 
     def _sample(self, logits: Tensor, sample_rows: list[SampleRow], readback: Readback) -> None:
         """Sample a token for each row, and write it to every rank's `InputBatch.tokens`."""
         # Only rank 0 samples, and it broadcasts the tokens, so that the ranks cannot diverge.
-        if self.leads:
+        if self.is_leader:
             tokens = self._choose(logits, sample_rows, readback)
         else:
             tokens = logits.new_empty(len(sample_rows), dtype=torch.int32)
@@ -182,10 +186,10 @@ class ModelRunner:
         logger.info("Preparing kernels; the first start compiles them")
         # The GPU's LoRA kernels are compiled for two tile heights, chosen by the batch size.
         for count in (1, 1024) if self.backend.on_gpu else (1,):
-            lora = LoraBatch.blank(
+            lora = LoraBatch.for_capture(
                 self.pool, count, self.pool.all_needs(low_rank=True, affine=True)
             )
-            x = self.arena.new_zeros(count, width, dtype=self.backend.computed)
+            x = self.arena.new_zeros(count, width, dtype=self.backend.compute_dtype)
             self.model(x, ForwardBatch(self.input_batch.padding(count, prefill_tiles=1), lora))
         # This kernel serves adapters on the embedding and the head, which the passes above skip.
         self.pool.kernels.project(

@@ -75,10 +75,8 @@ class Sampler:
         prompt_end, end = self._columns(
             [(r.new_sequence.prompt_length, r.position) for r in chosen]
         )
-        req_indices, longest = (
-            self._upload([r.new_sequence.req_index for r in chosen]),
-            max(r.position for r in chosen),
-        )
+        req_indices = self._upload([r.new_sequence.req_index for r in chosen])
+        longest = max(r.position for r in chosen)
         # Entries past a sequence's end are stale, and may be another adapter's added tokens, which
         # lie outside these logits. Clamp them to valid indices; `counts` ignores them.
         tokens = self._history[req_indices, :longest].long().clamp(max=logits.shape[1] - 1)
@@ -100,10 +98,8 @@ class Sampler:
         for row, sample_row in enumerate(sample_rows):
             sampling = sample_row.sampling
             biases |= {(row, token): bias for token, bias in sampling.logit_bias.items()}
-            generated, banned = (
-                sample_row.position - sample_row.new_sequence.prompt_length,
-                sampling.suppressed,
-            )
+            generated = sample_row.position - sample_row.new_sequence.prompt_length
+            banned = sampling.suppressed
             if generated == 0:
                 banned |= sampling.suppressed_first
             if generated < sampling.min_tokens:

@@ -18,7 +18,9 @@ class PrefixHit:
 
     pages: list[int] = field(default_factory=list)  # KV pages of the cached prefix
     snapshot: list[int] = field(default_factory=list)  # pages of the recurrent state at its end
-    checkpoints: list[int] = field(default_factory=list)  # positions at which to take snapshots
+    snapshot_positions: list[int] = field(
+        default_factory=list
+    )  # positions at which to take snapshots
 
 
 def find_prefix(pages: PagePool, sequence: Sequence, state_pages: int) -> PrefixHit:
@@ -27,7 +29,7 @@ def find_prefix(pages: PagePool, sequence: Sequence, state_pages: int) -> Prefix
     `state_pages` is the size of a snapshot, or 0 for a model with no recurrent layers.
     """
     # The last token must run, to produce logits. With prompt logprobs, every token must.
-    reusable = 0 if sequence.scores_prompt else (sequence.length - 1) // PAGE_TOKENS
+    reusable = 0 if sequence.needs_prompt_logprobs else (sequence.length - 1) // PAGE_TOKENS
     found = pages.find(map(sequence.page_key, range(reusable)))
     if not state_pages:
         return PrefixHit(found)
@@ -39,8 +41,8 @@ def find_prefix(pages: PagePool, sequence: Sequence, state_pages: int) -> Prefix
         count -= 1
     # Two positions are worth a snapshot: where this prompt diverges from the cached KV, since other
     # prompts may diverge there too, and its last page boundary, where a chat's next turn resumes.
-    checkpoints = [at * PAGE_TOKENS for at in {len(found), reusable} if at > count]
-    return PrefixHit(found[:count], snapshot if count else [], checkpoints)
+    snapshot_positions = [at * PAGE_TOKENS for at in {len(found), reusable} if at > count]
+    return PrefixHit(found[:count], snapshot if count else [], snapshot_positions)
 
 
 def take_snapshot(pages: PagePool, sequence: Sequence) -> list[tuple[list[int], list[int]]]:

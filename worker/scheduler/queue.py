@@ -33,7 +33,7 @@ class WaitingQueue:
         """Digests of the adapters with waiting sequences. A mixture counts as its first part."""
         return frozenset(digest for digest, _ in self._backlog if digest)
 
-    def place(self, request: Request) -> QueueKey:
+    def key_for(self, request: Request) -> QueueKey:
         """Compute a new request's sort key, which the sequence keeps if it is preempted."""
         # A request with output has already queued on another replica, so it joins the current turn.
         turn = self._turn + (0 if request.output else 1 + self._backlog[_queue_group(request)])

@@ -29,12 +29,12 @@ from worker.scheduler.step import NOT_FINITE, Chunk, ModelRunnerOutput, Schedule
 
 # For this many steps after it arrives, a request whose adapter does not fit may be overtaken by
 # requests for other adapters.
-PATIENCE = 64
+MAX_OVERTAKEN_STEPS = 64
 # Adapter loads allowed beyond one for each free req_index, so that a slow load blocks no others.
 EXTRA_LOADS = 3
 # The share of the budget left after decodes that new short prompts may take ahead of running
 # prefills.
-SHORT_SHARE = 0.25
+SHORT_PROMPT_SHARE = 0.25
 
 
 class Scheduler:
@@ -76,11 +76,11 @@ class Scheduler:
             raise ValueError(
                 f"a request needs a prompt, an output, and at most {room} tokens in all"
             )
-        sequence = Sequence(request, self._now, self.waiting.place(request))
+        sequence = Sequence(request, self._now, self.waiting.key_for(request))
         self.sequences[request.id] = sequence
         self.waiting.add(sequence)
 
-    def shed(self, limit: int) -> list[EngineCoreOutput]:
+    def reject_overflow(self, limit: int) -> list[EngineCoreOutput]:
         """Reject the waiting requests beyond `limit`, with the finish reason "full".
 
         Call this after `schedule` has admitted all it can. A sequence that waits only for its
@@ -96,7 +96,7 @@ class Scheduler:
         if sequence := self.sequences.get(request_id):
             self._end(sequence)
 
-    def loaded(self, digest: str, error: str) -> list[EngineCoreOutput]:
+    def on_adapter_loaded(self, digest: str, error: str) -> list[EngineCoreOutput]:
         """Record that every rank has finished loading an adapter. `error` is empty on success.
 
         After an error, the adapter is evicted and the requests that waited for it fail.
@@ -113,7 +113,7 @@ class Scheduler:
         self.cache.evict_adapter(digest)
         return outputs
 
-    def masked(
+    def on_mask(
         self, request_id: str, allowed: bytes, error: BaseException | None
     ) -> list[EngineCoreOutput]:
         """Record the grammar bitmask for a request's next token, or fail the request on `error`."""
@@ -148,7 +148,7 @@ class Scheduler:
         may_admit = self._preemptions == preemptions  # a preemption means that pages are short
         if prefilling and may_admit:
             # Admit short prompts first, or one long prefill would delay all of them.
-            self._admit(short_rows=int(SHORT_SHARE * self._budget))
+            self._admit(short_rows=int(SHORT_PROMPT_SHARE * self._budget))
         for sequence in prefilling:
             if self._budget:
                 self._schedule_chunk(sequence)
@@ -169,7 +169,7 @@ class Scheduler:
         for sequence, chunk in self._in_flight.popleft():
             if sequence.done:  # aborted or finished after this step was scheduled
                 continue
-            if chunk.scored:
+            if chunk.prompt_logprob_rows:
                 sequence.prompt_logprobs[chunk.start :] = runner_output.prompt_logprobs[
                     chunk.req_index
                 ]
@@ -220,9 +220,9 @@ class Scheduler:
             if sequence.pending:  # preempted, and its last token is not read back yet
                 return
             if adapter and (adapters_blocked or not self.cache.within_adapter_limits(adapter)):
-                # After `PATIENCE` steps, admit no later sequence that has an adapter. The busy
-                # adapters then become idle as their sequences finish, which makes room.
-                adapters_blocked |= self._now - sequence.arrival > PATIENCE
+                # After `MAX_OVERTAKEN_STEPS`, admit no later sequence that has an adapter. The
+                # busy adapters then become idle as their sequences finish, which makes room.
+                adapters_blocked |= self._now - sequence.arrival > MAX_OVERTAKEN_STEPS
             elif adapter and not (resident and resident.ready):
                 if resident is None and self._may_load(adapter, len(loading)):
                     if self._prefix_hit_if_fits(sequence) is None:
@@ -287,7 +287,8 @@ class Scheduler:
         sequence.loads = 0
         sequence.req_index = req_index = self._free_req_indices.pop()
         sequence.published, sequence.computed = len(hit.pages), len(hit.pages) * PAGE_TOKENS
-        sequence.state, sequence.checkpoints = self.cache.allocate(state_pages), hit.checkpoints
+        sequence.state = self.cache.allocate(state_pages)
+        sequence.snapshot_positions = hit.snapshot_positions
         if sequence.generated == 0:
             sequence.cached_tokens = sequence.computed
         self._attach(sequence, hit.pages + self.cache.allocate(new_pages))
@@ -328,14 +329,18 @@ class Scheduler:
         """
         assert sequence.req_index is not None
         start, end = sequence.computed, sequence.length
-        if sequence.checkpoints:
-            if start in sequence.checkpoints:
+        if sequence.snapshot_positions:
+            if start in sequence.snapshot_positions:
                 self._step.copies += take_snapshot(self.pages, sequence)
-            end = min((at for at in sequence.checkpoints if at > start), default=end)
+            end = min((at for at in sequence.snapshot_positions if at > start), default=end)
         rows = min(end - start, self._budget)
         samples = start + rows == sequence.length
-        scored = rows - samples if rows > samples and sequence.scores_prompt else 0
-        self._batch.append((sequence, Chunk(sequence.req_index, start, rows, samples, scored)))
+        prompt_logprob_rows = (
+            rows - samples if rows > samples and sequence.needs_prompt_logprobs else 0
+        )
+        self._batch.append(
+            (sequence, Chunk(sequence.req_index, start, rows, samples, prompt_logprob_rows))
+        )
         if samples and sequence.mask:
             self._step.masks[sequence.req_index], sequence.mask = sequence.mask, b""
         self._budget -= rows

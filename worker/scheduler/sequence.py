@@ -47,7 +47,9 @@ class Sequence:
         self.computed = 0  # positions whose KV is written, or will be by a scheduled step
         self.published = 0  # number of leading pages already offered to the prefix cache
         self.state: list[int] = []  # pages of recurrent state
-        self.checkpoints: list[int] = []  # positions at which to end a chunk and take a snapshot
+        self.snapshot_positions: list[
+            int
+        ] = []  # positions at which to end a chunk and take a snapshot
         # Memoized results of `page_key`, which stay valid after a preemption.
         self._keys: list[bytes] = []
 
@@ -78,7 +80,7 @@ class Sequence:
         return mask_ready and self.length < self.full_length
 
     @property
-    def scores_prompt(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
         """Whether the request's prompt logprobs still have to be computed."""
         return self.request.sampling.prompt_logprobs is not None and self.generated == 0
 

@@ -50,7 +50,7 @@ def write_random_adapter(
     save_file(tensors, folder / WEIGHTS)
 
 
-def write_twin(folder: Path, index: int) -> Path:
+def clone_adapter(folder: Path, index: int) -> Path:
     """Create a sibling of an adapter's folder with the same weights and a different digest.
 
     The weights are hard-linked, and trailing spaces in the config change the digest.

@@ -115,11 +115,9 @@ class CompletionEncoder(OpenAiEncoder):
         text, tokens, offsets, started = output.text, output.tokens, output.offsets, output.started
         scores: list[Logprobs | None] = [*output.logprobs]
         if started and (echo := started.echo):
-            text, tokens, offsets = (
-                echo.text + text,
-                started.prompt + tokens,
-                echo.offsets + offsets,
-            )
+            text = echo.text + text
+            tokens = started.prompt + tokens
+            offsets = echo.offsets + offsets
             scores = [None, *(started.prompt_logprobs or []), *scores]
         logprobs = None
         if self.request.logprobs is not None:

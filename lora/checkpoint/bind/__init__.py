@@ -23,9 +23,9 @@ def bind(
     """Validate an adapter against a model, and return its load plan. Reads no tensor values.
 
     `header` gives the shape and dtype of each tensor in the weights file. `copies` is the result of
-    `find_copies`: the keys of saved embedding or LM head weights that only repeat the base model's
-    rows. Pass `None` if they have not been compared yet. The plan then replaces all their rows, but
-    they are not counted as a reason to refuse an activated LoRA.
+    `find_unchanged_tables`: the keys of saved embedding or LM head weights that only repeat the
+    base model's rows. Pass `None` if they have not been compared yet. The plan then replaces all
+    their rows, but they are no reason to refuse an activated LoRA.
 
     Raises `RefusedError` with every reason found.
     """
@@ -74,5 +74,5 @@ def bind(
         claims.notice(
             f"these fields of its config are ignored, as PEFT ignores them: {unknown!r:.300}"
         )
-    base_model = str(config.notes.get("base_model_name_or_path", ""))
+    base_model = str(config.extra_fields.get("base_model_name_or_path", ""))
     return LoadPlan(updates, vocabulary, invocation, inert, base_model, tuple(claims.notices))

@@ -115,14 +115,14 @@ class TensorClaims:
 
     def pair(
         self, holder: str, path: str, selected: bool, outputs: int, inputs: int, copies: int = 1,
-        roles: tuple[str, str] = ("lora_A.weight", "lora_B.weight"), b_by_copy: bool = False,
+        roles: tuple[str, str] = ("lora_A.weight", "lora_B.weight"), b_per_expert: bool = False,
     ) -> LowRank | None:  # fmt: skip
         """Claim a module's A and B. Returns `None` if either is missing.
 
         `holder` is the module name in the tensors' keys, and `path` determines the rank and scale.
         `selected` says whether the config targets the module. `copies` is the number of experts
         stacked in the tensors: A is `[copies * rank, inputs]` and B is `[outputs, copies * rank]`.
-        With `b_by_copy`, B may also be `[outputs, copies, rank]`.
+        With `b_per_expert`, B may also be `[outputs, copies, rank]`.
         """
         if not any(self.peek(holder, role) for role in roles):
             if selected and self.config.init_lora_weights is False:
@@ -130,7 +130,7 @@ class TensorClaims:
             return None
         rank = self.config.rank(path)
         a = self.take(holder, roles[0], copies * rank, inputs, why=f" for rank {rank}")
-        also = (outputs, copies, rank) if b_by_copy else None
+        also = (outputs, copies, rank) if b_per_expert else None
         b = self.take(holder, roles[1], outputs, copies * rank, why=f" for rank {rank}", also=also)
         if not selected:
             self.refuse(f"{path} has tensors, but the config's targets and layers do not select it")
@@ -139,7 +139,9 @@ class TensorClaims:
         self.refuse(f"{path} has no {roles[bool(a)].removesuffix('.weight')} to complete its pair")
         return None
 
-    def beside_pair(self, module: str, low_rank: LowRank | None, outputs: int) -> ModuleUpdate:
+    def claim_dora_and_bias(
+        self, module: str, low_rank: LowRank | None, outputs: int
+    ) -> ModuleUpdate:
         """Claim the DoRA magnitude and `lora_B` bias that go with `low_rank`, and return all three.
 
         Records a refusal unless each is present exactly when the config enables it.

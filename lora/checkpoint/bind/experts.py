@@ -62,7 +62,7 @@ def _are_transposed(claims: TensorClaims, stacks: Mapping[str, Projection]) -> b
             squares.append(holder)
         elif a and a.shape[1:] in ((outputs,), (inputs,)):
             by_shape.add(a.shape[1] == outputs)
-    version = config.written_by
+    version = config.peft_version_tuple
     version_decides = version and not (
         version == FIRST_UNTRANSPOSED_PEFT and "dev" in config.peft_version
     )
@@ -86,9 +86,11 @@ def _b_layout(claims: TensorClaims, parameter: str) -> Any:
     if (a_layout := record.get("lora_A_layout", IN_BLOCKS)) != IN_BLOCKS:
         claims.refuse(f"lora_A_layout is {a_layout!r:.80}, expected {IN_BLOCKS}")
     parameter_record = _mapping(_mapping(record.get("parameters")).get(parameter))
-    markers = (place.get(UNSLOTH_MARKER) for place in (parameter_record, record, config.notes))
+    markers = (
+        place.get(UNSLOTH_MARKER) for place in (parameter_record, record, config.extra_fields)
+    )
     layout = next(filter(None, markers), None)
-    if layout is None and _mapping(config.notes.get("auto_mapping")).get("unsloth_fixed"):
+    if layout is None and _mapping(config.extra_fields.get("auto_mapping")).get("unsloth_fixed"):
         claims.notice(
             "its stacked experts are read in PEFT's order, but Unsloth before 2026.9.6 trained "
             f'them in another; if that wrote it, add "{UNSLOTH_MARKER}": "{IN_BLOCKS}" to '
@@ -101,8 +103,8 @@ def _b_layout(claims: TensorClaims, parameter: str) -> Any:
 
 def _unsloth_record(config: AdapterConfig) -> Mapping[str, Any]:
     """Return Unsloth's layout metadata, from the config's top level or else from `auto_mapping`."""
-    copy = _mapping(config.notes.get("auto_mapping")).get(UNSLOTH_RECORD)
-    return _mapping(config.notes.get(UNSLOTH_RECORD) or copy)
+    copy = _mapping(config.extra_fields.get("auto_mapping")).get(UNSLOTH_RECORD)
+    return _mapping(config.extra_fields.get(UNSLOTH_RECORD) or copy)
 
 
 def _mapping(value: Any) -> Mapping[str, Any]:
@@ -119,7 +121,7 @@ def _unstack(
     experts, path = projection.experts, claims.path(projection.stacked)
     in_blocks = _b_layout(claims, path.rpartition(".")[2]) == IN_BLOCKS
     outputs, inputs = _widths(projection)[:: -1 if transposed else 1]
-    stacked = claims.pair(holder, path, True, outputs, inputs, experts, b_by_copy=in_blocks)
+    stacked = claims.pair(holder, path, True, outputs, inputs, experts, b_per_expert=in_blocks)
     if stacked is None:
         return {}
     pairs, rank = {}, stacked.rank

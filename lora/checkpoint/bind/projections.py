@@ -28,9 +28,7 @@ def bind_projections(
             if projection.stacked and not any(claims.peek(name, f"lora_{f}.weight") for f in "AB"):
                 continue  # This expert is not adapted, or its tensors are stacked (see below)
             low_rank = claims.pair(name, path, selected, module.width, projection.input.width)
-            if projection.stacked and (config.use_dora or config.lora_bias):
-                claims.refuse("use_dora and lora_bias are not supported on experts")
-            updates[name] = claims.beside_pair(name, low_rank, module.width)
+            updates[name] = claims.claim_dora_and_bias(name, low_rank, module.width)
             if module.bias:
                 updates[name].vector = claims.take(name, "bias", module.width)
 
@@ -38,4 +36,7 @@ def bind_projections(
         if name in updates:
             claims.refuse(f"{name} has both stacked factors and its own")
         updates[name] = ModuleUpdate(low_rank)
+    experts = (module for p in projections if p.stacked for module in p.modules)
+    if (config.use_dora or config.lora_bias) and any(module.name in updates for module in experts):
+        claims.refuse("use_dora and lora_bias are not supported on experts")
     return updates

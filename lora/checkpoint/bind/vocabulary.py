@@ -20,11 +20,9 @@ def bind_vocabulary(
     The config does not record a resized vocabulary, so the size is the row count of a saved weight,
     or else the base model's size. `copies` is as in `bind`.
     """
-    config, hidden, base_size = (
-        claims.config,
-        lora_targets.hidden.width,
-        lora_targets.vocabulary.width,
-    )
+    config = claims.config
+    hidden = lora_targets.hidden.width
+    base_size = lora_targets.vocabulary.width
     names = embedding, head = lora_targets.embedding, lora_targets.head
     found = [
         claims.peek(name, role) for name in names for role in ("weight", "modules_to_save.weight")
@@ -48,7 +46,7 @@ def bind_vocabulary(
         else:  # `ensure_weight_tying` extends the embedding's selection to the head
             selected |= config.ensure_weight_tying and bool(updates[embedding].low_rank)
             low_rank = claims.pair(name, path, selected, size, hidden)
-        updates[name] = update = claims.beside_pair(
+        updates[name] = update = claims.claim_dora_and_bias(
             name, low_rank, hidden if name == embedding else size
         )
         update.table = tables[name]

@@ -12,9 +12,9 @@ from typing import Any
 
 from numba.core.cgutils import alloca_once_value, for_range, for_range_slice
 
-from lora.kernels.simd.halves import FLOAT
+from lora.kernels.simd.float16 import FLOAT
 from lora.kernels.simd.jit import FEATURES, inline
-from lora.kernels.simd.vectors import I64, LANES, VECTOR, Matrix, View, call, corner, emits
+from lora.kernels.simd.vectors import I64, LANES, VECTOR, Matrix, View, call, emits, subview
 
 # Tile sizes that fit the registers, which hold 32 vectors of `LANES` floats with AVX-512, and 8
 # with AVX2 or on Arm. TILE_* are for `multiply`, and DOT_* are for `add_dots`.
@@ -35,11 +35,11 @@ def multiply(
     """
     whole = cols - cols % TILE_COLS
     for row in range(0, rows, TILE_ROWS):
-        inputs, height = corner(x, row, 0), min(TILE_ROWS, rows - row)
+        inputs, height = subview(x, row, 0), min(TILE_ROWS, rows - row)
         for col in range(0, whole, TILE_COLS):
-            _wide(corner(out, row, col), inputs, corner(w, 0, col), height, depth, add, ahead)
+            _wide(subview(out, row, col), inputs, subview(w, 0, col), height, depth, add, ahead)
         for col in range(whole, cols, LANES):
-            results, weights = corner(out, row, col), corner(w, 0, col)
+            results, weights = subview(out, row, col), subview(w, 0, col)
             _narrow(results, inputs, weights, height, depth, add, ahead, cols - col)
 
 
@@ -49,7 +49,9 @@ def add_dots(out: View, x: View, w: View, rows: int, depth: int, cols: int) -> N
     for col in range(0, cols, DOT_COLS):
         for row in range(0, rows, DOT_ROWS):
             height, width = min(DOT_ROWS, rows - row), min(DOT_COLS, cols - col)
-            _dots(corner(out, row, col), corner(x, row, 0), corner(w, col, 0), height, depth, width)
+            _dots(
+                subview(out, row, col), subview(x, row, 0), subview(w, col, 0), height, depth, width
+            )
 
 
 @emits

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from lora.kernels.simd.halves import (
+from lora.kernels.simd.float16 import (
     FLOAT,
     I16,
     I32,
@@ -146,7 +146,7 @@ def view(_: Any, array: Any, start: Any, stride: Any) -> Any:
 
 
 @intrinsic
-def corner(_: Any, rows: Any, row: Any, col: Any) -> Any:
+def subview(_: Any, rows: Any, row: Any, col: Any) -> Any:
     """Return the sub-matrix `rows[row:, col:]` of a `View`."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:

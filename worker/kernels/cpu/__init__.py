@@ -1,11 +1,11 @@
 """`Kernels` in Numba. Weights and the KV cache may be 16-bit; activations are float32."""
 
-from worker.kernels.cpu.attention import attend, rotate_and_store
+from worker.kernels.cpu.attention import attend, rope_and_cache
 from worker.kernels.cpu.delta import convolve, delta_rule
 from worker.kernels.cpu.matmul import grouped_linear, linear, pack
 from worker.kernels.cpu.rowwise import gate, norm
 
 __all__ = [
     "attend", "convolve", "delta_rule", "gate", "grouped_linear", "linear", "norm", "pack",
-    "rotate_and_store",
+    "rope_and_cache",
 ]  # fmt: skip

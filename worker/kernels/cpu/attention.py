@@ -12,7 +12,7 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from lora.kernels.simd.halves import INFINITY
+from lora.kernels.simd.float16 import INFINITY
 from lora.kernels.simd.jit import (
     ABSENT,
     THREADS,
@@ -33,13 +33,13 @@ from worker.kernels.cpu.rowwise import exp, rms_norm
 RUN_ROWS = 8  # The most rows in a run: consecutive rows of a sequence that one task computes
 
 
-def rotate_and_store(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
+def rope_and_cache(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
     kv_heads, _, head_dim = as_array(batch.cache).shape[3:]
     heads = as_array(qkv).reshape(len(as_array(qkv)), -1, head_dim)
     q = np.empty((len(heads), heads.shape[1] - 2 * kv_heads, head_dim), np.float32)
     norms = ABSENT if rope.norms is None else as_array(rope.norms)
     cos_sin = as_array(rope.cos_sin)
-    _rotate_and_store(len(q), q, heads, cos_sin, norms, rope.eps, layer, *_tables(batch))
+    _rope_and_cache(len(q), q, heads, cos_sin, norms, rope.eps, layer, *_tables(batch))
     return as_tensor(q)
 
 
@@ -71,7 +71,7 @@ def _rotate(out: Array, x: Array, cos_sin: Array) -> None:
 
 
 @threaded
-def _rotate_and_store(rows: int, *arguments: Any) -> None:
+def _rope_and_cache(rows: int, *arguments: Any) -> None:
     if rows == 1:
         _store_row(0, *arguments)
     else:
@@ -122,9 +122,9 @@ def _softmax_numerators(scores: Array, scale: np.float32) -> np.float32:
     for i in range(len(scores)):
         scores[i] = exp((scores[i] - peak) * scale)
         total += scores[i]
-    # With fastmath, an infinite or NaN score from an overflowed key would get a finite weight. Set
-    # all bits of the first weight, which makes it NaN, so that the overflow is not hidden.
-    bits[0] |= -np.int32(largest >= INFINITY)
+    # With fastmath, an infinite or NaN score from an overflowed key would get a finite weight. So
+    # the first weight becomes a NaN, with no low bits that rounding to bfloat16 could carry over.
+    bits[0] = np.int32(INFINITY | 1 << 22) if largest >= INFINITY else bits[0]
     return total
 
 

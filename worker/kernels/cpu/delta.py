@@ -21,7 +21,7 @@ def convolve(projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata)
         out,
         as_array(projected),
         as_array(layer.taps),
-        layer.recent_row,
+        layer.conv_state_row,
         layer.value_width,
         *_tables(batch),
     )

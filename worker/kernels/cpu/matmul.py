@@ -20,7 +20,7 @@ from lora.kernels.simd.jit import (
     threaded,
 )
 from lora.kernels.simd.microkernel import ROW_PANELS, TILE_COLS, TILE_ROWS, multiply, multiply_row
-from lora.kernels.simd.vectors import corner, view
+from lora.kernels.simd.vectors import subview, view
 
 # Input rows per tile: few enough to stay in the L2 cache as weights are read.
 BLOCK_ROWS = 8 * TILE_ROWS
@@ -87,5 +87,5 @@ def _linear_tasks(counter: Array, y: Array, x: Array, panels: Array, tiles: Arra
             multiply_row(out, inputs, w, depth, ROW_PREFETCH)
             continue
         for col in range(0, cols, TILE_COLS):
-            panel, width = corner(w, col // TILE_COLS * depth, 0), min(TILE_COLS, cols - col)
-            multiply(corner(out, 0, col), inputs, panel, count, depth, width, False, PREFETCH)
+            panel, width = subview(w, col // TILE_COLS * depth, 0), min(TILE_COLS, cols - col)
+            multiply(subview(out, 0, col), inputs, panel, count, depth, width, False, PREFETCH)

@@ -3,10 +3,10 @@
 from worker.kernels.gpu.attention import attend
 from worker.kernels.gpu.delta import convolve, delta_rule
 from worker.kernels.gpu.experts import grouped_linear
-from worker.kernels.gpu.rowwise import gate, norm, rotate_and_store
+from worker.kernels.gpu.rowwise import gate, norm, rope_and_cache
 from worker.kernels.reference import linear, pack
 
 __all__ = [
     "attend", "convolve", "delta_rule", "gate", "grouped_linear", "linear", "norm", "pack",
-    "rotate_and_store",
+    "rope_and_cache",
 ]  # fmt: skip

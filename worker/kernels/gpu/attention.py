@@ -99,10 +99,8 @@ def _prefill(
     """Each program computes one query head for one tile of rows."""
     tile, head = tiles + 2 * tl.program_id(0), tl.program_id(1)
     first, count = tl.load(tile), tl.load(tile + 1)
-    position, pages = (
-        tl.load(positions + first),
-        page_table + tl.load(req_indices + first) * table_stride,
-    )
+    position = tl.load(positions + first)
+    pages = page_table + tl.load(req_indices + first) * table_stride
     i, d = tl.arange(0, block_rows), tl.arange(0, block_dim)[None, :]
     at = ((first + i).to(tl.int64) * heads + head)[:, None] * head_dim + d
     inside = (i[:, None] < count) & (d < head_dim)
@@ -128,10 +126,8 @@ def _decode(
     index, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     parts = tl.num_programs(2)
     row = tl.load(rows + index)
-    position, pages = (
-        tl.load(positions + row),
-        page_table + tl.load(req_indices + row) * table_stride,
-    )
+    position = tl.load(positions + row)
+    pages = page_table + tl.load(req_indices + row) * table_stride
     oldest = tl.maximum(position + 1 - window, 0)
     span = tl.cdiv(position + 1 - oldest, parts * block_keys) * block_keys
     start = oldest + part * span

@@ -11,7 +11,8 @@ from worker import kernels
 from worker.kernels import AttentionMetadata, DeltaNetParams
 
 L2_EPS = tl.constexpr(kernels.L2_EPS)
-BLOCK = tl.constexpr(16)  # Tokens that the chunkwise form processes at once
+LOG2_BLOCK = tl.constexpr(4)
+BLOCK = tl.constexpr(1 << LOG2_BLOCK.value)  # Tokens that the chunkwise form processes at once
 
 
 def convolve(projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata) -> Tensor:
@@ -19,7 +20,7 @@ def convolve(projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata)
     out = projected.new_empty(len(projected), channels)
     _convolve[len(batch.chunks), triton.cdiv(channels, block_channels)](
         out, projected, projected.stride(0), layer.taps, batch.chunks,
-        *_paging(layer, batch, layer.recent_row), channels=channels, taps=taps,
+        *_paging(layer, batch, layer.conv_state_row), channels=channels, taps=taps,
         block_channels=block_channels, block_rows=32 if len(batch.prefill_tiles) else 1,
         block_taps=triton.next_power_of_2(taps),
     )  # fmt: skip
@@ -54,23 +55,24 @@ def _paging(layer: DeltaNetParams, batch: AttentionMetadata, first_row: int) -> 
 
 @triton.jit
 def _row_offsets(
-    pages: tl.tensor, rows: tl.tensor, mask: tl.tensor, page_size: tl.constexpr, width: tl.constexpr
+    pages: tl.tensor, rows: tl.tensor, mask: tl.tensor, page_elements: tl.constexpr,
+    width: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return the arena offsets of `rows` of a sequence's state, whose page table is `pages`."""
-    page_rows: tl.constexpr = page_size // width
+    page_rows: tl.constexpr = page_elements // width
     page = tl.load(pages + rows // page_rows, mask=mask, other=0).to(tl.int64)
-    return page * page_size + rows % page_rows * width
+    return page * page_elements + rows % page_rows * width
 
 
 @triton.jit
 def _conv_state_pointers(
     state: tl.tensor, pages: tl.tensor, first_row: int, index: tl.tensor, mask: tl.tensor,
-    page_size: tl.constexpr, width: tl.constexpr,
+    page_elements: tl.constexpr, width: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return pointers to the elements `index` of a sequence's flattened convolution state."""
     return (
         state
-        + _row_offsets(pages, first_row + index // width, mask, page_size, width)
+        + _row_offsets(pages, first_row + index // width, mask, page_elements, width)
         + index % width
     )
 
@@ -79,7 +81,7 @@ def _conv_state_pointers(
 def _convolve(
     out: tl.tensor, x: tl.tensor, x_stride: int, weights: tl.tensor, chunks: tl.tensor,
     req_indices: tl.tensor, positions: tl.tensor, state: tl.tensor, table: tl.tensor,
-    table_stride: int, first_row: int, page_size: tl.constexpr, width: tl.constexpr,
+    table_stride: int, first_row: int, page_elements: tl.constexpr, width: tl.constexpr,
     channels: tl.constexpr, taps: tl.constexpr, block_channels: tl.constexpr,
     block_rows: tl.constexpr, block_taps: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -104,7 +106,7 @@ def _convolve(
             if start < past:
                 stored = inside & (source < 0) & (position > 0)
                 old = _conv_state_pointers(
-                    state, pages, first_row, (t + tap) * channels + c, stored, page_size, width
+                    state, pages, first_row, (t + tap) * channels + c, stored, page_elements, width
                 )
                 values += tl.load(old, mask=stored, other=0)
             total += values * tl.load(weights + tap * channels + c, mask=c < channels, other=0)
@@ -115,13 +117,13 @@ def _convolve(
     kept, newest = (j < past) & (c < channels), count + j - past
     shifted = kept & (newest < 0) & (position > 0)
     earlier = _conv_state_pointers(
-        state, pages, first_row, (count + j) * channels + c, shifted, page_size, width
+        state, pages, first_row, (count + j) * channels + c, shifted, page_elements, width
     )
     latest = tl.load(inputs + newest * x_stride, mask=kept & (newest >= 0), other=0).to(tl.float32)
     latest += tl.load(earlier, mask=shifted, other=0)
     tl.debug_barrier()  # All reads of the old state must finish before it is overwritten
     tl.store(
-        _conv_state_pointers(state, pages, first_row, j * channels + c, kept, page_size, width),
+        _conv_state_pointers(state, pages, first_row, j * channels + c, kept, page_elements, width),
         latest,
         mask=kept,
     )
@@ -162,7 +164,7 @@ def _block(
     # Invert I + L by merging diagonal blocks that double in size, log2(BLOCK) times. A power series
     # would lose precision, because its large terms must cancel.
     inverse = (i == j).to(tl.float32)
-    for level in tl.static_range(4):
+    for level in tl.static_range(LOG2_BLOCK):
         joining = tl.where((i > j) & ((i ^ j) >> level == 1), overlaps, 0)
         inverse -= tl.dot(
             tl.dot(inverse, joining, input_precision=precision), inverse, input_precision=precision
@@ -183,9 +185,10 @@ def _block(
 def _delta_rule(
     out: tl.tensor, qkv: tl.tensor, gates: tl.tensor, gates_stride: int, rates: tl.tensor,
     biases: tl.tensor, chunks: tl.tensor, req_indices: tl.tensor, positions: tl.tensor,
-    state: tl.tensor, table: tl.tensor, table_stride: int, first_row: int, page_size: tl.constexpr,
-    width: tl.constexpr, heads: tl.constexpr, key_heads: tl.constexpr, key_width: tl.constexpr,
-    block_keys: tl.constexpr, block_values: tl.constexpr, prefill: tl.constexpr,
+    state: tl.tensor, table: tl.tensor, table_stride: int, first_row: int,
+    page_elements: tl.constexpr, width: tl.constexpr, heads: tl.constexpr, key_heads: tl.constexpr,
+    key_width: tl.constexpr, block_keys: tl.constexpr, block_values: tl.constexpr,
+    prefill: tl.constexpr,
     precision: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program advances `block_values` columns of one head's state through one chunk.
@@ -197,12 +200,12 @@ def _delta_rule(
     position = tl.load(positions + first)
     if (position < 0) | ((count > 1) != prefill):
         return
-    d, e = (
-        tl.arange(0, block_keys),
-        tl.program_id(2) * block_values + tl.arange(0, block_values)[None, :],
-    )
+    d = tl.arange(0, block_keys)
+    e = tl.program_id(2) * block_values + tl.arange(0, block_values)[None, :]
     pages = table + tl.load(req_indices + first) * table_stride
-    offsets = _row_offsets(pages, first_row + head * key_width + d, d < key_width, page_size, width)
+    offsets = _row_offsets(
+        pages, first_row + head * key_width + d, d < key_width, page_elements, width
+    )
     cells, in_state = state + offsets[:, None] + e, (d[:, None] < key_width) & (e < width)
     s = tl.load(cells, mask=in_state & (position > 0), other=0)
 
@@ -214,10 +217,8 @@ def _delta_rule(
         t = start + tl.arange(0, tokens)
         rows, real = (first + t).to(tl.int64), t < count
         row = qkv + rows[:, None] * (2 * keys + heads * width)
-        at, has_key = (
-            head // (heads // key_heads) * key_width + d[None, :],
-            real[:, None] & (d[None, :] < key_width),
-        )
+        at = head // (heads // key_heads) * key_width + d[None, :]
+        has_key = real[:, None] & (d[None, :] < key_width)
         q = _l2_normalise(tl.load(row + at, mask=has_key, other=0)) * key_width**-0.5
         k = _l2_normalise(tl.load(row + keys + at, mask=has_key, other=0))
         has_value = real[:, None] & (e < width)

@@ -26,11 +26,11 @@ def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
     return out
 
 
-def rotate_and_store(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
+def rope_and_cache(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
     kv_heads, page_tokens, head_dim = batch.cache.shape[3:]
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     q, norms = qkv.new_empty(len(qkv), heads, head_dim), rope.norms
-    _rotate_and_store[len(qkv), kv_heads](
+    _rope_and_cache[len(qkv), kv_heads](
         q, qkv, rope.cos_sin, norms, 2 * head_dim if norms is not None and len(norms) > 1 else 0,
         rope.eps, batch.cache[:, layer, KEYS], batch.cache[:, layer, VALUES],
         batch.cache.stride(0), batch.page_table, batch.page_table.stride(0), batch.req_indices,
@@ -105,7 +105,7 @@ def _rotate(
 
 
 @triton.jit
-def _rotate_and_store(
+def _rope_and_cache(
     q: tl.tensor, qkv: tl.tensor, cos_sin: tl.tensor, norms: tl.tensor, norm_stride: int,
     eps: float, keys: tl.tensor, values: tl.tensor, page_stride: int, page_table: tl.tensor,
     table_stride: int, req_indices: tl.tensor, positions: tl.tensor, heads: tl.constexpr,

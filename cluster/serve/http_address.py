@@ -12,7 +12,7 @@ from ray.serve.context import _get_global_client
 from cluster.config import ServiceConfig, is_loopback
 
 
-class Http(NamedTuple):
+class HttpAddress(NamedTuple):
     """The address of Serve's HTTP proxy."""
 
     host: str
@@ -22,7 +22,7 @@ class Http(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def check_listens_at(asked: Http) -> Http:
+def check_listens_at(asked: HttpAddress) -> HttpAddress:
     """Return Serve's HTTP address. Raises `ValueError` unless it is the one that was asked for."""
     found = _address()
     is_same_host = found and (
@@ -58,10 +58,10 @@ def user_config(application: str, deployment: str) -> Any:
     return None
 
 
-def _address() -> Http | None:
+def _address() -> HttpAddress | None:
     """The proxy's address, which all applications share, or `None` if there is no proxy."""
     client = _get_global_client()
     assert client is not None
     options = client.http_config
     has_proxy = ray.get(client._controller.get_proxy_location.remote()) != "Disabled"
-    return Http(options.host, options.port) if options.host and has_proxy else None
+    return HttpAddress(options.host, options.port) if options.host and has_proxy else None

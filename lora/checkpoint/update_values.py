@@ -32,7 +32,7 @@ class Weights(Protocol):
         """
 
 
-def find_copies(
+def find_unchanged_tables(
     plan: LoadPlan, tensors: Tensors, lora_targets: LoraTargets, base: Weights
 ) -> frozenset[str]:
     """Return the keys of saved embedding and LM head weights that equal the base model's.
@@ -57,7 +57,7 @@ def find_copies(
 
 
 def tables_digest(lora_targets: LoraTargets, base: Weights) -> str:
-    """Hash the base embedding and LM head, to tell if a stored `find_copies` result is valid."""
+    """Hash the base embedding and LM head, on which `find_unchanged_tables` depends."""
     digest, shape = hashlib.sha256(), (lora_targets.vocabulary.width, lora_targets.hidden.width)
     names = (f"{name}.weight" for name in (lora_targets.embedding, lora_targets.head))
     for name in {base.stored_name(name): name for name in names}.values():
@@ -75,10 +75,8 @@ def _check_tie(plan: LoadPlan, lora_targets: LoraTargets, base: Weights) -> None
     modules = lora_targets.embedding, lora_targets.head
     embedding, head = (plan.updates.get(name, ModuleUpdate()) for name in modules)
     shared = {embedding.table, embedding.token_rows} & {head.table, head.token_rows} - {None}
-    names, shape = (
-        [f"{name}.weight" for name in modules],
-        (lora_targets.vocabulary.width, lora_targets.hidden.width),
-    )
+    names = [f"{name}.weight" for name in modules]
+    shape = (lora_targets.vocabulary.width, lora_targets.hidden.width)
     if shared and base.stored_name(names[0]) != base.stored_name(names[1]):
         for rows in _blocks(range(shape[0])):
             if not torch.equal(*(base.read(name, shape, rows).float() for name in names)):
@@ -134,10 +132,8 @@ class UpdateValues:
         self, lora_targets: LoraTargets, name: str, update: ModuleUpdate, size: int
     ) -> Tensor:
         """Return the affine update of the LM head's `size` logits, or of the embedding's output."""
-        is_head, shape = (
-            name == lora_targets.head,
-            (lora_targets.vocabulary.width, lora_targets.hidden.width),
-        )
+        is_head = name == lora_targets.head
+        shape = (lora_targets.vocabulary.width, lora_targets.hidden.width)
         outputs = range(size if is_head else shape[1])
         scale = torch.ones(len(outputs))
         if update.magnitude:

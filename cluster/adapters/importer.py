@@ -13,7 +13,7 @@ from cluster.state.store import Store
 from worker.messages import Capacity
 
 
-class Intake:
+class AdapterImporter:
     """Validates and stores adapters. Thread-safe.
 
     The caller must put each returned record in the registry within `grace` seconds, or the sweeper
@@ -47,7 +47,7 @@ class Intake:
             same_digest = sorted(name for name in present if name.startswith(result.digest))
             kept = (name for name in same_digest if self._restart_grace_period(name, snapshot))
             return next(
-                (name for name in kept if self._store.is_sound(name, result.manifest)), None
+                (name for name in kept if self._store.is_intact(name, result.manifest)), None
             )
 
         try:
