@@ -19,7 +19,7 @@ import torch
 from transformers import AutoConfig
 
 from lora.checkpoint.files import digest_of, read_plan
-from lora.checkpoint.folder import adapter_files
+from lora.checkpoint.folder import CONFIG, WEIGHTS, adapter_files
 from lora.memory.page_plan import PagePlan
 from worker.config import EngineConfig
 from worker.engine import Engine
@@ -27,7 +27,7 @@ from worker.messages import PAGE_TOKENS, Adapter, Request, SamplingParams
 from worker.models.families import spec_of
 from worker.models.spec import ModelSpec
 from worker.rank_plan import RankPlan
-from worker.weights.synthetic import RandomWeights, clone_adapter, write_random_adapter
+from worker.weights.synthetic import RandomWeights, write_random_adapter
 
 LLAMA_8B = {
     "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
@@ -106,7 +106,7 @@ def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterat
         pages = PagePlan(read_plan(folder, spec.lora_targets), rank_plan.layout).pages
         # Timing does not depend on the weights' values, so all the adapters share one weights file.
         # They have different digests, so each takes its own slot.
-        twins = [clone_adapter(folder, index) for index in range(max(workload.distinct_adapters))]
+        twins = [_clone_adapter(folder, index) for index in range(max(workload.distinct_adapters))]
         all_adapters = [Adapter(digest_of(adapter_files(twin)), str(twin), pages) for twin in twins]
         for count in workload.distinct_adapters:
             adapters = all_adapters[:count]
@@ -180,6 +180,17 @@ def run_on_gpu() -> list[Row]:
         print(f"{adapters:8}  {decode * 1e3:9.2f}  {floor * 1e3:8.2f}  {prefill:16.0f}")
     print(*figures(rows, spec, bandwidth, matrix_rate), sep="\n", flush=True)
     return rows
+
+
+def _clone_adapter(folder: Path, index: int) -> Path:
+    """Create a sibling of an adapter's folder with the same weights and a different digest.
+
+    The weights are hard-linked, and trailing spaces in the config change the digest.
+    """
+    (twin := folder.with_name(f"{folder.name}-{index}")).mkdir()
+    (twin / CONFIG).write_text((folder / CONFIG).read_text() + " " * (index + 1))
+    (twin / WEIGHTS).hardlink_to(folder / WEIGHTS)
+    return twin
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 The checks run before any rank starts, so that a bad flag, model or adapter fails quickly.
 """
 
-import logging
 import os
 from dataclasses import fields, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from cluster.adapters.sources import locate_adapter
 from cluster.adapters.startup import Source, refusal, register_startup_adapters
 from cluster.adapters.validation import AdapterValidator, check_name
 from cluster.config import Access, Parsers, ServiceConfig, is_loopback, key_digest
+from cluster.logs import logger
 from cluster.state.header import init_state_dir
 from cluster.state.storage import is_remote, local_copy, open_storage
 from cluster.text.chat_template import check_template
@@ -25,8 +25,6 @@ from worker.config import Device, EngineConfig
 from worker.models.files import fetch_weights, has_weights, locate, pinned, sampled_digest
 from worker.rank_plan import RankPlan
 from worker.weights.checkpoint import Checkpoint, fingerprint
-
-logger = logging.getLogger("polyrank")
 
 # The directory in which Ray unpacks a job's `working_dir`. Ray deletes it after the job.
 JOB_FOLDERS = "working_dir_files"
@@ -40,10 +38,8 @@ def engine_config(settings: Settings, device: Device) -> EngineConfig:
     """
     model = Path(settings.model).expanduser()
     shared = settings.model_dump(include={field.name for field in fields(EngineConfig)})
-    shared |= {
-        "model": str(model.absolute()) if model.exists() else pinned(settings.model),
-        "device": device,
-    }
+    shared["model"] = str(model.absolute()) if model.exists() else pinned(settings.model)
+    shared["device"] = device
     return EngineConfig(**shared, fetch=local_copy)
 
 

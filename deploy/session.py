@@ -1,6 +1,5 @@
 """Start-up shared by `polyrank serve` and `polyrank batch`: the preflight, Ray and signals."""
 
-import logging
 import signal
 import socket
 from collections.abc import Iterator
@@ -10,12 +9,11 @@ from pathlib import Path
 import torch
 
 from cluster.config import ServiceConfig
+from cluster.logs import logger
 from cluster.serve.runtime import available_gpus, lock_default_state_dir, ray_session
 from cluster.state.lock import lock_state_dir
 from deploy.config.settings import Settings
 from deploy.preflight import Preflight
-
-logger = logging.getLogger("polyrank")
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 

@@ -25,11 +25,7 @@ class Backend:
     def choose(cls, config: EngineConfig, storage_dtype: torch.dtype) -> "Backend":
         """The backend for `config`. On a GPU it uses the current CUDA device."""
         name = config.kernels or ("gpu" if config.on_gpu else "cpu")
-        device = (
-            torch.device("cuda", torch.cuda.current_device())
-            if config.on_gpu
-            else torch.device("cpu")
-        )
+        device = torch.device(f"cuda:{torch.cuda.current_device()}" if config.on_gpu else "cpu")
         # Kernels are imported by name, since a machine may have only one of Triton and Numba.
         return cls(
             device=device,

@@ -116,7 +116,6 @@ class Engine:
                 digest, error = rank.recv()
                 self._load_errors[digest].append(error)
                 if len(self._load_errors[digest]) == len(self._reports):
-                    outputs += self.scheduler.on_adapter_loaded(
-                        digest, max(self._load_errors.pop(digest))
-                    )
+                    error = max(self._load_errors.pop(digest))
+                    outputs += self.scheduler.on_adapter_loaded(digest, error)
         return outputs

@@ -7,7 +7,6 @@ adapter; replicas read its weights later, when they need them.
 
 import asyncio
 import hashlib
-import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from async_lru import alru_cache
 from cluster.adapters.importer import AdapterImporter
 from cluster.adapters.validation import AdapterFit, AdapterValidator, ValidationResult, check_name
 from cluster.config import ServiceConfig
+from cluster.logs import logger
 from cluster.state.cache import RegistryCache
 from cluster.state.header import check_shared
 from cluster.state.journal import Journal
@@ -31,8 +31,6 @@ from cluster.text.tokenizer import Tokenizer
 from lora.checkpoint.refusal import RefusedError
 from worker.messages import Adapter, Capacity
 from worker.rank_plan import RankPlan
-
-logger = logging.getLogger("polyrank")
 
 CACHED_ADAPTERS = 65_536  # the size of the LRU cache of adapter metadata
 CACHED_MIXTURES = 1024  # the size of the LRU cache of mixtures' page counts
@@ -154,11 +152,8 @@ class AdapterRegistry:
             raise RefusedError(
                 "these differ in chat template or generation settings, so cannot mix"
             )
-        parts = tuple(
-            (model.adapter, weight)
-            for model, (_, weight, _) in zip(models, chosen, strict=True)
-            if model.adapter
-        )
+        weights = (weight for _, weight, _ in chosen)
+        parts = tuple((m.adapter, w) for m, w in zip(models, weights, strict=True) if m.adapter)
         digest = hashlib.sha256(repr([(part.digest, w) for part, w in parts]).encode()).hexdigest()
         return replace(models[0], adapter=Adapter(digest, "", pages, parts=parts))
 

@@ -1,6 +1,5 @@
 """Storing and registering the start-up adapters: those of `--lora-modules` and `--lora-dir`."""
 
-import logging
 import secrets
 import time
 from collections import defaultdict
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from cluster.adapters.importer import AdapterImporter
 from cluster.adapters.validation import AdapterValidator
+from cluster.logs import logger
 from cluster.state.journal import FOLDER as REGISTRY_FOLDER
 from cluster.state.journal import Journal
 from cluster.state.reserve import release_reserve
@@ -23,8 +23,6 @@ from lora.checkpoint.files import stamp_of
 from lora.checkpoint.folder import adapter_files
 from lora.checkpoint.refusal import RefusedError
 from worker.messages import Capacity
-
-logger = logging.getLogger("polyrank")
 
 THREADS = 4  # so that copying, hashing and waiting for the disk overlap
 REPORT_SECONDS = 10  # between progress messages
@@ -62,7 +60,7 @@ def register_startup_adapters(
     """
     journal = Journal(storage)
     store = Store(storage)
-    intake = AdapterImporter(storage, validator, grace)
+    importer = AdapterImporter(storage, validator, grace)
     snapshot, present = journal.read(), store.folders()
     if present and snapshot.number == 0:
         logger.warning("%s/%s is empty or missing", storage.location, REGISTRY_FOLDER)
@@ -75,13 +73,10 @@ def register_startup_adapters(
         try:
             source_stamp = stamp_of(adapter_files(folder))
             known = by_source.get(source_stamp)
-            if (
-                known
-                and known.folder in present
-                and known.stamp == _stamp(source_stamp, store, known)
-            ):
+            is_stored = known and known.folder in present
+            if known and is_stored and known.stamp == _stamp(source_stamp, store, known):
                 return replace(known, source=given)
-            record = intake.store(given, folder, capacity, snapshot, present.copy())
+            record = importer.store(given, folder, capacity, snapshot, present.copy())
             present.add(record.folder)
             return replace(record, stamp=_stamp(source_stamp, store, record))
         except StateError:
@@ -133,9 +128,8 @@ def _equal_set_key(snapshot: RegistrySnapshot, startup_set: StartupSet) -> str |
 
     An empty set always has a key, `NO_ADAPTERS` if no other.
     """
-    equal = (
-        key for key, other in snapshot.launches.items() if _digests(other) == _digests(startup_set)
-    )
+    digests = _digests(startup_set)
+    equal = (key for key, other in snapshot.launches.items() if _digests(other) == digests)
     return next(equal, None if startup_set.names else NO_ADAPTERS)
 
 

@@ -121,9 +121,8 @@ class AdapterValidator:
         header, config = open_tensors(folder).header, (folder / CONFIG).read_bytes()
         fit = self._fit(config, tuple(header.items()), None)
         if fit.changes_tables:
-            fit = self._fit(
-                config, tuple(header.items()), self._find_unchanged_tables(folder, fit.plan)
-            )
+            copies = self._find_unchanged_tables(folder, fit.plan)
+            fit = self._fit(config, tuple(header.items()), copies)
         check_room(fit.pages, capacity)
         digest, files = checked_digest(folder), text_files(folder)
         manifest = Manifest(

@@ -1,6 +1,7 @@
 """Every failure as OpenAI's error object."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -17,12 +18,12 @@ from lora.checkpoint.refusal import RefusedError
 RETRY_AFTER_S = 1
 
 
-class ApiError(Exception):
+class ApiError(InvalidRequestError):
     """A failure that only the HTTP layer knows of, with its status code."""
 
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
-        super().__init__(message)
-        self.param, self.status = param, status
+        super().__init__(message, param)
+        self.status = status
 
 
 class Problem(BaseModel):
@@ -57,13 +58,12 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case HTTPException():
             status, message = error.status_code, error.detail
         case RequestValidationError():
-            status, (message, param) = 400, _first_problem(error)
+            return describe(first_problem(error.errors(), skip=1))  # each path begins with "body"
         case _:
             status, message = 500, "internal error; the server's log has the cause"
     kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, ErrorBody(
-        error=Problem(message=message, type=kind, param=param, code=code)
-    ).model_dump()
+    problem = Problem(message=message, type=kind, param=param, code=code)
+    return status, ErrorBody(error=problem).model_dump()
 
 
 def error_response(error: Exception) -> Response:
@@ -78,21 +78,22 @@ def report_errors(app: FastAPI) -> None:
         return error_response(error)
 
     for kind in (
-        ApiError, RefusedError, UnknownModelError, UnavailableError, StateError, HTTPException,
+        RefusedError, UnknownModelError, UnavailableError, StateError, HTTPException,
         RequestValidationError, InvalidRequestError, EngineError, Exception,
     ):  # fmt: skip
         app.add_exception_handler(kind, respond)
 
 
-def _first_problem(error: RequestValidationError) -> tuple[str, str | None]:
-    problem = error.errors()[0]
-    path, message = problem["loc"][1:], problem["msg"].removeprefix("Value error, ")
+def first_problem(problems: Sequence[Any], skip: int = 0) -> InvalidRequestError:
+    """The first of pydantic's errors. `skip` leading items of its path are left out."""
+    problem = problems[0]
+    path, message = problem["loc"][skip:], problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "json_invalid":
-        return f"the body is not valid JSON: {problem['ctx']['error']}", None
-    if not path and problem["type"] != "value_error":
-        return "the body must be a JSON object, sent as Content-Type: application/json", None
-    if not path:
-        return message, None
-    if problem["type"] == "extra_forbidden":
+        path, message = (), f"the body is not valid JSON: {problem['ctx']['error']}"
+    elif not path and problem["type"] != "value_error":
+        message = "the body must be a JSON object, sent as Content-Type: application/json"
+    elif problem["type"] == "extra_forbidden":
         message = "this field is not supported"
-    return f"{'.'.join(map(str, path))[:200]}: {message}", str(path[0])[:200]
+    if not path:
+        return InvalidRequestError(message)
+    return InvalidRequestError(f"{'.'.join(map(str, path))[:200]}: {message}", str(path[0])[:200])

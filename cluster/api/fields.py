@@ -7,7 +7,6 @@ whose items run Python code have a length limit.
 import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from fastapi.exceptions import RequestValidationError
 from pydantic import (
     AliasChoices,
     BaseModel,
@@ -20,6 +19,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticSerializationError, to_json
 
+from cluster.api.errors import first_problem
 from cluster.errors import InvalidRequestError
 from cluster.generation.constraints import MAX_GRAMMAR
 from cluster.generation.request import StructuredOutput
@@ -67,12 +67,11 @@ JsonObject = Annotated[
 
 
 def validated(kind: type[Model], fields: Any) -> Model:
-    """A body that did not come through FastAPI, with the same errors as one that did."""
+    """A body that did not come through FastAPI. Raises `InvalidRequestError`."""
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        problems = [problem | {"loc": ("body", *problem["loc"])} for problem in error.errors()]
-        raise RequestValidationError(problems) from error
+        raise first_problem(error.errors()) from error
 
 
 def without_nulls(fields: Any) -> Any:
@@ -92,11 +91,9 @@ class Body(BaseModel):
         try:
             to_json(fields if isinstance(fields, dict) else None)
         except PydanticSerializationError as error:
-            is_text = "UnicodeEncodeError" in str(error)
-            cause = (
-                "text that is not valid Unicode" if is_text else f"what is not JSON: {error!s:.200}"
-            )
-            raise ValueError(f"the body holds {cause}") from error
+            if "UnicodeEncodeError" in str(error):
+                raise ValueError("the body holds text that is not valid Unicode") from error
+            raise ValueError(f"the body holds what is not JSON: {error!s:.200}") from error
         return without_nulls(fields)
 
 

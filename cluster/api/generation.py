@@ -52,11 +52,8 @@ def generation_routes(
     async def tokenize(body: TokenizeBody) -> JSONResponse:
         model = await registry.resolve(body.model)
         room, tokenizer = (await engine_client.capacity()).room(model.adapter), model.tokenizer
-        text = (
-            await service.render(body.conversation(), tokenizer)
-            if body.prompt is None
-            else body.prompt
-        )
+        if (text := body.prompt) is None:
+            text = await service.render(body.conversation(), tokenizer)
         if len(text) > MAX_TOKENIZED:
             raise ApiError(f"the text is longer than {MAX_TOKENIZED:,} characters", "prompt")
 

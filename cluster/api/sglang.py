@@ -2,6 +2,7 @@
 
 import uuid
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
@@ -115,13 +116,9 @@ class GenerateEncoder(Encoder):
             # As in SGLang, the first token that is reported has no score.
             first = self._body.logprob_start_len
             scores = [None, *started.prompt_logprobs[first:]]
-            self._add_scores(
-                index, "input", list(zip(started.prompt[first:], scores, strict=False))
-            )
+            self._add_scores(index, "input", started.prompt[first:], scores)
         if self._body.return_logprob:
-            self._add_scores(
-                index, "output", list(zip(output.tokens, output.logprobs, strict=True))
-            )
+            self._add_scores(index, "output", output.tokens, output.logprobs)
         ending: Json | None = None
         if output.finished and output.finished.reason == "length":
             ending = {"type": "length", "length": len(tokens)}
@@ -138,16 +135,14 @@ class GenerateEncoder(Encoder):
         answer = {"text": self._texts[index], "output_ids": tokens, "index": index}
         return answer | {"meta_info": meta | self._scores[index]}
 
-    def _add_scores(self, index: int, side: str, scored: list[tuple[int, Logprobs | None]]) -> None:
+    def _add_scores(
+        self, index: int, side: str, tokens: list[int], scores: Sequence[Logprobs | None]
+    ) -> None:
         def entry(token: int, logprob: float | None) -> list[Any]:
-            with_text = self._body.return_text_in_logprobs
-            return [
-                logprob,
-                token,
-                self._starts[index].tokenizer.piece(token) if with_text else None,
-            ]
+            return [logprob, token, piece(token) if self._body.return_text_in_logprobs else None]
 
-        lists = self._scores[index]
+        piece, lists = self._starts[index].tokenizer.piece, self._scores[index]
+        scored = list(zip(tokens, scores, strict=False))  # `logprob_start_len` may pass the end
         lists[f"{side}_token_logprobs"] += [entry(t, s.logprob if s else None) for t, s in scored]
         if self._body.top_logprobs_num:
             lists[f"{side}_top_logprobs"] += [s and [entry(*o) for o in s.top] for _, s in scored]

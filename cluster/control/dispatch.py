@@ -101,11 +101,7 @@ class Dispatcher:
 
     @property
     def ready(self) -> list[ReplicaState]:
-        return [
-            replica
-            for replica in self.replicas.values()
-            if replica.status and replica.status.state == "ready"
-        ]
+        return [replica for replica in self.replicas.values() if replica.is_in("ready")]
 
     def submit(self, request: Request) -> None:
         """Send a request to a replica, or park it until one can take it.
@@ -198,23 +194,14 @@ class Dispatcher:
             free = [replica for replica in replicas if replica not in self._suspect_on]
             return free if len(free) > inflight.spares else []
         if inflight.refused_by:
-            return [
-                replica
-                for replica in replicas
-                if replica.status and replica.status.stats.waiting < self._limits.queue
-            ]
+            limit = self._limits.queue
+            return [r for r in replicas if r.status and r.status.stats.waiting < limit]
         # During shutdown no replica is ready, but responses that have begun must still finish.
         if inflight.request.accepted and not replicas:
             return [replica for replica in self.replicas.values() if replica.status]
         # A "leaving" replica still serves the adapters that are routed to it.
-        routes = (
-            self.replicas.get(name) for name in self.routes.get(inflight.request.digest or "", ())
-        )
-        return replicas + [
-            replica
-            for replica in routes
-            if replica and replica.status and replica.status.state == "leaving"
-        ]
+        routed = map(self.replicas.get, self.routes.get(inflight.request.digest or "", ()))
+        return replicas + [replica for replica in routed if replica and replica.is_in("leaving")]
 
     def _handle_output(
         self, inflight: InflightRequest, replica: ReplicaState, output: EngineCoreOutput

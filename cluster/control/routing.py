@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from cluster.control.load_counter import LoadCounter
-from cluster.control.messages import ReplicaInfo, ReplicaLoad, ReplicaStatus, Routes
+from cluster.control.messages import ReplicaInfo, ReplicaLoad, ReplicaStatus, Routes, State
 from worker.messages import Request
 
 # Routing costs are measured in open sequences. One more sequence slows a step about as much as
@@ -43,6 +43,9 @@ class ReplicaState:
     @property
     def sequences(self) -> int:
         return self.own.sequences + self.others.sequences
+
+    def is_in(self, state: State) -> bool:
+        return self.status is not None and self.status.state == state
 
     def holds(self, digest: str) -> bool:
         """Whether the adapter is loaded there, or will be for an open request of this ingress."""

@@ -28,6 +28,6 @@ def by_pressure(context: Any) -> tuple[int, dict[str, Any]]:
     if not (pressures := (context.aggregated_metrics or {}).get("pressure")):
         return target, {}
     total = sum(pressures.values())
-    return math.ceil(total) if total > target else min(
-        target, int(total / SCALE_DOWN_PRESSURE) + 1
-    ), {}
+    if total > target:
+        return math.ceil(total), {}
+    return min(target, int(total / SCALE_DOWN_PRESSURE) + 1), {}

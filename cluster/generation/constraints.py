@@ -27,9 +27,8 @@ def grammar_for(
         return None
     if request.ignore_eos or request.min_tokens:
         param = "ignore_eos" if request.ignore_eos else "min_tokens"
-        raise InvalidRequestError(
-            f"{param} cannot be used with a constraint, which decides the end", param
-        )
+        message = f"{param} cannot be used with a constraint, which decides the end"
+        raise InvalidRequestError(message, param)
     writer, answers = _GrammarWriter(tokenizer, output_format.markers), []
     if request.structured_output and not request.requires_tool_call:
         answers.append(_structure(request.structured_output))
@@ -38,9 +37,8 @@ def grammar_for(
         form = replace(calls.form, bare=False) if answers else calls.form
         or_text = not (request.requires_tool_call or answers)
         answers += writer.calls(form, request.tools, request.parallel_tool_calls, or_text)
-    thought = (
-        "" if output_format.thinking == "never" else f'{writer.text_until(THINK_END)} "\\n\\n"'
-    )
+    thinks = output_format.thinking != "never"
+    thought = f'{writer.text_until(THINK_END)} "\\n\\n"' if thinks else ""
     if output_format.thinking == "maybe":
         thought = f"({writer.literal(THINK_START)} {thought})?"
     lark = "\n".join([f"start: {thought} ({' | '.join(answers)})", *writer.rules])
@@ -50,9 +48,8 @@ def grammar_for(
 
 def _check(lark: str, param: str) -> None:
     if len(lark) > MAX_GRAMMAR:
-        raise InvalidRequestError(
-            f"the constraint is longer than {MAX_GRAMMAR:,} characters", param
-        )
+        message = f"the constraint is longer than {MAX_GRAMMAR:,} characters"
+        raise InvalidRequestError(message, param)
     try:
         check_grammar(lark)
     except ValueError as error:
@@ -67,9 +64,8 @@ def _structure(wanted: StructuredOutput) -> str:
     try:
         return (lark_of_regex if wanted.kind == "regex" else lark_of_grammar)(wanted.value)
     except ValueError as error:
-        raise InvalidRequestError(
-            f"the grammar cannot be read: {error}", "structured_outputs"
-        ) from error
+        message = f"the grammar cannot be read: {error}"
+        raise InvalidRequestError(message, "structured_outputs") from error
 
 
 def _json(schema: dict[str, Any], lenient: bool = False) -> str:

@@ -79,9 +79,8 @@ class _Preparer:
         uses_defaults = config.generation_defaults and request.use_model_defaults
         self._defaults = model.tokenizer.generation if uses_defaults else GenerationConfig()
         self._sampling, self._parsers = _sampling(request, model, self._defaults), config.parsers
-        self._stops = stops + [
-            StopString(s) for s in self._defaults.stops if not request.ignore_eos
-        ]
+        model_stops = [] if request.ignore_eos else self._defaults.stops
+        self._stops = stops + list(map(StopString, model_stops))
         self._lark: str | None = None
 
     def choices(

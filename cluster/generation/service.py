@@ -1,6 +1,5 @@
 """The entry point below all HTTP: a `GenerationRequest` in, and events out."""
 
-import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -18,12 +17,11 @@ from cluster.generation.prepare import PreparedRequest, prepare
 from cluster.generation.request import GenerationRequest
 from cluster.generation.stream import ChoiceRunner
 from cluster.generation.thread_pools import LARGE_BYTES, ThreadPools
+from cluster.logs import logger
 from cluster.text.chat import Conversation
 from cluster.text.tokenizer import Tokenizer
 from cluster.transport.client import EngineClient
 from worker.messages import Capacity
-
-logger = logging.getLogger("polyrank")
 
 RENDER_THREADS = 2  # for each chat template
 GRAMMAR_THREADS = 32

@@ -102,13 +102,7 @@ class WorkerGroup:
 def _start_rank(index: int, bundle: dict[str, float]) -> Any:
     group = ray.util.get_current_placement_group()
     assert group is not None
-    return (
-        ray.remote(RankActor)
-        .options(
-            num_cpus=bundle["CPU"],
-            num_gpus=bundle.get("GPU", 0),
-            max_concurrency=2,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-        )
-        .remote()
-    )
+    strategy = PlacementGroupSchedulingStrategy(group, index)
+    resources = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
+    actor: Any = ray.remote(RankActor)
+    return actor.options(max_concurrency=2, scheduling_strategy=strategy, **resources).remote()

@@ -4,7 +4,6 @@ An ingress has no state that a replacement could not get from the controller and
 """
 
 import asyncio
-import logging
 from typing import Any
 
 from fastapi import FastAPI
@@ -14,6 +13,7 @@ from cluster.api.app import create_app
 from cluster.api.drain import Drain
 from cluster.config import ServiceConfig
 from cluster.control.messages import ROUND_S
+from cluster.logs import log_to_stderr
 from cluster.serve.controller import call_controller
 from cluster.serve.http_address import check_not_exposed
 from cluster.serve.runtime import lock_default_state_dir
@@ -31,9 +31,7 @@ class Ingress:
         self, config: ServiceConfig, controller: Any, _replicas: Any
     ) -> None:
         """`_replicas` is unused. Binding it adds the `Replica` deployment to the application."""
-        logger = logging.getLogger("polyrank")
-        logger.handlers, logger.propagate = [logging.StreamHandler()], False
-        logger.setLevel(logging.INFO)
+        log_to_stderr()
         check_not_exposed(config)
         RENDERERS.start()
         self._registry = AdapterRegistry(config)
@@ -78,12 +76,8 @@ async def poll_controller(
         if pinned.done():
             known = pinned.result()
             pinned = asyncio.create_task(registry.pinned_adapters())
-        answer = await call_controller(
-            controller.routing_table,
-            cluster_client.signature,
-            cluster_client.dispatcher.epoch,
-            known,
-        )
+        signature, epoch = cluster_client.signature, cluster_client.dispatcher.epoch
+        answer = await call_controller(controller.routing_table, signature, epoch, known)
         routing_table, cluster_client.controller_pid = answer or (None, None)
         if routing_table:
             cluster_client.apply_routing_table(routing_table)

@@ -3,14 +3,13 @@
 Ray only starts and monitors a rank. Per-step traffic goes over the ranks' own connections.
 """
 
-import logging
 import os
-import sys
 from contextlib import suppress
 
 import ray
 
 from cluster.config import ServiceConfig
+from cluster.logs import log_to_stderr
 from cluster.state.header import check_shared
 from cluster.state.storage import open_storage
 from cluster.text.grammar import base_vocabulary
@@ -60,9 +59,7 @@ class RankActor:
         else:
             loops.use_gpu(gpus.index(own_gpu))
         if rank == 0:
-            logger = logging.getLogger("polyrank")
-            logger.addHandler(logging.StreamHandler(sys.stderr))  # Ray forwards it to the driver
-            logger.setLevel(logging.INFO)
+            log_to_stderr()
             # Build the vocabulary for structured output now, because that holds the GIL for long.
             # If it fails, each request that needs it gets the error.
             with suppress(ValueError):

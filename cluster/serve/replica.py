@@ -5,7 +5,6 @@ connects directly to the replica's `ReplicaServer`.
 """
 
 import asyncio
-import logging
 import os
 from functools import partial
 from typing import Any
@@ -16,12 +15,11 @@ from ray import serve
 from cluster.config import ServiceConfig
 from cluster.control.messages import ROUND_S, STATUS_S, ReplicaFailure, ReplicaInfo
 from cluster.control.scaling import pressure
+from cluster.logs import logger
 from cluster.serve.controller import call_controller
 from cluster.serve.group import FROZEN_S, WorkerGroup
 from cluster.transport.replica_server import ReplicaServer
 from worker.messages import Ping
-
-logger = logging.getLogger("polyrank")
 
 # Seconds for which a stopping replica keeps serving its adapters, while other replicas load them.
 HANDOVER_S = 5

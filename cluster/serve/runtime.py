@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from cluster.config import ServiceConfig
+from cluster.logs import logger
 from cluster.state.lock import lock_state_dir
-
-logger = logging.getLogger("polyrank")
 
 OBJECT_STORE_BYTES = 256 << 20  # small, because only requests pass through the object store
 # Settings that reduce Ray's background work. Whenever Ray takes a core from one thread of a CPU

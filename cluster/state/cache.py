@@ -6,17 +6,15 @@ controller is down. Only if the state dir is unreachable is an older copy served
 """
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from cluster.logs import logger
 from cluster.state.journal import Journal
 from cluster.state.snapshot import Change, RegistrySnapshot
 from cluster.state.storage import StateError, Storage, is_remote
-
-logger = logging.getLogger("polyrank")
 
 FOLDER_LEASE_S, BUCKET_LEASE_S = 0.05, 1.0  # seconds, for a state dir in a folder or a bucket
 # Seconds to wait for a state dir that does not answer, before serving from the last copy.
@@ -52,7 +50,7 @@ class RegistryCache:
     async def commit(self, decide: Callable[[RegistrySnapshot], Change]) -> None:
         """Run `Journal.commit` on a thread, and wait until other caches' leases have expired."""
         run = asyncio.get_running_loop().run_in_executor
-        self._from_connection(await run(self._writer, self._journal.commit, self._snapshot, decide))
+        self._keep_newer(await run(self._writer, self._journal.commit, self._snapshot, decide))
         await asyncio.sleep(self._lease)
 
     def _refresh(self) -> asyncio.Task[None]:
@@ -65,7 +63,7 @@ class RegistryCache:
     async def _read(self) -> None:
         started, run = time.monotonic(), asyncio.get_running_loop().run_in_executor
         try:
-            self._from_connection(await run(self._reader, self._journal.read, self._snapshot))
+            self._keep_newer(await run(self._reader, self._journal.read, self._snapshot))
         except StateError as error:
             if not self._failing:
                 logger.warning("Serving the registry as it last was, because %s", error)
@@ -73,7 +71,7 @@ class RegistryCache:
         else:
             self._read_at, self._failing = started, False
 
-    def _from_connection(self, snapshot: RegistrySnapshot) -> None:
+    def _keep_newer(self, snapshot: RegistrySnapshot) -> None:
         """Keep a snapshot only if it is newer; a read and a commit may finish in either order."""
         if (snapshot.number, snapshot.base) > (self._snapshot.number, self._snapshot.base):
             self._snapshot = snapshot

@@ -1,15 +1,13 @@
 """The state dir's header file, which records the format version and the base model."""
 
-import logging
 import socket
 from contextlib import suppress
 
 from pydantic import BaseModel, ValidationError
 
+from cluster.logs import logger
 from cluster.state.reserve import refill_reserve
 from cluster.state.storage import FullError, StateError, Storage
-
-logger = logging.getLogger("polyrank")
 
 FILE, SPARE = "polyrank.json", "polyrank.spare.json"  # the header, and a backup copy of it
 VERSION = 1  # the format version that this release reads and writes

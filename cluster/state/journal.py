@@ -8,7 +8,6 @@ A damaged change file is skipped. A damaged snapshot could lose every name, so e
 written to a spare file.
 """
 
-import logging
 import re
 import secrets
 import zlib
@@ -19,10 +18,9 @@ from dataclasses import replace
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
+from cluster.logs import logger
 from cluster.state.snapshot import AdapterRecord, Change, RegistrySnapshot
 from cluster.state.storage import StateError, Storage
-
-logger = logging.getLogger("polyrank")
 
 FOLDER = "catalogue"  # the registry's folder in the state dir; the name is part of the format
 FILE = re.compile(r"(?P<number>\d{12})\.(?P<kind>change|snapshot|spare)\.json")

@@ -88,14 +88,11 @@ class Folder:
         target = self._root / path
         with _as_state_error(self.location):
             _make_folder(target.parent)
-        with (
-            _as_state_error(self.location, FileExistsError),
-            self._draft(target.parent) as draft,
-        ):
+        with _as_state_error(self.location, FileExistsError), self._draft(target.parent) as draft:
             draft.write_bytes(data)
-            _sync(draft)
+            sync(draft)
             target.hardlink_to(draft)  # unlike a rename, this fails if the name is taken
-            _sync(target.parent)
+            sync(target.parent)
 
     def children(self, folder: str) -> set[str]:
         with _as_state_error(self.location), suppress(FileNotFoundError):
@@ -119,9 +116,9 @@ class Folder:
             # users.
             shutil.copymode(target.parent, staged)
             for path in [*staged.rglob("*"), staged]:
-                _sync(path)
+                sync(path)
             staged.rename(target)
-            _sync(target.parent)
+            sync(target.parent)
 
     @staticmethod
     @contextmanager
@@ -201,10 +198,10 @@ def _make_folder(folder: Path) -> None:
     if not folder.is_dir():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
+        sync(folder.parent)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,17 +1,15 @@
 """Garbage collection for the state dir: unreferenced adapter files and expired start-up sets."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Set
 
 from cluster.config import ServiceConfig
+from cluster.logs import logger
 from cluster.state.journal import Journal
 from cluster.state.snapshot import Change, RegistrySnapshot
 from cluster.state.storage import FullError, StateError, open_storage
 from cluster.state.store import Store, digest_in
-
-logger = logging.getLogger("polyrank")
 
 # After damage to the registry, unreferenced folders are kept for this many more days, because their
 # names may have been lost in the damage.

@@ -1,7 +1,6 @@
 """The ingress's side of the transport: a `Dispatcher` with a channel to each replica."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator
 from contextlib import closing, suppress
 from typing import Self
@@ -19,11 +18,10 @@ from cluster.control.messages import (
     UnavailableError,
 )
 from cluster.control.routing import ByPlacement, LeastLoaded, Router
+from cluster.logs import logger
 from cluster.transport.channel import Channel, dial
 from cluster.transport.client import ClusterOverview
 from worker.messages import Abort, Capacity, Ping, Request
-
-logger = logging.getLogger("polyrank")
 
 STATUS_TIMEOUT_S = 2  # seconds that `refresh` waits for a status; a replica may be in a long step
 
@@ -68,9 +66,8 @@ class ClusterClient:
         self.dispatcher.apply_routing_table(routing_table)
         self._routing_table = routing_table
         if replicas := self.dispatcher.replicas.values():
-            self._capacity = min(
-                (replica.info.capacity for replica in replicas), key=lambda c: c.pages
-            )
+            capacities = (replica.info.capacity for replica in replicas)
+            self._capacity = min(capacities, key=lambda capacity: capacity.pages)
             self._started.set()
 
     # The `EngineClient` protocol:
@@ -109,11 +106,7 @@ class ClusterClient:
 
     def overview(self) -> ClusterOverview:
         dispatcher = self.dispatcher
-        replicas = {
-            replica.info: replica.status
-            for replica in dispatcher.replicas.values()
-            if replica.status
-        }
+        replicas = {r.info: r.status for r in dispatcher.replicas.values() if r.status}
         return ClusterOverview(
             replicas,
             dispatcher.routes,

@@ -74,12 +74,12 @@ class RequestMetrics:
                 continue
             if output.token >= 0:
                 tokens += 1
-                (
-                    self._time_to_first_token if timer.prompt_tokens else self._inter_token_latency
-                ).observe(now - timer.since)
                 if timer.prompt_tokens:
+                    self._time_to_first_token.observe(now - timer.since)
                     self._prompted.inc(timer.prompt_tokens)
                     self._cached.inc(output.cached_tokens)
+                else:
+                    self._inter_token_latency.observe(now - timer.since)
                 timer.since, timer.prompt_tokens = now, 0
             if output.finish:
                 del self._timers[output.id]

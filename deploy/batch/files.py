@@ -2,13 +2,13 @@
 
 import fcntl
 import hashlib
-import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from cluster.api.responses import dump_json
+from cluster.state.storage import sync
 
 ROW_START = b'{"id":"batch_req_'
 
@@ -51,10 +51,8 @@ def locked_output(path: Path) -> Iterator[IO[bytes]]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise OSError(f"another batch is writing {path}") from error
-        folder = os.open(path.parent, os.O_RDONLY)
         with suppress(OSError):  # some mounted buckets cannot sync a folder
-            os.fsync(folder)
-        os.close(folder)
+            sync(path.parent)
         yield file
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import logging
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -13,14 +12,13 @@ from typing import IO, Any
 from cluster.adapters.registry import AdapterRegistry
 from cluster.config import ServiceConfig
 from cluster.generation.service import GenerationService
+from cluster.logs import logger
 from cluster.transport.cluster_client import ClusterClient
 from deploy.batch.files import Kept, Line, locked_output, read_lines, resume
 from deploy.batch.rows import BatchRunner, RowIds
 from deploy.config.settings import Settings
 from deploy.preflight import check_outside_job_dir
 from deploy.session import service_session
-
-logger = logging.getLogger("polyrank")
 
 REPORT_S = 5
 # Rows in flight for each sequence that the replicas can run, so that a waiting row is at hand in

@@ -3,15 +3,11 @@
 import asyncio
 import hashlib
 import json
-import logging
 import os
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
-
-from fastapi.exceptions import RequestValidationError
 
 from cluster.adapters.registry import AdapterRegistry, UnknownModelError
 from cluster.api.encoder import Encoder
@@ -23,12 +19,11 @@ from cluster.config import ServiceConfig
 from cluster.control.messages import UnavailableError
 from cluster.errors import EngineError, InvalidRequestError
 from cluster.generation.service import GenerationService
+from cluster.logs import logger
 from cluster.state.storage import StateError
 from cluster.types import Json
 from deploy.batch.files import Line, dump_row
 from worker.models.files import whole_digest
-
-logger = logging.getLogger("polyrank")
 
 BODIES: dict[str, type[CompletionBody | ChatBody]] = {
     "/v1/completions": CompletionBody,
@@ -55,11 +50,11 @@ class RowIds:
     async def of(self, line: Line, encoder: Encoder | Exception) -> str:
         versions = []
         for name in _names_in(encoder):
-            versions.append("unknown")
-            with suppress(UnknownModelError):
-                versions[-1] = (
-                    record.digest if (record := await self._registry.find(name)) else "base"
-                )
+            try:
+                record = await self._registry.find(name)
+                versions.append(record.digest if record else "base")
+            except UnknownModelError:
+                versions.append("unknown")
         made_by = hashlib.sha256(repr((self._settings, versions)).encode()).hexdigest()[:12]
         return f"{line.id}_{made_by}"
 
@@ -106,7 +101,7 @@ class BatchRunner:
                 "response": {"status_code": status, "request_id": reply.get("id"), "body": reply},
                 "error": error
                 and {"code": error["code"] or error["type"], "message": error["message"]},
-            },
+            }
         )
 
     async def _ask(self, encoder: Encoder) -> tuple[int, Json]:
@@ -114,10 +109,8 @@ class BatchRunner:
             return 200, encoder.whole(await self._service.complete(encoder.request))
         except Exception as error:
             # An outage is not this row's fault. Stopping leaves the row to the next run.
-            is_outage = (
-                isinstance(error, UnavailableError) and not self._service.engine_client.ready
-            )
-            if is_outage or isinstance(error, StateError):
+            is_down = not self._service.engine_client.ready
+            if isinstance(error, StateError) or (isinstance(error, UnavailableError) and is_down):
                 raise OSError(f"{error}; run the command again to resume") from error
             status, reply = describe(error)
             if status == 500 and not isinstance(error, EngineError):
@@ -140,7 +133,7 @@ def _parse(line: Line) -> tuple[Any, Encoder | Exception]:
     try:
         fields = _fields(line)
         return fields.get("custom_id"), encoder_for(_body(fields))
-    except (ApiError, InvalidRequestError, RequestValidationError) as error:
+    except InvalidRequestError as error:
         return fields and fields.get("custom_id"), error
 
 

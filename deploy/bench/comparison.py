@@ -4,7 +4,6 @@ Every round runs every case, and ratios are taken within a round, so that drift 
 speed affects both sides alike.
 """
 
-import logging
 import random
 import tempfile
 from collections import defaultdict
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cluster.logs import logger
 from deploy.bench.bare import bare_engine
 from deploy.bench.ceiling import Machine
 from deploy.bench.load import Run
@@ -29,8 +29,6 @@ from deploy.bench.workload import ADAPTERS, RANKS, write_adapters
 from worker.config import EngineConfig
 from worker.models.files import fetch_weights, locate
 from worker.rank_plan import RankPlan
-
-logger = logging.getLogger("polyrank")
 
 # A system under test: takes the requests and the number of concurrent clients.
 System = Callable[[list[BenchRequest], int], Run]

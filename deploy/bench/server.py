@@ -1,6 +1,7 @@
 """Starts and stops the server processes that benchmarks measure. They listen on loopback."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -52,11 +53,7 @@ def running(command: list[str]) -> Iterator[BenchServer]:
         port = placeholder.getsockname()[1]
     endpoint = Endpoint(f"http://{HOST}:{port}")
     # The user's keys and settings would lock the benchmark out, or change what it measures.
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not (name.endswith("_API_KEY") or name.startswith("POLYRANK_"))
-    }
+    environment = {k: v for k, v in os.environ.items() if not re.search("^POLYRANK_|_API_KEY$", k)}
     command = [*command, "--host", HOST, "--port", str(port)]
     with subprocess.Popen(command, stdout=sys.stderr, env=environment) as process:
         try:

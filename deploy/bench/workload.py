@@ -18,8 +18,7 @@ def write_adapters(rank_plan: RankPlan, root: Path) -> list[Adapter]:
     adapters = []
     for index, name in enumerate(ADAPTERS):
         write_random_adapter(root / name, rank_plan.spec, RANKS[index % len(RANKS)], seed=index)
-        pages = PagePlan(
-            read_plan(root / name, rank_plan.spec.lora_targets), rank_plan.layout
-        ).pages
+        plan = read_plan(root / name, rank_plan.spec.lora_targets)
+        pages = PagePlan(plan, rank_plan.layout).pages
         adapters.append(Adapter(checked_digest(root / name), str(root / name), pages))
     return adapters

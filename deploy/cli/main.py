@@ -1,11 +1,10 @@
 """The `polyrank` command: argument parsing, dispatch to subcommands, and error reporting."""
 
 import argparse
-import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from itertools import pairwise
@@ -15,11 +14,10 @@ from typing import Any
 from pydantic import ValidationError
 from setproctitle import setproctitle
 
+from cluster.logs import log_to_stderr, logger
 from deploy.bench.flags import add_bench_command
 from deploy.config import compat_flags
 from deploy.config.settings import NO_KEYS, Settings
-
-logger = logging.getLogger("polyrank")
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 # The settings that `polyrank check` accepts as flags.
@@ -40,9 +38,7 @@ def run(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         _hide_keys()
     arguments = vars(_parser().parse_args(map(_hyphenated, sys.argv[1:] if argv is None else argv)))
-    logger.handlers = [logging.StreamHandler()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    log_to_stderr()
     try:
         return arguments.pop("run")(**arguments) or 0
     except KeyboardInterrupt:
@@ -116,22 +112,17 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"polyrank {version('polyrank')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    serve = commands.add_parser(
-        "serve",
-        help="serve a model and its adapters",
-        epilog="Each setting can also come from a variable, such as POLYRANK_CACHE_MEMORY. "
-        "Some flags of vLLM and SGLang are understood too.",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
+    def add(name: str, run: Callable[..., int | None], job: str) -> argparse.ArgumentParser:
+        options: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
+        (command := commands.add_parser(name, help=job, **options)).set_defaults(run=run)
+        return command
+
+    serve = add("serve", _serve, "serve a model and its adapters")
+    serve.epilog = (
+        "Each setting can also come from a variable, such as POLYRANK_CACHE_MEMORY. "
+        "Some flags of vLLM and SGLang are understood too."
     )
-    serve.set_defaults(run=_serve)
-    batch = commands.add_parser(
-        "batch",
-        help="answer a file of requests in OpenAI's Batch format",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    batch.set_defaults(run=_batch)
+    batch = add("batch", _batch, "answer a file of requests in OpenAI's Batch format")
     for flags, name, meaning in [
         (("-i", "--input-file"), "source", "JSON lines with custom_id, method, url and body"),
         (("-o", "--output-file"), "target", "a row for each line; if it has some, it is resumed"),
@@ -144,13 +135,7 @@ def _parser() -> argparse.ArgumentParser:
         _add_settings(command, (name for name in Settings.model_fields if name != "model"))
         _add_compat_flags(command)
 
-    check = commands.add_parser(
-        "check",
-        help="judge adapters and plan memory, without reading base weights",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    check.set_defaults(run=_check)
+    check = add("check", _check, "judge adapters and plan memory, without reading base weights")
     check.add_argument("model", metavar="MODEL", help="a folder with config.json, or a hub id")
     check.add_argument("sources", metavar="ADAPTER", nargs="*", help="folders or hub ids")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -200,11 +185,8 @@ def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
         elif field.default == []:
-            options |= {
-                "action": "extend",
-                "nargs": "+",
-                "metavar": "NAME=PATH" if name == "lora_modules" else "NAME",
-            }
+            metavar = "NAME=PATH" if name == "lora_modules" else "NAME"
+            options |= {"action": "extend", "nargs": "+", "metavar": metavar}
         elif field.default is not None:
             options["help"] += f" Default: {field.default}."
         parser.add_argument(_flag(name), **options)

@@ -1,16 +1,14 @@
 """`polyrank serve`: deploys the service on Ray Serve, and runs until interrupted."""
 
-import logging
 import time
 from contextlib import suppress
 
 from cluster.config import ServiceConfig
+from cluster.logs import logger
 from cluster.state.journal import Journal
 from cluster.state.storage import open_storage
 from deploy.config.settings import Settings
 from deploy.session import interruptible, service_session
-
-logger = logging.getLogger("polyrank")
 
 WATCH_S = 5  # seconds between checks that no other command has replaced the service
 

@@ -5,7 +5,6 @@ Each flag is mapped to a Polyrank setting (`Alias`), ignored with a log line (`I
 """
 
 import json
-import logging
 import re
 import shlex
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-logger = logging.getLogger("polyrank")
+from cluster.logs import logger
 
 SWITCH, VALUE, VALUES = 0, 1, "*"  # a flag's arguments: none, one, or a list
 

@@ -8,6 +8,4 @@ class RefusedError(ValueError):
 
     def __str__(self) -> str:
         hidden = len(self.args) - MAX_REASONS_SHOWN
-        return "; ".join(self.args[:MAX_REASONS_SHOWN]) + (
-            f"; and {hidden} more" if hidden > 0 else ""
-        )
+        return "; ".join(self.args[:MAX_REASONS_SHOWN]) + f"; and {hidden} more" * (hidden > 0)

@@ -55,7 +55,7 @@ class FakeRanks:
         # As in a real layer, all of a step's KV is written before any is read.
         states = {chunk.req_index: self.write(chunk) for chunk in step.chunks}
         outcome = ModelRunnerOutput()
-        for req_index, start, rows, samples, prompt_logprob_rows in step.chunks:
+        for req_index, start, rows, samples, logprob_rows in step.chunks:
             for position, state in enumerate(states[req_index]):
                 assert (
                     self.memory[self.tables[req_index, position // PAGE_TOKENS]][position] == state
@@ -64,7 +64,7 @@ class FakeRanks:
                 outcome.tokens[req_index] = states[req_index][-1] % 40
                 self.sequences[req_index][1][start + rows :] = [outcome.tokens[req_index]]
             outcome.prompt_logprobs[req_index] = [
-                Logprobs(0, start + i, []) for i in range(prompt_logprob_rows)
+                Logprobs(0, start + i, []) for i in range(logprob_rows)
             ]
         for load in [*self.loading.values(), *(self.load_of(chunk) for chunk in step.chunks)]:
             assert not load or all(self.memory[page] == load.adapter.digest for page in load.pages)

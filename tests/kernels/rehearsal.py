@@ -89,7 +89,7 @@ def rehearse(family, dtype):
         patch("worker.runner.readback.to_host", torch.clone),
         patch.object(runner_module, "to_host", torch.clone),
     ):
-        runner = runner_module.Runner(rank_plan, RandomWeights("meta"), TPGroup(), Pipe()[1])
+        runner = runner_module.ModelRunner(rank_plan, RandomWeights("meta"), TPGroup(), Pipe()[1])
         pool, width = runner.pool, rank_plan.spec.hidden.width
         pool._needs[:32] = [pool.all_needs(low_rank=True, affine=False)._replace(max_rank=16)] * 32
         pool._needs[32] = pool.all_needs(low_rank=True, affine=True)

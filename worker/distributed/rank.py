@@ -50,9 +50,8 @@ def run_follower(config: EngineConfig, rank: int, address: Address) -> None:
         store = dist.TCPStore(address.host, leader.recv(), config.tensor_parallel_size)
         group = join_group(config, rank, store)
         rank_plan = RankPlan(config, rank)
-        runner = ModelRunner(
-            rank_plan, Checkpoint.checked(config.model, rank_plan.spec), group, leader
-        )
+        weights = Checkpoint.checked(config.model, rank_plan.spec)
+        runner = ModelRunner(rank_plan, weights, group, leader)
         _freeze_gc()
         with suppress(EOFError, ConnectionError):
             while True:

@@ -17,9 +17,8 @@ class FeedForward:
         self.gate_up, self.down = Linear(spec.gate_up, build), Linear(spec.down, build)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        return self.down(
-            self.kernels.gate(self.gate_up(x, batch.lora), self.activation), batch.lora
-        )
+        gated = self.kernels.gate(self.gate_up(x, batch.lora), self.activation)
+        return self.down(gated, batch.lora)
 
 
 class Experts:

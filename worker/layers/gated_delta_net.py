@@ -38,6 +38,5 @@ class GatedDeltaNet:
         mixed = self.kernels.delta_rule(qkv, projected, self.recurrence, batch.metadata)
         normed = self.norm(mixed.view(-1, self.recurrence.value_width), batch.lora).view_as(mixed)
         gates = projected.narrow(1, qkv.shape[1], mixed.shape[1])
-        return self.out(
-            self.kernels.gate(torch.cat([gates, normed], dim=1), Activation.SILU), batch.lora
-        )
+        gated = self.kernels.gate(torch.cat([gates, normed], dim=1), Activation.SILU)
+        return self.out(gated, batch.lora)

@@ -19,14 +19,9 @@ class Vocabulary:
         # Round the embedding scale to the activation dtype, as transformers does.
         self.gain = torch.tensor(spec.embedding_gain, dtype=build.backend.compute_dtype).item()
         # Tied weights have one stored name, so they are read only once.
-        storage_dtype = {
-            build.weights.stored_name(f"{n}.weight"): n
-            for n in (lora_targets.embedding, lora_targets.head)
-        }
-        tables = [
-            build.matrix((Module(n, (spec.vocabulary,)),), spec.hidden)
-            for n in storage_dtype.values()
-        ]
+        both = lora_targets.embedding, lora_targets.head
+        names = {build.weights.stored_name(f"{name}.weight"): name for name in both}.values()
+        tables = [build.matrix((Module(name, (spec.vocabulary,)),), spec.hidden) for name in names]
         self.embedding, self.head = tables[0], build.kernels.pack(tables[-1])
 
     def embed(self, tokens: Tensor, adapted: Adapted) -> Tensor:

@@ -3,6 +3,7 @@
 Each public function takes a transformers config and returns its `ModelSpec`.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -26,18 +27,11 @@ def llama(config: Any) -> ModelSpec:
 
 
 def mistral(config: Any) -> ModelSpec:
-    builder, window = SpecBuilder(config), config.sliding_window
-    return builder.model(
-        builder.layer(name, builder.attention(name, window)) for name in builder.names
-    )
+    return _with_windows(SpecBuilder(config), [config.sliding_window] * config.num_hidden_layers)
 
 
 def ministral(config: Any, biased: tuple[str, ...] = ()) -> ModelSpec:
-    builder = SpecBuilder(config, biased)
-    windows = zip(builder.names, _windows(config), strict=True)
-    return builder.model(
-        builder.layer(name, builder.attention(name, window)) for name, window in windows
-    )
+    return _with_windows(SpecBuilder(config, biased), _windows(config))
 
 
 def qwen2(config: Any) -> ModelSpec:
@@ -46,10 +40,7 @@ def qwen2(config: Any) -> ModelSpec:
 
 def qwen3(config: Any) -> ModelSpec:
     builder = SpecBuilder(config, ATTENTION * config.attention_bias)
-    windows = zip(builder.names, _windows(config), strict=True)
-    return builder.model(
-        builder.layer(name, builder.attention(name, w, normed=True)) for name, w in windows
-    )
+    return _with_windows(builder, _windows(config), normed=True)
 
 
 def phi3(config: Any) -> ModelSpec:
@@ -87,6 +78,14 @@ def gemma3(config: Any) -> ModelSpec:
         logit_cap=config.final_logit_softcapping,
         multimodal=True,
     )
+
+
+def _with_windows(
+    builder: SpecBuilder, windows: Iterable[int | None], normed: bool = False
+) -> ModelSpec:
+    """Llama's layers, each with its own sliding window or with none."""
+    layers = zip(builder.names, windows, strict=True)
+    return builder.model(builder.layer(n, builder.attention(n, w, normed)) for n, w in layers)
 
 
 def _windows(config: Any) -> list[int | None]:

@@ -61,9 +61,5 @@ def _check_common_fields(config: Any) -> None:
     if getattr(config, "is_heterogeneous", False):
         raise ValueError("the model has a per_layer_config, which is not supported")
     require("is_causal", getattr(config, "is_causal", True), True)
-    require(
-        "transformers_weights",
-        getattr(config, "transformers_weights", None) or SINGLE,
-        SINGLE,
-        INDEX,
-    )
+    weights = getattr(config, "transformers_weights", None) or SINGLE
+    require("transformers_weights", weights, SINGLE, INDEX)

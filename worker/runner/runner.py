@@ -66,11 +66,7 @@ class ModelRunner:
             backend, cache, config.max_num_seqs, max_model_len, rank_plan.state_pages
         )
         self.pool = AdapterPool(
-            self.arena,
-            rank_plan.layout,
-            rank_plan.adapter_slots,
-            backend.lora_kernels,
-            group,
+            self.arena, rank_plan.layout, rank_plan.adapter_slots, backend.lora_kernels, group
         )
         self.loader = AdapterLoader(self.pool, weights, backend, config, reports)
         self.sampler = Sampler(backend, self.input_batch.tokens)
@@ -101,20 +97,15 @@ class ModelRunner:
         readback, rows = Readback(), self.input_batch.rows(step.chunks)
         hidden = self._forward(rows)
         for chunk, first in zip(step.chunks, rows.firsts.tolist(), strict=True):
-            if chunk.prompt_logprob_rows:
-                prompt_logprob_rows = slice(first, first + chunk.prompt_logprob_rows)
-                self._score_prompt(
-                    hidden[prompt_logprob_rows], rows.slots[prompt_logprob_rows], chunk, readback
-                )
+            if chunk.logprob_rows:
+                scored = slice(first, first + chunk.logprob_rows)
+                self._score_prompt(hidden[scored], rows.slots[scored], chunk, readback)
         if sampled_chunks := [chunk for chunk in step.chunks if chunk.samples]:
             last = (rows.firsts + rows.counts - 1)[[chunk.samples for chunk in step.chunks]]
             logits = self._logits(hidden[self.backend.upload(last)], rows.slots[last])
+            sequences, masks = self.input_batch.new_sequences, step.masks
             sample_rows = [
-                SampleRow(
-                    self.input_batch.new_sequences[c.req_index],
-                    c.start + c.rows,
-                    step.masks.get(c.req_index, b""),
-                )
+                SampleRow(sequences[c.req_index], c.start + c.rows, masks.get(c.req_index, b""))
                 for c in sampled_chunks
             ]
             self._sample(logits, sample_rows, readback)
@@ -142,9 +133,9 @@ class ModelRunner:
         """Compute a chunk's prompt logprobs, `HEAD_ROWS` rows at a time to limit memory."""
         alternatives = self.input_batch.new_sequences[chunk.req_index].sampling.prompt_logprobs or 0
         following = self.input_batch.tokens[chunk.req_index, chunk.start + 1 :][
-            : chunk.prompt_logprob_rows
+            : chunk.logprob_rows
         ]
-        for start in range(0, chunk.prompt_logprob_rows, HEAD_ROWS):
+        for start in range(0, chunk.logprob_rows, HEAD_ROWS):
             some = slice(start, start + HEAD_ROWS)
             logits = self._logits(hidden[some], slots[some])  # a collective, so every rank runs it
             if self.is_leader:

@@ -35,6 +35,7 @@ EXTRA_LOADS = 3
 # The share of the budget left after decodes that new short prompts may take ahead of running
 # prefills.
 SHORT_PROMPT_SHARE = 0.25
+OVERFLOWED = "the model's output overflowed; try another --dtype"
 
 
 class Scheduler:
@@ -169,19 +170,16 @@ class Scheduler:
         for sequence, chunk in self._in_flight.popleft():
             if sequence.done:  # aborted or finished after this step was scheduled
                 continue
-            if chunk.prompt_logprob_rows:
-                sequence.prompt_logprobs[chunk.start :] = runner_output.prompt_logprobs[
-                    chunk.req_index
-                ]
+            if chunk.logprob_rows:
+                scores = runner_output.prompt_logprobs[chunk.req_index]
+                sequence.prompt_logprobs[chunk.start :] = scores
             if not chunk.samples:
                 continue
             if (token := runner_output.tokens[chunk.req_index]) == NOT_FINITE:
                 # In a tiled kernel, an infinity can spread to the KV of earlier positions, so
                 # remove all of the sequence's pages from the prefix cache.
                 self.pages.withdraw(map(sequence.page_key, range(sequence.published)))
-                outputs.append(
-                    self._fail(sequence, "the model's output overflowed; try another --dtype")
-                )
+                outputs.append(self._fail(sequence, OVERFLOWED))
                 continue
             outputs.append(sequence.append(token, runner_output.logprobs.get(chunk.req_index)))
             if outputs[-1].finish:
@@ -335,11 +333,9 @@ class Scheduler:
             end = min((at for at in sequence.snapshot_positions if at > start), default=end)
         rows = min(end - start, self._budget)
         samples = start + rows == sequence.length
-        prompt_logprob_rows = (
-            rows - samples if rows > samples and sequence.needs_prompt_logprobs else 0
-        )
+        logprob_rows = rows - samples if rows > samples and sequence.needs_prompt_logprobs else 0
         self._batch.append(
-            (sequence, Chunk(sequence.req_index, start, rows, samples, prompt_logprob_rows))
+            (sequence, Chunk(sequence.req_index, start, rows, samples, logprob_rows))
         )
         if samples and sequence.mask:
             self._step.masks[sequence.req_index], sequence.mask = sequence.mask, b""

@@ -45,7 +45,7 @@ class Chunk(NamedTuple):
     start: int  # the first position
     rows: int  # the number of positions; each is one row of the batch
     samples: bool  # whether a token is sampled from the last row
-    prompt_logprob_rows: int  # how many leading rows report the logprob of the next prompt token
+    logprob_rows: int  # how many leading rows report the logprob of the next prompt token
 
 
 @dataclass

@@ -48,14 +48,3 @@ def write_random_adapter(
     folder.mkdir(parents=True)
     (folder / CONFIG).write_text(json.dumps(config | {"target_modules": sorted(targets)}))
     save_file(tensors, folder / WEIGHTS)
-
-
-def clone_adapter(folder: Path, index: int) -> Path:
-    """Create a sibling of an adapter's folder with the same weights and a different digest.
-
-    The weights are hard-linked, and trailing spaces in the config change the digest.
-    """
-    (twin := folder.with_name(f"{folder.name}-{index}")).mkdir()
-    (twin / CONFIG).write_text((folder / CONFIG).read_text() + " " * (index + 1))
-    (twin / WEIGHTS).hardlink_to(folder / WEIGHTS)
-    return twin

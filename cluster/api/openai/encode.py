@@ -21,16 +21,10 @@ class OpenAiEncoder(Encoder):
     def __init__(self, body: CompletionBody | ChatBody, kind: str) -> None:
         super().__init__(body.decode())
         self._body, created = body, int(time.time())
-        self._head = {
-            "id": self.request.id,
-            "object": kind,
-            "created": created,
-            "model": body.model,
-        }
+        self._head = Json(id=self.request.id, object=kind, created=created, model=body.model)
 
     def whole(self, events: Events) -> Json:
-        response = self._response(self._collect(events))
-        return response | self._usage_of_all()
+        return self._response(self._collect(events)) | self._usage_of_all()
 
     def chunks(self, events: Events) -> list[Json]:
         with_usage = self._body.stream_options.continuous_usage_stats
@@ -82,10 +76,8 @@ class OpenAiEncoder(Encoder):
             fields["prompt_token_ids"] = started.prompt
         if started and self._body.prompt_logprobs is not None:
             scored = zip(started.prompt[1:], started.prompt_logprobs or [], strict=True)
-            fields["prompt_logprobs"] = [
-                None,
-                *(self._ranked(started.tokenizer, *s) for s in scored),
-            ]
+            ranked = (self._ranked(started.tokenizer, *pair) for pair in scored)
+            fields["prompt_logprobs"] = [None, *ranked]
         return fields
 
     def _ranked(self, tokenizer: Tokenizer, token: int, scores: Logprobs) -> Json:
