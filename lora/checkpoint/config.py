@@ -164,7 +164,7 @@ class AdapterConfig:
         if given.get("target_parameters"):
             given.setdefault("target_modules", [])
         extra_fields = {k: v for k, v in given.items() if k not in EXPECTED and _is_set(v)}
-        given["notes"] = extra_fields
+        given["extra_fields"] = extra_fields
         config = cls(**{name: given[name] for name in cls.__dataclass_fields__ if name in given})
         if config.peft_version_tuple > NEWEST_KNOWN_PEFT:
             config._refuse_new_fields()

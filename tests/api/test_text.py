@@ -80,8 +80,8 @@ def test_the_work_for_a_token_does_not_grow_with_the_text(tokenizers, monkeypatc
 def test_stop_strings_are_matched_step_by_step(monkeypatch):
     stops = [StopString("a" * 1023 + chr(256 + n)) for n in range(64)]
     steps = []
-    after = StopString.after
-    monkeypatch.setattr(StopString, "after", lambda *given: steps.append(1) or after(*given))
+    after = StopString.advance
+    monkeypatch.setattr(StopString, "advance", lambda *given: steps.append(1) or after(*given))
     stop_filter = StopFilter(stops, False)
     assert "".join(stop_filter.push("a") for _ in range(2000)) == "a" * 977
     assert len(steps) == 64 * 2000
