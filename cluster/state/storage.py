@@ -5,14 +5,19 @@ import os
 import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Protocol
 
 import fsspec
 
 STAGING = "staging-"  # the name prefix of files and folders that are still being written
+# Seconds to wait before each attempt to create a file in a bucket. AWS answers 409 while another
+# write to the same name is in progress, and that write may yet fail.
+CREATE_DELAYS_S = 0, 0.05, 0.2, 0.5, 1, 2
 
 
 class StateError(OSError):
@@ -145,7 +150,18 @@ class Bucket:
 
     def create(self, path: str, data: bytes) -> None:
         with _as_state_error(self.location, FileExistsError):
-            self._fs.pipe_file(f"{self._root}/{path}", data, mode="create")
+            for delay in CREATE_DELAYS_S:
+                time.sleep(delay)
+                try:
+                    self._fs.pipe_file(f"{self._root}/{path}", data, mode="create")
+                    return
+                except OSError as error:
+                    status = _s3_status(error)
+                    # s3fs raises `FileExistsError` only for a 412 with AWS's body, and not MinIO's.
+                    if status == HTTPStatus.PRECONDITION_FAILED:
+                        raise FileExistsError(path) from error
+                    if status != HTTPStatus.CONFLICT or delay == CREATE_DELAYS_S[-1]:
+                        raise
 
     def children(self, folder: str) -> set[str]:
         with _as_state_error(self.location), suppress(FileNotFoundError):
@@ -187,6 +203,14 @@ def _as_state_error(location: str, *expected: type[OSError]) -> Iterator[None]:
             raise
         kind = FullError if is_full(error) else StateError
         raise kind(f"the --state-dir {location} cannot be used: {error}") from error
+
+
+def _s3_status(error: OSError) -> int | None:
+    """The HTTP status in the botocore error that caused an s3fs error, if there is one."""
+    response = getattr(error.__cause__, "response", None)
+    metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+    status: int | None = metadata.get("HTTPStatusCode")
+    return status
 
 
 def is_full(error: Exception) -> bool:
