@@ -1,6 +1,7 @@
 """`ServiceConfig`: the validated settings that every process of a service receives."""
 
 import hashlib
+import re
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
@@ -12,6 +13,9 @@ from worker.config import EngineConfig
 # The folder that contains Polyrank's packages. Child processes start in it, so that a user's
 # `worker.py` cannot shadow the `worker` package.
 INSTALL_ROOT = Path(__file__).parents[1]
+
+# Where the keys of one kind come from: a key's `key_digest`, a file of keys, or nowhere.
+KeySource = bytes | Path | None
 
 Routing = Literal["placement", "least-loaded"]
 
@@ -48,16 +52,41 @@ def key_digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
+def parse_key(text: str) -> str:
+    """Check a key, and strip whitespace: one from a file often ends in a newline."""
+    if not (key := text.strip()):
+        raise ValueError("a key must be set to something, but it is empty; is its variable unset?")
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ValueError("a key must be visible ASCII characters, with no spaces")
+    return key
+
+
+def read_keys(source: KeySource) -> frozenset[bytes]:
+    """The digests of the keys that `source` gives now.
+
+    Raises `OSError` or `ValueError` for a file that is unreadable, or has a bad key or none.
+    """
+    if not isinstance(source, Path):
+        return frozenset([source] if source else [])
+    lines = filter(str.strip, source.read_text("latin-1").splitlines())
+    try:
+        return frozenset(key_digest(parse_key(key).encode()) for key in list(lines) or [""])
+    except ValueError:
+        raise ValueError(
+            f"{source} must hold keys of visible ASCII characters, one on each line"
+        ) from None
+
+
 @dataclass(frozen=True)
 class Access:
     """Who may call the HTTP API, and how much they may send and receive.
 
-    Keys are kept as hashes, because Ray stores and displays a deployment's arguments.
+    Keys are kept as hashes or in files, because Ray stores and displays a deployment's arguments.
     """
 
     on_loopback: bool  # whether `--host` is a loopback address
-    api_key: bytes  # `key_digest` of `--api-key`, or empty if it is unset
-    admin_key: bytes  # the same for `--admin-key`
+    api_key: KeySource  # `--api-key` or `--api-key-file`
+    admin_key: KeySource  # `--admin-key` or `--admin-key-file`
     adapter_root: Path | None  # if set, an adapter path sent over HTTP must be inside this folder
     max_body_bytes: int
     max_upload_bytes: int

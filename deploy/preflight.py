@@ -8,11 +8,20 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
+from pydantic import SecretStr
 
 from cluster.adapters.sources import locate_adapter
 from cluster.adapters.startup import Source, refusal, register_startup_adapters
 from cluster.adapters.validation import AdapterValidator, check_name
-from cluster.config import Access, Parsers, ServiceConfig, is_loopback, key_digest
+from cluster.config import (
+    Access,
+    KeySource,
+    Parsers,
+    ServiceConfig,
+    is_loopback,
+    key_digest,
+    read_keys,
+)
 from cluster.logs import logger
 from cluster.state.header import init_state_dir
 from cluster.state.storage import is_remote, local_copy, open_storage
@@ -162,10 +171,8 @@ class Preflight:
 
 def _access(settings: Settings) -> Access:
     root = settings.adapter_root and settings.adapter_root.expanduser().absolute()
-    api_key, admin_key = (
-        key_digest(key.get_secret_value().encode()) if key else b""
-        for key in (settings.api_key, settings.admin_key)
-    )
+    api_key = _key_source(settings.api_key, settings.api_key_file)
+    admin_key = _key_source(settings.admin_key, settings.admin_key_file)
     on_loopback = is_loopback(settings.host)
     if not (on_loopback or api_key):
         logger.warning("Without --api-key, anyone who reaches %s can ask", settings.host)
@@ -185,6 +192,15 @@ def _access(settings: Settings) -> Access:
         keyless_changes=not (api_key or admin_key or is_off),
         allow_priority=settings.allow_priority,
     )
+
+
+def _key_source(key: SecretStr | None, file: Path | None) -> KeySource:
+    if file is None:
+        return key_digest(key.get_secret_value().encode()) if key else None
+    # Links are not resolved, because Kubernetes updates a mounted Secret by changing one.
+    check_outside_job_dir(file := file.expanduser().absolute(), "a key file")
+    read_keys(file)  # so that a bad file stops the start
+    return file
 
 
 def _state_dir(given: str) -> str:

@@ -3,7 +3,6 @@
 The key and `Content-Length` are checked before any of the body is read.
 """
 
-import hmac
 from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -12,12 +11,13 @@ from fastapi import HTTPException, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.api.errors import error_response
-from cluster.api.status import STATIC_FILES
+from cluster.api.keys import KeyRing
+from cluster.api.status import GATEWAY_METRICS, STATIC_FILES
 from cluster.api.uploads import is_upload
 from cluster.config import Access, is_loopback, key_digest
 
 # Paths that need no key. The HTML pages and their assets are static and hold no data.
-PUBLIC_PATHS = {"/health", "/openapi.json", *STATIC_FILES}
+PUBLIC_PATHS = {"/health", "/openapi.json", GATEWAY_METRICS, *STATIC_FILES}
 # Routes that change adapters. They are matched as prefixes, because the router also accepts a path
 # with a trailing slash or newline.
 ADMIN_PREFIXES = (
@@ -38,7 +38,7 @@ class Caller(NamedTuple):
     is_admin: bool = False
 
 
-ANYONE, USER, ADMIN = Caller("anyone"), Caller("user"), Caller("admin", is_admin=True)
+ANYONE = Caller("anyone")
 
 
 def is_local(request: Request, access: Access) -> bool:
@@ -66,8 +66,8 @@ class AccessMiddleware:
     The body is also measured as it arrives, since `Content-Length` may be absent.
     """
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+    def __init__(self, app: ASGIApp, access: Access, users: KeyRing, admins: KeyRing) -> None:
+        self._app, self._access, self._users, self._admins = app, access, users, admins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -96,12 +96,10 @@ class AccessMiddleware:
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         presented = key_digest(key.strip().encode("latin-1")) if scheme.lower() == "bearer" else b""
-        is_admin, is_user = (
-            bool(expected) and hmac.compare_digest(presented, expected)
-            for expected in (access.admin_key, access.api_key)
-        )
+        is_admin, is_user = self._admins.accepts(presented), self._users.accepts(presented)
+        caller = Caller(presented.hex(), is_admin) if is_admin or is_user else ANYONE
         if is_admin or path in PUBLIC_PATHS:
-            return ADMIN if is_admin else ANYONE
+            return caller
         is_change = request.method not in ("GET", "HEAD") and path.startswith(ADMIN_PREFIXES)
         if not is_user and (access.api_key or (is_change and access.admin_key)):
             message = "the key is missing or wrong; send it as Authorization: Bearer KEY"
@@ -114,7 +112,7 @@ class AccessMiddleware:
                 "changing adapters needs --admin-key, except from this machine, through no proxy, "
                 "and by the name localhost or one in --allowed-hosts",
             )
-        return USER if is_user else ANYONE
+        return caller
 
     def _check_size(self, request: Request, size: int) -> None:
         flag, limit = "--max-body-size", self._access.max_body_bytes

@@ -10,6 +10,7 @@ from cluster.api.adapters import adapter_routes
 from cluster.api.drain import Drain
 from cluster.api.errors import ErrorBody, report_errors
 from cluster.api.generation import generation_routes
+from cluster.api.keys import KeyRing
 from cluster.api.models import model_routes
 from cluster.api.status import status_routes
 from cluster.config import ServiceConfig
@@ -31,7 +32,10 @@ def create_app(
         responses={"default": {"model": ErrorBody, "description": "An error"}},
     )
     report_errors(app)
-    app.add_middleware(AccessMiddleware, access=config.access)
+    # Read here and not by the middleware, which is built only at the first request, so that an
+    # ingress with no key file fails to start.
+    users, admins = KeyRing(config.access.api_key), KeyRing(config.access.admin_key)
+    app.add_middleware(AccessMiddleware, config.access, users, admins)
     app.add_middleware((drain or Drain()).middleware)
     for routes in generation_routes, model_routes, adapter_routes, status_routes:
         app.include_router(routes(config, engine_client, registry))

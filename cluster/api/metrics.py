@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
 
 from cluster.transport.client import ClusterOverview
 from worker.messages import PAGE_TOKENS, SchedulerStats
@@ -31,6 +32,36 @@ FROM_STATS: dict[str, tuple[str, Callable[[SchedulerStats], float]]] = {
 }
 
 Series = Iterable[tuple[dict[str, str], float]]
+
+
+@dataclass(frozen=True)
+class GatewayCollector:
+    """The cluster's load as one vLLM server would report it, for an inference gateway.
+
+    A gateway reads only the first series of a metric, and sends no key. So each metric here has one
+    series, and nothing names a model, an adapter or a replica.
+    """
+
+    overview: ClusterOverview
+
+    def collect(self) -> Iterator[Metric]:
+        stats = [status.stats for status in self.overview.replicas.values()]
+        pages, kv_pages = sum(s.pages for s in stats), sum(s.kv_pages for s in stats)
+        for name, value in [
+            ("vllm:num_requests_running", sum(s.running for s in stats)),
+            ("vllm:num_requests_waiting", sum(s.waiting for s in stats)),
+            # With no replica the cluster reads as full, so that a gateway prefers any other.
+            ("vllm:kv_cache_usage_perc", kv_pages / pages if pages else 1),
+        ]:
+            yield GaugeMetricFamily(name, FROM_STATS[name][0], value)
+        cache = Metric("vllm:cache_config_info", "The arenas' pages.", "gauge")
+        cache.add_sample(cache.name, _cache_labels(self.overview), 1)
+        yield cache
+
+
+def _cache_labels(overview: ClusterOverview) -> dict[str, str]:
+    pages = sum(info.capacity.pages for info in overview.replicas)
+    return {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(pages)}
 
 
 @dataclass(frozen=True)
@@ -84,9 +115,7 @@ class ClusterCollector:
 
         A gateway sees the cluster as one server, so these metrics have no `replica` label.
         """
-        replicas = self.overview.replicas
-        pages = sum(info.capacity.pages for info in replicas)
-        labels = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(pages)}
+        replicas, labels = self.overview.replicas, _cache_labels(self.overview)
         yield self._metric("vllm:cache_config_info", "The arenas' pages.", [(labels, 1)])
         labels = {
             "max_lora": str(sum(info.capacity.adapter_slots for info in replicas)),

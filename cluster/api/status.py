@@ -10,11 +10,12 @@ from fastapi.responses import FileResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from cluster.adapters.registry import AdapterRegistry
-from cluster.api.metrics import ClusterCollector
+from cluster.api.metrics import ClusterCollector, GatewayCollector
 from cluster.config import ServiceConfig
 from cluster.control.messages import ReplicaInfo, ReplicaStatus, UnavailableError
 from cluster.transport.client import ClusterOverview, EngineClient
 
+GATEWAY_METRICS = "/metrics/gateway"
 # Static files: URL path -> file name in the `page` folder.
 STATIC_FILES = {
     "/": "index.html",
@@ -54,6 +55,12 @@ def status_routes(
     async def metrics() -> Response:
         overview, names = await survey()
         text = generate_latest(ClusterCollector(overview, config.model_name, names))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    @router.get(GATEWAY_METRICS)
+    async def gateway_metrics() -> Response:
+        # A gateway polls many times a second and needs no key, so this asks the replicas nothing.
+        text = generate_latest(GatewayCollector(engine_client.overview()))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/v1/cluster")

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Callable, Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     ByteSize,
@@ -25,12 +25,12 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from cluster.config import ReasoningParser, ReplicaRange, Routing, ToolCallParser
+from cluster.config import ReasoningParser, ReplicaRange, Routing, ToolCallParser, parse_key
 from deploy.config import compat_flags
 from deploy.config.config_file import read_config
 from worker.config import Device, Dtype, EngineConfig
 
-KEYS = "api_key", "admin_key"
+KEYS = "api_key", "admin_key", "api_key_file", "admin_key_file"
 # Overrides for commands that serve no HTTP, so that they ignore API keys in the environment.
 NO_KEYS: dict[str, Any] = dict.fromkeys(KEYS)
 
@@ -68,6 +68,10 @@ class Settings(BaseSettings):
     """The bearer key for asking, and for all that shows adapters' names."""
     admin_key: SecretStr | None = None
     """The bearer key for changing adapters. It also does all that --api-key does."""
+    api_key_file: Path | None = None
+    """In place of --api-key: a file with a key on each line. An edit of it needs no restart."""
+    admin_key_file: Path | None = None
+    """The same, in place of --admin-key."""
     allowed_hosts: Annotated[list[str], NoDecode] = []
     """Names of this machine, beside localhost, by which adapters may be changed with no key."""
     allow_priority: bool = False
@@ -161,7 +165,7 @@ class Settings(BaseSettings):
         if (path := given.pop("config", None)) is not None:
             in_file = without_nulls(read_config(Path(path)))
             given = _by_field(in_file, cls.model_fields.keys() - {"config"}) | given
-        if "VLLM_API_KEY" in os.environ:
+        if "VLLM_API_KEY" in os.environ and "api_key_file" not in given:
             given.setdefault("api_key", os.environ["VLLM_API_KEY"])
         return given
 
@@ -177,16 +181,22 @@ class Settings(BaseSettings):
     @field_validator("api_key", "admin_key")
     @classmethod
     def _trim_key(cls, key: SecretStr | None) -> SecretStr | None:
-        """Strip whitespace: a key from a file often ends in a newline, which no header can hold."""
-        if key is None:
-            return None
-        if not (trimmed := key.get_secret_value().strip()):
-            raise ValueError(
-                "a key must be set to something, but it is empty; is its variable unset?"
-            )
-        if not re.fullmatch(r"[!-~]+", trimmed):
-            raise ValueError("a key must be visible ASCII characters, with no spaces")
-        return SecretStr(trimmed)
+        return None if key is None else SecretStr(parse_key(key.get_secret_value()))
+
+    @field_validator("api_key_file", "admin_key_file", mode="before")
+    @classmethod
+    def _refuse_empty_path(cls, path: Any) -> Any:
+        if path == "":
+            raise ValueError("it must name a file, but it is empty; is its variable unset?")
+        return path
+
+    @model_validator(mode="after")
+    def _refuse_key_beside_file(self) -> Self:
+        """A key that is given beside a file would stay valid after it was removed from the file."""
+        for name in "api", "admin":
+            if getattr(self, f"{name}_key") and getattr(self, f"{name}_key_file"):
+                raise ValueError(f"give --{name}-key or --{name}-key-file, and not both")
+        return self
 
     @field_validator("lora_modules", "allowed_hosts", mode="before")
     @classmethod
@@ -203,7 +213,7 @@ def without_nulls(given: Mapping[str, Any]) -> dict[str, Any]:
     An API key with no value becomes an empty string instead. Validation then refuses it, rather
     than start a server without authentication.
     """
-    filled = {name: "" for name in given if name.replace("-", "_").endswith("_key")}
+    filled = {name: "" for name in given if name.replace("-", "_").endswith(("_key", "_key_file"))}
     return filled | {name: value for name, value in given.items() if value is not None}
 
 
@@ -215,7 +225,7 @@ def _keys_in_environment() -> dict[str, Any]:
     """
     keys = {}
     for variable, value in os.environ.items():
-        if match := re.fullmatch(r"polyrank_(\w*key)s?", variable.lower()):
+        if match := re.fullmatch(r"polyrank_(\w*keys?(_?files?)?)", variable.lower()):
             if variable.lower().removeprefix("polyrank_") not in KEYS:
                 raise ValueError(
                     f"{variable} is not a setting; POLYRANK_API_KEY and POLYRANK_ADMIN_KEY are"

@@ -10,14 +10,19 @@ from pathlib import Path
 
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 import polyrank
+from cluster.control.messages import ReplicaInfo, ReplicaLoad, ReplicaStatus
+from cluster.transport.client import ClusterOverview
 from deploy.config.settings import Settings
+from lora.checkpoint.files import checked_digest
 from lora.checkpoint.folder import WEIGHTS, adapter_files
 from tests.api.engineless import RecordingEngines
 from tests.api.rayless import with_ranks
-from tests.e2e.live import COMMAND
+from tests.e2e.live import COMMAND, eventually
 from tests.tiny import random_prompt
+from worker.messages import Capacity, SchedulerStats
 
 BODY = {"model": "base", "prompt": "x"}
 KEYS = {"api_key": "user\n", "admin_key": "admin"}  # as a secret from a file may end
@@ -54,7 +59,7 @@ def test_who_may_ask_and_who_may_change(application, model, settings, asking, ch
             client.request(method, path, headers=bearer(k), **options).status_code for k in keys
         ]
 
-    assert statuses("GET", "/health") == [200] * 4
+    assert statuses("GET", "/health") == statuses("GET", "/metrics/gateway") == [200] * 4
     assert statuses("POST", "/v1/completions", json=BODY) == asking
     for path in "/v1/models", "/v1/adapters", "/v1/cluster", "/metrics":
         assert statuses("GET", path) == asking
@@ -172,6 +177,91 @@ def test_a_key_with_no_value_or_a_wrong_name_does_not_leave_the_server_open(monk
     monkeypatch.setenv("POLYRANK_APIKEY", "hush")
     with pytest.raises(ValueError, match="POLYRANK_APIKEY is not a setting"):
         Settings(model="m")
+
+
+def test_keys_follow_a_mounted_secret_with_no_restart(application, model, tmp_path):
+    def mount(version, api):
+        """As the kubelet does: the files are links into a folder whose own link is swapped."""
+        (folder := tmp_path / version).mkdir()
+        (folder / "api").write_text(api)
+        (folder / "admin").write_text(f"admin-{version}")
+        (tmp_path / "next").symlink_to(version)
+        (tmp_path / "next").replace(tmp_path / "..data")
+
+    def accepted():
+        keys = None, "old", "new", "admin-1", "admin-2"
+        return [key for key in keys if client.get("/v1/models", headers=bearer(key)).is_success]
+
+    mount("1", "old\n")
+    for name in "api", "admin":
+        (tmp_path / name).symlink_to(f"..data/{name}")
+    files = {"api_key_file": tmp_path / "api", "admin_key_file": tmp_path / "admin"}
+    client = application(model, engines := RecordingEngines(), **files)
+    assert accepted() == ["old", "admin-1"]
+    mount("2", "old\r\n\nnew")
+    eventually(lambda: accepted() == ["old", "new", "admin-2"])
+    for key in "old", "new":
+        assert client.post("/v1/completions", json=BODY, headers=bearer(key)).is_success
+    assert len({request.cache_salt for request in engines.requests}) == 2
+    assert client.delete("/v1/adapters/a", headers=bearer("new")).status_code == 403
+    assert client.delete("/v1/adapters/a", headers=bearer("admin-2")).status_code == 404
+    mount("3", "new")
+    eventually(lambda: accepted() == ["new"])
+    mount("4", "")
+    eventually(lambda: accepted() == [])
+    mount("5", "old")
+    eventually(lambda: accepted() == ["old"])
+    (tmp_path / "api").unlink()
+    eventually(lambda: accepted() == [])
+
+
+def test_a_key_file_that_would_protect_nothing_stops_the_start(
+    application, model, tmp_path, monkeypatch
+):
+    with pytest.raises(FileNotFoundError):
+        application(model, api_key_file=(file := tmp_path / "keys"))
+    for text in "\n", "hush hush":
+        file.write_text(text)
+        with pytest.raises(ValueError, match="one on each line") as refusal:
+            application(model, api_key_file=file)
+        assert "hush" not in str(refusal.value)
+    with pytest.raises(ValueError, match="not both"):
+        Settings(model="m", api_key="user", api_key_file=file)
+    with pytest.raises(ValueError, match="it is empty"):
+        polyrank.build_app({"model": "m", "api-key-file": None})
+    monkeypatch.setenv("POLYRANK_API_KEY_FILE", "")
+    with pytest.raises(ValueError, match="it is empty"):
+        Settings(model="m")
+    monkeypatch.setenv("POLYRANK_API_KEYS_FILE", str(file))
+    with pytest.raises(ValueError, match="is not a setting"):
+        Settings(model="m")
+
+
+def test_a_gateway_gets_one_series_for_the_cluster_and_no_name(application, zoo, model):
+    client = application(
+        model,
+        engines := RecordingEngines(),
+        **KEYS,
+        lora_modules=[f"hush={zoo.adapter('llama', 'o')}"],
+    )
+    held = frozenset([checked_digest(zoo.adapter("llama", "o"))])
+    replicas = {
+        ReplicaInfo(f"hush{n}", "", None, 0, (), Capacity(100 * n, 1, 9)): ReplicaStatus(
+            "ready", SchedulerStats(n, 10 * n, 100 * n, 50, 0, 0, 0, 0, held), ReplicaLoad()
+        )
+        for n in (1, 3)
+    }
+    engines.overview = lambda: ClusterOverview(replicas, {}, None, 0, 0)
+    assert 'running_lora_adapters="hush"' in client.get("/metrics", headers=bearer("user")).text
+    text = client.get("/metrics/gateway").text
+    families = text_string_to_metric_families(text)
+    assert [(s.name, s.labels, s.value) for family in families for s in family.samples] == [
+        ("vllm:num_requests_running", {}, 4),
+        ("vllm:num_requests_waiting", {}, 40),
+        ("vllm:kv_cache_usage_perc", {}, 0.25),
+        ("vllm:cache_config_info", {"block_size": "16", "num_gpu_blocks": "400"}, 1),
+    ]
+    assert "hush" not in text
 
 
 def test_vllms_security_variables_are_obeyed(application, model, monkeypatch):
