@@ -1,7 +1,6 @@
 """Start-up shared by `polyrank serve` and `polyrank batch`: the preflight, Ray and signals."""
 
 import signal
-import socket
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from cluster.serve.runtime import available_gpus, lock_default_state_dir, ray_se
 from cluster.state.lock import lock_state_dir
 from deploy.config.settings import Settings
 from deploy.preflight import Preflight
+from worker.distributed.link import listen_on
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
@@ -27,7 +27,8 @@ def service_session(settings: Settings, is_server: bool) -> Iterator[ServiceConf
     """
     working_dir = Path.cwd()
     config = None if settings.cluster else _prepare_locally(settings, is_server)
-    with ray_session(settings.cluster):
+    gpus = torch.cuda.device_count() if config and config.engine.on_gpu else 0
+    with ray_session(settings.cluster, gpus):
         with chdir(working_dir):
             config = config or _prepare_on_cluster(settings, is_server)
         with lock_default_state_dir(config) or nullcontext():
@@ -82,8 +83,7 @@ def _prepare_on_cluster(settings: Settings, is_server: bool) -> ServiceConfig:
 
 def _check_port(host: str, port: int) -> None:
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
+        listen_on(host, port).close()
     except OSError as error:
         raise OSError(f"cannot listen on {host}:{port}: {error.strerror}") from error
 

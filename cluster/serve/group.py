@@ -10,12 +10,17 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.config import ServiceConfig
 from cluster.control.messages import ReplicaFailure
+from cluster.logs import logger
 from cluster.serve.rank import RankActor
+from cluster.serve.rank_errors import group_failure, likeliest_cause
 from cluster.transport.channel import Channel, dial
 
 # A nominal CPU reservation for each actor. CPU ranks divide a node's cores among themselves, and
 # there may be more ranks than cores.
 NOMINAL_CPU = 0.01
+# A GPU rank reserves a core for its step loop and its loader threads. It leaves room for the
+# replica's own actor, so that a node with one core for each GPU is enough.
+GPU_RANK = {"CPU": 1 - NOMINAL_CPU, "GPU": 1.0}
 # A rank counts as frozen after this many seconds without answering a call. It answers on its second
 # thread, so a long step does not delay the answer.
 FROZEN_S = 15
@@ -25,7 +30,7 @@ Result = TypeVar("Result")
 
 def bundles(config: ServiceConfig) -> list[dict[str, float]]:
     """A replica's placement group bundles: one for its own actor, and then one for each rank."""
-    rank = {"CPU": NOMINAL_CPU} | ({"GPU": 1.0} if config.engine.on_gpu else {})
+    rank = GPU_RANK if config.engine.on_gpu else {"CPU": NOMINAL_CPU}
     return [{"CPU": NOMINAL_CPU}] + [rank] * config.engine.tensor_parallel_size
 
 
@@ -40,6 +45,12 @@ class WorkerGroup:
     async def start(self) -> Channel:
         """Start every rank, and return the channel to rank 0. The model is not loaded yet."""
         places = await asyncio.gather(*(rank.place.remote() for rank in self._ranks))
+        if (nodes := len({node for node, _ in places})) > 1:
+            logger.warning(
+                "A replica's %d ranks lie on %d nodes, so every layer waits for the network",
+                len(places),
+                nodes,
+            )
         address = await self._ranks[0].start_listener.remote()
         sharers = len(self._ranks) * self._config.replicas.most
         for index, (rank, (node, _)) in enumerate(zip(self._ranks, places, strict=True)):
@@ -60,9 +71,11 @@ class WorkerGroup:
         await asyncio.wait([task, *self._runs], return_when=asyncio.FIRST_COMPLETED)
         if not task.done() or task.exception():
             task.cancel()
+            # A failed rank's link closes at once, but on a busy node Ray reports its error later.
+            await asyncio.wait(self._runs, timeout=FROZEN_S, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait(self._runs, timeout=1)
-            for run in filter(asyncio.Future.done, self._runs):
-                run.result()
+            if errors := self._errors():
+                raise likeliest_cause(errors)
             raise RuntimeError("a rank left its group")
         return cast(Result, task.result())
 
@@ -72,11 +85,13 @@ class WorkerGroup:
         # When a rank is killed its peers raise too, and their errors may arrive first. Wait for the
         # rest, so that a kill is not reported as a crash.
         await asyncio.wait(self._runs, timeout=1)
-        errors = [error for run in self._runs if run.done() and (error := run.exception())]
+        errors = self._errors()
         raised = [error.cause for error in errors if isinstance(error, RayTaskError)]
-        if raised and len(raised) == len(errors):
-            return ReplicaFailure(f"a rank raised {raised[0]!r:.300}", crashed=True)
-        return ReplicaFailure("a rank died")
+        return group_failure(raised, died=len(errors) - len(raised))
+
+    def _errors(self) -> list[BaseException]:
+        """The errors of the ranks that have ended. Ray's are also instances of what was raised."""
+        return [error for run in self._runs if run.done() and (error := run.exception())]
 
     async def frozen(self) -> ReplicaFailure:
         """Wait until a rank stops answering, as after SIGSTOP, which raises no error.

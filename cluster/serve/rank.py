@@ -6,13 +6,17 @@ Ray only starts and monitors a rank. Per-step traffic goes over the ranks' own c
 import os
 from contextlib import suppress
 
+import psutil
 import ray
 
 from cluster.config import ServiceConfig
 from cluster.logs import log_to_stderr
+from cluster.serve.rank_errors import summarize
+from cluster.serve.runtime import is_private
 from cluster.state.header import check_shared
 from cluster.state.storage import open_storage
 from cluster.text.grammar import base_vocabulary
+from cluster.transport.cores import usable_cores
 from worker.distributed.link import Address, RankListener
 
 
@@ -40,8 +44,23 @@ class RankActor:
         `address` is rank 0's. `gpus` are the ids of the group's GPUs on this node. `sharers` is the
         most ranks that may share this node's cores, which sets a CPU rank's thread count.
         """
+        try:
+            self._run(service, rank, address, gpus, sharers)
+        except (ValueError, OSError):
+            raise  # these are written for the user
+        except Exception as error:
+            raise summarize(error) from error
+
+    def _run(
+        self, service: ServiceConfig, rank: int, address: Address, gpus: list[str], sharers: int
+    ) -> None:
         config, own_gpu = service.engine, self.place()[1]
         check_shared(open_storage(service.state_dir))
+        # By default gloo binds to the host name's address, which is often a loopback one.
+        if interface := interface_with(ray.util.get_node_ip_address()):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        # NCCL's watchdog would abort the process on a CUDA fault, before the rank could report it.
+        os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
         # NCCL uses peer-to-peer transfers only between GPUs that are visible to the process.
         if own_gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -69,6 +88,16 @@ class RankActor:
             loops.run_follower(config, rank, address)
 
 
+def interface_with(address: str) -> str | None:
+    """The name of the network interface that has this IP address, if one has."""
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if address in (a.address for a in own)), None)
+
+
 def _node_cores() -> int:
+    """The cores for this node's CPU ranks. On a shared cluster, no more than Ray was given."""
+    if is_private():  # its count of CPUs is deliberately small
+        return usable_cores()
     here = ray.get_runtime_context().get_node_id()
-    return next(int(node["Resources"]["CPU"]) for node in ray.nodes() if node["NodeID"] == here)
+    given = next(int(node["Resources"]["CPU"]) for node in ray.nodes() if node["NodeID"] == here)
+    return min(given, usable_cores())

@@ -16,8 +16,13 @@ from typing import IO, Any
 from cluster.config import ServiceConfig
 from cluster.logs import logger
 from cluster.state.lock import lock_state_dir
+from cluster.transport.cores import usable_cores
 
 OBJECT_STORE_BYTES = 256 << 20  # small, because only requests pass through the object store
+# The most CPUs that a private Ray has, beside one for each GPU's rank. Ray starts an idle Python
+# worker for each CPU, and would otherwise count all of the host's.
+PRIVATE_CPUS = 4
+PRIVATE = "polyrank_private"  # a resource that only a private Ray has
 # Settings that reduce Ray's background work. Whenever Ray takes a core from one thread of a CPU
 # rank, all the rank's other threads wait for that one.
 QUIET = {
@@ -64,8 +69,10 @@ def private_environment(folder: Path) -> dict[str, str]:
 
 
 @contextmanager
-def ray_session(address: str | None) -> Iterator[None]:
+def ray_session(address: str | None, gpus: int = 0) -> Iterator[None]:
     """Join the Ray cluster at `address`, or start a private one if that is `None`.
+
+    `gpus` is the number of GPUs on which a private Ray may run ranks.
 
     The working directory is a temporary folder until exit. A private Ray also changes `os.environ`,
     permanently. Raises `OSError` if Ray cannot be started or joined.
@@ -82,7 +89,12 @@ def ray_session(address: str | None) -> Iterator[None]:
         options: dict[str, Any] = {}
         if address is None:
             os.environ.update(private_environment(Path(name)))
-            options = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES}
+            options = {
+                "include_dashboard": False,
+                "object_store_memory": OBJECT_STORE_BYTES,
+                "num_cpus": min(usable_cores(), PRIVATE_CPUS) + gpus,
+                "resources": {PRIVATE: 1},
+            }
         import ray
 
         try:
@@ -94,6 +106,13 @@ def ray_session(address: str | None) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+
+
+def is_private() -> bool:
+    """Whether this process belongs to a Ray that `ray_session` started."""
+    import ray
+
+    return ray.is_initialized() and PRIVATE in ray.cluster_resources()
 
 
 def lock_default_state_dir(config: ServiceConfig) -> IO[str] | None:

@@ -5,6 +5,7 @@ end may be a blocking `Connection`.
 """
 
 import asyncio
+import os
 import pickle
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -43,7 +44,7 @@ class Channel:
 async def from_connection(link: Connection) -> Channel:
     """Turn a blocking `Connection` into a channel on the current event loop."""
     with link:
-        duplicate = socket.fromfd(link.fileno(), socket.AF_INET, socket.SOCK_STREAM)
+        duplicate = socket.socket(fileno=os.dup(link.fileno()))
     return Channel(*await asyncio.open_connection(sock=duplicate))
 
 

@@ -21,6 +21,7 @@ from cluster.control.messages import (
 from cluster.control.routing import LeastLoaded
 from cluster.transport.channel import from_connection
 from cluster.transport.cluster_client import ClusterClient
+from cluster.transport.cores import usable_cores
 from cluster.transport.replica_server import ReplicaServer
 from worker.config import EngineConfig
 from worker.distributed.link import connect
@@ -37,7 +38,7 @@ def local_group(config: EngineConfig) -> Iterator[tuple[Connection, Capacity]]:
     `UnavailableError` if a rank exits while it starts.
     """
     size = config.tensor_parallel_size
-    threads = max(1, len(os.sched_getaffinity(0)) // size)
+    threads = max(1, usable_cores() // size)
     with ExitStack() as stack:
         pipes = [stack.enter_context(_rank_process()) for _ in range(size)]
         try:

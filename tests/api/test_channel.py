@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import pytest
 
+from cluster.serve.rank import interface_with
 from cluster.transport.channel import dial, listen
 
 
-async def exchange(key_of):
+async def exchange(key_of, host="127.0.0.1"):
     heard = []
 
     async def echo(channel):
@@ -17,7 +18,7 @@ async def exchange(key_of):
             heard.append(message)
             channel.send(message)
 
-    with closing(listen("127.0.0.1", echo)) as listener:
+    with closing(listen(host, echo)) as listener:
         address = listener.address
         with closing(await dial(replace(address, key=key_of(address.key)))) as channel:
             messages = ["é", list(range(500_000))]
@@ -29,6 +30,11 @@ async def exchange(key_of):
 
 def test_messages_arrive_whole_and_in_order():
     asyncio.run(exchange(lambda key: key))
+
+
+@pytest.mark.skipif(not interface_with("::1"), reason="needs IPv6 on loopback")
+def test_a_host_may_be_an_ipv6_address():
+    asyncio.run(exchange(lambda key: key, "::1"))
 
 
 @pytest.mark.parametrize("key_of", [lambda k: bytes(len(k)), lambda k: k[:-1]])

@@ -30,6 +30,12 @@ class Address:
     key: bytes
 
 
+def listen_on(host: str, port: int = 0) -> socket.socket:
+    """A listening socket in the address family of `host`. Port 0 takes any free port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=128)
+
+
 class Listener:
     """Listens on a free port of `host`, and calls `on_connect` for each peer that has the key.
 
@@ -37,7 +43,7 @@ class Listener:
     """
 
     def __init__(self, host: str, on_connect: Callable[[Role, Connection], object]) -> None:
-        self._socket, self._on_connect = socket.create_server((host, 0), backlog=128), on_connect
+        self._socket, self._on_connect = listen_on(host), on_connect
         self.address = Address(host, self._socket.getsockname()[1], secrets.token_bytes(32))
         threading.Thread(target=self._accept, daemon=True).start()
 
