@@ -54,7 +54,11 @@ class PlacementController:
         if last is None or beat.epoch >= last.epoch:
             self._heartbeats[replica_id], self._last_heard[replica_id] = beat, self._round
             self._demand.add(beat.usage)
-        return HeartbeatReply(self._next_epoch(beat.epoch), self._assignments[replica_id])
+        relieved = beat.state != "ready" and any(
+            other.state == "ready" and name != replica_id
+            for name, other in self._heartbeats.items()
+        )
+        return HeartbeatReply(self._next_epoch(beat.epoch), self._assignments[replica_id], relieved)
 
     def routing_table(self, epoch: int, pinned: Iterable[Adapter] | None) -> RoutingTable:
         """Answer an ingress's poll. `epoch` is the highest that the ingress has seen.

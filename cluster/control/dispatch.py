@@ -103,6 +103,11 @@ class Dispatcher:
     def ready(self) -> list[ReplicaState]:
         return [replica for replica in self.replicas.values() if replica.is_in("ready")]
 
+    @property
+    def serving(self) -> list[ReplicaState]:
+        """The replicas that take new requests: the ready ones, or else those that are leaving."""
+        return self.ready or [r for r in self.replicas.values() if r.is_in("leaving")]
+
     def submit(self, request: Request) -> None:
         """Send a request to a replica, or park it until one can take it.
 
@@ -189,7 +194,7 @@ class Dispatcher:
 
     def _candidates(self, inflight: InflightRequest) -> list[ReplicaState]:
         """The replicas that may take this request now."""
-        replicas = [replica for replica in self.ready if replica.info.id not in inflight.refused_by]
+        replicas = [r for r in self.serving if r.info.id not in inflight.refused_by]
         if inflight.suspect:
             free = [replica for replica in replicas if replica not in self._suspect_on]
             return free if len(free) > inflight.spares else []
@@ -201,7 +206,7 @@ class Dispatcher:
             return [replica for replica in self.replicas.values() if replica.status]
         # A "leaving" replica still serves the adapters that are routed to it.
         routed = map(self.replicas.get, self.routes.get(inflight.request.digest or "", ()))
-        return replicas + [replica for replica in routed if replica and replica.is_in("leaving")]
+        return replicas + [r for r in routed if r and r.is_in("leaving") and r not in replicas]
 
     def _handle_output(
         self, inflight: InflightRequest, replica: ReplicaState, output: EngineCoreOutput

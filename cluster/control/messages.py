@@ -12,7 +12,8 @@ STATUS_S = 0.5  # seconds between a replica's status messages, and between an in
 SILENCE_S = 10  # seconds without a message after which a replica counts as lost
 
 # A replica that shuts down is first "leaving": it gets requests only for the adapters routed to it,
-# while other replicas load them. Then it is "draining": it only finishes its open requests.
+# while other replicas load them, and any request that no ready replica is there to take. Then it is
+# "draining": it only finishes its open requests.
 State = Literal["ready", "leaving", "draining"]
 Routes = Mapping[str, tuple[str, ...]]  # ids of the preferred replicas, by adapter digest
 
@@ -92,6 +93,7 @@ class HeartbeatReply:
 
     epoch: int  # a sequence number; the replica ignores a reply that is not newer than its last
     assignment: AdapterAssignment
+    relieved: bool = False  # whether this replica is stopping, and another one is ready
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,14 @@ class ReplicaCore(Generic[Ingress]):
         self.open: dict[str, tuple[Ingress, Adapter | None]] = {}  # by request id
         self.ingresses: dict[Ingress, LoadCounter] = {}  # the load from each connected ingress
         self.epoch = 0  # of the last `HeartbeatReply` that was applied
+        self._relieved = False  # as that reply said
         self._to_engine, self._total = to_engine, LoadCounter()
         self._usage: defaultdict[Adapter | None, Usage] = defaultdict(Usage)
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether an ingress is connected that may have no other replica to send requests to."""
+        return bool(self.ingresses) and not self._relieved
 
     def connect(self, ingress: Ingress) -> None:
         self.ingresses[ingress] = LoadCounter()
@@ -99,6 +105,7 @@ class ReplicaCore(Generic[Ingress]):
         """Pass the controller's assignment to the engine, unless the reply is stale."""
         if reply.epoch > self.epoch:
             self.epoch, self.assignment = reply.epoch, reply.assignment
+            self._relieved = reply.relieved
             self._to_engine(reply.assignment)
 
     def _close(self, request_id: str) -> None:

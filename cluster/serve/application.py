@@ -18,14 +18,20 @@ from cluster.config import ServiceConfig
 from cluster.control.messages import SILENCE_S
 from cluster.control.scaling import by_pressure
 from cluster.serve.controller import Controller
+from cluster.serve.gpu_room import GpuRoom
 from cluster.serve.group import NOMINAL_CPU, bundles
 from cluster.serve.http_address import HttpAddress, check_listens_at, user_config
 from cluster.serve.ingress import Ingress
 from cluster.serve.replica import Replica
+from cluster.serve.runtime import is_private
+from cluster.serve.update import count_running
 
 NAME = "polyrank"  # the Serve application's name
 DRAIN_S = 600  # seconds that Serve gives a stopping deployment replica to finish its requests
 FLUSH_S = 0.5  # seconds for Serve's proxy to send the end of the last response after a drain
+# The share of a service's replicas that an update may start before it stops the old ones. Serve
+# rounds it up. Room for one is enough, because the others get the GPUs that old replicas free.
+SURGE_PERCENT = 25
 HEAD = {"node:__internal_head__": 0.001}  # a resource that only the head node has
 # Ray puts the job's folder first on each worker's import path, where a user's `worker.py` would
 # shadow Polyrank's package. `polyrank._claim_packages` prevents that, as a worker setup hook. Ray
@@ -41,8 +47,6 @@ COMMON: dict[str, Any] = {
     # No limit in effect, because the engines do their own admission control. A full Serve queue
     # would also block health checks.
     "max_ongoing_requests": 1_000_000,
-    # A failed start would most likely fail again, and retries would hide the error for minutes.
-    "max_constructor_retry_count": 1,
     "health_check_period_s": 1,
     "health_check_timeout_s": 10,
     "graceful_shutdown_wait_loop_s": 0.1,
@@ -62,27 +66,54 @@ def application(config: ServiceConfig, owner: str = "") -> serve.Application:
     # the head node, where the loss of a GPU node does not affect it.
     options = NO_CPU_ACTOR | ({"resources": HEAD} if config.ingresses == 1 else {})
     ingress = serve.deployment(
-        serve.ingress()(Ingress), num_replicas=config.ingresses, ray_actor_options=options, **COMMON
+        serve.ingress()(Ingress),
+        num_replicas=config.ingresses,
+        ray_actor_options=options,
+        max_surge_percent=100,  # the old ingresses serve until the new ones have replicas
+        **_common(),
     )
-    bound: serve.Application = ingress.bind(config, *_controller_and_replicas(config, owner))
+    bound: serve.Application = ingress.bind(config, *_controller_and_replicas(config, NAME, owner))
     return bound
 
 
 def _controller_and_replicas(
-    config: ServiceConfig, owner: str = ""
+    config: ServiceConfig, name: str, owner: str = ""
 ) -> tuple[serve.Application, serve.Application]:
     controller = serve.deployment(
-        Controller, ray_actor_options=NO_CPU_ACTOR, user_config={"owner": owner}, **COMMON
+        Controller,
+        ray_actor_options=NO_CPU_ACTOR,
+        user_config={"owner": owner, "signature": config.signature},  # see `is_superseded`
+        max_surge_percent=100,
+        **_common(),
     ).bind(config)
     replicas = serve.deployment(
         Replica,
         ray_actor_options=NO_CPU_ACTOR | {"num_cpus": NOMINAL_CPU},
         placement_group_bundles=bundles(config),
-        placement_group_strategy="PACK",
+        **_placement(config, name),
         **_scaling(config),
-        **COMMON,
+        **_common(),
     )
     return controller, replicas.bind(config, controller)
+
+
+def _common() -> dict[str, Any]:
+    # On a cluster, ranks download the model and nodes come and go, so Serve tries a failed start
+    # again. A private Ray has the model already, and retries would only hide the error for minutes.
+    return COMMON | ({"max_constructor_retry_count": 1} if is_private() else {})
+
+
+def _placement(config: ServiceConfig, name: str) -> dict[str, Any]:
+    """Whether a group must stay on one node, and whether an update starts a new replica first."""
+    whole, spare = False, True  # CPU ranks reserve next to nothing, so `PACK` finds them one node
+    if config.engine.on_gpu:
+        room, shape = GpuRoom.of(name), (config.engine.tensor_parallel_size, config.replicas)
+        # With no spare GPUs, a new replica that must start first would wait forever.
+        whole, spare = room.keeps_groups_whole(*shape), room.has_spare(*shape)
+    return {
+        "placement_group_strategy": "STRICT_PACK" if whole else "PACK",
+        "max_surge_percent": SURGE_PERCENT if spare else 0,
+    }
 
 
 def _scaling(config: ServiceConfig) -> dict[str, Any]:
@@ -108,6 +139,9 @@ class Service:
 
     def __init__(self, config: ServiceConfig) -> None:
         self._config, self._ingresses, self._owner = config, None, secrets.token_hex(8)
+        # Whether `start` has begun to update a running service, and has not finished. The old
+        # service then still serves, and `remove` would delete it too.
+        self.is_updating = False
         # In Serve's throughput-optimized mode a handle uses its caller's event loop, and logs
         # errors if that loop ends. So handles are called on a loop that never stops.
         self._loop = asyncio.new_event_loop()
@@ -120,14 +154,16 @@ class Service:
         """
         _start_serve(self._config, http)
         address = check_listens_at(http)
+        self.is_updating = count_running(NAME) > 0
         self._ingresses = _run(application(self._config, self._owner), NAME, "/")
+        self.is_updating = False
         self._tell_ingresses("wait_for_replicas", self._config.replicas.least, SILENCE_S)
         return address
 
     @property
     def is_ours(self) -> bool:
         """Whether the cluster's application is the one that this object's `start` submitted."""
-        return bool(user_config(NAME, Controller.__name__) == {"owner": self._owner})
+        return user_config(NAME, Controller.__name__).get("owner") == self._owner
 
     def drain(self, seconds: float) -> None:
         """Stop accepting requests, and wait up to `seconds` for the open ones to finish."""
@@ -151,9 +187,9 @@ class Service:
 
 
 def check_not_deployed() -> None:
-    """Raise `ValueError` if the cluster has a Polyrank application that has not failed."""
+    """Raise `ValueError` if the cluster has a Polyrank application, unless it never started."""
     existing = serve.status().applications.get(NAME)
-    if existing and existing.status != "DEPLOY_FAILED":
+    if existing and (existing.status != "DEPLOY_FAILED" or count_running(NAME)):
         raise ValueError(
             f"a service named {NAME} already runs on this cluster; to take its place, with these "
             "settings and keys, give --replace"
@@ -170,7 +206,7 @@ def without_ingress(config: ServiceConfig, name: str, http: HttpAddress | None) 
     was_serving = bool(serve.status().proxies)
     _start_serve(config, http)
     try:
-        _run(_controller_and_replicas(config)[1], name, None)
+        _run(_controller_and_replicas(config, name)[1], name, None)
         yield serve.get_deployment_handle(Controller.__name__, name)
     finally:
         if http:  # on a private Ray, everything ends when Ray shuts down

@@ -1,15 +1,19 @@
 """The placement controller as a Serve deployment, so that Serve restarts it if it dies."""
 
 import asyncio
+import math
 import os
+from collections import defaultdict
+from collections.abc import MutableMapping
 from typing import Any
 
+from cachetools import TTLCache
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from cluster.config import ServiceConfig
 from cluster.control.controller import LISTENING_ROUNDS, PlacementController
-from cluster.control.messages import ROUND_S, Heartbeat, HeartbeatReply, RoutingTable
+from cluster.control.messages import ROUND_S, SILENCE_S, Heartbeat, HeartbeatReply, RoutingTable
 from cluster.serve.runtime import lock_default_state_dir
 from cluster.state.header import check_shared
 from cluster.state.storage import open_storage
@@ -23,28 +27,31 @@ class Controller:
     """Runs a `PlacementController` on a timer, and the state dir's `Sweeper`.
 
     This is Polyrank's controller, which is unrelated to Serve's own controller actor.
+
+    An update replaces the controller long before the replicas and ingresses. So it serves old and
+    new ones alike, and keeps those of each `ServiceConfig.signature` apart.
     """
 
     async def __init__(self, config: ServiceConfig) -> None:  # type: ignore[misc]
         check_shared(open_storage(config.state_dir))
-        self._lock, self._signature = lock_default_state_dir(config), config.signature
-        self._logic = PlacementController()
+        self._lock = lock_default_state_dir(config)
+        self._by_signature = defaultdict[str, PlacementController](PlacementController)
+        # The start-up sets of the ingresses that have polled lately. The values are unused.
+        self._startup_keys: MutableMapping[str, None] = TTLCache(math.inf, SILENCE_S)
         self._background_tasks = asyncio.gather(self._plan(), self._sweep(Sweeper.of(config)))
 
     def reconfigure(self, _: dict[str, str]) -> None:
         """Do nothing. Serve requires this method of a deployment that has a `user_config`."""
 
-    async def heartbeat(self, beat: Heartbeat) -> HeartbeatReply | None:
-        """Answer a replica, or return `None` if it is another deployment's, in a rolling update."""
-        return self._logic.heartbeat(beat) if beat.info.signature == self._signature else None
+    async def heartbeat(self, beat: Heartbeat) -> HeartbeatReply:
+        return self._by_signature[beat.info.signature].heartbeat(beat)
 
     async def routing_table(
-        self, signature: str, epoch: int, pinned: list[Adapter] | None
-    ) -> tuple[RoutingTable, int] | None:
-        """The routing table and this process's id, or `None` for another deployment's ingress."""
-        if signature != self._signature:
-            return None
-        return self._logic.routing_table(epoch, pinned), os.getpid()
+        self, signature: str, startup_key: str, epoch: int, pinned: list[Adapter] | None
+    ) -> tuple[RoutingTable, int]:
+        """Answer an ingress with its routing table and this process's id."""
+        self._startup_keys[startup_key] = None
+        return self._by_signature[signature].routing_table(epoch, pinned), os.getpid()
 
     async def check_health(self) -> None:
         """Raise if a background task has failed, so that Serve restarts the controller."""
@@ -54,12 +61,16 @@ class Controller:
     async def _plan(self) -> None:
         while True:
             await asyncio.sleep(ROUND_S)
-            self._logic.tick()
+            for logic in self._by_signature.values():
+                logic.tick()
 
     async def _sweep(self, sweeper: Sweeper) -> None:
         # First let heartbeats report which adapters are in use, so that their files are kept.
         await asyncio.sleep(LISTENING_ROUNDS * ROUND_S)
-        await sweeper.run(lambda: self._logic.in_use)
+        await sweeper.run(self._in_use, self._startup_keys.keys)
+
+    def _in_use(self) -> set[str]:
+        return {digest for logic in self._by_signature.values() for digest in logic.in_use}
 
 
 async def call_controller(method: Any, *arguments: object) -> Any:

@@ -49,13 +49,13 @@ def check_not_exposed(config: ServiceConfig) -> None:
         )
 
 
-def user_config(application: str, deployment: str) -> Any:
-    """A deployment's `user_config`, or `None` if there is no such deployment."""
+def user_config(application: str, deployment: str) -> dict[str, Any]:
+    """A deployment's `user_config`, which is empty if there is no such deployment."""
     if client := _get_global_client(raise_if_no_controller_running=False):
         with suppress(KeyError):
             found = client.get_serve_details()["applications"][application]["deployments"]
-            return found[deployment]["deployment_config"]["user_config"]
-    return None
+            return found[deployment]["deployment_config"]["user_config"] or {}
+    return {}
 
 
 def _address() -> HttpAddress | None:

@@ -17,6 +17,7 @@ from cluster.logs import log_to_stderr
 from cluster.serve.controller import call_controller
 from cluster.serve.http_address import check_not_exposed
 from cluster.serve.runtime import lock_default_state_dir
+from cluster.serve.update import running_replicas
 from cluster.text.chat_template import RENDERERS
 from cluster.transport.cluster_client import ClusterClient
 from worker.messages import Adapter
@@ -39,10 +40,13 @@ class Ingress:
         self._lock, self._drain = lock_default_state_dir(config), Drain()
         self._app = create_app(config, self._cluster_client, self._registry, self._drain)
         self._follower = asyncio.create_task(
-            poll_controller(controller, self._cluster_client, self._registry)
+            poll_controller(config, controller, self._cluster_client, self._registry)
         )
-        # If replicas are already running, connect to one before Serve sends requests here.
-        await self.wait_for_replicas(1, ROUND_S)
+        # Serve stops an old ingress once this constructor returns. In an update, the old ingresses
+        # must go on serving until at least half of the running replicas are usable from here.
+        while await running_replicas() > 2 * len(self._cluster_client.dispatcher.ready):
+            await self.check_health()
+            await asyncio.sleep(ROUND_S)
 
     async def wait_for_replicas(self, replicas: int, seconds: float) -> None:
         """Wait until `replicas` replicas are connected and ready, or for at most `seconds`."""
@@ -65,19 +69,20 @@ class Ingress:
 
 
 async def poll_controller(
-    controller: Any, cluster_client: ClusterClient, registry: AdapterRegistry
+    config: ServiceConfig, controller: Any, cluster_client: ClusterClient, registry: AdapterRegistry
 ) -> None:
     """Poll the controller forever: send it the pinned adapters, and apply its routing table."""
     pinned = asyncio.create_task(registry.pinned_adapters())
     known: list[Adapter] | None = None
+    signature = config.signature
     while True:
         # The pinned adapters are read in the background, so that a slow state dir does not delay
         # the discovery of replicas.
         if pinned.done():
             known = pinned.result()
             pinned = asyncio.create_task(registry.pinned_adapters())
-        signature, epoch = cluster_client.signature, cluster_client.dispatcher.epoch
-        answer = await call_controller(controller.routing_table, signature, epoch, known)
+        poll = signature, config.startup_key, cluster_client.dispatcher.epoch, known
+        answer = await call_controller(controller.routing_table, *poll)
         routing_table, cluster_client.controller_pid = answer or (None, None)
         if routing_table:
             cluster_client.apply_routing_table(routing_table)

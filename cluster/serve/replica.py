@@ -18,6 +18,7 @@ from cluster.control.scaling import pressure
 from cluster.logs import logger
 from cluster.serve.controller import call_controller
 from cluster.serve.group import FROZEN_S, WorkerGroup
+from cluster.serve.update import is_superseded
 from cluster.transport.replica_server import ReplicaServer
 from worker.messages import Ping
 
@@ -74,8 +75,12 @@ class Replica:
         core = self._server.core
         core.state = "leaving"
         for _ in range(HANDOVER_S):
-            if core.assignment.adapters:
+            if core.assignment.adapters or core.is_needed:
                 await asyncio.sleep(1)
+        # The old ingresses cannot use replicas with the new signature. So the last old replica
+        # serves them until Serve has replaced them too, which it does once no old one is running.
+        while core.is_needed and not self._server.failure and await is_superseded(self._config):
+            await asyncio.sleep(ROUND_S)
         core.state = "draining"
         self._server.report()
         while True:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 
 from cluster.config import ServiceConfig
 from cluster.logs import logger
@@ -37,20 +37,27 @@ class Sweeper:
         storage = open_storage(config.state_dir)
         return cls(Journal(storage), Store(storage), config.startup_key, config.state_grace)
 
-    async def run(self, in_use: Callable[[], Set[str]]) -> None:
-        """Sweep periodically on a thread, until cancelled. `in_use` is called on the event loop."""
+    async def run(
+        self, in_use: Callable[[], Set[str]], served: Callable[[], Iterable[str]] = tuple
+    ) -> None:
+        """Sweep periodically on a thread, until cancelled.
+
+        `in_use` and `served` give the arguments of `sweep`, and are called on the event loop.
+        """
         while True:
             try:
-                await asyncio.to_thread(self.sweep, time.time(), in_use())
+                await asyncio.to_thread(self.sweep, time.time(), in_use(), frozenset(served()))
             except StateError as error:
                 logger.warning("Unused adapter files were not collected: %s", error)
             await asyncio.sleep(min(60, self._grace / 8))
 
-    def sweep(self, now: float, in_use: Set[str]) -> None:
+    def sweep(self, now: float, in_use: Set[str], served: Set[str] = frozenset()) -> None:
         """Run one collection at the Unix time `now`. Blocks, and may raise `StateError`.
 
         `in_use` has the digests of open requests' adapters. Their files are kept, because a request
-        uses one version to its end even if the name is unloaded.
+        uses one version to its end even if the name is unloaded. `served` has the keys of the
+        start-up sets that ingresses serve, whose leases are renewed too. After a failed update, the
+        old ingresses go on with a set that is not this sweeper's own.
         """
         # Files are deleted before anything is written, since the disk may be full.
         snapshot = self._snapshot = self._journal.read(self._snapshot)
@@ -62,7 +69,7 @@ class Sweeper:
         folders = self._store.folders()
         try:
             self._snapshot = self._journal.commit(
-                snapshot, lambda latest: self._next_change(latest, folders, now, in_use)
+                snapshot, lambda latest: self._next_change(latest, folders, now, in_use, served)
             )
         except FullError:
             self._unnamed = {} if snapshot.damaged else {f: since.get(f, now) for f in unreferenced}
@@ -70,16 +77,21 @@ class Sweeper:
         self._unnamed = {}
 
     def _next_change(
-        self, snapshot: RegistrySnapshot, folders: set[str], now: float, in_use: Set[str]
+        self,
+        snapshot: RegistrySnapshot,
+        folders: set[str],
+        now: float,
+        in_use: Set[str],
+        served: Set[str],
     ) -> Change:
         """The change that renews and expires leases, and records the unreferenced folders."""
         lease_left = {
             key: startup_set.expires - now for key, startup_set in snapshot.launches.items()
         }
-        own_lease_left = lease_left.pop(self._startup_key, self._grace)
+        held = {key: lease_left.pop(key, self._grace) for key in {self._startup_key, *served}}
         # If this service's own lease is half spent, the machine was probably suspended. Other
         # clusters may then have had no chance to renew theirs, so expire none of them yet.
-        may_expire_others = own_lease_left > self._grace / 2
+        may_expire_others = held[self._startup_key] > self._grace / 2
         unreferenced, since = _unreferenced(snapshot, folders, in_use), now
         newly_unreferenced = sorted(unreferenced - snapshot.unnamed.keys())
         if snapshot.damaged and newly_unreferenced:
@@ -90,9 +102,9 @@ class Sweeper:
                 ", ".join(map(self._store.location, newly_unreferenced)),
             )
         return Change(
-            renewals={self._startup_key: now + self._grace}
-            if own_lease_left < 0.75 * self._grace
-            else {},
+            renewals={
+                key: now + self._grace for key in sorted(held) if held[key] < 0.75 * self._grace
+            },
             launches={
                 key: None
                 for key, seconds in lease_left.items()

@@ -39,7 +39,7 @@ class EngineClient(Protocol):
 
     @property
     def ready(self) -> bool:
-        """Whether at least one replica is ready for requests."""
+        """Whether at least one replica takes requests."""
 
     async def capacity(self) -> Capacity:
         """The capacity of the replica with the fewest pages.

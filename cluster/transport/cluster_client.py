@@ -35,7 +35,7 @@ class ClusterClient:
 
     def __init__(self, router: Router, limits: DispatchLimits, signature: str = "") -> None:
         self.dispatcher = Dispatcher(self, router, limits, signature)
-        self.signature, self._wait_s = signature, limits.wait_s
+        self._wait_s = limits.wait_s
         self.controller_pid: int | None = None
         self._routing_table = RoutingTable()
         self._metrics_reports: dict[str, MetricsReport] = {}
@@ -74,7 +74,7 @@ class ClusterClient:
 
     @property
     def ready(self) -> bool:
-        return bool(self.dispatcher.ready)
+        return bool(self.dispatcher.serving)
 
     async def capacity(self) -> Capacity:
         if self._capacity is None:

@@ -76,7 +76,7 @@ async def _run(
     cluster_client = ClusterClient.for_service(config)
     at_once = int(SURPLUS * config.engine.max_num_seqs * config.replicas.most)
     rows = BatchRunner(GenerationService(config, cluster_client, registry), ids, at_once)
-    following = asyncio.create_task(poll_controller(controller, cluster_client, registry))
+    following = asyncio.create_task(poll_controller(config, controller, cluster_client, registry))
     writing = asyncio.create_task(rows.write(lines, output))
     while not writing.done():
         await asyncio.wait([writing], timeout=REPORT_S)

@@ -37,7 +37,9 @@ def serve(settings: Settings) -> None:
             logger.info("Another command has replaced or removed the service")
         except BaseException as error:
             with suppress(Exception):  # a failed clean-up must not hide the original error
-                if service.is_ours:
+                if service.is_updating:
+                    logger.info("The service stays on the cluster; `serve status` shows its state")
+                elif service.is_ours:
                     if isinstance(error, KeyboardInterrupt):
                         logger.info("Stopping once open answers end; interrupt again to cut them")
                         with interruptible():

@@ -14,6 +14,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}  # a commit and its folder, by repository and revision
         self.failures = {}  # by method and file name: a status, or `None` to hang up
+        self.failed = 0  # how many requests have met one of those
 
     def push(self, repository, folder, branch="main"):
         commit = hashlib.sha1(f"{repository} {folder}".encode()).hexdigest()
@@ -27,6 +28,7 @@ class Files(BaseHTTPRequestHandler):
         repository, revision, name = map(unquote, route.groups()) if route else ("", "", "")
         if (failure := (self.command, name)) in self.server.failures:
             status = self.server.failures[failure]
+            self.server.failed += 1
             return status and self.answer(status, {})
         if (repository, revision) not in self.server.revisions:
             is_known = any(own == repository for own, _ in self.server.revisions)

@@ -7,6 +7,7 @@ import pytest
 
 from cluster.control.controller import PlacementController
 from cluster.control.messages import Heartbeat, ReplicaInfo, Usage
+from cluster.control.replica_core import ReplicaCore
 from worker.distributed.link import Address
 from worker.messages import Adapter, AdapterAssignment, Capacity, SchedulerStats
 
@@ -151,3 +152,17 @@ def test_a_small_arena_is_planned_for_the_adapters_most_worth_it_and_the_pinned(
     cluster.pinned = None  # as from a new ingress, which has not read the pins yet
     cluster.run(3, weights)
     assert cluster.holds["r0"].pinned == {"20"}
+
+
+def test_of_replicas_that_stop_together_the_last_stays_for_its_ingress():
+    controller, cores = PlacementController(), []
+    for info in Cluster(2, []).replicas.values():
+        cores.append(ReplicaCore(info, SchedulerStats(0, 0, 9, 0, 0, 0, 0, 0, frozenset()), id))
+        cores[-1].connect("ingress")
+    for state in "ready", "ready", "leaving":
+        for core in cores:
+            core.state = state
+            core.apply(controller.heartbeat(core.heartbeat()))
+    assert [core.is_needed for core in cores] == [False, True]
+    cores[1].disconnect("ingress")
+    assert not cores[1].is_needed

@@ -177,3 +177,11 @@ def test_a_replica_of_another_model_or_setting_gets_no_request():
     assert (ingress.dispatcher.replicas, ingress.sent) == ({}, {})
     ingress.join("new")
     assert len(ingress.sent) == 1
+
+
+def test_a_leaving_replica_takes_requests_only_while_none_is_ready():
+    ingress = Ingress("x")
+    ingress.dispatcher.receive("x", ReplicaStatus("leaving", stats(), ReplicaLoad()))
+    assert ingress.where(ingress.ask()) == "x"
+    ingress.join("y")
+    assert {ingress.where(ingress.ask()) for _ in range(3)} == {"y"}

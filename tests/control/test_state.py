@@ -176,10 +176,10 @@ class Shared:
         )
         return Sweeper(self.journal, self.store, key, GRACE)
 
-    def run(self, seconds, *sweepers, in_use=()):
+    def run(self, seconds, *sweepers, in_use=(), served=frozenset()):
         for self.now in range(self.now + 10, self.now + seconds + 1, 10):  # noqa: B020
             for sweeper in sweepers:
-                sweeper.sweep(self.now, {record(number).digest for number in in_use})
+                sweeper.sweep(self.now, {record(number).digest for number in in_use}, served)
 
     def served(self, key):
         return {name: int(r.digest, 16) for name, r in self.journal.read().visible(key).items()}
@@ -237,3 +237,13 @@ def test_a_short_grace_does_not_end_another_clusters_launch():
     shared.launch("hasty")
     shared.run(3 * GRACE, patient, Sweeper(shared.journal, shared.store, "hasty", GRACE / 4))
     assert shared.served("patient") == {"a": 1}
+
+
+def test_after_a_failed_update_the_old_ingresses_keep_their_start_up_adapters():
+    shared = Shared()
+    shared.launch("old", a=1)
+    new = shared.launch("new", a=2)
+    shared.run(5 * GRACE, new, served={"old"})
+    assert (shared.served("old"), shared.stored()) == ({"a": 1}, {1, 2})
+    shared.run(5 * GRACE, new)
+    assert (shared.served("old"), shared.stored()) == ({}, {2})

@@ -9,6 +9,7 @@ import yaml
 from tests.e2e.live import ROOT
 
 OVERLAYS = sorted((ROOT / "k8s" / "overlays").iterdir())
+DRAIN_VARIABLE = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
 
 needs_kubectl = pytest.mark.skipif(not shutil.which("kubectl"), reason="needs kubectl")
 
@@ -22,3 +23,7 @@ def render(folder):
 
 def serve_config(folder):
     return yaml.safe_load(render(folder)["RayService"]["spec"]["serveConfigV2"])
+
+
+def environment_of(pod_spec):
+    return {own["name"]: own["value"] for own in pod_spec["containers"][0]["env"]}

@@ -28,11 +28,12 @@ def kill_tree(pid):
 
 
 @contextmanager
-def ray_nodes(cwd, *cpus):
+def ray_nodes(cwd, *cpus, gpus=0):
+    """A node for each count of `cpus`. Each claims to have `gpus`, which are never used."""
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         environment = private_environment(Path(folder))
         with subprocess.Popen(
-            [sys.executable, __file__, *map(str, cpus)],
+            [sys.executable, __file__, *map(str, (gpus, *cpus))],
             env=os.environ | environment | {"RAY_AUTH_MODE": "token"},
             cwd=cwd, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
         ) as keeper:  # fmt: skip
@@ -48,10 +49,9 @@ if __name__ == "__main__":
     from ray.cluster_utils import Cluster
 
     cluster = Cluster()
-    nodes = [
-        cluster.add_node(num_cpus=int(cpus), include_dashboard=False, object_store_memory=10**8)
-        for cpus in sys.argv[1:]
-    ]
+    options = {"include_dashboard": False, "object_store_memory": 10**8}
+    gpus, *counts = map(int, sys.argv[1:])
+    nodes = [cluster.add_node(num_cpus=cpus, num_gpus=gpus, **options) for cpus in counts]
     pids = {node.node_id: node.all_processes["raylet"][0].process.pid for node in nodes}
     print(json.dumps([cluster.address, pids]), flush=True)
     sys.stdin.read()
