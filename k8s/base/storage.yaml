@@ -1,4 +1,4 @@
-# The state dir and the model cache. Every pod mounts it, and it outlives the clusters.
+# The state dir, and the caches of models and kernels. Every pod mounts it, and it outlives the clusters.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -10,4 +10,4 @@ spec:
     - port: serve
       interval: 15s
       authorization:
-        credentials: {name: polyrank, key: POLYRANK_API_KEY}
+        credentials: {name: polyrank-keys, key: scrape}  # one of the keys in `api`

@@ -14,9 +14,17 @@ import pytest
 from ray.serve.schema import ServeDeploySchema
 
 import polyrank
+from cluster.serve.application import DRAIN_S
 from deploy.config.settings import Settings
 from tests.e2e.live import ROOT, eventually, free_port
-from tests.e2e.manifests import OVERLAYS, needs_kubectl, render, serve_config
+from tests.e2e.manifests import (
+    DRAIN_VARIABLE,
+    OVERLAYS,
+    environment_of,
+    needs_kubectl,
+    render,
+    serve_config,
+)
 
 pytestmark = [needs_kubectl, pytest.mark.slow]
 
@@ -42,20 +50,33 @@ def kubectl(tmp_path_factory):
         "--service-account-signing-key-file=key --service-cluster-ip-range=10.0.0.0/24 "
         "--disable-admission-plugins=ServiceAccount",
     ]
+    server = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
+    kubeconfig = {
+        "clusters": [{"name": "test", "cluster": server}],
+        "users": [{"name": "test", "user": {"token": token}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "current-context": "test",
+    }
+    (folder / "kubeconfig").write_text(json.dumps(kubeconfig))
 
     def run(arguments, *objects):
-        command = ["kubectl", f"--server=https://127.0.0.1:{port}", f"--token={token}"]
-        command += ["--insecure-skip-tls-verify", f"--kubeconfig={os.devnull}", "--cache-dir=."]
+        command = ["kubectl", "--kubeconfig=kubeconfig", "--cache-dir=."]
         return subprocess.run(
             command + shlex.split(arguments), input="\n".join(map(json.dumps, objects)),
             cwd=folder, capture_output=True, text=True,
         )  # fmt: skip
 
+    def start(command):
+        running.callback(running.enter_context(subprocess.Popen(command.split(), cwd=folder)).kill)
+
     with ExitStack() as running:
         for command in commands:
-            process = running.enter_context(subprocess.Popen(command.split(), cwd=folder))
-            running.callback(process.kill)
+            start(command)
         eventually(lambda: run("get --raw /readyz").returncode == 0)
+        start(
+            "kube-controller-manager --kubeconfig=kubeconfig --controllers=disruption "
+            "--leader-elect=false --secure-port=0"
+        )
         steps = [
             "create namespace polyrank",
             "label namespace polyrank pod-security.kubernetes.io/enforce=restricted",
@@ -106,6 +127,35 @@ def test_the_server_rejects_a_misspelt_field(kubectl):
     assert "authOption" in judge(kubectl, service)
 
 
+def test_evictions_leave_one_serving_worker_whatever_a_batch_job_runs(kubectl):
+    def succeed(arguments, *objects):
+        done = kubectl(f"-n polyrank {arguments}", *objects)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def evict(name):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        return kubectl(
+            f"create --raw /api/v1/namespaces/polyrank/pods/{name}/eviction -f -", eviction
+        )
+
+    objects = render("gpu-production")
+    status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+    for name, owner in ("batch", render("gpu-batch")), ("one", objects), ("two", objects):
+        pod = pods_of(owner)[1]
+        labels = pod["metadata"]["labels"] | {"ray.io/node-type": "worker"}  # as KubeRay adds
+        metadata = {"name": name, "labels": labels}
+        succeed("create -f -", pod | {"apiVersion": "v1", "kind": "Pod", "metadata": metadata})
+        succeed(f"patch pod {name} --subresource=status -p '{json.dumps({'status': status})}'")
+    budget = objects["PodDisruptionBudget"]
+    budget["metadata"]["name"] = "applied"  # other tests try to create the one named polyrank
+    succeed("create -f -", budget)
+    eventually(lambda: succeed("get pdb applied -o jsonpath={.status.currentHealthy}") == "2")
+    assert evict("one").returncode == 0
+    assert "disruption budget" in evict("two").stderr
+    assert evict("batch").returncode == 0
+
+
 def test_the_options_fit_the_production_overlay(kubectl, tmp_path):
     shutil.copytree(ROOT / "k8s", tmp_path / "k8s")
     file = tmp_path / "k8s/overlays/gpu-production/kustomization.yaml"
@@ -137,14 +187,21 @@ def test_the_pods_suit_the_settings(overlay, monkeypatch):
     assert limits.get("nvidia.com/gpu", 0) == settings.tensor_parallel_size * (
         settings.device == "cuda"
     )
-    assert (
-        group["minReplicas"] <= group["replicas"] <= group["maxReplicas"] == settings.replicas.most
-    )
-    head, worker = (pod["spec"]["containers"][0]["env"] for pod in pods_of(objects)[:2])
+    on_gpu = settings.device == "cuda"  # a GPU replica's successor needs a pod of its own
+    assert group["minReplicas"] <= group["replicas"] <= group["maxReplicas"]
+    assert group["maxReplicas"] == settings.replicas.most + on_gpu
+    if "PodDisruptionBudget" in objects:
+        assert objects["PodDisruptionBudget"]["spec"]["minAvailable"] < settings.replicas.least
+    specs = [pod["spec"] for pod in pods_of(objects)]
+    assert not any(spec["enableServiceLinks"] for spec in specs)
+    head, worker = (environment_of(spec) for spec in specs[:2])
+    drains = [int(own.pop(DRAIN_VARIABLE)) for own in (head, worker)]
     assert head == worker
-    assert ({"name": "RAY_SERVE_ENABLE_HA_PROXY", "value": "1"} in head) == (
-        settings.device == "cuda"
-    )
+    assert (head.get("RAY_SERVE_ENABLE_HA_PROXY") == "1") == on_gpu
+    for spec, drain in zip(specs[:2], drains, strict=True):
+        assert drain < spec["terminationGracePeriodSeconds"]
+    # Serve stops a draining node's replica `DRAIN_S` early, so a cold start has only the rest.
+    assert drains[0] <= 30 < 900 <= drains[1] - DRAIN_S
     assert cluster_of(objects)["rayVersion"] == version("ray")
     (image,) = {pod["spec"]["containers"][0]["image"] for pod in pods_of(objects)}
     assert image.endswith(f"polyrank:{version('polyrank')}")

@@ -13,6 +13,12 @@ replacements:
     targets:
       - select: {kind: RayJob}
         fieldPaths: [spec.submitterPodTemplate.spec.containers.0.image]
+  # So that the job's workers do not count towards the service's disruption budget.
+  - source: {kind: RayJob, fieldPath: metadata.name}
+    targets:
+      - select: {kind: RayJob}
+        fieldPaths:
+          - spec.rayClusterSpec.workerGroupSpecs.0.template.metadata.labels.[app.kubernetes.io/instance]
 patches:
   # Production's own objects are left out of the result, so that deleting this job keeps them.
   - target: {name: polyrank|polyrank-data|polyrank-dashboard}

@@ -13,6 +13,7 @@ spec:
       labels: {app.kubernetes.io/part-of: polyrank}  # to pass the network policy
     spec:
       restartPolicy: Never
+      enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}

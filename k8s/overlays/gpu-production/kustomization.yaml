@@ -3,6 +3,7 @@ kind: Kustomization
 namespace: polyrank
 resources:
   - ../../base
+  - disruption.yaml
 components:
   # - ../../monitoring           # needs the Prometheus Operator
   # - ../../gcs-fault-tolerance  # needs a Redis

@@ -11,8 +11,12 @@ spec:
           model: Qwen/Qwen3-32B
           device: cuda
           tensor-parallel-size: 2
-          replicas: "1:4"
+          replicas: "2:4"
           ingresses: 2
+        # Polyrank cannot see the GPUs of a pod that is yet to be made. This says that there is room
+        # for one, so that an edit of args starts each new replica before it stops an old one.
+        deployments:
+          - {name: Replica, max_surge_percent: 25}
   rayClusterConfig:
     # Serve asks for a replica's GPUs, and Ray then asks Kubernetes for a pod.
     enableInTreeAutoscaling: true
