@@ -175,11 +175,16 @@ def test_only_replace_takes_a_services_place_and_no_old_replica_answers_for_the_
 @needs_kubectl
 def test_serve_deploy_takes_the_config_of_a_rayservice(zoo, head):
     model, adapter = str(zoo.model("llama")), zoo.adapter("llama", "o")
+    (keys := head.project / "admin").write_text(f"another\n{KEY}\n")
     config = serve_config("cpu-trial")
     (application,) = config["applications"]
     application["args"] |= {"model": model, "cache-memory": "8MiB"}
+    application["deployments"] = serve_config("gpu-production")["applications"][0]["deployments"]
     # What the pods have in their environment, and a folder that would shadow our packages.
-    variables = {"POLYRANK_STATE_DIR": head.settings["state-dir"], "POLYRANK_ADMIN_KEY": KEY}
+    variables = {
+        "POLYRANK_STATE_DIR": head.settings["state-dir"],
+        "POLYRANK_ADMIN_KEY_FILE": str(keys),
+    }
     variables |= {"POLYRANK_DTYPE": "float32", "PYTHONPATH": str(head.project)}
     application["runtime_env"] = {"env_vars": variables}
     options = {"host": "127.0.0.1", "port": head.live.port}

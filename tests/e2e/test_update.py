@@ -143,6 +143,23 @@ def test_a_lone_replica_fails_no_request_through_updates_and_a_drain(zoo, cluste
         assert moved["node"] != new["node"]
 
 
+def test_with_no_spare_gpu_an_update_ends_and_requests_wait_for_it(zoo, tmp_path):
+    def serve(*flags):
+        command = [sys.executable, "-m", "tests.e2e.gpu_claimant", "serve", zoo.model("llama")]
+        command += ["--served-model-name", "base", "--device", "cpu", "--dtype", "float32"]
+        command += ["--cache-memory", "8MiB", "--port", live.port, "--detach", *flags]
+        # Less than the time for which Serve would let an old replica keep its GPU.
+        subprocess.run([*map(str, command)], env=environment, cwd=ROOT, check=True, timeout=500)
+
+    live = Live(None, free_port(), None)
+    with ray_nodes(tmp_path, 1, gpus=1) as nodes, live.client:
+        environment = os.environ | nodes.environment | {"RAY_AUTH_MODE": "token"}
+        serve()
+        with under_load(live, {"base": tokens(stream(live, "base"))}):
+            serve("--replace", "--max-model-len", 300)
+        assert live.client.models.retrieve("base").max_model_len == 300
+
+
 def test_the_room_counts_a_services_own_gpus_and_no_others(tmp_path):
     with ray_nodes(tmp_path, 3, gpus=3) as nodes:
         environment = os.environ | nodes.environment | {"RAY_AUTH_MODE": "token"}
