@@ -196,7 +196,7 @@ class Dispatcher:
         """The replicas that may take this request now."""
         replicas = [r for r in self.serving if r.info.id not in inflight.refused_by]
         if inflight.suspect:
-            free = [replica for replica in replicas if replica not in self._suspect_on]
+            free = [r for r in replicas if r.is_in("ready") and r not in self._suspect_on]
             return free if len(free) > inflight.spares else []
         if inflight.refused_by:
             limit = self._limits.queue
