@@ -6,7 +6,9 @@ The checks run before any rank starts, so that a bad flag, model or adapter fail
 import os
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Self
 
+import torch
 from jinja2 import TemplateSyntaxError
 from pydantic import SecretStr
 
@@ -31,8 +33,10 @@ from deploy.config.settings import Settings
 from lora.checkpoint.folder import CONFIG, checkpoint_hint
 from lora.checkpoint.refusal import RefusedError
 from worker.config import Device, EngineConfig
+from worker.distributed.gpu_check import check_gpus_apart
 from worker.models.files import fetch_weights, has_weights, locate, pinned, sampled_digest
 from worker.rank_plan import RankPlan
+from worker.runner.memory import check_weights_fit
 from worker.weights.checkpoint import Checkpoint, fingerprint
 
 # The directory in which Ray unpacks a job's `working_dir`. Ray deletes it after the job.
@@ -99,6 +103,24 @@ class Preflight:
             self._rank_plan, tokenizer, (settings.model, self._model_name)
         )
         self._sources = self._checked(named)
+
+    @classmethod
+    def on_this_machine(cls, settings: Settings) -> Self:
+        """For ranks that will run here. Their GPUs are checked before anything is downloaded.
+
+        On a cluster, each rank checks its own GPU instead.
+        """
+        device = settings.resolve_device(torch.cuda.device_count)
+        if device == "cpu":
+            return cls(settings, device)
+        ranks = settings.replicas.least * settings.tensor_parallel_size
+        # If one GPU is needed and none is seen, the check below says why.
+        if ranks > max(1, gpus := torch.cuda.device_count()):
+            raise ValueError(f"the replicas need {ranks} GPUs in all, and this machine has {gpus}")
+        logger.info("Checking the driver, the compiler and %d GPUs", ranks)
+        free, total = check_gpus_apart(ranks)
+        check_weights_fit((preflight := cls(settings, device))._rank_plan, free, total)
+        return preflight
 
     def download(self) -> None:
         """Download a Hub model's weights, and point `engine` at the local folder.

@@ -54,12 +54,9 @@ def _prepare_locally(settings: Settings, is_server: bool) -> ServiceConfig:
     Errors then appear without waiting for Ray, and the download shows its progress in this
     terminal.
     """
-    gpus = torch.cuda.device_count()
-    preflight = Preflight(settings, settings.resolve_device(torch.cuda.device_count))
+    preflight = Preflight.on_this_machine(settings)
     engine = preflight.engine
     ranks = settings.replicas.least * engine.tensor_parallel_size
-    if engine.on_gpu and ranks > gpus:
-        raise ValueError(f"the replicas need {ranks} GPUs in all, and this machine has {gpus}")
     if is_server:
         _check_port(settings.host, settings.port)
     preflight.download()

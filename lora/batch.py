@@ -3,7 +3,7 @@
 The model keeps no active adapter. Every forward pass receives a `LoraBatch` as an argument.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,14 +15,7 @@ from lora.directory import NO_ADAPTER
 from lora.kernels import Tiles
 from lora.memory.packing import KernelNeeds
 from lora.memory.pool import AdapterPool
-from lora.memory.tiling import tile_height, tile_rows, tile_sorted
-
-
-def adapter_tiles(pool: AdapterPool, slots: NDArray[np.int32], height: int) -> NDArray[np.int32]:
-    """Build `Tiles.table` on the host from each row's slot, with at most `height` rows per tile."""
-    table = tile_rows(slots, height)
-    table[:, 0] *= pool.layout.row_size
-    return table
+from lora.memory.tiling import tile_height, tile_rows
 
 
 @dataclass(frozen=True)
@@ -45,18 +38,8 @@ class LoraBatch:
         """Build a batch from each row's slot. `upload` copies a host array to the device."""
         height, distinct = tile_height(len(slots)), set(slots.tolist())
         needs = pool.needs(distinct - {NO_ADAPTER})
-        tiles = Tiles(upload(adapter_tiles(pool, slots, height)), height, needs.max_rank)
+        tiles = Tiles(upload(tile_rows(slots, height)), height, needs.max_rank)
         return cls(pool, upload(slots), tiles, needs, len(distinct))
-
-    @classmethod
-    def for_capture(cls, pool: AdapterPool, rows: int, needs: KernelNeeds) -> "LoraBatch":
-        """Build a batch in which no row has an adapter, for CUDA graph capture and warm-up.
-
-        The batch launches every kernel that `needs` lists, and has room for one tile per row. So
-        `slots` and `tiles.table` can be overwritten in place with any adapters that `needs` covers.
-        """
-        tiles = Tiles(pool.directory.new_zeros((rows, 3)), tile_height(rows), needs.max_rank)
-        return cls(pool, pool.directory.new_full((rows,), NO_ADAPTER), tiles, needs, rows)
 
     def adapt(self, y: Tensor, x: Tensor, site: int) -> None:
         """Apply each row's adapter, in place, to the output `y` of a base projection of `x`.
@@ -67,7 +50,7 @@ class LoraBatch:
         """
         pool, tables = self.pool, self.pool.tables[site]
         if self.needs.low_rank >> site & 1:
-            if pool.layout.fully_sharded:
+            if pool.layout.fully_sharded and pool.group.process_group:
                 shrunk = pool.kernels.shrink(x, tables, self.tiles).sum(0, keepdim=True)
                 pool.kernels.expand(y, pool.group.all_reduce(shrunk), tables, self.tiles)
             else:
@@ -87,30 +70,23 @@ class LoraBatch:
         self.pool.kernels.affine(weights, self.pool.tables[site], self.tiles)
         return weights
 
-    def sort_pairs(self, experts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Sort an MoE layer's token-expert pairs by expert, and then by adapter slot.
+    def sort_pairs(
+        self, experts: Tensor, sites: Sequence[int], height: int
+    ) -> tuple[Tensor, Tensor, "LoraBatch"]:
+        """Sort an MoE layer's token-expert pairs by expert, and then by adapter.
 
-        `experts` is `[rows, top_k]`, the router's choices. Returns three `[rows * top_k]` tensors:
-        each sorted pair's expert, its slot, and its index in `experts.flatten()`.
+        `experts` is `[rows, top_k]`, the router's choices, and `sites` are the experts'
+        projections. Returns each sorted pair's expert, its index in `experts.flatten()`, and the
+        batch to `adapt` those sites with, whose rows are the pairs. Each of its tiles has one
+        expert and one adapter. They are built on the device, so a CUDA graph can capture this call.
         """
-        span = len(self.pool.directory) + 1
-        keys, order = (
-            (experts * span + (self.slots[:, None] - NO_ADAPTER)).flatten().sort(stable=True)
-        )
-        return keys // span, keys % span + NO_ADAPTER, order
-
-    def for_pairs(self, experts: Tensor, slots: Tensor, site: int) -> "LoraBatch":
-        """Return the batch to `adapt` an expert projection with, whose rows are token-expert pairs.
-
-        `experts` and `slots` come from `sort_pairs`. Each tile of the result has one expert and one
-        adapter. The tiles are built on the device, so a CUDA graph can capture this call.
-        """
-        if not self.needs.low_rank >> site & 1:
-            return self
-        layout, span = self.pool.layout, len(self.pool.directory) + 1
-        count, stride = layout.sites[site].projection.experts, layout.sites[site].expert_stride
-        height = tile_height(len(experts), count)
-        _, firsts, rows = tile_sorted(experts * span + slots, height, count * self.distinct).T
-        offsets = slots[firsts].clamp(min=0) * layout.row_size + experts[firsts] * stride
-        table = torch.stack([offsets, firsts, rows * (slots[firsts] != NO_ADAPTER)], dim=1).int()
-        return replace(self, tiles=Tiles(table, height, self.tiles.max_rank))
+        if not any(self.needs.low_rank >> site & 1 for site in sites):
+            keys, order = experts.flatten().sort(stable=True)
+            return keys, order, self
+        site, directory = self.pool.layout.sites[sites[0]], self.pool.directory
+        count, span = site.projection.experts, len(directory)
+        keys = torch.add(self.slots[:, None] % span, experts, alpha=span)
+        keys, order = keys.flatten().sort(stable=True)
+        records = directory[:, site.expert_records : site.expert_records + count].T
+        table = self.pool.kernels.tile_sorted(keys, height, count * self.distinct, records)
+        return keys // span, order, replace(self, tiles=Tiles(table, height, self.tiles.max_rank))

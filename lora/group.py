@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lora.layout import Shard
+
+# Older releases of torch have only the second name, and newer ones deprecate it.
+_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class TPGroup(NamedTuple):
@@ -28,9 +30,9 @@ class TPGroup(NamedTuple):
         """Return every rank's `x`, concatenated along the last dimension."""
         if self.process_group is None:
             return x
-        parts = [torch.empty_like(x) for _ in range(self.shard.size)]
-        dist.all_gather(parts, x, group=self.process_group)
-        return torch.cat(parts, dim=-1)
+        parts = x.new_empty(self.shard.size, *x.shape)
+        _all_gather_single(parts.flatten(), x.flatten(), group=self.process_group)
+        return parts.movedim(0, -2).flatten(-2)
 
     def broadcast(self, x: Tensor) -> Tensor:
         """Overwrite `x` with rank 0's `x`, and return it."""

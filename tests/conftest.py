@@ -31,6 +31,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def _sanitizing_interpreter(request, monkeypatch):
+    if request.node.get_closest_marker("interpreted"):
+        from tests.kernels import interpreter
+
+        interpreter.install(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
 def state_home(monkeypatch, tmp_path_factory):
     """So that no test shares the user's adapters, or another test's."""
     monkeypatch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state-home")))

@@ -24,6 +24,7 @@ from worker.weights.checkpoint import Checkpoint
 
 def engine_config(model, **fields):
     defaults = {"dtype": "float32", "cache_memory": 4 << 20, "max_num_seqs": 16}
+    defaults["host_cache_memory"] = 64 << 20  # a GPU pins all of it at once
     return EngineConfig(str(model), **defaults | fields)
 
 
@@ -110,7 +111,8 @@ class Local(Driver):
         weights = Checkpoint.checked(str(model), self.rank_plan.spec)
         self.engine = Engine(self.rank_plan, weights, group)
         self.scheduler = self.engine.scheduler
-        self.engine.runner.arena.fill_(torch.nan)  # as a recycled page may be
+        self.runner = self.engine.worker.runner
+        self.runner.arena.fill_(torch.nan)  # as a recycled page may be
 
     def send(self, request):
         self.engine.submit(request)

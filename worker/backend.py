@@ -1,8 +1,10 @@
 """A rank's device, dtypes and kernel implementations, which are chosen together."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import cast
+from types import SimpleNamespace
+from typing import Any, cast
 
 import torch
 from numpy.typing import ArrayLike
@@ -11,6 +13,13 @@ from torch import Tensor
 from lora.kernels import LoraKernels
 from worker.config import EngineConfig
 from worker.kernels import Kernels
+
+
+def _names(protocol: type) -> list[str]:
+    return [name for name in vars(protocol) if not name.startswith("_")]
+
+
+KERNEL_NAMES = *_names(Kernels), *_names(LoraKernels)
 
 
 @dataclass(frozen=True)
@@ -24,7 +33,10 @@ class Backend:
     @classmethod
     def choose(cls, config: EngineConfig, storage_dtype: torch.dtype) -> "Backend":
         """The backend for `config`. On a GPU it uses the current CUDA device."""
-        name = config.kernels or ("gpu" if config.on_gpu else "cpu")
+        name = ("gpu" if config.on_gpu else "cpu") if config.kernels == "auto" else config.kernels
+        if config.on_gpu:  # by default, cuBLAS may add up the parts of a product in 16 bits
+            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+            torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         device = torch.device(f"cuda:{torch.cuda.current_device()}" if config.on_gpu else "cpu")
         # Kernels are imported by name, since a machine may have only one of Triton and Numba.
         return cls(
@@ -38,6 +50,22 @@ class Backend:
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    def with_kernels(self, replacements: Mapping[str, Callable[..., Any]]) -> "Backend":
+        """This backend with some of its kernels replaced, by name."""
+
+        def module(kernels: object, names: Iterable[str]) -> Any:
+            return SimpleNamespace(**{n: replacements.get(n, getattr(kernels, n)) for n in names})
+
+        return replace(
+            self,
+            kernels=module(self.kernels, _names(Kernels)),
+            lora_kernels=module(self.lora_kernels, _names(LoraKernels)),
+        )
+
+    def kernel(self, name: str) -> Callable[..., Any]:
+        module = self.kernels if name in _names(Kernels) else self.lora_kernels
+        return cast(Callable[..., Any], getattr(module, name))
 
     def upload(self, values: ArrayLike, dtype: torch.dtype = torch.int32) -> Tensor:
         """Copy host values to the device, without waiting for the work that is queued there."""

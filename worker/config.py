@@ -10,6 +10,7 @@ Device = Literal["cpu", "cuda"]
 # Takes an `Adapter.folder`, and gives a local path to its files that is valid within the context.
 Fetch = Callable[[str], AbstractContextManager[str]]
 GIB = 1 << 30
+LARGE_GPU = 70 * GIB
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,15 @@ class EngineConfig:
     host_cache_memory: int | None = None  # bytes of each rank's host-memory adapter cache
     gpu_memory_utilization: float = 0.9
     prefix_caching: bool = True
+    enforce_eager: bool = False  # capture no CUDA graphs
+    # "reference" runs the plain-torch twins. "gpu" on a CPU, for tests, needs Triton's interpreter.
+    kernels: Literal["auto", "cpu", "gpu", "reference"] = "auto"
     fetch: Fetch = nullcontext
-    # The last two settings are for testing: they let a CPU run the GPU's code path, and let either
-    # device run the plain-torch reference kernels.
-    kernels: Literal["cpu", "gpu", "reference"] | None = None
-    # Use `DecodeGraphs`, and launch each step before the previous one is read back.
-    pipelined: bool | None = None
+    # The bytes of the group's smallest card. Each rank fills this in as it starts.
+    gpu_memory: int | None = None
+    # The last two settings let a CPU run the GPU's code path, for tests.
+    pipelined: bool | None = None  # use graphs, and launch a step before the last one is read back
+    self_test: bool | None = None  # check Triton's kernels and a graph at start-up
 
     @property
     def on_gpu(self) -> bool:
@@ -47,7 +51,10 @@ class EngineConfig:
     def token_budget(self) -> int:
         """The most tokens that one step may run."""
         # A CPU reaches its peak throughput at a few hundred tokens; more would only delay decodes.
-        return self.max_num_batched_tokens or (8192 if self.on_gpu else 512)
+        # On a small card, as in vLLM, a larger step's activations would take too much of the arena.
+        is_small = self.gpu_memory is not None and self.gpu_memory < LARGE_GPU
+        on_gpu = 2048 if is_small else 8192
+        return self.max_num_batched_tokens or (on_gpu if self.on_gpu else 512)
 
     @property
     def host_cache_bytes(self) -> int:

@@ -19,12 +19,12 @@ from worker.messages import (
 from worker.rank_plan import RankPlan
 from worker.runner.grammar_masks import MaskWorkers
 from worker.runner.readback import Readback
-from worker.runner.runner import ModelRunner
+from worker.runner.worker import Worker
 from worker.scheduler.scheduler import Scheduler
 
 
 class Engine:
-    """The scheduler and rank 0's model runner, like vLLM's `EngineCore`. Use it from one thread.
+    """The scheduler and rank 0's worker, like vLLM's `EngineCore`. Use it from one thread.
 
     Pass client messages to `handle`, and call `step` in a loop. While `idle` is true, the caller
     may block until a client message arrives or a connection in `wakeups` is readable. `followers`
@@ -40,9 +40,9 @@ class Engine:
     ) -> None:
         config = rank_plan.config
         local_reports, local_sender = Pipe(duplex=False)
-        self.runner = ModelRunner(rank_plan, weights, group or TPGroup(), local_sender)
+        self.worker = Worker(rank_plan, weights, group or TPGroup(), local_sender)
         self.scheduler = Scheduler(
-            self.runner.capacity, config.max_num_seqs, rank_plan.adapter_slots, config.token_budget
+            self.worker.capacity, config.max_num_seqs, rank_plan.adapter_slots, config.token_budget
         )
         self._reports = [local_reports, *followers]  # each rank's `AdapterLoadResult`s arrive here
         self._config, self._followers, self._mask_workers = config, followers, MaskWorkers()
@@ -80,7 +80,7 @@ class Engine:
     def step(self) -> list[EngineCoreOutput]:
         """Run one step, and return the requests' new outputs.
 
-        When the runner is pipelined, the tokens returned are those of the previous step.
+        When the worker is pipelined, the tokens returned are those of the previous step.
         """
         outputs, self._refused = self._refused + self._collect_loads(), []
         for mask in self._mask_workers.collect():
@@ -92,11 +92,11 @@ class Engine:
             message = pickle.dumps(replace(step, masks={})) if self._followers else b""
             for follower in self._followers:
                 follower.send_bytes(message)
-            readback = self.runner.launch(step)
+            readback = self.worker.launch(step)
             if step.chunks:
                 self._in_flight.append(readback)
         # When pipelined, the step just launched stays in flight while the one before it is read.
-        keep = 1 if self.runner.pipelined and step.chunks else 0
+        keep = 1 if self.worker.pipelined and step.chunks else 0
         while len(self._in_flight) > keep:
             for output in self.scheduler.complete(self._in_flight.popleft().wait()):
                 outputs.append(output)

@@ -145,6 +145,8 @@ class Capacity:
     max_model_len: int
     state_pages: int = 0  # pages of recurrent state that each sequence needs besides its KV
     adapter_slots: int = 0  # the most adapters that can be resident at once
+    # What failed the self-test at start-up: kernels, whose twins now run, or "cuda_graphs".
+    fallbacks: tuple[str, ...] = ()
 
     def room(self, adapter: Adapter | None) -> int:
         """The most tokens, prompt plus output, that one request with this adapter may have."""

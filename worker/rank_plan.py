@@ -4,18 +4,16 @@ import math
 
 import torch
 
-from lora.checkpoint.config import MAX_RANK
 from lora.directory import ADDRESS_UNIT, DirectoryLayout
 from lora.layout import Shard
 from worker.config import GIB, EngineConfig
 from worker.messages import PAGE_TOKENS, Capacity
 from worker.models.families import read_spec
 from worker.models.files import locate
-from worker.models.spec import ExpertsSpec, ModelSpec
+from worker.models.spec import ModelSpec
 
 CPU_ARENA_BYTES = 2 * GIB  # the default on a CPU
 DIRECTORY_BYTES = GIB // 2  # budget for the adapter directory, which limits the number of slots
-HEAD_ROWS = 256  # prompt logprobs are computed for this many positions at a time
 
 
 class RankPlan:
@@ -43,8 +41,8 @@ class RankPlan:
             page_rows = self.page_bytes // (4 * spec.delta_nets[0].value_heads.unit_width)
             rows = sum(delta.state_rows(self.shard) for delta in spec.delta_nets)
             self.state_pages = math.ceil(rows / page_rows)
-        # Provide a slot for each running sequence and 256 for idle adapters. A model with many
-        # experts has long directory rows, so it may get fewer.
+        # Provide a slot for each running sequence and 256 for idle adapters. A model with small
+        # pages has many strips and long directory rows, so it may get fewer.
         affordable = max(32, DIRECTORY_BYTES // (4 * self.layout.row_size))
         self.adapter_slots = min(config.max_num_seqs + 256, affordable)
         self.max_model_len = config.max_model_len or spec.max_model_len
@@ -94,23 +92,6 @@ class RankPlan:
         )
         return (tables + matrices) * self.dtype.itemsize
 
-    @property
-    def workspace_bytes(self) -> int:
-        """A generous estimate of the GPU memory that a rank needs besides its weights and arena."""
-        config, spec = self.config, self.spec
-        groups = [projection.groups[0] for projection in spec.lora_targets.projections]
-        widest = max(sum(module.local_width(self.shard) for module in group) for group in groups)
-        row = (4 * spec.hidden.width + 3 * widest) * self.dtype.itemsize + 2 * 4 * MAX_RANK * 4
-        blocks = (layer.feed_forward for layer in spec.layers)
-        row *= max(block.top_k if isinstance(block, ExpertsSpec) else 1 for block in blocks)
-        sampling = max(config.max_num_seqs, HEAD_ROWS) * spec.vocabulary.width * 48
-        tables = (
-            4 * self.adapter_slots * self.layout.row_size
-            + 5 * config.max_num_seqs * self.max_model_len
-        )
-        graphs_and_libraries = GIB
-        return config.token_budget * row + sampling + tables + graphs_and_libraries
-
     def _dtype_name(self) -> str:
         if self.config.dtype != "auto":
             return self.config.dtype
@@ -118,4 +99,5 @@ class RankPlan:
             # A CPU only stores float16, and computes in float32. Weights outside float16's range
             # are rare, and `LayerBuilder` detects them as it loads.
             return "float16"
-        return "float16" if self.spec.dtype == "float16" else "bfloat16"
+        is_float16 = self.spec.dtype == "float16" and not self.spec.overflows_float16
+        return "float16" if is_float16 else "bfloat16"

@@ -82,6 +82,12 @@ class ClusterCollector:
         stats = [({"replica": m.id}, s.stats) for m, s in self.overview.replicas.items()]
         for name, (meaning, read) in FROM_STATS.items():
             yield self._metric(name, meaning, ((labels, read(values)) for labels, values in stats))
+        failed = [(info.id, info.capacity.fallbacks) for info in self.overview.replicas]
+        yield self._metric(
+            "polyrank_fallbacks",
+            "How many kernels, or CUDA graphs, failed the self-test. The label names them.",
+            (({"replica": own, "failed": ",".join(names)}, len(names)) for own, names in failed),
+        )
         merged: dict[str, Metric] = {}
         for replica, metrics_reports in self.overview.metrics_reports.items():
             labels = {"model_name": self.model_name, "replica": replica}

@@ -103,6 +103,7 @@ def _replica(
         "waiting": stats.waiting,
         "pages": {"all": stats.pages, "kv": stats.kv_pages, "adapters": stats.adapter_pages},
         "adapter_loads": stats.loads,
+        "fallbacks": info.capacity.fallbacks,
         "ranks": [{"rank": rank, "pid": pid} for rank, pid in enumerate(info.rank_pids)],
         "adapters": sorted(name for digest in stats.resident for name in names.get(digest, ())),
     }

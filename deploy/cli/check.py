@@ -17,6 +17,7 @@ from cluster.adapters.sources import locate_adapter
 from cluster.adapters.validation import AdapterFit, AdapterValidator
 from cluster.text.tokenizer import NoTokenizerError, Tokenizer
 from cluster.types import Json
+from deploy.cli.sizing import smallest_fit
 from deploy.config.settings import Settings
 from deploy.preflight import check_generation_config, engine_config
 from lora.checkpoint.files import checked_digest
@@ -24,17 +25,20 @@ from lora.checkpoint.plan import ModuleUpdate
 from worker.messages import PAGE_TOKENS
 from worker.models.files import has_weights
 from worker.rank_plan import RankPlan
+from worker.runner.memory import workspace_bytes
 from worker.weights.checkpoint import Checkpoint
 
 
-def check(settings: Settings, sources: list[str], as_json: bool) -> int:
+def check(
+    settings: Settings, sources: list[str], as_json: bool, gpu_memory: int | None, lora_rank: int
+) -> int:
     """Print the report for the adapters in `sources`. Returns 1 if anything is refused, else 0."""
-    report = _report(settings, sources)
+    report = _report(settings, sources, gpu_memory, lora_rank)
     print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
     return 0 if report["ok"] else 1
 
 
-def _report(settings: Settings, sources: list[str]) -> Json:
+def _report(settings: Settings, sources: list[str], gpu_memory: int | None, lora_rank: int) -> Json:
     """The report as `--json` prints it. A refusal goes in an `error` field and is not raised."""
     report: Json = {
         "version": 1,
@@ -48,6 +52,10 @@ def _report(settings: Settings, sources: list[str]) -> Json:
         # without the GPUs that will serve the model.
         engine = engine_config(settings, "cpu" if settings.device == "cpu" else "cuda")
         rank_plan = RankPlan(engine)
+        if gpu_memory:
+            is_fixed = "tensor_parallel_size" in settings.model_fields_set
+            size = settings.tensor_parallel_size if is_fixed else None
+            rank_plan, report["gpu"] = smallest_fit(rank_plan, gpu_memory, lora_rank, size)
         capacity = rank_plan.known_capacity()
         tokenizer = None
         # The tokenizer is optional: only the check of an adapter's added tokens needs it.
@@ -78,7 +86,7 @@ def _memory(rank_plan: RankPlan) -> Json:
         "dtype": str(rank_plan.dtype).removeprefix("torch."),
         "max_model_len": rank_plan.max_model_len,
         "weights": rank_plan.weight_bytes,
-        "workspace": rank_plan.workspace_bytes if rank_plan.config.on_gpu else None,
+        "workspace": workspace_bytes(rank_plan) if rank_plan.config.on_gpu else None,
         "arena": rank_plan.arena_bytes,
         "page": rank_plan.page_bytes,
         "kv_per_token": rank_plan.page_bytes // PAGE_TOKENS,
@@ -132,11 +140,15 @@ def _lines(report: Json) -> Iterator[str]:
     def size(count: int) -> str:
         return ByteSize(count).human_readable(separator=" ")
 
+    def counted(count: int, noun: str) -> str:
+        return f"{count} {noun}" + ("" if count == 1 else "s")
+
     if report["error"]:
         yield f"{report['model']}: refused: {report['error']}"
         return
     memory = report["memory"]
-    yield f"{report['model']}: served in {memory['dtype']}. On each of {memory['ranks']} ranks:"
+    ranks = "one rank" if memory["ranks"] == 1 else f"each of {memory['ranks']} ranks"
+    yield f"{report['model']}: served in {memory['dtype']}. On {ranks}:"
     for label, key in [
         ("weights", "weights"),
         ("workspace", "workspace"),
@@ -149,6 +161,17 @@ def _lines(report: Json) -> Iterator[str]:
             yield f"  {label:<26}{size(memory[key]):>12}"
     if not memory["arena"]:
         yield "  The arena, for sequences and adapters, takes what weights and workspace leave."
+    if gpu := report.get("gpu"):
+        yield (
+            f"With {size(gpu['memory'])} a GPU and --tensor-parallel-size {memory['ranks']}, the "
+            "arena holds about"
+        )
+        yield f"  {counted(gpu['sequences'], 'sequence')} of {gpu['sequence_tokens']} tokens, or"
+        yield (
+            f"  {counted(gpu['adapters'], 'adapter')} of rank {gpu['lora_rank']} on every "
+            f"projection, at {size(gpu['adapter_bytes'])} each, and "
+            + counted(gpu["sequences_beside_adapters"], "sequence")
+        )
     for adapter in report["adapters"]:
         if adapter["error"]:
             yield f"\n{adapter['source']}: refused: {adapter['error']}"

@@ -9,9 +9,9 @@ from contextlib import suppress
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+from pydantic import ByteSize, Field, PositiveInt, TypeAdapter, ValidationError
 from setproctitle import setproctitle
 
 from cluster.logs import log_to_stderr, logger
@@ -24,6 +24,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 CHECK_SETTINGS = (
     "device", "dtype", "tensor_parallel_size", "fully_sharded_loras", "max_model_len",
     "max_num_seqs", "max_num_batched_tokens", "cache_memory", "generation_config",
+    "gpu_memory_utilization", "enforce_eager",
 )  # fmt: skip
 KEY_FLAGS = "--api-key", "--admin-key", "--admin-api-key"
 KEY_VARIABLES = "POLYRANK_ADMIN_KEY", "POLYRANK_API_KEY", "VLLM_API_KEY"
@@ -88,11 +89,39 @@ def _batch(source: Path, target: Path, **flags: Any) -> int:
     return batch(settings, source, target)
 
 
-def _check(sources: Sequence[str] = (), json: bool = False, **flags: Any) -> int:
+def _check(
+    sources: Sequence[str] = (),
+    json: bool = False,
+    gpu_memory: int | None = None,
+    lora_rank: int | None = None,
+    **flags: Any,
+) -> int:
     settings = Settings(**NO_KEYS | flags)
+    if lora_rank and not gpu_memory:
+        raise ValueError("--lora-rank needs --gpu-memory")
+    if gpu_memory and settings.device == "cpu":
+        raise ValueError("--gpu-memory has no use with --device cpu")
     from deploy.cli.check import check
 
-    return check(settings, list(sources), json)
+    return check(settings, list(sources), json, gpu_memory, lora_rank or 16)
+
+
+def _doctor(**flags: Any) -> int:
+    from worker.doctor import doctor
+
+    return doctor(**flags)
+
+
+def _checked(kind: Any) -> Callable[[str], Any]:
+    """An argparse type that validates as pydantic does."""
+
+    def value(text: str) -> Any:
+        try:
+            return TypeAdapter(kind).validate_python(text)
+        except ValidationError as error:
+            raise argparse.ArgumentTypeError(error.errors()[0]["msg"]) from error
+
+    return value
 
 
 def _remote(action: str, url: str, key: str | None = None, **flags: Any) -> int | None:
@@ -139,7 +168,22 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("model", metavar="MODEL", help="a folder with config.json, or a hub id")
     check.add_argument("sources", metavar="ADAPTER", nargs="*", help="folders or hub ids")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
+    check.add_argument(
+        "--gpu-memory", metavar="SIZE", type=_checked(Annotated[ByteSize, Field(ge=1 << 30)]),
+        help="find the fewest GPUs of this size, such as 80GiB, and what they hold",
+    )  # fmt: skip
+    check.add_argument(
+        "--lora-rank", metavar="N", type=_checked(Annotated[int, Field(ge=1, le=512)]),
+        help="of the adapters that --gpu-memory counts (16)",
+    )  # fmt: skip
     _add_settings(check, CHECK_SETTINGS)
+
+    doctor = add("doctor", _doctor, "check this machine's GPUs, and print a report for a bug")
+    doctor.add_argument("--device", choices=["cuda", "cpu"], help="what to check (cuda)")
+    doctor.add_argument(
+        "--tensor-parallel-size", dest="ranks", metavar="N", type=_checked(PositiveInt),
+        help="how many GPUs to check together (all)",
+    )  # fmt: skip
 
     _add_remote_commands(commands)
 

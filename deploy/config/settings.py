@@ -138,6 +138,10 @@ class Settings(BaseSettings):
     """think splits off what is in <think> tags, and none does not. auto goes by the template."""
     prefix_caching: bool = True
     """Reuse the KV of prompts' beginnings."""
+    enforce_eager: bool = False
+    """Capture no CUDA graphs. Steps are slower, and the start is quicker."""
+    kernels: Literal["auto", "reference"] = "auto"
+    """`reference` runs every kernel's slow plain-torch twin, to rule out a fault in a tuned one."""
     step_timeout: PositiveFloat = 300
     """Seconds after which a step counts as hung, and its replica is replaced."""
     failover_timeout: PositiveFloat = 300

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 from anyio.from_thread import start_blocking_portal
 
 from cluster.adapters.registry import AdapterRegistry
@@ -49,7 +48,7 @@ class OfflineEngine:
             if settings.address or settings.replicas.most > 1:
                 raise ValueError("an LLM is one replica on this machine; for more, use a batch")
             settings.state_dir = settings.state_dir or state_dir
-            preflight = Preflight(settings, settings.resolve_device(torch.cuda.device_count))
+            preflight = Preflight.on_this_machine(settings)
             preflight.download()
             config = preflight.store(is_server=False)
             engine = replace(config.engine, max_queued_requests=sys.maxsize)

@@ -44,6 +44,11 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: A replica was lost with requests open.
+        - alert: PolyrankFallback
+          expr: max by (model_name) (polyrank_fallbacks) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: A kernel or the graphs failed the self-test, so a replica is slow. /v1/cluster names them.
         - alert: PolyrankSlowFirstToken
           expr: >-
             histogram_quantile(0.99,

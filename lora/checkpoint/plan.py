@@ -54,7 +54,7 @@ class ModuleUpdate:
 
 @dataclass(frozen=True)
 class LoadPlan:
-    """A validated adapter. Only `bind` (from files) and `mixed_plan` (from plans) create one."""
+    """A validated adapter. A served one comes from `bind` (files) or `mixed_plan` (plans)."""
 
     updates: Mapping[str, ModuleUpdate]  # By module name; unchanged modules are left out
     vocabulary: int  # The adapter's vocabulary size, which may differ from the base model's

@@ -6,9 +6,12 @@ LM head with the base model's.
 """
 
 import hashlib
+from functools import partial
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lora.checkpoint.plan import LoadPlan, ModuleUpdate
@@ -17,6 +20,9 @@ from lora.checkpoint.tensors import Tensors
 from lora.layout import LoraTargets, Module
 
 BLOCK = 2048  # Rows of a base weight that are read at a time, to bound memory use
+
+# The norms of DoRA's merged weights, by module name and first output feature.
+Norms = dict[tuple[str, int], NDArray[np.float32]]
 
 
 class Weights(Protocol):
@@ -91,11 +97,14 @@ class UpdateValues:
 
     An affine update is `[2, outputs]`: `scale - 1` and `shift`, applied as `y * scale + shift`.
     Storing `scale - 1` keeps a scale near 1 precise in 16 bits. `device` is where the matrix
-    products for DoRA's norms run.
+    products for DoRA's norms run. Those are added to `norms`, and any that it has are not computed.
     """
 
-    def __init__(self, tensors: Tensors, base: Weights, device: torch.device) -> None:
+    def __init__(
+        self, tensors: Tensors, base: Weights, device: torch.device, norms: Norms | None = None
+    ) -> None:
         self.tensors, self._base, self._device = tensors, base, device
+        self.norms = norms or {}
 
     def projection_affine(
         self, module: Module, inputs: int, update: ModuleUpdate, rows: range
@@ -108,11 +117,11 @@ class UpdateValues:
         part, shape = slice(rows.start, rows.stop), (module.width, inputs)
         scale = torch.ones(len(rows))
         if update.magnitude:
-            blocks = (
-                (r, self._base.read(f"{module.name}.weight", shape, r)) for r in _blocks(rows)
-            )
-            norms = [self._merged(weight, update, r).norm(dim=1).cpu() for r, weight in blocks]
-            scale = self.tensors.read(update.magnitude)[part] / torch.cat(norms)
+            if (key := (module.name, rows.start)) not in self.norms:
+                read = partial(self._base.read, f"{module.name}.weight", shape)
+                blocks = (self._merged(read(r), update, r) for r in _blocks(rows))
+                self.norms[key] = torch.cat([block.norm(dim=1).cpu() for block in blocks]).numpy()
+            scale = self.tensors.read(update.magnitude)[part] / torch.from_numpy(self.norms[key])
         bias = torch.zeros(len(rows))
         if module.bias:
             bias = self._base.read(f"{module.name}.bias", shape[:1], rows).float()
@@ -136,7 +145,7 @@ class UpdateValues:
         shape = (lora_targets.vocabulary.width, lora_targets.hidden.width)
         outputs = range(size if is_head else shape[1])
         scale = torch.ones(len(outputs))
-        if update.magnitude:
+        if update.magnitude and (name, 0) not in self.norms:
             squares = []
             for r in _blocks(range(size)):
                 saved = update.table and self.tensors.read(update.table)[r.start : r.stop]
@@ -148,7 +157,9 @@ class UpdateValues:
                 merged = self._merged(weight, update, r, transposed=not is_head)
                 squares.append(merged.square().sum(int(is_head)).cpu())
             norms = (torch.cat(squares) if is_head else torch.stack(squares).sum(0)).sqrt()
-            scale = self.tensors.read(update.magnitude) / norms
+            self.norms[name, 0] = norms.numpy()
+        if update.magnitude:
+            scale = self.tensors.read(update.magnitude) / torch.from_numpy(self.norms[name, 0])
         return torch.stack([scale - 1, self._lora_bias(update, outputs)])
 
     def replaced_rows(self, update: ModuleUpdate, tokens: list[int], width: int) -> Tensor:

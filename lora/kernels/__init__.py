@@ -13,11 +13,16 @@ from torch import Tensor
 SHORT_BATCH = 512  # Batches of up to this many rows use the kernel settings tuned for decode
 
 
+def max_tiles(rows: int, height: int, runs: int) -> int:
+    """The most tiles of up to `height` rows into which `rows` rows in `runs` runs can be cut."""
+    return min(rows, rows // height + runs)
+
+
 @dataclass(frozen=True)
 class Outputs:
     """The output columns that each module of a site writes, for B or for the affine update."""
 
-    # [modules, 4]: the index of the module's entry in a directory row, the index at which its strip
+    # [modules, 4]: the index of the module's entry in its record, the index at which its strip
     # addresses begin, its first output column, and its width.
     table: Tensor
     width: int  # The width of the widest module
@@ -29,21 +34,29 @@ class SiteTables:
     """The kernel arguments for one `LoraSite`. They stay the same as adapters are loaded."""
 
     arena: Tensor  # [pages, page size]
-    directory: Tensor  # Flattened; `lora.directory` describes its rows
+    # `lora.directory` describes records. A tile's record is at `records[key * unit]`: in the
+    # directory for a dense site, and in the arena, viewed as int32, for experts.
+    records: Tensor
+    unit: int
+    stride: int  # `LoraSite.stride`
     strip_width: int
     in_start: int  # The first column of the input that this TP rank's A multiplies
     in_width: int  # The number of such columns
     b: Outputs
     affine: Outputs
 
+    @property
+    def a_strips(self) -> int:
+        """How many strips wide A is. The directory has an address for each, just before B's."""
+        return -(-self.in_width // self.strip_width)
+
 
 @dataclass(frozen=True)
 class Tiles:
     """The rows of a batch that have an adapter, as runs of consecutive rows with the same one."""
 
-    # [tiles, 3]: directory offset, first row, row count. The offset is where the adapter's row
-    # begins in the flattened directory, plus the expert's offset within that row at an MoE site. A
-    # tile with a count of 0 is padding.
+    # [tiles, 3]: key, first row, row count. The key is the adapter's slot, or at an MoE site, the
+    # address of the expert's record. A tile with a count of 0 is padding.
     table: Tensor
     height: int  # An upper bound on a tile's row count
     max_rank: int  # An upper bound on the LoRA ranks in the batch
@@ -76,4 +89,16 @@ class LoraKernels(Protocol):
 
         The matrix has `height` rows, `stride` elements apart, in the arena pages that `pages`
         lists. Each page holds as many whole rows as fit.
+        """
+
+    def tile_sorted(
+        self, keys: Tensor, height: int, distinct: int, lookup: Tensor | None = None
+    ) -> Tensor:
+        """Tile rows on the device, given their sorted int64 `keys`, of which `distinct` may differ.
+
+        The result is int32 `[tiles, 3]`: key, first row, row count. Its length does not depend on
+        the keys' values, so there is no device-to-host sync. Unused tiles are all zero.
+
+        With `lookup`, a matrix, each key is an index into its flattened form, and is replaced by
+        the value there. Rows whose value is negative get no tile.
         """

@@ -8,16 +8,15 @@ from numba import prange
 from torch import Tensor
 
 from lora.directory import (
-    A_STRIPS,
     ADDRESS_UNIT,
     AFFINE,
-    MAX_STRIPS,
     RANK,
     ROW_ALIGN,
     SCALE,
     STRIP_ROWS,
 )
 from lora.kernels import Outputs, SiteTables, Tiles
+from lora.kernels.reference import tile_sorted as tile_sorted
 from lora.kernels.simd.jit import (
     ABSENT,
     THREADS,
@@ -49,7 +48,7 @@ def expand(y: Tensor, low: Tensor, site: SiteTables, tiles: Tiles) -> None:
 
 
 def affine(y: Tensor, site: SiteTables, tiles: Tiles) -> None:
-    _affine(as_array(y), *_tables(site, site.affine, tiles), site.strip_width)
+    _affine(as_array(y), *_tables(site, site.affine, tiles), site.unit, site.strip_width)
 
 
 def project(x: Tensor, arena: Tensor, pages: Tensor, stride: int, height: int) -> Tensor:
@@ -63,18 +62,21 @@ def _shrink_buffer(x: Tensor, site: SiteTables, tiles: Tiles) -> Array:
 
 
 def _run(y: Array, low: Array, x: Array, site: SiteTables, tiles: Tiles) -> None:
-    widths = site.strip_width, site.in_start, site.in_width
-    _low_rank(THREADS, y, low, x, *_tables(site, site.b, tiles), *widths)
+    sizes = site.unit, site.stride, site.strip_width, site.in_start, site.in_width
+    _low_rank(THREADS, y, low, x, *_tables(site, site.b, tiles), *sizes)
 
 
 def _tables(site: SiteTables, outputs: Outputs, tiles: Tiles) -> Iterator[Array]:
-    return map(as_array, (tiles.table, site.arena, site.directory, outputs.table))
+    return map(as_array, (tiles.table, site.arena, site.records, outputs.table))
 
 
 @inline
 def _strip(arena: Array, addresses: View, j: int, col: int, cols: int, strip_width: int) -> View:
-    """Return a view of the strip, `cols` wide, that begins at element `[j, col]` of a factor."""
-    address = addresses[0][col // strip_width * MAX_STRIPS + j // STRIP_ROWS]
+    """Return a view of the strip, `cols` wide, that begins at element `[j, col]` of a factor.
+
+    The stride of `addresses` is the record's.
+    """
+    address = addresses[0][j // STRIP_ROWS * addresses[1] + col // strip_width]
     return view(arena, address * ADDRESS_UNIT, (cols + ROW_ALIGN - 1) // ROW_ALIGN * ROW_ALIGN)
 
 
@@ -87,8 +89,8 @@ def _low_rank(threads: int, *arguments: Any) -> None:
 
 @serial
 def _low_rank_tasks(
-    counter: Array, y: Array, low: Array, x: Array, tiles: Array, arena: Array, directory: Array,
-    targets: Array, strip_width: int, in_start: int, in_width: int,
+    counter: Array, y: Array, low: Array, x: Array, tiles: Array, arena: Array, records: Array,
+    targets: Array, unit: int, stride: int, strip_width: int, in_start: int, in_width: int,
 ) -> None:  # fmt: skip
     """Run tasks until none is left. A task is one module for one tile.
 
@@ -101,23 +103,24 @@ def _low_rank_tasks(
         if task >= len(tiles) * modules:
             return
         tile, module = task // modules, task % modules
-        offset, first, count = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
+        offset, first, count = tiles[tile, 0] * unit, tiles[tile, 1], tiles[tile, 2]
         entry, start, width = offset + targets[module, 0], targets[module, 2], targets[module, 3]
-        rank = directory[entry + RANK] if count else 0
+        rank = records[entry + RANK] if count else 0
         if rank == 0:
             continue
         tile_low = view(low, (first * modules + module) * max_rank, modules * max_rank)
         if len(x):
             inputs = view(x, first * x.shape[1] + in_start, x.shape[1])
-            addresses = view(directory, entry + A_STRIPS, 0)
+            a_strips = (in_width + strip_width - 1) // strip_width
+            addresses = view(records, offset + targets[module, 1] - a_strips, stride)
             _shrink(tile_low, inputs, arena, addresses, count, rank, in_width, strip_width)
         if len(y):
-            scale = from_bits(directory[entry + SCALE])
+            scale = from_bits(records[entry + SCALE])
             for row in range(first, first + count):
                 for j in range(rank):
                     low[row, module, j] *= scale
             out = view(y, first * y.shape[1] + start, y.shape[1])
-            addresses = view(directory, offset + targets[module, 1], 0)
+            addresses = view(records, offset + targets[module, 1], stride)
             _expand(out, tile_low, arena, addresses, count, rank, width, strip_width)
 
 
@@ -152,15 +155,17 @@ def _expand(
 
 @serial
 def _affine(
-    y: Array, tiles: Array, arena: Array, directory: Array, targets: Array, strip_width: int
-) -> None:
-    for offset, first, count in tiles:
+    y: Array, tiles: Array, arena: Array, records: Array, targets: Array, unit: int,
+    strip_width: int,
+) -> None:  # fmt: skip
+    for key, first, count in tiles:
+        offset = key * unit
         for entry, strips, start, width in targets:
-            if count == 0 or directory[offset + entry + AFFINE] == 0:
+            if count == 0 or records[offset + entry + AFFINE] == 0:
                 continue
             for col in range(0, width, strip_width):
                 cols = min(strip_width, width - col)
-                address = view(directory, offset + strips + col // strip_width, 0)
+                address = view(records, offset + strips + col // strip_width, 0)
                 update = _strip(arena, address, 0, 0, cols, strip_width)
                 for row in range(first, first + count):
                     out = view(y, row * y.shape[1] + start + col, 0)

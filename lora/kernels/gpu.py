@@ -11,22 +11,25 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from lora import directory
-from lora.kernels import SHORT_BATCH, SiteTables, Tiles
+from lora.kernels import SiteTables, Tiles, max_tiles
 
 RANK = tl.constexpr(directory.RANK)
 SCALE = tl.constexpr(directory.SCALE)
 AFFINE = tl.constexpr(directory.AFFINE)
-A_STRIPS = tl.constexpr(directory.A_STRIPS)
 STRIP_ROWS = tl.constexpr(directory.STRIP_ROWS)
-MAX_STRIPS = tl.constexpr(directory.MAX_STRIPS)
 ROW_ALIGN = tl.constexpr(directory.ROW_ALIGN)
 ADDRESS_UNIT = tl.constexpr(directory.ADDRESS_UNIT)
 BLOCK_RANK = tl.constexpr(16)
 
-# The split-K factor for short batches, which have too few tiles to occupy the whole GPU.
-DECODE_PARTS = 8
+# The shrink splits its inputs (split-K) until about this many programs have work, to fill the GPU.
+BUSY_PROGRAMS = 512
+MAX_SPLIT = 8
+# Blocks of an adapter's rank run in parallel, in up to this many programs. A program costs time
+# even if its adapter's rank leaves it no work, so a large grid gets fewer.
+MAX_RANK_PROGRAMS, MAX_GRID = 8, 8192
 
 
 def add_low_rank(y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
@@ -34,18 +37,21 @@ def add_low_rank(y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
 
 
 def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
-    parts = DECODE_PARTS if len(x) <= SHORT_BATCH else 1
+    # A graph's table is mostly padding, so count the tiles as if they were full.
+    count, modules = len(tiles.table), len(site.b.table)
+    busy = min(count, triton.cdiv(len(x), tiles.height)) * modules
+    split = min(triton.next_power_of_2(triton.cdiv(BUSY_PROGRAMS, busy)), MAX_SPLIT)
     # `span` is the input columns per program. It is a power of two no wider than a strip, so that a
     # program's columns never cross a strip boundary.
-    span = min(max(triton.next_power_of_2(site.in_width) // parts, 64), site.strip_width)
-    parts, modules = triton.cdiv(site.in_width, span), len(site.b.table)
-    rank_stride = triton.cdiv(tiles.max_rank, 16) * 16
-    low = x.new_empty((parts, len(x), modules, rank_stride), dtype=torch.float32)
-    _shrink[len(tiles.table), modules, parts](
-        x[:, site.in_start :], low, site.arena, site.directory, site.b.table, tiles.table,
-        x.stride(0), *low.stride()[:3],
-        width=site.in_width, strip_width=site.strip_width, span=span,
-        block_rows=tiles.height, block_cols=min(span, 256 // x.element_size()),
+    block_cols = min(256 // x.element_size(), site.strip_width)
+    span = min(max(triton.next_power_of_2(site.in_width) // split, block_cols), site.strip_width)
+    parts, rank_blocks = triton.cdiv(site.in_width, span), triton.cdiv(tiles.max_rank, 16)
+    lanes = max(min(rank_blocks, MAX_RANK_PROGRAMS, MAX_GRID // (count * modules * parts)), 1)
+    low = x.new_empty((parts, len(x), modules, 16 * rank_blocks), dtype=torch.float32)
+    _shrink[count, modules * parts, lanes](
+        x[:, site.in_start :], low, *_tables(site, site.b.table, tiles), x.stride(0),
+        *low.stride()[:3], modules, span // block_cols, width=site.in_width,
+        strip_width=site.strip_width, block_rows=tiles.height, block_cols=block_cols,
     )  # fmt: skip
     return low
 
@@ -53,9 +59,8 @@ def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
 def expand(y: Tensor, low: Tensor, site: SiteTables, tiles: Tiles) -> None:
     block_cols = min(256 if tiles.height == 16 else 128, site.strip_width)
     _expand[len(tiles.table), triton.cdiv(site.b.width, block_cols), len(site.b.table)](
-        y, low, site.arena, site.directory, site.b.table, tiles.table,
-        y.stride(0), *low.stride()[:3],
-        parts=len(low), strip_width=site.strip_width, align=site.b.align,
+        y, low, *_tables(site, site.b.table, tiles), y.stride(0), *low.stride()[:3], len(low),
+        max_parts=max(MAX_SPLIT, site.a_strips), strip_width=site.strip_width, align=site.b.align,
         block_rows=tiles.height, block_cols=block_cols, num_stages=2,
     )  # fmt: skip
 
@@ -63,35 +68,46 @@ def expand(y: Tensor, low: Tensor, site: SiteTables, tiles: Tiles) -> None:
 def affine(y: Tensor, site: SiteTables, tiles: Tiles) -> None:
     block_cols = min(256, site.strip_width)
     _affine[len(tiles.table), triton.cdiv(site.affine.width, block_cols), len(site.affine.table)](
-        y, site.arena, site.directory, site.affine.table, tiles.table, y.stride(0),
-        strip_width=site.strip_width, align=site.affine.align,
-        block_rows=tiles.height, block_cols=block_cols,
+        y, *_tables(site, site.affine.table, tiles), y.stride(0), strip_width=site.strip_width,
+        align=site.affine.align, block_rows=tiles.height, block_cols=block_cols,
     )  # fmt: skip
 
 
 def project(x: Tensor, arena: Tensor, pages: Tensor, stride: int, height: int) -> Tensor:
+    # With its inputs padded as the matrix is, one compiled kernel serves every LoRA rank.
+    x = x if x.shape[1] == stride else functional.pad(x, (0, stride - x.shape[1]))
     out, block = x.new_empty((len(x), height), dtype=torch.float32), 64
     _project[triton.cdiv(height, block), triton.cdiv(len(x), 16)](
-        out, x, arena, pages, len(x), height, x.shape[1], stride, arena.shape[1],
-        arena.shape[1] // stride, block_rows=16, block=block,
+        out, x, arena, pages, len(x), height, stride, arena.shape[1], arena.shape[1] // stride,
+        block_rows=16, block=block,
     )  # fmt: skip
     return out
 
 
+def tile_sorted(keys: Tensor, height: int, distinct: int, lookup: Tensor | None = None) -> Tensor:
+    table = keys.new_empty(max_tiles(len(keys), height, distinct), 3, dtype=torch.int32)
+    shape = (0, 0, 0) if lookup is None else (lookup.shape[1], *lookup.stride())
+    _tile_sorted[(1,)](table, keys, lookup, len(keys), len(table), *shape, height, 16 * height)
+    return table
+
+
+def _tables(site: SiteTables, targets: Tensor, tiles: Tiles) -> tuple[object, ...]:
+    return site.arena, site.records, site.unit, site.stride, targets, tiles.table
+
+
 @triton.jit
 def _row_starts(
-    addresses: tl.tensor, j: tl.tensor, rank: tl.tensor, col: tl.tensor, width: tl.tensor,
-    strip_width: tl.constexpr, per_piece: tl.constexpr = MAX_STRIPS,
+    addresses: tl.tensor, address_stride: int, j: tl.tensor, rank: tl.tensor, col: tl.tensor,
+    width: tl.tensor, strip_width: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return offsets such that element `[j, k]` of a factor is at `arena + offset + k`.
 
-    The offsets are valid only for columns `k` in the same strip as column `col`. `per_piece` is the
-    number of addresses that the directory reserves for each `strip_width` columns.
+    The offsets are valid only for columns `k` in the same strip as column `col`.
     """
     piece = col // strip_width
     piece_width = tl.minimum(width - piece * strip_width, strip_width)
     stride = (piece_width + ROW_ALIGN - 1) // ROW_ALIGN * ROW_ALIGN
-    strip = tl.load(addresses + piece * per_piece + j // STRIP_ROWS, mask=j < rank, other=0)
+    strip = tl.load(addresses + j // STRIP_ROWS * address_stride + piece, mask=j < rank, other=0)
     return strip.to(tl.int64) * ADDRESS_UNIT + (j % STRIP_ROWS * stride - piece * strip_width)
 
 
@@ -102,42 +118,46 @@ def _columns(target: tl.tensor, align: tl.constexpr) -> tuple[tl.tensor, tl.tens
     return tl.load(target + 2) // align * align, tl.load(target + 3) // align * align
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["unit", "address_stride", "modules", "span_blocks"])
 def _shrink(
-    x: tl.tensor, low: tl.tensor, arena: tl.tensor, directory: tl.tensor, targets: tl.tensor,
-    tiles: tl.tensor, x_stride: int, part_stride: int, row_stride: int,
-    module_stride: int, width: tl.constexpr, strip_width: tl.constexpr, span: tl.constexpr,
-    block_rows: tl.constexpr, block_cols: tl.constexpr,
+    x: tl.tensor, low: tl.tensor, arena: tl.tensor, records: tl.tensor, unit: int,
+    address_stride: int, targets: tl.tensor, tiles: tl.tensor, x_stride: int, part_stride: int,
+    row_stride: int, module_stride: int, modules: int, span_blocks: int, width: tl.constexpr,
+    strip_width: tl.constexpr, block_rows: tl.constexpr, block_cols: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program multiplies `span` input columns of one tile by one module's A."""
-    tile, module, part = tiles + 3 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    """Each program multiplies a span of one tile's columns by some rows of one module's A."""
+    tile = tiles + 3 * tl.program_id(0)
+    module, part = tl.program_id(1) % modules, tl.program_id(1) // modules
     count = tl.load(tile + 2)
     if count == 0:
         return
-    entry = directory + tl.load(tile) + tl.load(targets + 4 * module)
-    rank = tl.load(entry + RANK)
+    record, target = records + tl.load(tile).to(tl.int64) * unit, targets + 4 * module
+    rank = tl.load(record + tl.load(target) + RANK)
+    a_strips = record + tl.load(target + 1) - (width + strip_width - 1) // strip_width
     i = tl.arange(0, block_rows)[:, None]
     rows = (tl.load(tile + 1) + i).to(tl.int64)
+    span = span_blocks * block_cols
     start = part * span
-    for first in range(0, rank, BLOCK_RANK):
+    for first in range(tl.program_id(2) * BLOCK_RANK, rank, tl.num_programs(2) * BLOCK_RANK):
         j = first + tl.arange(0, BLOCK_RANK)
-        a_rows = arena + _row_starts(entry + A_STRIPS, j, rank, start, width, strip_width)
+        a_rows = arena + _row_starts(a_strips, address_stride, j, rank, start, width, strip_width)
         total = tl.zeros((block_rows, BLOCK_RANK), tl.float32)
         for col in range(start, tl.minimum(start + span, width), block_cols):
             k = col + tl.arange(0, block_cols)[None, :]
             inputs = tl.load(x + rows * x_stride + k, mask=(i < count) & (k < width), other=0)
             a = tl.load(a_rows[:, None] + k, mask=(j[:, None] < rank) & (k < width), other=0)
             total = tl.dot(inputs, tl.trans(a), total, input_precision="ieee")
-        out = low + part * part_stride + rows * row_stride + module * module_stride
+        out = low + part.to(tl.int64) * part_stride + rows * row_stride + module * module_stride
         tl.store(out + j[None, :], total, mask=i < count)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["unit", "address_stride", "parts"])
 def _expand(
-    y: tl.tensor, low: tl.tensor, arena: tl.tensor, directory: tl.tensor, targets: tl.tensor,
-    tiles: tl.tensor, y_stride: int, part_stride: int, row_stride: int,
-    module_stride: int, parts: tl.constexpr, strip_width: tl.constexpr, align: tl.constexpr,
-    block_rows: tl.constexpr, block_cols: tl.constexpr,
+    y: tl.tensor, low: tl.tensor, arena: tl.tensor, records: tl.tensor, unit: int,
+    address_stride: int, targets: tl.tensor, tiles: tl.tensor, y_stride: int, part_stride: int,
+    row_stride: int, module_stride: int, parts: int, max_parts: tl.constexpr,
+    strip_width: tl.constexpr, align: tl.constexpr, block_rows: tl.constexpr,
+    block_cols: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program adds `block_cols` output columns of one module's update to one tile."""
     col = tl.program_id(1) * block_cols
@@ -148,13 +168,13 @@ def _expand(
     count = tl.load(tile + 2)
     if (count == 0) | (col >= width):
         return
-    directory_row = directory + tl.load(tile)
-    entry = directory_row + tl.load(target)
+    record = records + tl.load(tile).to(tl.int64) * unit
+    entry = record + tl.load(target)
     rank = tl.load(entry + RANK)
     if rank == 0:
         return
     scale = tl.load(entry + SCALE).to(tl.float32, bitcast=True)
-    b_strips = directory_row + tl.load(target + 1)
+    b_strips = record + tl.load(target + 1)
     i = tl.arange(0, block_rows)[:, None]
     rows = (tl.load(tile + 1) + i).to(tl.int64)
     k = col + tl.arange(0, block_cols)[None, :]
@@ -163,33 +183,35 @@ def _expand(
         j = first + tl.arange(0, BLOCK_RANK)
         partials = low + rows * row_stride + module * module_stride + j[None, :]
         summed = tl.zeros((block_rows, BLOCK_RANK), tl.float32)
-        for part in tl.static_range(parts):
-            summed += tl.load(partials + part * part_stride, mask=i < count, other=0)
+        for part in tl.static_range(max_parts):
+            summed += tl.load(partials, mask=(i < count) & (part < parts), other=0)
+            partials += part_stride
         summed = tl.where(j[None, :] < rank, summed * scale, 0)
-        b_rows = arena + _row_starts(b_strips, j, rank, col, width, strip_width)
+        b_rows = arena + _row_starts(b_strips, address_stride, j, rank, col, width, strip_width)
         b = tl.load(b_rows[:, None] + k, mask=(j[:, None] < rank) & (k < width), other=0)
         total = tl.dot(summed.to(b.dtype), b, total, input_precision="ieee")
     out, inside = y + rows * y_stride + out_start + k, (i < count) & (k < width)
     tl.store(out, tl.load(out, mask=inside) + total, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["unit", "address_stride"])
 def _affine(
-    y: tl.tensor, arena: tl.tensor, directory: tl.tensor, targets: tl.tensor, tiles: tl.tensor,
-    y_stride: int, strip_width: tl.constexpr, align: tl.constexpr, block_rows: tl.constexpr,
-    block_cols: tl.constexpr,
+    y: tl.tensor, arena: tl.tensor, records: tl.tensor, unit: int, address_stride: int,
+    targets: tl.tensor, tiles: tl.tensor, y_stride: int, strip_width: tl.constexpr,
+    align: tl.constexpr, block_rows: tl.constexpr, block_cols: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, col = tiles + 3 * tl.program_id(0), tl.program_id(1) * block_cols
     target = targets + 4 * tl.program_id(2)
     out_start, width = _columns(target, align)
-    count, directory_row = tl.load(tile + 2), directory + tl.load(tile)
+    count, record = tl.load(tile + 2), records + tl.load(tile).to(tl.int64) * unit
     if (count == 0) | (col >= width):
         return
-    if tl.load(directory_row + tl.load(target) + AFFINE) == 0:
+    if tl.load(record + tl.load(target) + AFFINE) == 0:
         return
     i, j = tl.arange(0, block_rows)[:, None], tl.arange(0, 2)
     k = col + tl.arange(0, block_cols)[None, :]
-    starts = _row_starts(directory_row + tl.load(target + 1), j, 2, col, width, strip_width, 1)
+    strips = record + tl.load(target + 1)
+    starts = _row_starts(strips, address_stride, j, 2, col, width, strip_width)
     both = tl.load(arena + starts[:, None] + k, mask=k < width, other=0).to(tl.float32)
     scale_minus_one, shift = tl.split(tl.trans(both))
     out = y + (tl.load(tile + 1) + i).to(tl.int64) * y_stride + out_start + k
@@ -198,21 +220,58 @@ def _affine(
     tl.store(out, values + values * scale_minus_one[None, :] + shift[None, :], mask=inside)
 
 
-# Triton does not specialise on these sizes, so a new adapter seldom triggers a compilation.
+# Triton does not specialise on these sizes, so that a new adapter triggers no compilation.
 @triton.jit(do_not_specialize=["rows", "height", "page_rows"])
 def _project(
     out: tl.tensor, x: tl.tensor, arena: tl.tensor, pages: tl.tensor, rows: int, height: int,
-    width: int, stride: int, page_elements: int, page_rows: int, block_rows: tl.constexpr,
-    block: tl.constexpr,
+    width: int, page_elements: int, page_rows: int, block_rows: tl.constexpr, block: tl.constexpr,
 ) -> None:  # fmt: skip
     j = tl.program_id(0) * block + tl.arange(0, block)
     i = (tl.program_id(1) * block_rows + tl.arange(0, block_rows)[:, None]).to(tl.int64)
     page = tl.load(pages + j // page_rows, mask=j < height, other=0).to(tl.int64)
-    matrix = arena + (page * page_elements + j % page_rows * stride)[:, None]
+    matrix = arena + (page * page_elements + j % page_rows * width)[:, None]
     total = tl.zeros((block_rows, block), tl.float32)
     for col in range(0, width, block):
         k = col + tl.arange(0, block)[None, :]
         inputs = tl.load(x + i * width + k, mask=(i < rows) & (k < width), other=0)
-        weights = tl.load(matrix + k, mask=(j[:, None] < height) & (k < stride), other=0)
+        weights = tl.load(matrix + k, mask=(j[:, None] < height) & (k < width), other=0)
         total = tl.dot(inputs, tl.trans(weights), total, input_precision="ieee")
     tl.store(out + i * height + j[None, :], total, mask=(i < rows) & (j[None, :] < height))
+
+
+@triton.jit
+def _maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit(
+    do_not_specialize=["rows", "tiles", "cols", "row_stride", "col_stride"],
+    do_not_specialize_on_alignment=["lookup"],
+)
+def _tile_sorted(
+    table: tl.tensor, keys: tl.tensor, lookup: tl.tensor, rows: int, tiles: int, cols: int,
+    row_stride: int, col_stride: int, height: tl.constexpr, block: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program scans all the rows. Each row that ends a tile writes that tile."""
+    used, last_run_start = 0, 0
+    for start in range(0, rows, block):
+        i = start + tl.arange(0, block)
+        key = tl.load(keys + i, mask=i < rows, other=-1)
+        before = tl.load(keys + i - 1, mask=(i > 0) & (i < rows), other=-1)
+        after = tl.load(keys + i + 1, mask=i + 1 < rows, other=-1)
+        run_start = tl.associative_scan(tl.where(key != before, i, last_run_start), 0, _maximum)
+        place = (i - run_start) % height
+        is_last = (i < rows) & ((key != after) | (place == height - 1))
+        value = key.to(tl.int32)
+        if lookup is not None:
+            at = key // cols * row_stride + key % cols * col_stride
+            value = tl.load(lookup + at, mask=is_last, other=-1)
+        is_last &= value >= 0
+        tile = table + 3 * (used + tl.cumsum(is_last.to(tl.int32), 0) - 1)
+        tl.store(tile, value, mask=is_last)
+        tl.store(tile + 1, i - place, mask=is_last)
+        tl.store(tile + 2, place + 1, mask=is_last)
+        used, last_run_start = used + tl.sum(is_last.to(tl.int32)), tl.max(run_start)
+    for start in range(3 * used, 3 * tiles, block):
+        i = start + tl.arange(0, block)
+        tl.store(table + i, 0, mask=i < 3 * tiles)

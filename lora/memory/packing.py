@@ -1,8 +1,9 @@
 """Writing one TP rank's shard of an adapter into pages in host memory."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from lora.checkpoint.plan import LowRank, ModuleUpdate
 from lora.checkpoint.update_values import UpdateValues
-from lora.directory import ADDRESS_UNIT, AFFINE, RANK, ROW_ALIGN, SCALE, LoraSite, SiteModule
+from lora.directory import AFFINE, NO_RECORD, RANK, ROW_ALIGN, SCALE, LoraSite, SiteModule
 from lora.memory.page_plan import PagePlan, Part, Table
 
 # Elements of A and B packed at a time; few enough to stay in the CPU cache.
@@ -34,15 +35,20 @@ class KernelNeeds(NamedTuple):
         rank = max(self.max_rank, other.max_rank)
         return KernelNeeds(rank, self.low_rank | other.low_rank, self.affine | other.affine)
 
+    def covers(self, other: "KernelNeeds") -> bool:
+        return self | other == self
+
 
 @dataclass
 class PackedAdapter:
     """An adapter in host memory, ready to be copied into any free pages."""
 
-    pages: Tensor  # [pages, page size]
-    row: NDArray[np.int32]  # The adapter's directory row, with the strip addresses left as 0
-    # [strips, 2]: the index of each strip's address in `row`, and its offset in flattened `pages`.
+    pages: Tensor | Sequence[Tensor]  # [pages, page size]
+    # The adapter's directory row and then its experts' records, with the addresses left as 0.
+    row: NDArray[np.int32]
+    # [addresses, 2]: each address's index in `row`, and its offset in flattened `pages`.
     addresses: NDArray[np.int64]
+    records: NDArray[np.int64]  # [records, 2]: each one's offset in flattened `pages`, and length
     vocabulary: int  # The adapter's vocabulary size
     needs: KernelNeeds = field(default_factory=KernelNeeds)
     # The embedding's and LM head's matrices, each with a gain by which to multiply its values.
@@ -52,33 +58,22 @@ class PackedAdapter:
     @property
     def nbytes(self) -> int:
         """The host memory that the adapter occupies."""
-        size = self.pages.nbytes
-        if self.pages.is_pinned():  # torch rounds pinned blocks up to a power of two
-            size = 1 << (size - 1).bit_length()
-        return size + self.row.nbytes + self.addresses.nbytes
-
-    def row_at(self, pages: list[int]) -> NDArray[np.int32]:
-        """Return the adapter's directory row, given the arena pages that it is copied to."""
-        page_elements, (entries, starts) = self.pages.shape[1], self.addresses.T
-        page, offset = np.divmod(starts, page_elements)
-        row = self.row.copy()
-        row[entries] = (np.array(pages)[page] * page_elements + offset) // ADDRESS_UNIT
-        return row
+        tables = self.row, self.addresses, self.records
+        return len(self.pages) * self.pages[0].nbytes + sum(table.nbytes for table in tables)
 
 
 def pack(
     page_plan: PagePlan,
     values: UpdateValues,
     dtype: torch.dtype,
-    pinned: bool = False,
     pause: Callable[[], None] = lambda: None,
 ) -> PackedAdapter:
     """Write an adapter's values, as `dtype`, at the positions that `page_plan` assigns.
 
-    Runs on a loader thread. `pinned` allocates pinned memory, for an asynchronous copy to a GPU.
-    `pause` is called between small pieces of work, so that the thread can yield the CPU.
+    Runs on a loader thread. `pause` is called between small pieces of work, so that the thread can
+    yield the CPU.
     """
-    packer, by_shape = _Packer(page_plan, values, dtype, pinned), defaultdict(list)
+    packer, by_shape = _Packer(page_plan, values, dtype), defaultdict(list)
     for index, site in enumerate(page_plan.layout.sites):
         for target in site.targets:
             if update := page_plan.plan.updates.get(target.module.name):
@@ -86,7 +81,7 @@ def pack(
                 pause()
                 if pair := update.low_rank:
                     sizes = pair.rank, site.projection.input.width, target.module.width
-                    by_shape[sizes, site.cols, target.b.rows].append((1 << index, target, pair))
+                    by_shape[sizes, site.cols, target.b.rows].append((index, target, pair))
     # Pack pairs of the same shape together, since each torch call takes the GIL from the step loop.
     for ((rank, inputs, outputs), cols, rows), pairs in by_shape.items():
         count = max(1, STACKED_VALUES // (rank * (inputs + outputs)))
@@ -101,32 +96,41 @@ def pack(
 class _Packer:
     """Fills in one `PackedAdapter`. A `bit` is `1 << site index`, as in `KernelNeeds`."""
 
-    def __init__(
-        self, page_plan: PagePlan, values: UpdateValues, dtype: torch.dtype, pinned: bool
-    ) -> None:
+    def __init__(self, page_plan: PagePlan, values: UpdateValues, dtype: torch.dtype) -> None:
         self.page_plan, self.values = page_plan, values
         self.plan, self.layout = plan, layout = page_plan.plan, page_plan.layout
-        strips = [(s.entry, s.start) for strips in self.page_plan.strips.values() for s in strips]
+        records = page_plan.records.values()
+        strips = chain(*page_plan.strips.values(), (record.place for record in records))
+        # `np.zeros` lets the OS zero memory lazily on first write, which saves a pass over it.
+        shape = page_plan.pages, layout.page_elements * dtype.itemsize
+        self.pages = torch.from_numpy(np.zeros(shape, np.uint8)).view(dtype)
         self.packed = PackedAdapter(
-            pages=_zeros(page_plan.pages, layout.page_elements, dtype, pinned),
-            row=np.zeros(layout.row_size, np.int32),
-            addresses=np.array(strips, np.int64).reshape(-1, 2),
+            pages=self.pages,
+            row=np.zeros(page_plan.row_size, np.int32),
+            addresses=np.array([(s.entry, s.start) for s in strips], np.int64).reshape(-1, 2),
+            records=np.array([(r.place.start, r.size) for r in records], np.int64).reshape(-1, 2),
             vocabulary=plan.vocabulary,
         )
+        for site in (site for site in layout.sites if site.projection.stacked):
+            self.packed.row[site.expert_records :][: site.projection.experts] = NO_RECORD
 
     def add_pairs(
         self, pairs: list[tuple[int, SiteModule, LowRank]], cols: range, rows: tuple[range, ...]
     ) -> None:
-        """Write the columns `cols` of each A and the `rows` of each B, for pairs of one shape."""
+        """Write the columns `cols` of each A and the `rows` of each B, for pairs of one shape.
+
+        Each pair comes with the index of its site.
+        """
         targets, stack = [target for _, target, _ in pairs], self.values.tensors.stack
         a, b = stack([pair.a for _, _, pair in pairs]), stack([pair.b for _, _, pair in pairs])
         gains = _balance(a, b)
         self._write(targets, "a", a[:, :, cols.start : cols.stop])
         self._write(targets, "b", *(b[:, run.start : run.stop].mT for run in rows))
-        for (bit, target, pair), gain in zip(pairs, gains, strict=True):
-            self.packed.row[target.entry + RANK] = pair.rank
-            self.packed.row.view(np.float32)[target.entry + SCALE] = pair.scale * gain
-            self.packed.needs |= KernelNeeds(pair.rank, low_rank=bit)
+        for (index, target, pair), gain in zip(pairs, gains, strict=True):
+            entry = self.page_plan.origin(self.layout.sites[index], target) + target.entry
+            self.packed.row[entry + RANK] = pair.rank
+            self.packed.row.view(np.float32)[entry + SCALE] = pair.scale * gain
+            self.packed.needs |= KernelNeeds(pair.rank, low_rank=1 << index)
 
     def add_affine(
         self, bit: int, site: LoraSite, target: SiteModule, update: ModuleUpdate
@@ -167,9 +171,7 @@ class _Packer:
             rows = (whole.T if (name, part) == (lora_targets.embedding, "a") else whole)[held]
         for page, page_values in zip(table.pages, rows.split(table.page_rows), strict=False):
             start = page * self.layout.page_elements
-            self.packed.pages.as_strided(page_values.shape, (table.stride, 1), start).copy_(
-                page_values
-            )
+            self.pages.as_strided(page_values.shape, (table.stride, 1), start).copy_(page_values)
         self.packed.tables[name, part] = table, gain
 
     def _write(self, targets: list[SiteModule], part: Part, *pieces: Tensor) -> None:
@@ -177,7 +179,7 @@ class _Packer:
 
         Each piece is `[targets, height, columns]`. The pieces are concatenated along the columns.
         """
-        pages, widths = self.packed.pages, [piece.shape[2] for piece in pieces]
+        pages, widths = self.pages, [piece.shape[2] for piece in pieces]
         widths.append(-sum(widths) % ROW_ALIGN)  # With padded rows, each strip is one plain copy
         padded = torch.zeros(*pieces[0].shape[:2], sum(widths), dtype=pages.dtype)
         for place, piece in zip(padded.split(widths, 2), pieces, strict=False):
@@ -189,13 +191,6 @@ class _Packer:
             for strip in self.page_plan.strips[target.module.name, part]:
                 values = matrix[strip.rows, strip.cols].ravel()
                 flat[strip.start : strip.start + len(values)] = values
-
-
-def _zeros(rows: int, cols: int, dtype: torch.dtype, pinned: bool) -> Tensor:
-    if pinned:
-        return torch.zeros(rows, cols, dtype=dtype, pin_memory=True)
-    # `np.zeros` lets the OS zero memory lazily on first write, which saves a pass over it.
-    return torch.from_numpy(np.zeros((rows, cols * dtype.itemsize), np.uint8)).view(dtype)
 
 
 def _balance(a: Tensor, b: Tensor) -> list[float]:

@@ -11,12 +11,12 @@ from lora.checkpoint.config import AdapterConfig
 from lora.checkpoint.plan import LoadPlan, ModuleUpdate
 from lora.checkpoint.refusal import RefusedError
 from lora.directory import (
-    A_STRIPS,
     ADDRESS_UNIT,
-    MAX_STRIPS,
     ROW_ALIGN,
     STRIP_ROWS,
     DirectoryLayout,
+    LoraSite,
+    SiteModule,
 )
 from lora.layout import Axis, Rule
 
@@ -31,9 +31,17 @@ class Strip:
 
     rows: slice
     cols: slice
-    entry: int  # The index in the directory row that holds the strip's address
+    entry: int  # The index in `PackedAdapter.row` that holds the strip's address
     size: int  # In elements, with padding
     start: int = 0  # The element offset in the adapter's pages, as if they were contiguous
+
+
+class ExpertRecord(NamedTuple):
+    """Where one expert's record is, in `PackedAdapter.row` and in the adapter's pages."""
+
+    first: int
+    size: int  # In int32 values
+    place: Strip  # It is allocated and addressed as a strip is
 
 
 class Table(NamedTuple):
@@ -56,13 +64,17 @@ class PagePlan:
 
     `strips` (for projections and norms) and `tables` (for the embedding and LM head) are keyed by
     module name and `Part`. `pages` is the page count, which is the same on every TP rank because
-    shards are equally large. Raises `RefusedError` if a row of a table is longer than a page.
+    shards are equally large. Raises `RefusedError` if a row or a record is longer than a page.
     """
 
     def __init__(self, plan: LoadPlan, layout: DirectoryLayout) -> None:
         self.plan, self.layout = plan, layout
+        self.row_size = layout.row_size  # Of the directory row and the experts' records together
+        self.records: dict[int, ExpertRecord] = {}  # By the index of the address in the row
+        self._add_records()
         self.strips = dict(self._cut_sites(plan))
-        self.pages = self._fit([strip for strips in self.strips.values() for strip in strips])
+        strips = [strip for strips in self.strips.values() for strip in strips]
+        self.pages = self._fit(strips + [record.place for record in self.records.values()])
         self.tables: dict[tuple[str, Part], Table] = {}
         lora_targets = layout.lora_targets
         for name in lora_targets.embedding, lora_targets.head:
@@ -82,34 +94,47 @@ class PagePlan:
                 self._add_table(name, "affine", outputs, 2)
         self.pages = max(self.pages, 1)
 
+    def origin(self, site: LoraSite, target: SiteModule) -> int:
+        """The index in `PackedAdapter.row` from which an adapted module's indices count."""
+        is_expert = site.projection.stacked
+        return self.records[site.expert_records + target.expert].first if is_expert else 0
+
+    def _add_records(self) -> None:
+        sizes: dict[int, int] = {}
+        for site in (site for site in self.layout.sites if site.projection.stacked):
+            for target in site.targets:
+                update = self.plan.updates.get(target.module.name)
+                if update and update.low_rank:
+                    index = site.expert_records + target.expert
+                    sizes[index] = max(sizes.get(index, 0), site.record_size(update.low_rank.rank))
+        for index, size in sizes.items():
+            elements = _round_up(2 * size, ADDRESS_UNIT)  # The arena's elements may be 16-bit
+            if elements > self.layout.page_elements:
+                raise RefusedError("its rank on experts is too high for this small model's pages")
+            place = Strip(slice(0), slice(0), index, elements)
+            self.records[index] = ExpertRecord(self.row_size, size, place)
+            self.row_size += size
+
     def _cut_sites(self, plan: LoadPlan) -> Iterator[tuple[tuple[str, Part], list[Strip]]]:
         for site in self.layout.sites:
-            for module, entry, b, affine in site.targets:
-                if (update := plan.updates.get(module.name)) is None:
+            for target in site.targets:
+                if (update := plan.updates.get(name := target.module.name)) is None:
                     continue
-                if update.low_rank:
-                    rank = update.low_rank.rank
-                    yield (
-                        (module.name, "a"),
-                        self._cut(rank, len(site.cols), entry + A_STRIPS, MAX_STRIPS),
-                    )
-                    yield (module.name, "b"), self._cut(rank, b.width, b.strips, MAX_STRIPS)
+                origin, b, affine = self.origin(site, target), target.b, target.affine
+                if pair := update.low_rank:
+                    a_strips = origin + target.a_strips
+                    yield (name, "a"), self._cut(pair.rank, len(site.cols), a_strips, site.stride)
+                    yield (name, "b"), self._cut(pair.rank, b.width, origin + b.strips, site.stride)
                 if update.affine:
-                    yield (module.name, "affine"), self._cut(2, affine.width, affine.strips, 1)
+                    yield (name, "affine"), self._cut(2, affine.width, origin + affine.strips, 0)
 
-    def _cut(
-        self, height: int, width: int, first_entry: int, entries_per_piece: int
-    ) -> list[Strip]:
-        """Cut a `[height, width]` matrix into strips.
-
-        Their addresses begin at index `first_entry` of the directory row, which reserves
-        `entries_per_piece` addresses for each `strip_width` columns.
-        """
+    def _cut(self, height: int, width: int, first_entry: int, entry_stride: int) -> list[Strip]:
+        """Cut a `[height, width]` matrix into strips, whose addresses begin at `first_entry`."""
         step, strips = self.layout.strip_width, []
         for col in range(0, width, step):
             stride = _round_up(min(step, width - col), ROW_ALIGN)
             for row in range(0, height, STRIP_ROWS):
-                entry = first_entry + col // step * entries_per_piece + row // STRIP_ROWS
+                entry = first_entry + row // STRIP_ROWS * entry_stride + col // step
                 size = _round_up(min(STRIP_ROWS, height - row) * stride, ADDRESS_UNIT)
                 strips.append(
                     Strip(slice(row, row + STRIP_ROWS), slice(col, col + step), entry, size)

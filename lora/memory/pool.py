@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lora.checkpoint.config import MAX_RANK
-from lora.directory import DirectoryLayout, LoraSite, OutputSlice
+from lora.directory import (
+    ADDRESS_UNIT,
+    NO_ADAPTER,
+    NO_RECORD,
+    DirectoryLayout,
+    LoraSite,
+    OutputSlice,
+)
 from lora.group import TPGroup
 from lora.kernels import LoraKernels, Outputs, SiteTables
 from lora.memory.packing import KernelNeeds, PackedAdapter
@@ -36,8 +43,11 @@ class AdapterPool:
         group: TPGroup,
     ) -> None:
         self.arena, self.layout, self.kernels, self.group = arena, layout, kernels, group
-        # Left uninitialised, because kernels read only the rows of installed slots.
-        self.directory = arena.new_empty((slots, layout.row_size), dtype=torch.int32)
+        # Left uninitialised, because kernels read only the rows of installed slots. The extra row
+        # is that of `NO_ADAPTER`, in which MoE layers look up experts as in any other.
+        self.directory = arena.new_empty((slots + 1, layout.row_size), dtype=torch.int32)
+        self.directory[NO_ADAPTER] = NO_RECORD
+        self._words = arena.view(torch.int32).flatten()
         self.tables = [self._site_tables(site) for site in layout.sites]
         self._needs = [KernelNeeds()] * slots
         self._vocabularies: dict[int, VocabularyUpdate] = {}
@@ -58,7 +68,7 @@ class AdapterPool:
         for page, values in zip(pages, packed.pages, strict=True):
             self.arena[page].copy_(values, non_blocking=True)
             pause()
-        self.directory[slot].copy_(torch.from_numpy(packed.row_at(pages)))
+        self._write_records(slot, packed, np.array(pages))
         self._needs[slot] = packed.needs
         self._vocabularies.pop(slot, None)
         lora_targets = self.layout.lora_targets
@@ -73,14 +83,17 @@ class AdapterPool:
         """Return the combined needs of the adapters in `slots`, which must exclude `NO_ADAPTER`."""
         return reduce(or_, (self._needs[slot] for slot in slots), KernelNeeds())
 
-    def all_needs(self, low_rank: bool, affine: bool) -> KernelNeeds:
+    def all_needs(
+        self, low_rank: bool, affine: bool, max_rank: int = MAX_RANK, experts: bool = True
+    ) -> KernelNeeds:
         """Return needs that cover every possible adapter with these kinds of update.
 
         CUDA graphs are captured with these, so that one graph serves any such adapters.
         """
         sites = [(1 << i, site.projection) for i, site in enumerate(self.layout.sites)]
+        sites = [(bit, own) for bit, own in sites if experts or not own.stacked]
         return KernelNeeds(
-            MAX_RANK,
+            max_rank,
             sum(bit for bit, projection in sites if low_rank and projection.input.width),
             sum(bit for bit, projection in sites if affine and not projection.stacked),
         )
@@ -94,6 +107,23 @@ class AdapterPool:
             if slot in self._vocabularies
         ]
 
+    def _write_records(self, slot: int, packed: PackedAdapter, pages: NDArray[np.int64]) -> None:
+        """Fill in the addresses, and write the slot's row and the experts' records."""
+
+        def in_arena(offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+            page, offset = np.divmod(offsets, self.layout.page_elements)
+            return np.asarray(pages[page] * self.layout.page_elements + offset)
+
+        row, (entries, offsets) = packed.row.copy(), packed.addresses.T
+        row[entries] = in_arena(offsets) // ADDRESS_UNIT
+        own_row, records = map(torch.from_numpy, np.split(row, [self.layout.row_size]))
+        self.directory[slot].copy_(own_row)
+        if len(records):
+            offsets, sizes = packed.records.T
+            shifts = in_arena(offsets) * self.arena.itemsize // 4 - (sizes.cumsum() - sizes)
+            index = torch.from_numpy(np.repeat(shifts, sizes) + np.arange(len(records)))
+            self._words[index.to(self.arena.device)] = records.to(self.arena.device)
+
     def _table_update(self, name: str, packed: PackedAdapter, pages: list[int]) -> TableUpdate:
         parts: dict[str, Any] = {
             part: PagedTable(table, gain, pages, self.arena, self.kernels, self.group)
@@ -104,8 +134,11 @@ class AdapterPool:
         return TableUpdate(None if tokens is None else tokens.to(self.arena.device), **parts)
 
     def _site_tables(self, site: LoraSite) -> SiteTables:
-        """Build a site's kernel arguments. They list only expert 0; `Tiles` offsets pick others."""
-        targets = site.targets[: len(site.targets) // site.projection.experts]
+        """Build a site's kernel arguments. They are the same for every expert."""
+        targets = [target for target in site.targets if target.expert == 0]
+        records, unit = self.directory.flatten(), self.layout.row_size
+        if site.projection.stacked:
+            records, unit = self._words, ADDRESS_UNIT * self.arena.itemsize // 4
 
         def outputs(spans: list[OutputSlice]) -> Outputs:
             rows = [
@@ -119,7 +152,9 @@ class AdapterPool:
 
         return SiteTables(
             arena=self.arena,
-            directory=self.directory.flatten(),
+            records=records,
+            unit=unit,
+            stride=site.stride,
             strip_width=self.layout.strip_width,
             in_start=site.in_start,
             in_width=len(site.cols),

@@ -5,9 +5,7 @@ the key (such as a slot), the first row, and the row count.
 """
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from lora.directory import NO_ADAPTER
 from lora.kernels import SHORT_BATCH
@@ -26,18 +24,3 @@ def tile_rows(slots: NDArray[np.int32], height: int) -> NDArray[np.int32]:
     firsts = rows[place_in_run % height == 0]
     table = np.stack([slots[firsts], firsts, np.diff(firsts, append=len(slots))], axis=1)
     return np.array(table[table[:, 0] != NO_ADAPTER], np.int32)
-
-
-def tile_sorted(keys: Tensor, height: int, distinct: int) -> Tensor:
-    """Tile rows on the device, given their sorted `keys` with at most `distinct` different values.
-
-    The table's length does not depend on the keys' values, so there is no device-to-host sync.
-    Unused tiles have a row count of 0.
-    """
-    count = len(keys)
-    rows = torch.arange(count + 1, device=keys.device)
-    starts_tile = (rows[:-1] - torch.searchsorted(keys, keys)) % height == 0
-    most = min(count, count // height + distinct)
-    bounds = torch.searchsorted(starts_tile.cumsum(0), rows[: most + 1], right=True)
-    firsts = bounds[:-1].clamp(max=count - 1)
-    return torch.stack([keys[firsts], firsts, bounds.diff()], dim=1).int()

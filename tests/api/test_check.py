@@ -16,6 +16,9 @@ import polyrank
 from lora.checkpoint.folder import CONFIG, WEIGHTS
 from tests.api.asking import upload
 from tests.e2e.live import ROOT
+from worker.config import EngineConfig
+from worker.models.families import spec_of
+from worker.rank_plan import RankPlan
 
 
 def dimensions(hidden, ff, layers, heads, kv_heads, head_dim, vocabulary, context):
@@ -187,3 +190,60 @@ def test_a_hub_id_and_no_ray(zoo, tmp_path):
     found, absent = json.loads(done.stdout)["adapters"]
     assert list(found["modules"]) == ["self_attn.o_proj"]
     assert "nor an adapter on the hub" in absent["error"]
+
+
+CARDS = {"L4": 22.05, "RTX 5090": 31.35, "A100": 39.4, "H100": 79.1}  # GiB, as CUDA reports them
+REAL |= {
+    "Qwen3-8B": ("qwen3", dimensions(4096, 12288, 36, 32, 8, 128, 151936, 40960)),
+    "Llama-3.1-8B": ("llama", dimensions(4096, 14336, 32, 32, 8, 128, 128256, 131072)),
+    "Qwen3.5-9B": ("qwen3_5_text", dimensions(4096, 12288, 32, 16, 4, 256, 248320, 262144)),
+    "Gemma 3 12B": ("gemma3_text", dimensions(3840, 15360, 48, 16, 8, 256, 262208, 131072)),
+    "Qwen3-30B-A3B": ("qwen3_moe", dimensions(2048, 6144, 48, 32, 4, 128, 151936, 40960)),
+}
+
+
+@pytest.fixture
+def sized(tmp_path, capsys):
+    def run(name, card, *flags):
+        AutoConfig.for_model(REAL[name][0], **REAL[name][1]).save_pretrained(tmp_path)
+        size = f"{CARDS.get(card, card)}GiB"
+        polyrank.main(["check", str(tmp_path), "--json", "--gpu-memory", size, *flags])
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "ranks", "weights", "least_arena"),
+    [
+        ("Qwen3-8B", "L4", 1, 15.26, 2), ("Llama-3.1-8B", "L4", 1, 14.96, 2),
+        ("Qwen3.5-9B", "L4", 1, 16.68, 0.4), ("Gemma 3 12B", "RTX 5090", 1, 21.91, 2),
+        ("Gemma 3 12B", "L4", 2, 10.96, 2), ("Qwen3-32B", "A100", 2, 30.51, 1.5),
+        ("Qwen3-32B", "H100", 1, 61.02, 5), ("Llama-3.3-70B", "H100", 4, 32.85, 30),
+    ],
+)  # fmt: skip
+def test_the_fewest_cards_that_a_model_needs(sized, name, card, ranks, weights, least_arena):
+    report = sized(name, card, *["--max-model-len", "16384"] * ("70B" in name))
+    memory = report["memory"]
+    assert (report["gpu"]["tensor_parallel_size"], memory["ranks"]) == (ranks, ranks)
+    assert memory["weights"] / 2**30 == pytest.approx(weights, abs=0.02)
+    assert least_arena <= memory["arena"] / 2**30 < 0.9 * CARDS[card] - weights - 1
+
+
+def test_what_a_card_holds(sized, capsys, tmp_path):
+    report = sized("Llama-3.1-8B", 80, "--lora-rank", "64")
+    gpu, arena = report["gpu"], report["memory"]["arena"]
+    # A token's KV is 128 KiB, and PEFT counts 167,772,160 parameters at this rank.
+    assert gpu["adapter_bytes"] == 2 * 167_772_160
+    assert gpu["sequences"] == arena // (4096 * 2**17)
+    assert gpu["adapters"] == int(0.75 * arena) // gpu["adapter_bytes"]
+    assert polyrank.main(["check", str(tmp_path), "--gpu-memory", "80GiB", "--lora-rank=64"]) == 0
+    assert f"{gpu['adapters']} adapters of rank 64" in capsys.readouterr().out
+    refused = sized("Qwen3-32B", "L4", "--tensor-parallel-size", "2")
+    assert "do not fit beside the weights on 2 GPUs" in refused["error"]
+
+
+def test_a_model_with_many_experts_has_as_many_slots_as_any():
+    kind, fields = REAL["Qwen3-30B-A3B"]
+    rank_plan = RankPlan(EngineConfig(""), spec=spec_of(AutoConfig.for_model(kind, **fields)))
+    assert (rank_plan.adapter_slots, 4 * rank_plan.layout.row_size < 256 << 10) == (512, True)

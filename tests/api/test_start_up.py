@@ -74,6 +74,18 @@ def test_a_bad_flag(weightless, refusal, arguments, status, cause):
     assert cause in refusal(weightless, *arguments, status=status)
 
 
+def test_the_gpus_are_checked_before_any_download(refusal, monkeypatch, weightless):
+    def old_driver(count):
+        raise ValueError(f"update the driver of {count} GPUs")
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    monkeypatch.setattr("deploy.preflight.fetch_weights", lambda _: pytest.fail("it downloaded"))
+    monkeypatch.setattr("deploy.preflight.check_gpus_apart", old_driver)
+    assert "update the driver of 2 GPUs" in refusal("/no/such/model", "--tp", 2)
+    monkeypatch.setattr("deploy.preflight.check_gpus_apart", lambda _: (1000, 1 << 30))
+    assert "stop what else uses the card" in refusal(weightless)
+
+
 def test_a_lora_dir_with_no_adapter_says_what_it_holds(zoo, weightless, refusal, tmp_path):
     shutil.copytree(zoo.adapter("llama", "o"), tmp_path / "runs" / "sql" / "checkpoint-4")
     assert "sql is a training run; name one" in refusal(weightless, "--lora-dir", tmp_path / "runs")
@@ -87,7 +99,8 @@ def test_a_checkpoint_that_no_rank_could_load(model, refusal):
 
 
 @pytest.mark.parametrize(
-    ("place", "address"), [("ray.init", "127.0.0.1:1"), ("deploy.session.Preflight", "local")]
+    ("place", "address"),
+    [("ray.init", "127.0.0.1:1"), ("deploy.preflight.Preflight.__init__", "local")],
 )
 def test_any_failure_of_a_start_ends_in_one_line(model, monkeypatch, capsys, place, address):
     def fail(*_, **__):

@@ -104,7 +104,7 @@ def test_a_server_keeps_its_state_dir_takes_a_large_upload_and_drains_on_sigterm
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096}))
     home = {"XDG_STATE_HOME": str(tmp_path)}
-    with serving(model, "--dtype", "float32", env=home) as live:
+    with serving(model, "--dtype", "float32", "--shutdown-timeout", 600, env=home) as live:
         command = [*COMMAND, "serve", model, "--address", "local", "--port", str(free_port())]
         second = subprocess.run(command, env=os.environ | home, capture_output=True, timeout=300)
         assert (second.returncode, b"give this one a --state-dir" in second.stderr) == (1, True)

@@ -242,9 +242,9 @@ def test_adapters_several_times_the_arena_are_all_served_within_its_bytes(zoo):
     ]
     assert sum(adapter.pages for adapter in adapters) * driver.rank_plan.page_bytes > 4 * limit
     driver.verify(*(driver.ask(adapter, random_prompt(20)) for adapter in adapters * 2))
-    runner = driver.engine.runner
+    runner, loader = driver.runner, driver.engine.worker.loader
     assert limit - driver.rank_plan.page_bytes < runner.arena.untyped_storage().nbytes() <= limit
-    assert 0 < runner.loader.host_cache.size <= host_limit
+    assert 0 < loader.host_cache.size <= host_limit
 
 
 def test_an_evicted_adapter_returns_from_the_host_tier(zoo, tmp_path):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from tests.engine.test_parity import MIX, MIX_OF_TYPES, ask_mix, plain_adapters
 from tests.harness import Local, engine_config, parallel
 from tests.tiny import FAMILIES, random_prompt
-from worker.distributed.rank import join_group
+from worker.distributed.collectives import join_group
 
 pytestmark = pytest.mark.gpu
 
@@ -46,7 +46,7 @@ def test_a_decode_step_never_waits_for_the_device(zoo):
         driver.step()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        readback = driver.engine.runner.launch(driver.scheduler.schedule())
+        readback = driver.engine.worker.launch(driver.scheduler.schedule())
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(readback.wait().tokens) == 1
@@ -60,7 +60,7 @@ def test_the_arena_fills_the_share_of_the_card_that_it_is_given(zoo):
         zoo.model("llama"), device="cuda", cache_memory=None, gpu_memory_utilization=share
     )
     driver.verify(driver.ask(None, random_prompt(9)))
-    assert 1 << 30 < driver.engine.runner.arena.nbytes < 3 << 30
+    assert 1 << 30 < driver.runner.arena.nbytes < 3 << 30
 
 
 def test_nccl_collectives_are_captured_in_graphs(zoo):
@@ -69,7 +69,7 @@ def test_nccl_collectives_are_captured_in_graphs(zoo):
     try:
         driver.verify(*ask_mix(driver, zoo, "llama"))
     finally:
-        driver.engine.runner.graphs = None  # NCCL cannot end while a graph holds its kernels
+        driver.runner.graphs = None  # NCCL cannot end while a graph holds its kernels
         dist.destroy_process_group()
 
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
@@ -202,3 +203,14 @@ def test_workload_g_is_held_against_its_targets():
 def test_peft_runs_workload_g_at_a_tiny_size(zoo):
     config, workload = AutoConfig.from_pretrained(zoo.model("llama")), Workload(batch=4, context=8)
     assert peft_decode_seconds(config, workload, adapters=3, device="cpu") > 0
+
+
+def test_a_checkpoint_is_not_opened_for_each_tensor(zoo, monkeypatch):
+    def count(*arguments):
+        opened.append(arguments)
+        return safe_open(*arguments)
+
+    model, opened = zoo.model("qwen3-moe"), []
+    monkeypatch.setattr("worker.weights.checkpoint.safe_open", count)
+    Local(model)
+    assert len(opened) == 2 * len(list(model.glob("*.safetensors")))

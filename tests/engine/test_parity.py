@@ -124,9 +124,16 @@ def test_through_the_plain_torch_twins(zoo, model):
 @pytest.mark.interpreted
 @pytest.mark.parametrize("model", ["gemma3", "qwen3-moe", "qwen3.5"])
 def test_through_the_triton_kernels(zoo, model):
-    driver = Local(zoo.model(model), kernels="gpu", pipelined=True, max_num_batched_tokens=40)
+    driver = Local(zoo.model(model), kernels="gpu", max_num_batched_tokens=40)
     adapters = [zoo.adapter(model, name) for name in ("all-r3", "saved")]
     driver.verify(*(driver.ask(a, random_prompt(3 + 11 * i), 2) for i, a in enumerate(adapters)))
+
+
+@pytest.mark.interpreted
+def test_through_the_triton_kernels_in_bfloat16(zoo):
+    driver = Local(zoo.model("qwen3"), kernels="gpu", dtype="bfloat16")
+    (answer,) = driver.finish(driver.ask(zoo.adapter("qwen3", "all-r3"), random_prompt(14), 2))
+    assert driver.errors(answer).mean() < 0.15  # the bound of the same test on a GPU
 
 
 @pytest.mark.slow

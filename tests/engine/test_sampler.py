@@ -1,5 +1,7 @@
 """Sampling, against transformers' logits processors and OpenAI's published formulas."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import (
@@ -123,3 +125,38 @@ def test_a_stop_token_is_the_last(zoo, pipelined):
     driver.verify(driver.ask(None, [4]))
     assert stopped.finish == "stop"
     assert stopped.tokens == free.tokens[: free.tokens.index(free.tokens[5]) + 1]
+
+
+def drawn(logits, samplings):
+    backend = Backend.choose(EngineConfig("", kernels="reference"), torch.float32)
+    rows = [SampleRow(NewSequence(0, -1, [], 1, sampling), 1) for sampling in samplings]
+    return Sampler(backend, backend.upload([[2, 2]]))(logits.repeat(len(rows), 1), rows)
+
+
+def test_top_p_keeps_no_more_tied_tokens_than_transformers_does():
+    logits = torch.tensor([[1.0, 3, 1, 1, 1, 1, 1, 1, 0, 0]])
+    kept = TopPLogitsWarper(0.7)(None, logits).isfinite().sum()
+    tokens = drawn(logits, [SamplingParams(temperature=1, top_p=0.7, seed=n) for n in range(999)])
+    assert len(tokens.unique()) == kept == 5
+
+
+@pytest.mark.parametrize("top_k", [1, 20, 63, 64, 700, 4999])
+def test_top_k_on_a_large_vocabulary_draws_what_the_whole_row_would(top_k):
+    torch.manual_seed(top_k)
+    logits = torch.randn(1, 5000).bfloat16().float()  # so that some tie with the k-th
+    plain = [SamplingParams(temperature=1, top_p=0.95, seed=seed) for seed in range(300)]
+    expected = drawn(TopKLogitsWarper(top_k)(None, logits), plain)
+    assert torch.equal(drawn(logits, [replace(own, top_k=top_k) for own in plain]), expected)
+
+
+def test_sampling_a_few_rows_at_a_time_changes_no_token_or_logprob(zoo, monkeypatch):
+    def answers():
+        driver = Local(zoo.model("llama"))
+        options = [{"top_k": n % 3, "presence_penalty": n % 2, "seed": n} for n in range(7)]
+        asked = [driver.ask(None, [n + 3], temperature=1, **o) for n, o in enumerate(options)]
+        driver.verify(*asked)
+        return [answer.tokens for answer in asked]
+
+    whole = answers()
+    monkeypatch.setattr("worker.runner.sampler.VALUES_AT_ONCE", 700)
+    assert answers() == whole

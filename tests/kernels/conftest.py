@@ -4,6 +4,8 @@ import torch
 from worker.backend import Backend
 from worker.config import EngineConfig
 
+DTYPES = "float32", "float16", "bfloat16"
+
 
 def case(kernels, device, dtype, *marks):
     name = f"{kernels}-on-{device}-{dtype}"
@@ -12,13 +14,9 @@ def case(kernels, device, dtype, *marks):
 
 @pytest.fixture(
     params=[
-        *(case("cpu", "cpu", dtype) for dtype in ("float32", "float16", "bfloat16")),
-        # The interpreter's bfloat16 `dot` is wrong.
-        *(case("gpu", "cpu", dtype, pytest.mark.interpreted) for dtype in ("float32", "float16")),
-        *(
-            case("gpu", "cuda", dtype, pytest.mark.gpu)
-            for dtype in ("float32", "float16", "bfloat16")
-        ),
+        *(case("cpu", "cpu", dtype) for dtype in DTYPES),
+        *(case("gpu", "cpu", dtype, pytest.mark.interpreted) for dtype in DTYPES),
+        *(case("gpu", "cuda", dtype, pytest.mark.gpu) for dtype in DTYPES),
     ]
 )
 def backend(request):

@@ -1,8 +1,7 @@
-"""Rehearse the GPU path without a GPU, and print what was seen as JSON.
+"""Take the census of every family, or compile what it launches for a real card. Prints JSON.
 
-The engine runs at a real model's size on torch's meta device, where reading any value is an error.
-Triton's launches are recorded, not run, and then compiled for real cards. This is a program of its
-own because the tests' process has Triton's interpreter switched on.
+This is a program of its own because the tests' process has Triton's interpreter switched on. Its
+first argument is Python code that plants a fault, or is empty.
 """
 
 import json
@@ -10,135 +9,75 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
-from multiprocessing import Pipe
 from unittest.mock import patch
 
-import torch
 import triton
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.jit import create_function_from_signature
 
-from benchmarks.workload_g import LLAMA_8B
-from lora.group import TPGroup
-from lora.memory.page_plan import Table
-from lora.memory.vocabulary import PagedTable, TableUpdate, VocabularyUpdate
-from worker.backend import Backend
-from worker.config import EngineConfig
-from worker.messages import SamplingParams
-from worker.models.families import spec_of
-from worker.rank_plan import RankPlan
-from worker.runner import runner as runner_module
-from worker.scheduler.step import Chunk, NewSequence, SchedulerOutput
-from worker.weights.synthetic import RandomWeights
+from benchmarks.census import rehearse
+from worker.kernels.gpu import card
+from worker.models.families import FAMILIES
+from worker.runner.memory import step_bytes
 
-LAYERS = 2
-MODELS = {
-    "llama": LLAMA_8B,
-    "qwen3_moe": {
-        "hidden_size": 2048,
-        "head_dim": 128,
-        "num_experts": 128,
-        "moe_intermediate_size": 768,
-    },
-    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},  # its 9B's widths
-}
-EVERY_OPTION = SamplingParams(
-    min_tokens=900, stop_tokens=frozenset([1]), temperature=0.7, top_p=0.9, top_k=50, min_p=0.1,
-    presence_penalty=1, repetition_penalty=1.1, logit_bias={5: 1}, logprobs=5,
-)  # fmt: skip
+TEXT_FAMILIES = [name for name in FAMILIES if not AutoConfig.for_model(name).sub_configs]
 
 
-class TorchLaunches(TorchDispatchMode):
-    """Records torch's own operations beside Triton's. Views and empty tensors launch nothing."""
-
-    def __init__(self, names):
-        super().__init__()
-        self.names = names
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        name = operation.overloadpacket.__name__
-        if not operation.is_view and "empty" not in name:
-            self.names.append(name)
-        return operation(*arguments, **options or {})
+def specialised(launch, target):
+    """A launch's source and options, specialised on its arguments as a real launch's are."""
+    kernel, backend = launch.kernel, make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialisation, extra = bind(*launch.arguments, **launch.options)
+    parsed, *signature = kernel._pack_args(backend, launch.options, bound, specialisation, extra)
+    return ASTSource(kernel, *signature), parsed
 
 
-def rehearse(family, dtype):
-    """Triton's launches in some steps, and torch's within their graphs, by the step's name."""
-    launches, steps, by_torch = [], {}, {}
+def variants(launches):
+    """Each compiled kernel that the launches need."""
 
-    def record(kernel, *arguments, grid, warmup, **options):
-        launches.append((kernel, grid, arguments, options))
+    def features(value):
+        if hasattr(value, "data_ptr"):
+            return value.dtype, value.data_ptr() % 16
+        return value
 
-    config = EngineConfig(
-        "", "cpu", dtype, cache_memory=4 << 30, max_num_seqs=32, kernels="gpu", pipelined=True
-    )
-    rank_plan = RankPlan(
-        config,
-        spec=spec_of(
-            AutoConfig.for_model(family, **MODELS[family] | {"num_hidden_layers": LAYERS})
-        ),
-    )
-    backend = replace(Backend.choose(config, rank_plan.dtype), device=torch.device("meta"))
-    with (
-        patch.object(JITFunction, "run", record),
-        patch.object(Backend, "choose", return_value=backend),
-        patch("worker.runner.readback.to_host", torch.clone),
-        patch.object(runner_module, "to_host", torch.clone),
-    ):
-        runner = runner_module.ModelRunner(rank_plan, RandomWeights("meta"), TPGroup(), Pipe()[1])
-        pool, width = runner.pool, rank_plan.spec.hidden.width
-        pool._needs[:32] = [pool.all_needs(low_rank=True, affine=False)._replace(max_rank=16)] * 32
-        pool._needs[32] = pool.all_needs(low_rank=True, affine=True)
-        rows = PagedTable(
-            Table(4096, width, range(4096), width, 8, range(1)),
-            1.0,
-            [0],
-            runner.arena,
-            pool.kernels,
-            TPGroup(),
-        )
-        side = TableUpdate(backend.upload(range(4096)), rows)
-        pool._vocabularies[32] = VocabularyUpdate(300_000, side, side)
-
-        def forward(*arguments):
-            with TorchLaunches(by_torch.setdefault(name, [])):
-                return runner.model(*arguments)
-
-        runner.graphs._forward = forward
-        for name, slots, rows in [
-            ("prefill", range(16), 512),
-            ("decode base", [-1] * 32, 1),
-            ("decode 1 adapter", [3] * 30, 1),
-            ("decode 32 adapters", range(32), 1),
-            ("decode every term", [32, *range(31)], 1),
-        ]:
-            new_sequences = [
-                NewSequence(i, slot, [7] * 512, 512, EVERY_OPTION) for i, slot in enumerate(slots)
-            ]
-            chunks = [Chunk(i, 512 - rows, rows, True, 0) for i in range(len(new_sequences))]
-            launches.clear()
-            runner.launch(
-                SchedulerOutput(new_sequences=new_sequences, page_edits=[(0, 0, 9)], chunks=chunks)
-            )
-            steps[name] = list(launches)
-    return steps, by_torch
+    target = GPUTarget("cuda", 90, 32)
+    distinct = {
+        (own.name, *map(features, own.arguments), *own.options.items()): own
+        for own in launches
+        if own.kernel
+    }
+    found = ((own.name, *specialised(own, target)) for own in distinct.values())
+    return {(name, source.hash(), options.hash()) for name, source, options in found}
 
 
-def compile_launch(kernel, arguments, options, target):
-    """Specialise as a real launch would, on the arguments' types, values and alignment."""
-    backend = make_backend(target)
-    bound, specialisation, extra = create_function_from_signature(
-        kernel.signature, kernel.params, backend
-    )(*arguments, **options)
-    parsed, signature, constants, attributes = kernel._pack_args(
-        backend, options, bound, specialisation, extra
-    )
-    source = ASTSource(kernel, signature, constants, attributes)
-    return source.hash(), lambda: triton.compile(source, target=target, options=parsed.__dict__)
+def census(*families):
+    report = {}
+    for family in families or TEXT_FAMILIES:
+        seen = rehearse(family)
+        in_steps = variants(launch for step in seen.steps.values() for launch in step)
+        report[family] = {
+            "steps": {
+                name: [(own.name, own.grid, own.in_graph) for own in step]
+                for name, step in seen.steps.items()
+            },
+            "compiled_late": sorted(name for name, *_ in in_steps - variants(seen.start_up)),
+            "step_bytes": seen.step_bytes,
+            "estimate": step_bytes(seen.rank_plan),
+        }
+    return report
+
+
+def tiling(launch):
+    """What decides a kernel's use of registers and shared memory. Its widths only set its loops."""
+    named = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) | launch.options
+    return launch.name, *(
+        (name, getattr(value, "dtype", value))
+        for name, value in named.items()
+        if name.startswith(("block", "num_")) or not isinstance(value, int | float)
+        or isinstance(value, bool)
+    )  # fmt: skip
 
 
 def spilled_bytes(cubin):
@@ -150,28 +89,30 @@ def spilled_bytes(cubin):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-def main(family, dtype, *architectures):
-    (steps, by_torch), kernels = rehearse(family, dtype), {}
-    for architecture in architectures:
-        target = GPUTarget("cuda", int(architecture), 32)
-        for kernel, _, arguments, options in (launch for step in steps.values() for launch in step):
-            key, build = compile_launch(kernel, arguments, options, target)
-            if (key, architecture) not in kernels:
-                ptx = (compiled := build()).asm["ptx"]
-                kernels[key, architecture] = {
-                    "name": kernel.__name__,
-                    "architecture": architecture,
-                    "shared": compiled.metadata.shared,
-                    "spilled": spilled_bytes(compiled.asm["cubin"]),
-                    "tensor_cores": "mma" in ptx,
-                    "wide_loads": "cp.async.cg" in ptx or "ld.global.v4" in ptx,
-                    "two_byte_loads": "ld.global.b16" in ptx,
-                }
-    grids = {
-        name: [(kernel.__name__, grid) for kernel, grid, *_ in step] for name, step in steps.items()
-    }
-    print(json.dumps({"grids": grids, "by_torch": by_torch, "kernels": list(kernels.values())}))
+def compiled(architecture, dtype, pattern, *families):
+    """Compile the kernels whose names match `pattern`, once for each tiling."""
+    target, kernels = GPUTarget("cuda", int(architecture), 32), []
+    with patch.object(card, "generation", return_value=int(architecture) // 10):
+        seen = [rehearse(family, dtype, steps={}).start_up for family in families or TEXT_FAMILIES]
+    launches = {tiling(own): own for launches in seen for own in launches if own.kernel}
+    for launch in (own for own in launches.values() if re.fullmatch(pattern, own.name)):
+        source, options = specialised(launch, target)
+        result = triton.compile(source, target=target, options=options.__dict__)
+        ptx = result.asm["ptx"]
+        kernels.append({
+            "name": launch.name,
+            "tiling": str(tiling(launch)[1:]),
+            "shared": result.metadata.shared,
+            "spilled": spilled_bytes(result.asm["cubin"]),
+            "tensor_cores": "mma" in ptx,
+            "tcgen05": "tcgen05" in ptx,
+            "wide_loads": "cp.async.cg" in ptx or "ld.global.v4" in ptx,
+            "two_byte_loads": "ld.global.b16" in ptx,
+        })  # fmt: skip
+    return kernels
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    planted, command, *arguments = sys.argv[1:]
+    exec(planted)
+    print(json.dumps({"census": census, "compiled": compiled}[command](*arguments)))

@@ -1,12 +1,16 @@
 """Each decoder kernel against its plain-torch twin."""
 
+import random
 from dataclasses import replace
 
 import pytest
 import torch
 
-from lora.memory.tiling import tile_sorted
+from lora.kernels.reference import tile_sorted
+from worker.backend import Backend
+from worker.config import EngineConfig
 from worker.kernels import Activation, DeltaNetParams, RopeParams, reference
+from worker.kernels.gpu import card
 from worker.runner.input_batch import InputBatch
 from worker.scheduler.step import Chunk
 
@@ -68,7 +72,8 @@ def steps(backend, cache, state_pages=0):
         [(0, 69, 1), (1, 16, 1), (2, 41, 1), (0, -1, 1)],
         [(1, 17, 1)],
     ]:
-        batch = tables.metadata(tables.rows([Chunk(*span, True, 0) for span in spans]))
+        rows = tables.rows([Chunk(*span, True, 0) for span in spans])
+        batch = tables.metadata(tables.tables(rows))
         yield batch, replace(batch, cache=twin, state=twin.flatten(1).view(torch.float32))
     if state_pages:
         untouched = torch.full_like(cache, torch.nan).view(torch.int32)
@@ -122,6 +127,65 @@ def test_rope_and_paged_attention(
         q = backend.kernels.rope_and_cache(qkv, rotation, batch, 1)
         assert_close(q[real], expected_q[real])
         expected = reference.attend(expected_q, twin, 1, window, 0.1)
-        assert_close(
-            backend.kernels.attend(q, batch, 1, window, 0.1), expected, backend.storage_dtype
-        )
+        found = backend.kernels.attend(q, batch, 1, window, 0.1)
+        assert_close(found[real], expected[real], backend.storage_dtype)
+
+
+@pytest.mark.parametrize("generation", [card.AMPERE, card.HOPPER])
+@pytest.mark.parametrize("window", [9999, 200])
+def test_attention_on_long_contexts(backend, randn, assert_close, monkeypatch, generation, window):
+    """A chunk with blocks that need no mask, beside decodes in 19 parts, in 2 and in 1."""
+    if not backend.on_gpu:
+        monkeypatch.setattr(card, "generation", lambda: generation)
+    cache = randn(4 * 150, 1, 2, 1, 16, 16, dtype=backend.storage_dtype)
+    inputs, twin_cache = InputBatch(backend, cache, 4, 2400, 0), cache.clone()
+    inputs.pages.copy_(torch.randperm(len(cache)).view(4, -1))
+    rope = RopeParams(randn(2400, 16, dtype=torch.float32), None, 0)
+
+    def write(*spans):
+        tables = inputs.tables(rows := inputs.rows([Chunk(*span, True, 0) for span in spans]))
+        batch, qkv = inputs.metadata(tables), randn(len(rows), 4 * 16)
+        return batch, replace(batch, cache=twin_cache), qkv
+
+    batch, twin, qkv = write((0, 0, 2400), (1, 0, 420), (2, 0, 140), (3, 0, 4))
+    reference.rope_and_cache(qkv.clone(), rope, twin, 0)
+    if backend.kernels.__name__.endswith("cpu"):  # whose cache has a layout of its own
+        backend.kernels.rope_and_cache(qkv, rope, batch, 0)
+    else:
+        cache.copy_(twin_cache)
+    batch, twin, _ = write((0, 2399, 1), (1, 270, 150), (2, 139, 1), (3, 3, 1))
+    assert batch.decode_spans[:, 2].unique().tolist() == [1, 2, 19]
+    q = randn(153, 2, 16)
+    expected = reference.attend(q, twin, 0, window, 0.2)
+    assert_close(backend.kernels.attend(q, batch, 0, window, 0.2), expected, backend.storage_dtype)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_graphs_tables_hold_any_step_and_no_decode_part_is_long(seed):
+    draw, backend = random.Random(seed), Backend.choose(EngineConfig(""), torch.float32)
+    kv_heads = draw.choice([1, 8, 32])
+    inputs = InputBatch(backend, torch.zeros(1, 1, 2, kv_heads, 16, 2), 64, 16, 0)
+    counts = draw.choices([1, 1, 1, 2, 129, 300], k=draw.randint(1, 64))
+    starts = draw.choices([0, 500, 32_000, 130_000], [4, 4, 1, 1], k=len(counts))
+    spans = enumerate(zip(starts, counts, strict=True))
+    rows = inputs.rows([Chunk(index, *span, True, 0) for index, span in spans])
+    tables, padding = inputs.tables(rows), inputs.padding(len(rows), prefill=max(counts) > 1)
+    assert all(len(own) <= len(room) for own, room in zip(tables, padding, strict=True))
+    total = sum(start + 1 for start, count in zip(starts, counts, strict=True) if count == 1)
+    for row, _, parts in tables[3]:
+        assert (rows.positions[row] + 1) / parts <= max(128, total * kv_heads / 512 + 1)
+
+
+@pytest.mark.parametrize("size", [5, 5000])
+def test_sample(backend, size):
+    if backend.storage_dtype != torch.float32:
+        pytest.skip("probabilities are always float32")
+    logits = (3 * torch.randn(12, size)).bfloat16().float()  # so that many tie
+    logits[:4] = logits[:4].round()
+    logits[:, 1] = -torch.inf
+    top_p, min_p = [0.9, 0.5, 0, 1] * 3, [0] * 8 + [0.1, 0.5, 0.9, 1]
+    options = backend.upload([top_p, min_p], torch.float32)
+    probabilities = logits.softmax(1).to(backend.device)
+    for uniform in torch.zeros(12), torch.rand(12), torch.full([12], 0.999):
+        arguments = probabilities, *options, uniform.to(backend.device, torch.float64)
+        assert torch.equal(backend.kernels.sample(*arguments), reference.sample(*arguments))

@@ -1,6 +1,7 @@
 """The paged LoRA kernels against their plain-torch twins, and the twins against `B @ A @ x`."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,18 +11,19 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 from lora.batch import LoraBatch
+from lora.checkpoint.config import MAX_RANK
 from lora.checkpoint.files import open_tensors, read_plan
 from lora.checkpoint.folder import CONFIG, WEIGHTS
 from lora.checkpoint.plan import LoadPlan, ModuleUpdate
 from lora.checkpoint.update_values import UpdateValues
 from lora.directory import NO_ADAPTER, DirectoryLayout
 from lora.group import TPGroup
-from lora.kernels import reference
+from lora.kernels import Tiles, reference
 from lora.layout import Axis, LoraTargets, Module, Projection, Shard
 from lora.memory.packing import pack
 from lora.memory.page_plan import PagePlan
 from lora.memory.pool import AdapterPool
-from lora.memory.tiling import tile_rows, tile_sorted
+from lora.memory.tiling import tile_rows
 
 # By slot, each module's rank.
 RANKS = [{"a": 1, "b": 3}, {"b": 24}, {"a": 67, "b": 8}]
@@ -78,9 +80,9 @@ def check(
 
     batch = LoraBatch.of(pool, np.array(slots, np.int32), backend.upload)
     if fixed_tables:
-        tiles = batch.tiles.table
-        batch = LoraBatch.for_capture(pool, len(slots), pool.all_needs(True, True))
-        batch.tiles.table[: len(tiles)] = tiles
+        table = functional.pad(batch.tiles.table, (0, 0, 0, len(slots) - len(batch.tiles.table)))
+        tiles = Tiles(table, batch.tiles.height, MAX_RANK)
+        batch = replace(batch, tiles=tiles, needs=pool.all_needs(True, True))
     x, before = randn(len(slots), widths[0]), randn(len(slots), sum(widths[1:]))
     found, twin, dense = before.clone(), before.clone(), before.float().cpu().clone()
     batch.adapt(found, x, 0)
@@ -129,12 +131,17 @@ def test_tiles_cover_exactly_the_adapted_rows(seed):
     assert (covered == slots).all()
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_tiles_made_on_the_device_are_those_made_on_the_host(seed):
+@pytest.mark.parametrize("seed", range(8))
+def test_tiles_made_on_the_device_are_those_made_on_the_host(backend, seed):
     draw = np.random.default_rng(seed)
-    keys = np.sort(draw.integers(0, 6, draw.integers(1, 200))).astype(np.int32)
-    found = tile_sorted(torch.from_numpy(keys).long(), 16, distinct=6).numpy()
+    keys = np.sort(draw.integers(0, 6, draw.integers(1, 600))).astype(np.int32)
+    tile_sorted, on_device = backend.lora_kernels.tile_sorted, backend.upload(keys, torch.int64)
+    found = tile_sorted(on_device, 16, 6).cpu().numpy()
     assert np.array_equal(found[found[:, 2] > 0], tile_rows(keys, 16))
+    assert not found[found[:, 2] == 0].any()
+    values = np.array([[70, NO_ADAPTER], [0, 9], [NO_ADAPTER, 5]], np.int32)
+    found = tile_sorted(on_device, 16, 6, backend.upload(values).T).cpu().numpy()
+    assert np.array_equal(found[found[:, 2] > 0], tile_rows(values.T.ravel()[keys], 16))
 
 
 def test_affine(backend, randn, assert_close):

@@ -10,31 +10,27 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.rehearsal import LAYERS
+from benchmarks.census import LAYERS
 
 pytestmark = pytest.mark.slow
 
-SHARED_MEMORY = {"80": 163 * 1024, "86": 99 * 1024, "90": 227 * 1024}
+SHARED_KIB = {"80": 163, "89": 99, "90": 227, "100": 227, "120": 99}
 PRODUCTS = {"_shrink", "_expand", "_project", "_prefill", "_decode", "_grouped_linear"}
-COMMON = PRODUCTS - {"_grouped_linear"} | {
-    "_affine",
-    "_merge",
-    "_norm",
-    "_gate",
-    "_rope_and_cache",
+# The most launches in a layer's decode, with no adapter and with one on every projection.
+LAUNCHES = {
+    "gemma3_text": (12, 20),
+    "qwen2": (11, 19),
+    "qwen3_moe": (22, 36),
+    "qwen3_5_text": (14, 22),
 }
-OWN = {
-    "llama": set(),
-    "qwen3_moe": {"_grouped_linear"},
-    "qwen3_5_text": {"_convolve", "_delta_rule"},
-}
-BFLOAT16 = [(family, "bfloat16", "80", "90") for family in OWN]
+LLAMA_LAUNCHES = 10, 18
+WIDE_HEADS = "gemma3_text", "qwen3_5_text"
 
 
 @cache
-def rehearsal(*arguments):
+def rehearsal(*arguments, planted=""):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.rehearsal", *arguments]
+    command = [sys.executable, "-m", "tests.kernels.rehearsal", planted, *arguments]
     done = subprocess.run(
         command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
@@ -42,45 +38,117 @@ def rehearsal(*arguments):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("arguments", [*BFLOAT16, ("llama", "float32", "86")], ids="-".join)
-def test_every_kernel_compiles_within_shared_memory(arguments):
-    kernels = rehearsal(*arguments)["kernels"]
-    for architecture in arguments[2:]:
-        names = {kernel["name"] for kernel in kernels if kernel["architecture"] == architecture}
-        assert names == COMMON | OWN[arguments[0]]
-    assert [k for k in kernels if k["shared"] > SHARED_MEMORY[k["architecture"]]] == []
+def compiled(architecture):
+    return rehearsal("compiled", architecture, "bfloat16", ".*")
 
 
-@pytest.mark.parametrize("arguments", BFLOAT16, ids="-".join)
-def test_products_use_tensor_cores_and_wide_loads(arguments):
-    products = [kernel for kernel in rehearsal(*arguments)["kernels"] if kernel["name"] in PRODUCTS]
+def too_large(kernels, architecture):
+    return [kernel for kernel in kernels if kernel["shared"] > 1024 * SHARED_KIB[architecture]]
+
+
+@pytest.mark.parametrize("architecture", SHARED_KIB)
+def test_every_kernel_compiles_within_shared_memory(architecture):
+    steps = (step for seen in rehearsal("census").values() for step in seen["steps"].values())
+    launched = {name for step in steps for name, grid, _ in step if grid}
+    assert {kernel["name"] for kernel in compiled(architecture)} == launched > PRODUCTS
+    assert too_large(compiled(architecture), architecture) == []
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "pattern"),
+    [("89", "float32", ".*"), ("120", "float32", "_prefill"), ("120", "float16", "_prefill")],
+)
+def test_heads_of_256_fit_the_smallest_shared_memory_in_each_type(architecture, dtype, pattern):
+    kernels = rehearsal("compiled", architecture, dtype, pattern, *WIDE_HEADS)
+    assert any("('block_dim', 256)" in kernel["tiling"] for kernel in kernels)
+    assert too_large(kernels, architecture) == []
+
+
+def test_tiles_too_large_for_a_card_are_found():
+    planted = """
+from worker.kernels.gpu.attention import _prefill as kernel
+kernel.run = lambda *a, **k: type(kernel).run(kernel, *a, **k | {"block_rows": 64})
+"""
+    kernels = rehearsal("compiled", "89", "float32", "_prefill", "gemma3_text", planted=planted)
+    assert too_large(kernels, "89") == kernels != []
+
+
+def test_the_delta_rule_avoids_the_instructions_that_race_on_blackwell():
+    def races(kernels):
+        return any(kernel["tcgen05"] for kernel in kernels if kernel["name"] == "_delta_rule")
+
+    assert not races(compiled("100"))
+    arguments = "compiled", "100", "bfloat16", "_delta_rule", "qwen3_5_text"
+    assert races(rehearsal(*arguments, planted="card.BLACKWELL = None"))
+
+
+@pytest.mark.parametrize("architecture", SHARED_KIB)
+def test_products_use_tensor_cores_and_wide_loads(architecture):
+    products = [kernel for kernel in compiled(architecture) if kernel["name"] in PRODUCTS]
     assert [
         k for k in products if not k["tensor_cores"] or not k["wide_loads"] or k["two_byte_loads"]
     ] == []
 
 
-@pytest.mark.parametrize("arguments", BFLOAT16, ids="-".join)
-def test_no_kernel_spills_registers_on_sm_90(arguments):
-    kernels = rehearsal(*arguments)["kernels"]
-    assert [k for k in kernels if k["architecture"] == "90" and k["spilled"]] == []
+def test_no_kernel_spills_registers_on_sm_90():
+    assert [kernel for kernel in compiled("90") if kernel["spilled"]] == []
 
 
-@pytest.mark.parametrize("arguments", BFLOAT16, ids="-".join)
-def test_decode_launches_depend_on_the_bucket_alone(arguments):
-    grids = rehearsal(*arguments)["grids"]
-    assert grids["decode 1 adapter"] == grids["decode 32 adapters"]
-    base, adapted = (
-        Counter(name for name, _ in grids[s]) for s in ("decode base", "decode 32 adapters")
-    )
-    sites = LAYERS * (5 if arguments[0] == "qwen3_moe" else 4)
-    assert adapted - base == {
-        "_shrink": sites,
-        "_expand": sites,
-    }  # plain LoRA pays for no other term
+def in_graph(seen, step):
+    return [(name, grid) for name, grid, is_in_graph in seen["steps"][step] if is_in_graph]
 
 
-@pytest.mark.parametrize(("step", "each_layer"), [("decode base", 10), ("decode 32 adapters", 18)])
-def test_launches_in_the_graph_of_workload_g(step, each_layer):
-    seen = rehearsal(*BFLOAT16[0])
-    assert Counter(seen["by_torch"][step]) == {"mm": 4 * LAYERS, "zeros_like": 1}
-    assert len(seen["grids"][step] + seen["by_torch"][step]) == each_layer * LAYERS + 2
+def test_a_graphs_launches_depend_on_its_bucket_alone():
+    for family, seen in rehearsal("census").items():
+        assert in_graph(seen, "Decode, 1 adapter") == in_graph(seen, "Decode, 32 adapters")
+        base, adapted = (
+            Counter(name for name, _ in in_graph(seen, step))
+            for step in ("Decode, base", "Decode, none on experts")
+        )
+        sites = LAYERS * (3 if family == "qwen3_moe" else 4)
+        # Plain LoRA pays for no other update, and nothing in experts that it leaves alone.
+        assert adapted - base == {"_shrink": sites, "_expand": sites}
+
+
+def too_many_launches(family, seen):
+    base, adapted = LAUNCHES.get(family, LLAMA_LAUNCHES)
+    bounds = {
+        "Decode, base": base,
+        "Decode, 32 adapters": adapted,
+        "Mixed, 32 adapters": adapted + 1.5,
+    }
+    found = []
+    for step, each_layer in bounds.items():
+        count = len(in_graph(seen, step))
+        # Outside the graph are only the uploads, the embedding, the head and the sampler.
+        if not 0 < count <= each_layer * LAYERS + 3 or len(seen["steps"][step]) - count > 27:
+            found.append((family, step, count))
+    return found
+
+
+def test_each_familys_decode_and_mixed_steps_replay_a_graph_of_few_launches():
+    assert [own for item in rehearsal("census").items() for own in too_many_launches(*item)] == []
+
+
+def test_no_step_needs_a_kernel_that_start_up_did_not_compile():
+    assert [name for seen in rehearsal("census").values() for name in seen["compiled_late"]] == []
+
+
+def test_the_estimate_of_a_steps_memory_is_above_its_peak_and_within_three_times_it():
+    ratios = {name: s["step_bytes"] / s["estimate"] for name, s in rehearsal("census").items()}
+    assert {name: ratio for name, ratio in ratios.items() if not 0.33 < ratio <= 1} == {}
+
+
+def test_the_census_finds_a_late_compilation_an_extra_launch_and_a_large_temporary():
+    planted = """
+from worker.kernels import gpu
+from worker.runner import runner, sampler
+gate = gpu.gate
+gpu.gate = lambda x, activation: gate(x, type(activation)(len(x) == 256)) + 0
+runner.ModelRunner.warm_up = lambda *_, **__: None
+sampler.VALUES_AT_ONCE = 1 << 30
+"""
+    seen = rehearsal("census", "llama", planted=planted)["llama"]
+    assert "_gate" in seen["compiled_late"]
+    assert too_many_launches("llama", seen)
+    assert seen["step_bytes"] > seen["estimate"]

@@ -6,31 +6,35 @@ that has outputs.
 """
 
 import gc
-import socket
+import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
-import torch
 import torch.distributed as dist
 
 from lora.group import TPGroup
-from lora.layout import Shard
 from worker.config import EngineConfig
-from worker.distributed.link import Address, RankListener, connect
+from worker.distributed.collectives import join_group
+from worker.distributed.gpu_check import check_gpu
+from worker.distributed.link import Address, RankListener, connect, listen_on
 from worker.engine import Engine
 from worker.rank_plan import RankPlan
-from worker.runner.runner import ModelRunner
+from worker.runner.memory import on_this_card
+from worker.runner.worker import Worker
 from worker.weights.checkpoint import Checkpoint
+
+# The longest that a load keeps the GIL from a launch. Python's default is 5 ms, a whole step.
+SWITCH_INTERVAL_S = 0.0002
 
 
 def run_leader(config: EngineConfig, listener: RankListener) -> None:
     """Run rank 0: wait for the group, load the model, and serve until a connection closes."""
     client, followers = listener.admit(config.tensor_parallel_size - 1)
     group = _host_group(config, listener.address.host, followers) if followers else TPGroup()
-    rank_plan = RankPlan(config)
+    rank_plan = plan_rank(config, group)
     engine = Engine(rank_plan, Checkpoint.checked(config.model, rank_plan.spec), group, followers)
     _freeze_gc()
-    client.send(engine.runner.capacity)
+    client.send(engine.worker.capacity)
     with suppress(EOFError, ConnectionError):
         while True:
             if engine.idle:
@@ -49,26 +53,25 @@ def run_follower(config: EngineConfig, rank: int, address: Address) -> None:
     with connect(address, "follower") as leader:
         store = dist.TCPStore(address.host, leader.recv(), config.tensor_parallel_size)
         group = join_group(config, rank, store)
-        rank_plan = RankPlan(config, rank)
+        rank_plan = plan_rank(config, group)
         weights = Checkpoint.checked(config.model, rank_plan.spec)
-        runner = ModelRunner(rank_plan, weights, group, leader)
+        worker = Worker(rank_plan, weights, group, leader)
         _freeze_gc()
         with suppress(EOFError, ConnectionError):
             while True:
-                runner.launch(leader.recv())
+                worker.launch(leader.recv())
 
 
-def join_group(config: EngineConfig, rank: int, store: dist.Store) -> TPGroup:
-    """Initialize this process's default `torch.distributed` process group."""
-    backend, size = "nccl" if config.on_gpu else "gloo", config.tensor_parallel_size
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    return TPGroup(Shard(rank, size), dist.group.WORLD)
+def plan_rank(config: EngineConfig, group: TPGroup) -> RankPlan:
+    """This rank's plan. Raises `ValueError` if it cannot work, before any weight is downloaded."""
+    rank_plan = RankPlan(config, group.shard.rank)
+    return on_this_card(rank_plan, group) if config.on_gpu else rank_plan
 
 
 def _host_group(config: EngineConfig, host: str, followers: list[Connection]) -> TPGroup:
     """Start the rendezvous store on rank 0, send its port to the followers, and join the group."""
     # Bind the socket here, because `TCPStore` would otherwise listen on every interface.
-    listener = socket.create_server((host, 0))
+    listener = listen_on(host)
     port = listener.getsockname()[1]
     for follower in followers:
         follower.send(port)
@@ -91,4 +94,6 @@ def use_threads(count: int) -> None:
 
 
 def use_gpu(index: int) -> None:
-    torch.cuda.set_device(index)
+    """Run this process on a card. Raises `ValueError` with the remedy if that cannot work."""
+    check_gpu(index)
+    sys.setswitchinterval(SWITCH_INTERVAL_S)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 VALUES, KEYS = 0, 1  # Indices into dimension 2 of `AttentionMetadata.cache`
-PREFILL_ROWS = 64  # The most rows in a prefill tile
+PREFILL_ROWS = 128  # The most rows in a prefill tile
 L2_EPS = 1e-6  # Added under the square root when the delta rule L2-normalises queries and keys
 
 
@@ -36,9 +36,12 @@ class AttentionMetadata:
     state: Tensor
     state_table: Tensor  # [max_num_seqs, pages]: the pages of each sequence's recurrent state
     req_indices: Tensor  # [rows]: the index of each row's sequence in the two tables above
-    positions: Tensor  # [rows]; -1 marks a padding row, which touches no KV cache or state
+    positions: Tensor  # [rows]; -1 marks a padding row, whose results are undefined
+    # In the three tables below, a row of zeros is padding.
     chunks: Tensor  # [sequences, 2]: each chunk's first row and row count
-    decode_rows: Tensor  # The indices of the rows whose chunk has only one row
+    # [spans, 3]: a row, a part and a number of parts. The context of each chunk of one row is split
+    # into parts, which are listed in order, so that a long context is spread over the GPU.
+    decode_spans: Tensor
     prefill_tiles: Tensor  # [tiles, 2]: first row and row count; longer chunks cut to PREFILL_ROWS
 
 
@@ -142,4 +145,14 @@ class Kernels(Protocol):
         `qkv` comes from `convolve`. The last `2 * heads` columns of `projected` are transformers'
         `b` and then `a`, which give each head's beta (write strength) and decay. Each sequence's
         state is read and then updated. A chunk that begins at position 0 starts from zeros.
+        """
+
+    def sample(
+        self, probabilities: Tensor, top_p: Tensor, min_p: Tensor, uniform: Tensor
+    ) -> Tensor:
+        """Draw a column from each row of float32 `probabilities`, as int64 `[rows]`.
+
+        Only the fewest columns that hold the share `top_p` of a row's sum may be drawn; of equal
+        values, the first ones count. Nor may any below `min_p` times the row's largest. The draw
+        inverts the CDF at `uniform`, which is float64. The three options are each `[rows]`.
         """

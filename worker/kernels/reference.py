@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,6 +16,8 @@ from worker.kernels import (
     DeltaNetParams,
     RopeParams,
 )
+
+ATTENTION_ROWS = 32  # that `attend` takes at a time, to bound the memory of their scores
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -67,16 +70,20 @@ def rope_and_cache(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, laye
 def attend(q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: float) -> Tensor:
     kv_heads, page_tokens, head_dim = batch.cache.shape[3:]
     out = torch.zeros_like(q)
-    for row, (req_index, position) in enumerate(
-        torch.stack([batch.req_indices, batch.positions], 1).tolist()
-    ):
-        seen = torch.arange(max(0, position + 1 - window), position + 1, device=q.device)
-        pages, offsets = batch.page_table[req_index, seen // page_tokens], seen % page_tokens
-        k = batch.cache[pages, layer, KEYS, :, offsets].float()
-        v = batch.cache[pages, layer, VALUES, :, offsets].float()
-        scores = torch.einsum("hgd,thd->hgt", q[row].float().view(kv_heads, -1, head_dim), k)
-        weights = (scores * scale).softmax(-1)
-        out[row] = torch.einsum("hgt,thd->hgd", weights, v).flatten(0, 1)
+    for req_index in batch.req_indices[batch.positions >= 0].unique().tolist():
+        is_own = (batch.req_indices == req_index) & (batch.positions >= 0)
+        for rows in is_own.nonzero()[:, 0].split(ATTENTION_ROWS):
+            positions = batch.positions[rows, None]
+            first, last = max(0, int(positions.min()) + 1 - window), int(positions.max())
+            seen = torch.arange(first, last + 1, device=q.device)
+            pages, offsets = batch.page_table[req_index, seen // page_tokens], seen % page_tokens
+            k = batch.cache[pages, layer, KEYS, :, offsets].float()
+            v = batch.cache[pages, layer, VALUES, :, offsets].float()
+            queries = q[rows].float().view(len(rows), kv_heads, -1, head_dim)
+            scores = torch.einsum("rhgd,thd->hgrt", queries, k) * scale
+            scores.masked_fill_((seen > positions) | (positions - seen >= window), -torch.inf)
+            attended = torch.einsum("hgrt,thd->rhgd", scores.softmax(-1), v)
+            out[rows] = attended.flatten(1, 2).to(q.dtype)
     return out.flatten(1)
 
 
@@ -115,6 +122,28 @@ def delta_rule(
     return out.flatten(1).to(qkv.dtype)
 
 
+def sample(probabilities: Tensor, top_p: Tensor, min_p: Tensor, uniform: Tensor) -> Tensor:
+    kept = probabilities.clone()
+    if (rows := top_p < 1).any():
+        kept[rows] *= _within_top_p(kept[rows], top_p[rows, None])
+    if min_p.any():
+        kept *= kept >= min_p[:, None] * kept.amax(1, keepdim=True)
+    # Sum in float64, or rounding would lose the long tail of a large vocabulary.
+    cumulative = kept.cumsum(1, dtype=torch.float64)
+    picks = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    return picks[:, 0].clamp(max=kept.shape[1] - 1)
+
+
+def _within_top_p(x: Tensor, top_p: Tensor) -> Tensor:
+    # On a CPU, NumPy's sort uses SIMD and torch's does not.
+    ranked = torch.from_numpy(-np.sort(-x.numpy())) if x.is_cpu else x.sort(descending=True).values
+    cumulative = ranked.cumsum(1)
+    last = (cumulative[:, :-1] < top_p * cumulative[:, -1:]).sum(1, keepdim=True)
+    floor = ranked.gather(1, last)
+    is_above, is_tied = x > floor, x == floor
+    return is_above | (is_tied & (is_tied.cumsum(1) + is_above.sum(1, keepdim=True) <= last + 1))
+
+
 def _states(
     layer: DeltaNetParams, batch: AttentionMetadata, first_row: int, shape: tuple[int, ...]
 ) -> Iterator[tuple[slice, Tensor]]:
@@ -127,7 +156,7 @@ def _states(
     flat = first_row * layer.value_width + torch.arange(torch.Size(shape).numel()).view(shape)
     flat = flat.to(batch.state.device)
     for first, count in batch.chunks.tolist():
-        if (position := int(batch.positions[first])) >= 0:
+        if count and (position := int(batch.positions[first])) >= 0:
             where = batch.state_table[batch.req_indices[first]][flat // used], flat % used
             state = batch.state[where] if position else batch.state.new_zeros(shape)
             yield slice(first, first + count), state

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lora.memory.tiling import tile_height, tile_sorted
+from lora.memory.tiling import tile_height
 from worker.kernels import Activation
 from worker.layers.batch import ForwardBatch
 from worker.layers.builder import LayerBuilder
@@ -40,19 +40,20 @@ class Experts:
         )
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        shares, top_k = self.router(x, batch.lora).float().softmax(1).topk(self.spec.top_k)
+        shares, chosen = self.router(x, batch.lora).float().softmax(1).topk(self.spec.top_k)
         if self.spec.renormalised:
             shares /= shares.sum(1, keepdim=True)
-        experts, slots, order = batch.lora.sort_pairs(top_k)
-        height = tile_height(len(experts), self.spec.down.experts)
-        tiles = tile_sorted(experts, height, self.spec.down.experts)
+        count, sites = self.spec.down.experts, (self.gate_up[1], self.down[1])
+        height = tile_height(chosen.numel(), count)
+        experts, order, lora = batch.lora.sort_pairs(chosen, sites, height)
+        tiles = lora.pool.kernels.tile_sorted(experts, height, count)
 
         def project(pairs: Tensor, weight: object, site: int) -> Tensor:
             y = self.kernels.grouped_linear(pairs, weight, tiles, height)
-            batch.lora.for_pairs(experts, slots, site).adapt(y, pairs, site)
+            lora.adapt(y, pairs, site)
             return y
 
         gate_up = project(x[order // self.spec.top_k], *self.gate_up)
         outputs = project(self.kernels.gate(gate_up, Activation.SILU), *self.down)
-        by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).view(*top_k.shape, -1)
+        by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).view(*chosen.shape, -1)
         return self.group.all_reduce((by_token * shares[:, :, None].to(x.dtype)).sum(1))

@@ -74,6 +74,7 @@ def gemma3(config: Any) -> ModelSpec:
 
     return replace(
         builder.model(map(layer, builder.names, _windows(config), config.layer_types)),
+        overflows_float16=True,
         embedding_gain=config.hidden_size**0.5,
         logit_cap=config.final_logit_softcapping,
         multimodal=True,

@@ -111,6 +111,7 @@ class ModelSpec:
     eps: float  # of every RMS norm
     max_model_len: int  # the longest sequence that the model is defined for
     dtype: str  # the dtype that `config.json` declares
+    overflows_float16: bool = False  # its activations do, whatever `dtype` says
     embedding_gain: float = 1.0  # multiplies the embeddings
     logit_cap: float | None = None  # soft cap on the final logits
     multimodal: bool = False  # its adapters may contain vision tensors, which are ignored

@@ -1,7 +1,6 @@
 """Loads adapters into the arena on background threads, from the host cache or from their files."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -22,37 +21,14 @@ from lora.memory.pool import AdapterPool
 from worker.backend import Backend
 from worker.config import EngineConfig
 from worker.messages import Adapter
+from worker.runner.host_cache import HostCache
+from worker.runner.norm_store import NormStore
 from worker.runner.pacing import Pacer
 from worker.scheduler.step import AdapterLoad, AdapterLoadResult
 
 THREADS = 4  # several, so that a slow load does not block a quick one
 # The number of page plans to cache. Many adapters share a config and tensor shapes, and so a plan.
 CACHED_SHAPES = 16
-
-
-class HostCache:
-    """A thread-safe LRU cache of packed adapters in host memory, of at most `limit` bytes."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit, self.size = limit, 0
-        self._packed: OrderedDict[str, PackedAdapter] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def take(self, digest: str) -> PackedAdapter | None:
-        """Remove and return an entry. A later `put` makes it the most recently used."""
-        with self._lock:
-            if packed := self._packed.pop(digest, None):
-                self.size -= packed.nbytes
-            return packed
-
-    def put(self, digest: str, packed: PackedAdapter) -> None:
-        if packed.nbytes > self.limit:
-            return
-        with self._lock:
-            self._packed[digest] = packed
-            self.size += packed.nbytes
-            while self.size > self.limit:
-                self.size -= self._packed.popitem(last=False)[1].nbytes
 
 
 class AdapterLoader:
@@ -69,7 +45,8 @@ class AdapterLoader:
         config: EngineConfig,
         reports: Connection,
     ) -> None:
-        self.host_cache, self.pacer = HostCache(config.host_cache_bytes), Pacer()
+        self.host_cache = HostCache(config.host_cache_bytes, pool.arena)
+        self.pacer, self._norms = Pacer(backend.on_gpu), NormStore()
         self._pool, self._backend, self._reports = pool, backend, reports
         self._weights, self._fetch = weights, config.fetch
         self._stream = torch.cuda.Stream(backend.device) if backend.on_gpu else None
@@ -92,7 +69,6 @@ class AdapterLoader:
                 with torch.cuda.device(self._backend.device), torch.cuda.stream(self._stream):
                     self._stream.wait_event(fence)
                     self._install(load)
-                    self._stream.synchronize()
         except Exception as cause:  # any failure must be reported, or requests would wait forever
             error = f"{type(cause).__name__}: {cause}"
         with self._sending:
@@ -100,9 +76,13 @@ class AdapterLoader:
 
     def _install(self, load: AdapterLoad) -> None:
         pause = self.pacer.pauses()
-        packed = self.host_cache.take(load.adapter.digest) or self._read(load.adapter, pause)
-        self._pool.install(load.slot, packed, load.pages, pause)
-        self.host_cache.put(load.adapter.digest, packed)
+        read = partial(self._read, load.adapter, pause)
+        with self.host_cache.holding(load.adapter.digest, read, pause) as packed:
+            try:
+                self._pool.install(load.slot, packed, load.pages, pause)
+            finally:  # even after an error, no copy may be under way when its pages are reused
+                if self._stream:
+                    self._stream.synchronize()
 
     def _read(self, adapter: Adapter, pause: Callable[[], None]) -> PackedAdapter:
         """Read an adapter's files, or those of a mixture's parts, and pack this rank's shard."""
@@ -115,8 +95,11 @@ class AdapterLoader:
                 tensors = mixed_tensors(parts)
             else:
                 page_plan, tensors = self._open(adapter, files, pause)
-            values = UpdateValues(tensors, self._weights, backend.device)
-            return pack(page_plan, values, backend.storage_dtype, backend.on_gpu, pause)
+            norms = self._norms.get(adapter.digest)
+            values = UpdateValues(tensors, self._weights, backend.device, norms)
+            packed = pack(page_plan, values, backend.storage_dtype, pause)
+            self._norms.put(adapter.digest, values.norms)
+            return packed
 
     def _open(
         self, adapter: Adapter, files: ExitStack, pause: Callable[[], None]

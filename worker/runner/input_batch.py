@@ -1,17 +1,23 @@
 """A rank's persistent state for running sequences, and each step's inputs built from it."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lora.directory import NO_ADAPTER
+from lora.kernels import max_tiles
 from worker.backend import Backend
 from worker.kernels import PREFILL_ROWS, AttentionMetadata
 from worker.messages import PAGE_TOKENS
 from worker.scheduler.step import Chunk, NewSequence, SchedulerOutput
 
 Column = NDArray[np.int32]  # a host array with one value for each row, chunk or sequence
+
+DECODE_PROGRAMS = 512  # splitting long contexts adds at most this many programs to a launch
+MIN_PART = 128  # tokens; a shorter part would cost more to merge than it saves
 
 
 class TokenRows:
@@ -36,14 +42,30 @@ class TokenRows:
     def __len__(self) -> int:
         return len(self.req_indices)
 
-    def prefill_tiles(self) -> list[tuple[int, int]]:
-        """Split each chunk of more than one row into (first row, row count) tiles for attention."""
+    def decode_spans(self, splits: int) -> Column:
+        """Split the contexts of one-row chunks into parts of about equal length.
+
+        Returns (row, part, the row's number of parts). There are at most `splits` more than rows.
+        """
+        rows = self.firsts[self.counts == 1]
+        contexts = self.positions[rows] + 1
+        parts = -(-contexts // max(MIN_PART, -(-contexts.sum() // splits)))
+        places = np.arange(parts.sum()) - np.repeat(parts.cumsum() - parts, parts)
+        return np.stack([np.repeat(rows, parts), places, np.repeat(parts, parts)], axis=1)
+
+    def prefill_tiles(self) -> Column:
+        """Split each chunk of more than one row into (first row, row count) tiles for attention.
+
+        Those with the longest context come first, so that a GPU does not wait for them at the end.
+        """
         many = self.counts > 1
-        return [
+        tiles = [
             (first + row, min(PREFILL_ROWS, count - row))
             for first, count in zip(self.firsts[many], self.counts[many], strict=True)
             for row in range(0, count, PREFILL_ROWS)
         ]
+        tiles.sort(key=lambda tile: -self.positions[tile[0]])
+        return np.array(tiles, np.int32).reshape(-1, 2)
 
 
 class InputBatch:
@@ -62,6 +84,7 @@ class InputBatch:
         state_pages: int,
     ) -> None:
         self._upload, self._cache = backend.upload, cache
+        self._splits = max(1, DECODE_PROGRAMS // cache.shape[3])
         self._state = cache.flatten(1).view(torch.float32)
         self.tokens = cache.new_zeros((max_num_seqs, max_model_len), dtype=torch.int32)
         self.pages = cache.new_zeros(
@@ -90,25 +113,24 @@ class InputBatch:
     def rows(self, chunks: list[Chunk]) -> TokenRows:
         return TokenRows(chunks, self._slots, self._first_adapted)
 
-    def metadata(self, rows: TokenRows) -> AttentionMetadata:
-        """Upload the attention metadata for a step that runs eagerly."""
+    def tables(self, rows: TokenRows) -> list[Column]:
+        """A step's own fields of `AttentionMetadata`, on the host."""
         chunks = np.stack([rows.firsts, rows.counts], axis=1)
-        decode_rows = rows.firsts[rows.counts == 1]
-        return self._metadata(
-            rows.req_indices, rows.positions, chunks, decode_rows, rows.prefill_tiles()
-        )
+        spans, tiles = rows.decode_spans(self._splits), rows.prefill_tiles()
+        return [rows.req_indices, rows.positions, chunks, spans, tiles]
 
-    def padding(self, count: int, prefill_tiles: int = 0) -> AttentionMetadata:
-        """Metadata for `count` padding rows, for warm-up and graph capture.
+    def padding(self, rows: int, prefill: bool) -> list[Column]:
+        """`tables` that hold only padding, and are long enough for any step of up to `rows` rows.
 
         A padding row has position -1, and neither reads nor writes KV or recurrent state.
         """
-        chunks = [(row, 1) for row in range(count)]
-        return self._metadata(
-            [0] * count, [-1] * count, chunks, np.arange(count), [(0, 0)] * prefill_tiles
-        )
+        chunks = min(rows, len(self.tokens))
+        tiles = max_tiles(rows, PREFILL_ROWS, min(chunks, rows // 2)) if prefill else 0
+        shapes = (chunks, 2), (chunks + self._splits, 3), (tiles, 2)
+        by_row = np.zeros(rows, np.int32), np.full(rows, -1, np.int32)
+        return [*by_row, *(np.zeros(shape, np.int32) for shape in shapes)]
 
-    def _metadata(self, *tables: ArrayLike) -> AttentionMetadata:
-        return AttentionMetadata(
-            self._cache, self.pages, self._state, self.state_pages, *map(self._upload, tables)
-        )
+    def metadata(self, tables: Iterable[Column | Tensor]) -> AttentionMetadata:
+        """The metadata with a step's `tables`, which are uploaded unless they are tensors."""
+        on_device = (own if isinstance(own, Tensor) else self._upload(own) for own in tables)
+        return AttentionMetadata(self._cache, self.pages, self._state, self.state_pages, *on_device)

@@ -1,4 +1,4 @@
-"""Throttles adapter loads on a CPU rank while a step runs."""
+"""Throttles adapter loads while the step loop is busy."""
 
 import threading
 import time
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 SLICE_S = 0.002  # CPU seconds that a loader thread may use before it sleeps
+GPU_SLICE_S = 0.0002  # the same on a GPU, where launching a step takes only a few milliseconds
 REST = 6  # the sleep lasts this many times as long as the work before it
 
 
@@ -13,9 +14,11 @@ class Pacer:
     """Makes loader threads sleep for most of the time that a step is running.
 
     CPU kernels use every core. If a load displaces one kernel thread, all the others wait for it.
+    On a GPU, each launch gives up the GIL, and must get it back from any load that is running.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_gpu: bool = False) -> None:
+        self._slice_s = GPU_SLICE_S if on_gpu else SLICE_S
         self._between_steps = threading.Event()
         self._between_steps.set()
 
@@ -31,13 +34,13 @@ class Pacer:
     def pauses(self) -> Callable[[], None]:
         """Return a function for the calling thread to call between small pieces of work.
 
-        The function sleeps once the thread has used `SLICE_S`, but never past the end of the step.
+        The function sleeps once the thread has used its slice, but never past the end of the step.
         """
         rested = time.thread_time()
 
         def pause() -> None:
             nonlocal rested
-            if (worked := time.thread_time() - rested) >= SLICE_S:
+            if (worked := time.thread_time() - rested) >= self._slice_s:
                 self._between_steps.wait(REST * worked)
                 rested = time.thread_time()
 

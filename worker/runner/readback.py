@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from worker.messages import Logprobs
+from worker.runner.sampler import rows_at_once
 from worker.scheduler.step import ModelRunnerOutput
 
 
@@ -22,16 +23,19 @@ class LogprobsTensors:
     """
 
     def __init__(self, logits: Tensor, tokens: Tensor, alternatives: list[int]) -> None:
-        logprobs = logits.log_softmax(1)
-        chosen = logprobs.gather(1, tokens[:, None].long())
-        top = logprobs.topk(min(max(alternatives), logits.shape[1]))
-        ranks = (logprobs > chosen).sum(1) + 1
-        self._columns = [to_host(x) for x in (chosen[:, 0], ranks, top.indices, top.values)]
+        step, count = rows_at_once(logits), min(max(alternatives), logits.shape[1])
+        self._parts = []
+        for some_logits, some_tokens in zip(logits.split(step), tokens.split(step), strict=True):
+            logprobs = some_logits.log_softmax(1)
+            chosen, top = logprobs.gather(1, some_tokens[:, None].long()), logprobs.topk(count)
+            ranks = (logprobs > chosen).sum(1) + 1
+            self._parts.append([to_host(x) for x in (chosen[:, 0], ranks, top.indices, top.values)])
         self._alternatives = alternatives
 
     def read(self) -> list[Logprobs]:
         """One result for each row. The copies must have finished."""
-        rows = zip(self._alternatives, *(column.tolist() for column in self._columns), strict=True)
+        columns = (torch.cat(parts).tolist() for parts in zip(*self._parts, strict=True))
+        rows = zip(self._alternatives, *columns, strict=True)
         return [
             Logprobs(logprob, rank, _top_logprobs(tokens[:count], values[:count]))
             for count, logprob, rank, tokens, values in rows

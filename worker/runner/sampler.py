@@ -1,6 +1,7 @@
 """Samples tokens from logits on the device, with no synchronization with the host."""
 
 import hashlib
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,13 @@ from worker.messages import SamplingParams
 from worker.scheduler.step import NewSequence
 
 GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
+# Penalties, sampling and logprobs take several copies of a row's logits. To bound that memory, they
+# work on about this many logits at a time.
+VALUES_AT_ONCE = 1 << 23
+
+
+def rows_at_once(logits: Tensor) -> int:
+    return max(1, VALUES_AT_ONCE // logits.shape[1])
 
 
 class SampleRow(NamedTuple):
@@ -39,22 +47,24 @@ class Sampler:
     """
 
     def __init__(self, backend: Backend, history: Tensor) -> None:
-        self._upload = backend.upload
+        self._upload, self._kernels = backend.upload, backend.kernels
         self._history = history  # `InputBatch.tokens`: [max_num_seqs, max_model_len]
 
     def __call__(self, logits: Tensor, sample_rows: list[SampleRow]) -> Tensor:
         """Sample `[rows]` int32 tokens from `[rows, vocabulary]` logits, which are overwritten."""
-        self._penalise(logits, sample_rows)
+        step, size = rows_at_once(logits), logits.shape[1]
+        for first in range(0, len(logits), step):
+            self._penalise(logits[first : first + step], sample_rows[first : first + step])
         self._bias(logits, sample_rows)
         self._mask(logits, sample_rows)
-        tokens = _argmax(logits)
-        if rows := [
-            i
-            for i, sample_row in enumerate(sample_rows)
-            if sample_row.sampling.temperature >= GREEDY_BELOW
-        ]:
-            index = self._upload(rows)
-            tokens[index] = self._sample(logits[index], [sample_rows[i] for i in rows])
+        tokens, by_candidates = _argmax(logits), defaultdict(list)
+        for row, sample_row in enumerate(sample_rows):
+            if sample_row.sampling.temperature >= GREEDY_BELOW:
+                by_candidates[_candidates(sample_row.sampling.top_k, size)].append(row)
+        for candidates, rows in by_candidates.items():
+            for some in (rows[first : first + step] for first in range(0, len(rows), step)):
+                index, chosen = self._upload(some), [sample_rows[row] for row in some]
+                tokens[index] = self._sample(logits[index], chosen, candidates)
         return tokens.int()
 
     def _columns(self, rows: list[tuple[float, ...]]) -> tuple[Tensor, ...]:
@@ -111,13 +121,8 @@ class Sampler:
 
     def _mask(self, logits: Tensor, sample_rows: list[SampleRow]) -> None:
         """Ban the tokens that a row's grammar mask forbids, including any past the mask's end."""
-        if not (
-            masks := {
-                row: sample_row.mask
-                for row, sample_row in enumerate(sample_rows)
-                if sample_row.mask
-            }
-        ):
+        masks = {row: own.mask for row, own in enumerate(sample_rows) if own.mask}
+        if not masks:
             return
         size = logits.shape[1]
         width = -(-size // 8)
@@ -127,46 +132,35 @@ class Sampler:
         forbidden, index = (packed & bits).flatten(1)[:, :size] == 0, self._upload(list(masks))
         logits[index] = logits[index].masked_fill(forbidden, -np.inf)
 
-    def _sample(self, logits: Tensor, sample_rows: list[SampleRow]) -> Tensor:
-        """Apply temperature, top-k, top-p and min-p, and sample by inverting the row's CDF."""
-        size = logits.shape[1]
-        (temperature,) = self._columns(
-            [(sample_row.sampling.temperature,) for sample_row in sample_rows]
-        )
-        probabilities = (logits / temperature).softmax(1)
-        limits = {
-            row: (min(s.top_k or size, size), s.top_p, s.min_p)
-            for row, s in enumerate(sample_row.sampling for sample_row in sample_rows)
-            if s.top_k or s.top_p < 1 or s.min_p
-        }
-        if limits:
-            index = self._upload(list(limits))
-            probabilities[index] = _truncate(
-                probabilities[index], *self._columns(list(limits.values()))
-            )
-        # Sum in float64, or rounding would lose the long tail of a large vocabulary.
-        cumulative = probabilities.cumsum(1, dtype=torch.float64)
-        uniform = self._upload([[sample_row.uniform] for sample_row in sample_rows], torch.float64)
-        picks = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
-        return picks[:, 0].clamp(max=size - 1)
+    def _sample(self, logits: Tensor, sample_rows: list[SampleRow], candidates: int) -> Tensor:
+        """Apply temperature, top-k, top-p and min-p, and sample by inverting the row's CDF.
+
+        With `candidates`, only that many of each row's best tokens are looked at.
+        """
+        samplings, tokens = [sample_row.sampling for sample_row in sample_rows], None
+        options = list(zip(*((s.temperature, s.top_p, s.min_p) for s in samplings), strict=True))
+        temperature, top_p, min_p = self._upload(options, torch.float32)
+        if candidates:
+            best, tokens = logits.topk(candidates)
+            kth = best.gather(1, self._upload([[s.top_k - 1] for s in samplings], torch.int64))
+            # In the order of their ids, tokens are drawn as they would be from the whole row.
+            tokens, order = tokens.sort()
+            logits = best.masked_fill(best < kth, -torch.inf).gather(1, order)
+        uniform = self._upload([sample_row.uniform for sample_row in sample_rows], torch.float64)
+        probabilities = (logits / temperature[:, None]).softmax(1)
+        picks = self._kernels.sample(probabilities, top_p, min_p, uniform)
+        return picks if tokens is None else tokens.gather(1, picks[:, None])[:, 0]
 
 
-def _truncate(probabilities: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    """Zero the probabilities that top-k, then top-p, then min-p exclude, without renormalizing.
+def _candidates(top_k: int, size: int) -> int:
+    """How many tokens to select for a row's `top_k`, or 0 if that keeps them all.
 
-    A token that ties with a kept token is kept too.
+    As in transformers, tokens that tie with the k-th are kept, so there is room for those. The
+    number depends on the row alone, so that no other request changes its token.
     """
-    ranked = _descending(probabilities)
-    cumulative, kth = ranked.cumsum(1), top_k.long() - 1
-    within_p = (cumulative < top_p * cumulative.gather(1, kth)).sum(1, keepdim=True)
-    floor = ranked.gather(1, torch.where(top_p < 1, within_p.minimum(kth), kth))
-    return probabilities * (probabilities >= floor.maximum(min_p * ranked[:, :1]))
+    return min(max(128, 2 << top_k.bit_length()), size) if 0 < top_k < size else 0
 
 
-# On a CPU, NumPy's argmax and sort use SIMD and torch's do not, so these two helpers use NumPy.
 def _argmax(x: Tensor) -> Tensor:
+    # On a CPU, NumPy's argmax uses SIMD and torch's does not.
     return torch.from_numpy(x.numpy().argmax(1)) if x.is_cpu else x.argmax(1)
-
-
-def _descending(x: Tensor) -> Tensor:
-    return torch.from_numpy(-np.sort(-x.numpy())) if x.is_cpu else x.sort(descending=True).values

@@ -1,6 +1,7 @@
 """Reads slices of a base model's tensors from its safetensors files."""
 
 import hashlib
+import math
 import os
 import re
 import weakref
@@ -17,6 +18,9 @@ from worker.models.files import fetch_weights, tensor_name
 from worker.models.spec import ModelSpec
 
 SAMPLED_ROWS = 16
+# A mapping keeps in memory all that was read through it, and making one parses the file's header.
+# So files are mapped anew once this many values have been read.
+REMAP_VALUES = 1 << 26
 FLOAT_TYPES = "F64", "F32", "F16", "BF16"
 # Tensors that are safe to ignore: heads for other tasks, and RoPE tables that transformers
 # recomputes from the config.
@@ -46,13 +50,13 @@ class _File:
         weakref.finalize(self, os.close, self._descriptor)
         self._version = self._current_version()
 
-    def open(self) -> safe_open:
-        """Map the file anew, so that the memory a read touches is released with the mapping.
-
-        Raises `ValueError` if the file is damaged or was modified in place.
-        """
+    def check_unchanged(self) -> None:
         if self._current_version() != self._version:
             raise ValueError(f"the base model's {self.name} was overwritten; restart the server")
+
+    def open(self) -> safe_open:
+        """Map the file. Raises `ValueError` if it is damaged or was modified in place."""
+        self.check_unchanged()
         try:
             return safe_open(f"/dev/fd/{self._descriptor}", "pt")
         except SafetensorError as error:
@@ -87,6 +91,8 @@ class Checkpoint:
         self, model: str, lora_targets: LoraTargets, prefixes: tuple[str, ...] = ("",)
     ) -> None:
         self._places: dict[str, _Place] = {}
+        self._mappings: dict[_File, safe_open] = {}
+        self._values_read = 0  # through those mappings
         for file in map(_File, fetch_weights(model, prefixes)):
             with file.open() as opened:
                 for key in opened.offset_keys():
@@ -140,9 +146,14 @@ class Checkpoint:
         if place.within:
             (expert, first), rows = place.within, ranges[0]
             index[:1] = expert, slice(first + rows.start, first + rows.stop)
-        with place.file.open() as opened:
-            part: Tensor = opened.get_slice(place.key)[tuple(index)]
-            return part
+        if self._values_read > REMAP_VALUES:
+            self._mappings, self._values_read = {}, 0
+        place.file.check_unchanged()
+        if (opened := self._mappings.get(place.file)) is None:
+            opened = self._mappings[place.file] = place.file.open()
+        part: Tensor = opened.get_slice(place.key)[tuple(index)]
+        self._values_read += math.prod(shape[1:]) * len(part)  # whole rows are paged in
+        return part
 
     def _find(self, name: str) -> _Place:
         if name not in self._places:

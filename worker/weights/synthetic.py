@@ -1,6 +1,7 @@
-"""Random weights and adapters with a real model's shapes, for benchmarks."""
+"""Random weights and adapters with a real model's shapes, for self-tests and benchmarks."""
 
 import json
+import math
 from pathlib import Path
 
 import torch
@@ -8,6 +9,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lora.checkpoint.folder import CONFIG, WEIGHTS
+from lora.checkpoint.plan import Factor, LoadPlan, LowRank, ModuleUpdate
+from lora.checkpoint.tensors import Tensors
+from lora.checkpoint.update_values import UpdateValues
+from lora.directory import DirectoryLayout
+from lora.layout import Module
+from lora.memory.packing import PackedAdapter, pack
+from lora.memory.page_plan import PagePlan
 from worker.models.spec import ModelSpec
 
 SPREAD = 0.02  # standard deviation of the random values
@@ -27,7 +35,50 @@ class RandomWeights:
         size += shape[len(ranges) :]
         if name.endswith("norm.weight"):
             return torch.ones(size, device=self._device)
-        return torch.randn(size, device=self._device) * SPREAD
+        values = torch.randn(size, device=self._device)
+        # As in a trained GatedDeltaNet, the state is large and decays slowly. Otherwise the
+        # self-test would not see a state that is lost.
+        if name.endswith("conv1d.weight"):
+            return values / 2
+        return values * SPREAD - (5 if name.endswith("A_log") else 0)
+
+
+class _RandomValues(UpdateValues):
+    """A tensor's key ends with its shape. Values are as large as the base model's outputs."""
+
+    def __init__(self) -> None:
+        def read(key: str) -> Tensor:
+            rows, cols = map(int, key.split()[-2:])
+            return torch.randn(rows, cols) / math.sqrt(cols)
+
+        super().__init__(Tensors({}, read), RandomWeights("cpu"), torch.device("cpu"))
+
+    def projection_affine(
+        self, module: Module, inputs: int, update: ModuleUpdate, rows: range
+    ) -> Tensor:
+        return self.norm_affine(module, update, rows)
+
+    def norm_affine(self, module: Module, update: ModuleUpdate, rows: range) -> Tensor:
+        return torch.randn(2, len(rows)) / 4
+
+
+def random_adapter(
+    layout: DirectoryLayout, modules: list[Module], rank: int, dtype: torch.dtype, affine: bool
+) -> PackedAdapter:
+    """An adapter in host memory, with random values for `uniform_plan`."""
+    return pack(uniform_plan(layout, modules, rank, affine), _RandomValues(), dtype)
+
+
+def uniform_plan(
+    layout: DirectoryLayout, modules: list[Module], rank: int, affine: bool = False
+) -> PagePlan:
+    """The pages of an adapter with LoRA on `modules`, and with `affine`, a scale and shift too."""
+    inputs = {m: site.projection.input.width for site in layout.sites for m, *_ in site.targets}
+    updates = {module.name: ModuleUpdate(vector="any" if affine else None) for module in modules}
+    for module in (module for module in modules if inputs[module]):  # a norm has no inputs
+        a, b = f"{module.name} A {rank} {inputs[module]}", f"{module.name} B {module.width} {rank}"
+        updates[module.name].low_rank = LowRank(Factor(a), Factor(b), rank, scale=1)
+    return PagePlan(LoadPlan(updates, layout.lora_targets.vocabulary.width), layout)
 
 
 def write_random_adapter(

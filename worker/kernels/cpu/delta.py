@@ -65,7 +65,7 @@ def _convolve(
 ) -> None:  # fmt: skip
     for chunk in prange(len(chunks)):
         first, end = chunks[chunk, 0], chunks[chunk, 0] + chunks[chunk, 1]
-        if positions[first] >= 0:
+        if end > first and positions[first] >= 0:
             pages, resumes = table[req_indices[first]], positions[first] > 0
             _convolve_chunk(
                 out[first:end], x[first:end], taps, state, pages, first_row, width, resumes
@@ -108,7 +108,7 @@ def _delta_rule(
     for task in prange(len(rates) * len(chunks)):
         head, chunk = np.int64(task) // len(chunks), np.int64(task) % len(chunks)
         first, end = chunks[chunk, 0], chunks[chunk, 0] + chunks[chunk, 1]
-        if positions[first] >= 0:
+        if end > first and positions[first] >= 0:
             _run_head(
                 out[first:end], qkv[first:end], projected[first:end], head, rates[head],
                 biases[head], key_heads, key_width, state, table[req_indices[first]],

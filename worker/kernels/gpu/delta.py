@@ -1,14 +1,17 @@
 """GatedDeltaNet in Triton: the convolution, and the delta rule's recurrent and chunkwise forms.
 
-Decode uses the recurrent form, and prefill uses the chunkwise one.
+Decode uses the recurrent form. Prefill uses the chunkwise one, in two launches: the first solves
+all blocks of tokens in parallel, and the second carries the state through them in order.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from worker import kernels
-from worker.kernels import AttentionMetadata, DeltaNetParams
+from worker.kernels import PREFILL_ROWS, AttentionMetadata, DeltaNetParams
+from worker.kernels.gpu import card
 
 L2_EPS = tl.constexpr(kernels.L2_EPS)
 LOG2_BLOCK = tl.constexpr(4)
@@ -30,17 +33,29 @@ def convolve(projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata)
 def delta_rule(
     qkv: Tensor, projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata
 ) -> Tensor:
-    out, block_values = qkv.new_empty(len(qkv), layer.heads * layer.value_width), 32
+    # The norm that follows reads padding rows too, so they must be defined.
+    out, block_values = qkv.new_zeros(len(qkv), layer.heads * layer.value_width), 32
+    solved = qkv.new_empty((len(qkv), layer.heads, 2, BLOCK.value), dtype=torch.float32)
+    gates = projected[:, -2 * layer.heads :]
+    inputs = qkv, gates, gates.stride(0), layer.decay_rate, layer.decay_bias
+    shape = {
+        "heads": layer.heads, "key_heads": layer.key_heads, "key_width": layer.key_width,
+        "block_keys": max(16, triton.next_power_of_2(layer.key_width)),
+        "precision": "ieee" if qkv.element_size() == 4 else "tf32",
+    }  # fmt: skip
+    # With 4 warps, Triton gives wrong results on data-centre Blackwell for a state that is carried
+    # through a loop of products (its issues 9871 and 10590). With 2, it uses other instructions.
+    warps = 2 if card.generation() == card.BLACKWELL else 4
+    if tiles := len(batch.prefill_tiles):
+        _solve[tiles, PREFILL_ROWS // BLOCK.value, layer.heads](
+            solved, *inputs, batch.prefill_tiles, width=layer.value_width, **shape, num_warps=warps
+        )
     grid = len(batch.chunks), layer.heads, triton.cdiv(layer.value_width, block_values)
-    for prefill, rows in (False, batch.decode_rows), (True, batch.prefill_tiles):
-        if len(rows):
+    for prefill, table in (False, batch.decode_spans), (True, batch.prefill_tiles):
+        if len(table):
             _delta_rule[grid](
-                out, qkv, projected[:, -2 * layer.heads :], projected.stride(0), layer.decay_rate,
-                layer.decay_bias, batch.chunks, *_paging(layer, batch, layer.first_row),
-                heads=layer.heads, key_heads=layer.key_heads, key_width=layer.key_width,
-                block_keys=max(16, triton.next_power_of_2(layer.key_width)),
-                block_values=block_values, prefill=prefill, num_stages=2,
-                precision="ieee" if qkv.element_size() == 4 else "tf32",
+                out, solved, *inputs, batch.chunks, *_paging(layer, batch, layer.first_row),
+                **shape, block_values=block_values, prefill=prefill, num_warps=warps, num_stages=2,
             )  # fmt: skip
     return out
 
@@ -77,7 +92,7 @@ def _conv_state_pointers(
     )
 
 
-@triton.jit(do_not_specialize=["first_row"])
+@triton.jit(do_not_specialize=["table_stride", "first_row"])
 def _convolve(
     out: tl.tensor, x: tl.tensor, x_stride: int, weights: tl.tensor, chunks: tl.tensor,
     req_indices: tl.tensor, positions: tl.tensor, state: tl.tensor, table: tl.tensor,
@@ -89,7 +104,7 @@ def _convolve(
     chunk = chunks + 2 * tl.program_id(0)
     first, count = tl.load(chunk).to(tl.int64), tl.load(chunk + 1)
     position = tl.load(positions + first)
-    if position < 0:
+    if (count == 0) | (position < 0):
         return
     pages = table + tl.load(req_indices + first) * table_stride
     c = tl.program_id(1) * block_channels + tl.arange(0, block_channels)[None, :]
@@ -147,16 +162,51 @@ def _step(
 
 
 @triton.jit
-def _block(
-    s: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor,
-    log_decay: tl.tensor, precision: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Apply `BLOCK` tokens to the state `s` as matrix products. Return the new state and output.
+def _load_tokens(
+    rows: tl.tensor, real: tl.tensor, head: tl.tensor, qkv: tl.tensor, gates: tl.tensor,
+    gates_stride: int, rates: tl.tensor, biases: tl.tensor, width: tl.constexpr,
+    heads: tl.constexpr, key_heads: tl.constexpr, key_width: tl.constexpr, block_keys: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Return one head's queries, keys, betas and log-decays.
+
+    Rows that are not `real` have no key and no decay, so they leave the state as it is.
+    """
+    keys: tl.constexpr = key_heads * key_width
+    d = tl.arange(0, block_keys)[None, :]
+    at = rows[:, None] * (2 * keys + heads * width) + head // (heads // key_heads) * key_width + d
+    has_key = real[:, None] & (d < key_width)
+    q = _l2_normalise(tl.load(qkv + at, mask=has_key, other=0)) * key_width**-0.5
+    k = _l2_normalise(tl.load(qkv + keys + at, mask=has_key, other=0))
+    head_gates = gates + rows * gates_stride + head
+    beta = tl.sigmoid(tl.load(head_gates, mask=real, other=0).to(tl.float32))
+    a = tl.load(head_gates + heads, mask=real, other=0).to(tl.float32) + tl.load(biases + head)
+    softplus = tl.maximum(a, 0) + tl.log(1 + tl.exp(-tl.abs(a)))
+    return q, k, beta, tl.where(real, -tl.load(rates + head) * softplus, 0)
+
+
+@triton.jit
+def _solve(
+    solved: tl.tensor, qkv: tl.tensor, gates: tl.tensor, gates_stride: int, rates: tl.tensor,
+    biases: tl.tensor, tiles: tl.tensor, width: tl.constexpr, heads: tl.constexpr,
+    key_heads: tl.constexpr, key_width: tl.constexpr, block_keys: tl.constexpr,
+    precision: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each program computes, for one head and `BLOCK` tokens, all that needs no state.
 
     The value that each token writes to the state depends on the earlier tokens' writes. So the
     written values `u` solve `(I + L) u = rhs`, where `L` is the strictly lower triangle of
-    `overlaps`.
+    `overlaps`. This stores the inverse of `I + L`, and the scores of queries for keys.
     """
+    tile, start, head = tiles + 2 * tl.program_id(0), tl.program_id(1) * BLOCK, tl.program_id(2)
+    count = tl.load(tile + 1)
+    if start >= count:
+        return
+    t = start + tl.arange(0, BLOCK)
+    rows, real = (tl.load(tile) + t).to(tl.int64), t < count
+    q, k, beta, log_decay = _load_tokens(
+        rows, real, head, qkv, gates, gates_stride, rates, biases, width, heads, key_heads,
+        key_width, block_keys,
+    )  # fmt: skip
     i, j = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
     since_start = tl.cumsum(log_decay, 0)
     between = tl.exp(tl.where(i >= j, since_start[:, None] - since_start[None, :], float("-inf")))
@@ -169,27 +219,36 @@ def _block(
         inverse -= tl.dot(
             tl.dot(inverse, joining, input_precision=precision), inverse, input_precision=precision
         )
+    scores = tl.dot(q, tl.trans(k), input_precision=precision) * between
+    cells = solved + (rows[:, None] * heads + head) * 2 * BLOCK + j
+    tl.store(cells, inverse, mask=real[:, None])
+    tl.store(cells + BLOCK, scores, mask=real[:, None])
+
+
+@triton.jit
+def _block(
+    s: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor, log_decay: tl.tensor,
+    inverse: tl.tensor, scores: tl.tensor, precision: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Apply `BLOCK` tokens to the state `s` as matrix products. Return the new state and output."""
+    since_start, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay)
     decayed = tl.exp(since_start)[:, None]
+    read = decayed * tl.dot(q, s, input_precision=precision)
     rhs = beta[:, None] * (v - decayed * tl.dot(k, s, input_precision=precision))
     u = tl.dot(inverse, rhs, input_precision=precision)
-    scores = tl.dot(q, tl.trans(k), input_precision=precision) * between
-    out = tl.dot(
-        scores, u, decayed * tl.dot(q, s, input_precision=precision), input_precision=precision
-    )
-    whole = tl.sum(log_decay)
-    until_end = k * tl.exp(whole - since_start)[:, None]
-    return tl.dot(tl.trans(until_end), u, s * tl.exp(whole), input_precision=precision), out
+    out = tl.dot(scores, u, read, input_precision=precision)
+    u *= tl.exp(whole - since_start)[:, None]
+    return tl.dot(tl.trans(k), u, s * tl.exp(whole), input_precision=precision), out
 
 
-@triton.jit(do_not_specialize=["first_row"])
+@triton.jit(do_not_specialize=["table_stride", "first_row"])
 def _delta_rule(
-    out: tl.tensor, qkv: tl.tensor, gates: tl.tensor, gates_stride: int, rates: tl.tensor,
-    biases: tl.tensor, chunks: tl.tensor, req_indices: tl.tensor, positions: tl.tensor,
-    state: tl.tensor, table: tl.tensor, table_stride: int, first_row: int,
+    out: tl.tensor, solved: tl.tensor, qkv: tl.tensor, gates: tl.tensor, gates_stride: int,
+    rates: tl.tensor, biases: tl.tensor, chunks: tl.tensor, req_indices: tl.tensor,
+    positions: tl.tensor, state: tl.tensor, table: tl.tensor, table_stride: int, first_row: int,
     page_elements: tl.constexpr, width: tl.constexpr, heads: tl.constexpr, key_heads: tl.constexpr,
-    key_width: tl.constexpr, block_keys: tl.constexpr, block_values: tl.constexpr,
-    prefill: tl.constexpr,
-    precision: tl.constexpr,
+    key_width: tl.constexpr, block_keys: tl.constexpr, precision: tl.constexpr,
+    block_values: tl.constexpr, prefill: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program advances `block_values` columns of one head's state through one chunk.
 
@@ -198,7 +257,7 @@ def _delta_rule(
     chunk, head = chunks + 2 * tl.program_id(0), tl.program_id(1)
     first, count = tl.load(chunk), tl.load(chunk + 1)
     position = tl.load(positions + first)
-    if (position < 0) | ((count > 1) != prefill):
+    if (count == 0) | (position < 0) | ((count > 1) != prefill):
         return
     d = tl.arange(0, block_keys)
     e = tl.program_id(2) * block_values + tl.arange(0, block_values)[None, :]
@@ -211,24 +270,21 @@ def _delta_rule(
 
     keys: tl.constexpr = key_heads * key_width
     tokens: tl.constexpr = BLOCK if prefill else 1
-    rate, bias = tl.load(rates + head), tl.load(biases + head)
     for start in range(0, count, tokens):
-        # Tokens past the end of the chunk are masked, so they neither write to nor decay the state.
         t = start + tl.arange(0, tokens)
         rows, real = (first + t).to(tl.int64), t < count
-        row = qkv + rows[:, None] * (2 * keys + heads * width)
-        at = head // (heads // key_heads) * key_width + d[None, :]
-        has_key = real[:, None] & (d[None, :] < key_width)
-        q = _l2_normalise(tl.load(row + at, mask=has_key, other=0)) * key_width**-0.5
-        k = _l2_normalise(tl.load(row + keys + at, mask=has_key, other=0))
+        q, k, beta, log_decay = _load_tokens(
+            rows, real, head, qkv, gates, gates_stride, rates, biases, width, heads, key_heads,
+            key_width, block_keys,
+        )  # fmt: skip
+        values = qkv + rows[:, None] * (2 * keys + heads * width) + 2 * keys + head * width + e
         has_value = real[:, None] & (e < width)
-        v = tl.load(row + 2 * keys + head * width + e, mask=has_value, other=0).to(tl.float32)
-        head_gates = gates + rows * gates_stride + head
-        beta = tl.sigmoid(tl.load(head_gates, mask=real, other=0).to(tl.float32))
-        a = tl.load(head_gates + heads, mask=real, other=0).to(tl.float32) + bias
-        log_decay = tl.where(real, -rate * (tl.maximum(a, 0) + tl.log(1 + tl.exp(-tl.abs(a)))), 0)
+        v = tl.load(values, mask=has_value, other=0).to(tl.float32)
         if prefill:
-            s, read = _block(s, q, k, v, beta, log_decay, precision)
+            own = solved + (rows[:, None] * heads + head) * 2 * BLOCK + tl.arange(0, BLOCK)[None, :]
+            inverse = tl.load(own, mask=real[:, None], other=0)
+            scores = tl.load(own + BLOCK, mask=real[:, None], other=0)
+            s, read = _block(s, q, k, v, beta, log_decay, inverse, scores, precision)
         else:
             s, read = _step(s, q, k, v, beta, log_decay)
         tl.store(out + (rows[:, None] * heads + head) * width + e, read, mask=has_value)

@@ -104,7 +104,7 @@ def _rotate(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["norm_stride", "table_stride"])
 def _rope_and_cache(
     q: tl.tensor, qkv: tl.tensor, cos_sin: tl.tensor, norms: tl.tensor, norm_stride: int,
     eps: float, keys: tl.tensor, values: tl.tensor, page_stride: int, page_table: tl.tensor,
