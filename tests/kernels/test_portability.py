@@ -50,7 +50,7 @@ def test_values_are_stored_as_torch_rounds_them(dtype):
     )
     cache = torch.zeros(1, 1, 2, 1, 16, len(values), dtype=dtype)
     tables = InputBatch(Backend.choose(EngineConfig(""), dtype), cache, 1, 16, 0)
-    batch = tables.metadata(tables.rows([Chunk(0, 0, 1, True, 0)]))
+    batch = tables.metadata(tables.tables(tables.rows([Chunk(0, 0, 1, True, 0)])))
     cpu.rope_and_cache(values.repeat(1, 3), RopeParams(torch.ones(1, 2), None, 0.1), batch, 0)
     assert_same(cache[0, 0, VALUES, 0, 0], values.to(dtype))
 
