@@ -145,7 +145,10 @@ def test_an_output_in_a_ray_jobs_working_folder_is_refused(tmp_path, capsys):
     assert "which Ray deletes after the job" in capsys.readouterr().err
 
 
-def test_ten_times_the_lines_take_no_more_memory(run, tmp_path):
+def test_ten_times_the_lines_take_no_more_memory(run, tmp_path, monkeypatch):
+    # Hashing the model would set the peak, by how many threads' buffers happen to overlap.
+    monkeypatch.setattr("deploy.batch.rows.whole_digest", str)
+
     def peak(count):
         (tmp_path / "out").unlink(missing_ok=True)
         (tmp_path / "in").write_text("\n".join(line(str(n), user="x" * 800) for n in range(count)))
