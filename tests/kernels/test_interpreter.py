@@ -128,6 +128,7 @@ def replay_mixes(zoo, model, mixes):
         driver.verify(*(driver.ask(a, p, 2) for a, p in zip(adapters, prompts, strict=False)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gemma3", "qwen3-moe", "qwen3.5"])
 def test_recorded_launches_are_right_for_another_mix_of_adapters(zoo, monkeypatch, model):
     monkeypatch.setattr("worker.runner.graphs.capturing", recording.capturing)
