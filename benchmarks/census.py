@@ -44,6 +44,15 @@ WIDTHS: dict[str, dict[str, Any]] = {
     "qwen3_moe": {"head_dim": 128},  # 30B-A3B
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},  # 9B
 }
+# By name: a family, and its `quantization_config`. Together they have every form in memory.
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+QUANTIZED: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama-fp8": ("llama", {"quant_method": "fp8"}),  # with the KV cache in FP8 too
+    "llama-nf4": ("llama", {"quant_method": "bitsandbytes", "load_in_4bit": True}),
+    "llama-nvfp4": ("llama", {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+    "llama-act-order": ("llama", GPTQ | {"bits": 8, "desc_act": True}),
+    "qwen3_moe-gptq": ("qwen3_moe", GPTQ),
+}
 GREEDY, TOP_K = SamplingParams(), SamplingParams(temperature=0.7, top_k=20, top_p=0.9)
 EVERY_OPTION = SamplingParams(
     min_tokens=900, stop_tokens=frozenset([1]), temperature=0.7, top_p=0.9, min_p=0.1,
@@ -143,12 +152,17 @@ class Rehearsal(NamedTuple):
     step_bytes: int  # the peak beside the weights and the arena
 
 
-def rehearse(family: str, dtype: Dtype = "bfloat16", steps: Steps = STEPS) -> Rehearsal:
-    """Start an engine with `LAYERS` layers of a family as on a 24 GB card, and run `steps`."""
+def rehearse(model: str, dtype: Dtype = "bfloat16", steps: Steps = STEPS) -> Rehearsal:
+    """Start an engine with `LAYERS` layers as on a 24 GB card, and run `steps`.
+
+    `model` is a family, or a name in `QUANTIZED`.
+    """
+    family, quantization = QUANTIZED.get(model, (model, {}))
     fields = WIDTHS.get(family, {}) | {"num_hidden_layers": LAYERS, "tie_word_embeddings": False}
+    fields["quantization_config"] = quantization
     config = EngineConfig(
         "", "cuda", dtype, max_model_len=2048, cache_memory=4 * GIB, host_cache_memory=0,
-        gpu_memory=22 * GIB, self_test=False,
+        gpu_memory=22 * GIB, self_test=False, kv_cache_dtype="fp8" if "fp8" in model else "auto",
     )  # fmt: skip
     rank_plan = RankPlan(config, spec=spec_of(AutoConfig.for_model(family, **fields)))
     backend = Backend.choose(replace(config, device="cpu", kernels="gpu"), rank_plan.dtype)
@@ -160,7 +174,9 @@ def rehearse(family: str, dtype: Dtype = "bfloat16", steps: Steps = STEPS) -> Re
         patch("worker.runner.readback.to_host", torch.clone),
         patch("worker.runner.runner.to_host", torch.clone),
     ):
-        worker = Worker(rank_plan, RandomWeights("meta"), TPGroup(), Pipe()[1])
+        weights = RandomWeights("meta", rank_plan.spec.schemes)
+        with patch("torch.equal", return_value=True):  # of the levels and groups of fused modules
+            worker = Worker(rank_plan, weights, TPGroup(), Pipe()[1])
         _pretend_adapters(worker)
         start_up, launches = census.launches, {}
         census.lasting, census.peak = set(census.live), census.allocated
@@ -207,7 +223,7 @@ def _on_device(values: Any) -> list[Tensor]:
 
 if __name__ == "__main__":
     print(f"{f'With {LAYERS} layers':<28}{'in a graph':>12}{'eager':>8}{'MB':>10}")
-    for family in "llama", "qwen3_moe", "qwen3_5_text":
+    for family in "llama", "qwen3_moe", "qwen3_5_text", "llama-nf4":
         print(family)
         for name, launches in rehearse(family).steps.items():
             in_graph, moved = sum(own.in_graph for own in launches), sum(o.nbytes for o in launches)

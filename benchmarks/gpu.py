@@ -66,7 +66,6 @@ def _free_gpu_memory() -> None:
 def main() -> int:
     deadline = time.monotonic() + LIMIT_S
     ours = run_on_gpu()[-1]
-    _free_gpu_memory()
     config = AutoConfig.for_model("llama", **LLAMA_8B)
     theirs = peft_decode_seconds(config, Workload(), ours.adapters, "cuda")
     print(Figure("Decode, over PEFT's mixed batch", theirs / ours.decode_seconds, 20), flush=True)

@@ -1,16 +1,17 @@
 """Workload G, the GPU benchmark of decode and prefill: `python -m benchmarks.workload_g`.
 
 It drives the engine directly, with Llama-3.1-8B's shapes and random bfloat16 weights. It needs one
-40 GB GPU, and no Ray.
+40 GB GPU, and no Ray. It then repeats decode and prefill on weights in FP8 and in 4 bits.
 """
 
+import gc
 import random
 import sys
 import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from lora.memory.page_plan import PagePlan
 from worker.config import EngineConfig
 from worker.engine import Engine
 from worker.messages import PAGE_TOKENS, Adapter, Request, SamplingParams
+from worker.models import quantization
 from worker.models.families import spec_of
 from worker.models.spec import ModelSpec
 from worker.rank_plan import RankPlan
@@ -36,6 +38,11 @@ LLAMA_8B = {
 }  # fmt: skip
 # Number of distinct adapters in the batch -> target decode speed, relative to the base model's.
 DECODE_TARGETS = {4: 0.93, 32: 0.8}
+# The `quantization_config` of each quantized case.
+QUANTIZED = {
+    "FP8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "4-bit": {"quant_method": "awq", "group_size": 128},
+}
 
 
 @dataclass(frozen=True)
@@ -72,9 +79,9 @@ class Figure(NamedTuple):
 def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterator[Row]:
     """Yield a `Row` for each adapter count in `workload.distinct_adapters`."""
     rank_plan = RankPlan(config, spec=spec)
-    engine, rng = Engine(rank_plan, RandomWeights(config.device)), random.Random(0)
-    weights = spec.num_layer_params + spec.vocabulary.width * spec.hidden.width
-    weight_bytes = weights * rank_plan.dtype.itemsize
+    engine, rng = Engine(rank_plan, RandomWeights(config.device, spec.schemes)), random.Random(0)
+    head_bytes = spec.vocabulary.width * spec.hidden.width * rank_plan.dtype.itemsize
+    weight_bytes = rank_plan.layer_bytes + head_bytes
     kv_pages = workload.batch * (workload.context + workload.steps // 2) // PAGE_TOKENS
 
     def run(adapters: list[Adapter], prompts: int, tokens: int) -> list[float]:
@@ -170,14 +177,24 @@ def run_on_gpu() -> list[Row]:
     if not torch.cuda.is_available():
         sys.exit("Workload G needs a CUDA device")
     bandwidth, matrix_rate, card = _bandwidth(), _matrix_rate(), torch.cuda.get_device_name()
-    spec = spec_of(AutoConfig.for_model("llama", **LLAMA_8B))
     config = EngineConfig("random", device="cuda", max_num_seqs=32, max_model_len=1024)
-    rows = list(measure(config, spec, Workload()))
     print(f"{card}, copying {bandwidth / 1e12:.2f} TB/s, {matrix_rate / 1e12:.0f} TFLOP/s")
-    print("adapters  decode ms  floor ms  prefill tokens/s")
-    for adapters, decode, least_bytes, prefill in rows:
-        floor = least_bytes / bandwidth
-        print(f"{adapters:8}  {decode * 1e3:9.2f}  {floor * 1e3:8.2f}  {prefill:16.0f}")
+    print("weights  adapters  decode ms  floor ms  prefill tokens/s")
+
+    def report(title: str, spec: ModelSpec, workload: Workload) -> list[Row]:
+        for adapters, decode, least_bytes, prefill in (
+            rows := list(measure(config, spec, workload))
+        ):
+            times = f"{decode * 1e3:9.2f}  {least_bytes / bandwidth * 1e3:8.2f}"
+            print(f"{title:<7}  {adapters:8}  {times}  {prefill:16.0f}", flush=True)
+        gc.collect()  # the next engine needs the memory of this one's arena
+        torch.cuda.empty_cache()
+        return rows
+
+    rows = report("16-bit", spec := spec_of(AutoConfig.for_model("llama", **LLAMA_8B)), Workload())
+    for title, fields in QUANTIZED.items():
+        quantized = replace(spec, quantization=quantization.parse(fields))
+        report(title, quantized, Workload(distinct_adapters=(0, 32)))
     print(*figures(rows, spec, bandwidth, matrix_rate), sep="\n", flush=True)
     return rows
 

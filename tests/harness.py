@@ -30,7 +30,7 @@ def engine_config(model, **fields):
 
 def describe(folder, rank_plan):
     folder, lora_targets = Path(folder), rank_plan.spec.lora_targets
-    base = Checkpoint(rank_plan.config.model, lora_targets)
+    base = Checkpoint(rank_plan.config.model, rank_plan.spec)
     copies = find_unchanged_tables(
         read_plan(folder, lora_targets), open_tensors(folder), lora_targets, base
     )
@@ -58,6 +58,7 @@ class Driver:
 
     def __init__(self, config):
         self.config, self.rank_plan = config, RankPlan(config)
+        self.reference = config.model  # what transformers loads to judge the answers
         self.answers, self._ids = {}, count()
 
     def ask(self, adapter, prompt, max_tokens=6, priority=0, cache_salt="", **sampling):
@@ -89,7 +90,7 @@ class Driver:
         scores = [*(answer.updates[0].prompt_logprobs or []), *(u.logprobs for u in answer.updates)]
         if request.sampling.prompt_logprobs is not None:
             assert len(scores) == len(tokens) - 1
-        expected = reference_logprobs(self.config.model, adapter, tokens, len(request.prompt))[
+        expected = reference_logprobs(self.reference, adapter, tokens, len(request.prompt))[
             -len(scores) :
         ]
         errors = []

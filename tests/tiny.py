@@ -200,7 +200,7 @@ class Zoo:
         return folder
 
 
-def save_model(folder, kind, **fields):
+def save_model(folder, kind, max_shard_size="60KB", **fields):
     torch.manual_seed(0)
     config = (
         AutoConfig.for_model(kind, **GEOMETRY | fields)
@@ -218,7 +218,7 @@ def save_model(folder, kind, **fields):
             parameter.data.normal_(-3, 1)
         elif parameter.dim() == 1:  # ones and zeros would hide a misplaced norm or bias
             parameter.data.normal_(0.0 if name.endswith("bias") else 1.0, 0.2)
-    model.save_pretrained(folder, max_shard_size="60KB")
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
     byte_tokenizer().save_pretrained(folder)
 
 

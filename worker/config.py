@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
+# The first three quantize at load. The others name a quantized checkpoint's own method, except that
+# on a 16-bit checkpoint "bitsandbytes" means "nf4-double".
+QuantizationFlag = Literal[
+    "nf4", "nf4-double", "fp8", "bitsandbytes", "awq", "compressed-tensors", "gptq", "modelopt"
+]
+KvCacheDtype = Literal["auto", "fp8"]
 Device = Literal["cpu", "cuda"]
 # Takes an `Adapter.folder`, and gives a local path to its files that is valid within the context.
 Fetch = Callable[[str], AbstractContextManager[str]]
@@ -23,6 +29,8 @@ class EngineConfig:
     model: str  # a folder, or a hub id with an optional `@revision`
     device: Device = "cpu"
     dtype: Dtype = "auto"
+    quantization: QuantizationFlag | None = None
+    kv_cache_dtype: KvCacheDtype = "auto"
     tensor_parallel_size: int = 1
     fully_sharded_loras: bool = False
     max_model_len: int | None = None

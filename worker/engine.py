@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 
-from lora.checkpoint.update_values import Weights
 from lora.group import TPGroup
 from worker.messages import (
     Abort,
@@ -21,6 +20,7 @@ from worker.runner.grammar_masks import MaskWorkers
 from worker.runner.readback import Readback
 from worker.runner.worker import Worker
 from worker.scheduler.scheduler import Scheduler
+from worker.weights.reader import BaseWeights
 
 
 class Engine:
@@ -34,7 +34,7 @@ class Engine:
     def __init__(
         self,
         rank_plan: RankPlan,
-        weights: Weights,
+        weights: BaseWeights,
         group: TPGroup | None = None,
         followers: Sequence[Connection] = (),
     ) -> None:

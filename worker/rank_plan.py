@@ -1,13 +1,15 @@
 """A rank's shapes and memory sizes, computed from the settings and `config.json` alone."""
 
 import math
+from dataclasses import replace
 
 import torch
 
-from lora.directory import ADDRESS_UNIT, DirectoryLayout
-from lora.layout import Shard
+from lora.directory import ADDRESS_UNIT, ROW_ALIGN, STRIP_ROWS, DirectoryLayout
+from lora.layout import Axis, Module, Shard
 from worker.config import GIB, EngineConfig
 from worker.messages import PAGE_TOKENS, Capacity
+from worker.models import quantization
 from worker.models.families import read_spec
 from worker.models.files import locate
 from worker.models.spec import ModelSpec
@@ -24,15 +26,19 @@ class RankPlan:
 
     def __init__(self, config: EngineConfig, rank: int = 0, spec: ModelSpec | None = None) -> None:
         self.config = config
-        self.spec = spec = spec or read_spec(locate(config.model))
+        self.spec = spec = _with_flags(spec or read_spec(locate(config.model)), config)
         self.shard = Shard(rank, config.tensor_parallel_size)
         self.dtype: torch.dtype = getattr(torch, self._dtype_name())
         # Shard the attention heads first, so that the error for a bad TP size names them.
         spec.attentions[0].out.input.take(self.shard)
         kv_heads = spec.kv_heads.local_units(self.shard)
         self.page_shape = (len(spec.attentions), 2, kv_heads, PAGE_TOKENS, spec.kv_heads.unit_width)
-        self.page_elements = math.prod(self.page_shape)  # in elements
-        self.page_bytes = self.page_elements * self.dtype.itemsize
+        # FP8 is held as bytes, since not every card's Triton has the type.
+        self.kv_dtype = torch.uint8 if config.kv_cache_dtype == "fp8" else self.dtype
+        self.page_bytes = math.prod(self.page_shape) * self.kv_dtype.itemsize
+        self.page_elements = self.page_bytes // self.dtype.itemsize  # of `dtype`, for adapters
+        if self.kv_dtype != self.dtype and self.page_elements % (STRIP_ROWS * ROW_ALIGN):
+            raise ValueError("--kv-cache-dtype fp8 needs heads whose width is a multiple of 16")
         self.layout = DirectoryLayout(
             spec.lora_targets, self.shard, config.fully_sharded_loras, self.page_elements
         )
@@ -82,15 +88,25 @@ class RankPlan:
     @property
     def weight_bytes(self) -> int:
         """The size of this rank's base weights, without small tensors such as norms and biases."""
-        spec, shard = self.spec, self.shard
-        shared = spec.tied and self.config.on_gpu  # a CPU keeps a repacked copy for the head
-        tables = (2 - shared) * len(spec.vocabulary.take(shard)) * spec.hidden.width
-        matrices = sum(
-            len(projection.input.take(shard)) * module.local_width(shard)
-            for projection in spec.lora_targets.projections
-            for module in projection.modules
+        spec = self.spec
+        embedding, head = (
+            self.matrix_bytes(Module(name, (spec.vocabulary,)), spec.hidden)
+            for name in (spec.lora_targets.embedding, spec.lora_targets.head)
         )
-        return (tables + matrices) * self.dtype.itemsize
+        is_shared = spec.tied and self.config.on_gpu  # a CPU keeps a repacked copy for the head
+        return embedding + (0 if is_shared else head) + self.layer_bytes
+
+    @property
+    def layer_bytes(self) -> int:
+        """The part of `weight_bytes` that the layers' projections take."""
+        projections = self.spec.lora_targets.projections
+        return sum(self.matrix_bytes(module, p.input) for p in projections for module in p.modules)
+
+    def matrix_bytes(self, module: Module, source: Axis) -> int:
+        outputs, cols = module.local_width(self.shard), source.take(self.shard)
+        if scheme := self.spec.schemes.get(module.name):
+            return scheme.nbytes(outputs, cols, source.width)
+        return outputs * len(cols) * self.dtype.itemsize
 
     def _dtype_name(self) -> str:
         if self.config.dtype != "auto":
@@ -101,3 +117,10 @@ class RankPlan:
             return "float16"
         is_float16 = self.spec.dtype == "float16" and not self.spec.overflows_float16
         return "float16" if is_float16 else "bfloat16"
+
+
+def _with_flags(spec: ModelSpec, config: EngineConfig) -> ModelSpec:
+    """Apply `--quantization`, which starts from the weights as transformers would load them."""
+    dtype = getattr(torch, spec.dtype if config.dtype == "auto" else config.dtype)
+    chosen = quantization.choose(config.quantization, spec.quantization, dtype)
+    return spec if chosen == spec.quantization else replace(spec, quantization=chosen)

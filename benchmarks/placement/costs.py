@@ -59,7 +59,7 @@ def fit(model: str) -> Costs:
     """
     use_threads(1)
     rank_plan = RankPlan(EngineConfig(model, host_cache_memory=0))
-    bench = _Bench(Engine(rank_plan, Checkpoint(model, rank_plan.spec.lora_targets)))
+    bench = _Bench(Engine(rank_plan, Checkpoint(model, rank_plan.spec)))
     with tempfile.TemporaryDirectory(prefix="polyrank-bench-") as root:
         adapters = write_adapters(rank_plan, Path(root))
         loads = [((1, adapter.pages), bench.load(adapter)) for adapter in adapters]

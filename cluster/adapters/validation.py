@@ -232,9 +232,8 @@ class AdapterValidator:
     def _open_base(self) -> tuple[Checkpoint, str]:
         """Open the base model's embedding and head, and hash them. `_base` caches this."""
         lora_targets = self._rank_plan.spec.lora_targets
-        base = Checkpoint(
-            self._rank_plan.config.model, lora_targets, (lora_targets.embedding, lora_targets.head)
-        )
+        prefixes = lora_targets.embedding, lora_targets.head
+        base = Checkpoint(self._rank_plan.config.model, self._rank_plan.spec, prefixes)
         return base, tables_digest(lora_targets, base)
 
 

@@ -39,10 +39,13 @@ class RowIds:
 
     def __init__(self, config: ServiceConfig, registry: AdapterRegistry) -> None:
         engine, self._registry = config.engine, registry
-        self._settings = (
+        self._settings: tuple[object, ...] = (
             whole_digest(engine.model), engine.device, engine.dtype, engine.max_model_len,
             config.chat_template, tuple(config.parsers), config.generation_defaults,
         )  # fmt: skip
+        # Ids are stored in outputs, so a setting that is left at its default adds nothing to them.
+        if engine.quantization or engine.kv_cache_dtype != "auto":
+            self._settings += engine.quantization, engine.kv_cache_dtype
 
     async def of_line(self, line: Line) -> str:
         return await self.of(line, _parse(line)[1])

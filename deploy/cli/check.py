@@ -84,6 +84,7 @@ def _memory(rank_plan: RankPlan) -> Json:
     return {
         "ranks": rank_plan.shard.size,
         "dtype": str(rank_plan.dtype).removeprefix("torch."),
+        "quantization": (own := rank_plan.spec.quantization) and own.method,
         "max_model_len": rank_plan.max_model_len,
         "weights": rank_plan.weight_bytes,
         "workspace": workspace_bytes(rank_plan) if rank_plan.config.on_gpu else None,
@@ -148,7 +149,8 @@ def _lines(report: Json) -> Iterator[str]:
         return
     memory = report["memory"]
     ranks = "one rank" if memory["ranks"] == 1 else f"each of {memory['ranks']} ranks"
-    yield f"{report['model']}: served in {memory['dtype']}. On {ranks}:"
+    packed = f", with {memory['quantization']} weights" if memory["quantization"] else ""
+    yield f"{report['model']}: served in {memory['dtype']}{packed}. On {ranks}:"
     for label, key in [
         ("weights", "weights"),
         ("workspace", "workspace"),

@@ -22,9 +22,9 @@ from deploy.config.settings import NO_KEYS, Settings
 DEFAULT_URL = "http://127.0.0.1:8000"
 # The settings that `polyrank check` accepts as flags.
 CHECK_SETTINGS = (
-    "device", "dtype", "tensor_parallel_size", "fully_sharded_loras", "max_model_len",
-    "max_num_seqs", "max_num_batched_tokens", "cache_memory", "generation_config",
-    "gpu_memory_utilization", "enforce_eager",
+    "device", "dtype", "quantization", "kv_cache_dtype", "tensor_parallel_size",
+    "fully_sharded_loras", "max_model_len", "max_num_seqs", "max_num_batched_tokens",
+    "cache_memory", "generation_config", "gpu_memory_utilization", "enforce_eager",
 )  # fmt: skip
 KEY_FLAGS = "--api-key", "--admin-key", "--admin-api-key"
 KEY_VARIABLES = "POLYRANK_ADMIN_KEY", "POLYRANK_API_KEY", "VLLM_API_KEY"
@@ -240,7 +240,7 @@ def _add_compat_flags(parser: argparse.ArgumentParser) -> None:
     """Accept vLLM's and SGLang's flags, hidden from --help. `Settings` translates them."""
     parser.add_argument("--model", dest="model_path", help=argparse.SUPPRESS)
     for name, rule in compat_flags.FLAGS.items():
-        flags = [_flag(name), f"-{name}"] if len(name) == 2 else [_flag(name)]  # as in -tp 2
+        flags = [_flag(name), f"-{name}"] if len(name) <= 2 else [_flag(name)]  # as in -tp 2
         options: dict[Any, dict[str, Any]] = {
             compat_flags.SWITCH: {"action": argparse.BooleanOptionalAction},
             compat_flags.VALUE: {},

@@ -56,6 +56,7 @@ OWN_CONFIG = "the model's own config.json is used; edit a copy of it"
 _TABLE: dict[str, Alias | Ignored | Unsupported] = {
     "model-path": Alias("model"),
     "lora-paths": Alias("lora_modules", VALUES),
+    "q": Alias("quantization"),
     "tp tp-size": Alias("tensor_parallel_size"),
     "dp dp-size data-parallel-size": Alias("replicas"),
     "api-server-count": Alias("ingresses"),
@@ -100,8 +101,7 @@ _TABLE: dict[str, Alias | Ignored | Unsupported] = {
     "enable-cache-report enable-prompt-tokens-details": Ignored("usage always has it", SWITCH),
     "disable-log-stats disable-uvicorn-access-log": Ignored("that is never logged", SWITCH),
     "log-level uvicorn-log-level": Ignored("only start-up and faults are logged"),
-    "quantization": Unsupported("weights are served unquantized", harmless=("none",)),
-    "kv-cache-dtype lora-dtype": Unsupported("--dtype decides all types", harmless=("auto",)),
+    "lora-dtype": Unsupported("--dtype decides the adapters' type", harmless=("auto",)),
     "load-format": Unsupported("weights come from safetensors", harmless=("auto", "safetensors")),
     "pipeline-parallel-size pp pp-size": Unsupported("use tensor parallelism", harmless=("1",)),
     "hf-overrides json-model-override-args rope-scaling rope-theta": Unsupported(OWN_CONFIG),
@@ -117,8 +117,16 @@ _TABLE: dict[str, Alias | Ignored | Unsupported] = {
 FLAGS = {name.replace("-", "_"): rule for names, rule in _TABLE.items() for name in names.split()}
 
 # vLLM's and SGLang's spellings of values: setting -> Polyrank's value -> space-separated aliases.
-_VALUES = {
+_VALUES: dict[str, dict[str | None, str]] = {
     "dtype": {"float16": "half", "float32": "float"},
+    "quantization": {
+        None: "none None",
+        "awq": "awq_marlin",
+        "compressed-tensors": "compressed_tensors",
+        "gptq": "gptq_marlin",
+        "modelopt": "modelopt_fp4 modelopt_fp8",
+    },
+    "kv_cache_dtype": {"fp8": "fp8_e4m3"},
     "allow_priority": {"true": "priority", "false": "fcfs"},
     "tool_call_parser": {
         "hermes": "qwen qwen25",
@@ -137,6 +145,8 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     """
     ours: dict[str, Any] = {}
     for name, value in given.items():
+        if (name, value) == ("load_format", "bitsandbytes"):  # in vLLM, each implies the other
+            name = "quantization"
         flag = "--" + name.replace("_", "-")
         match FLAGS.get(name, Alias(name)):
             case Ignored(reason):

@@ -28,7 +28,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from cluster.config import ReasoningParser, ReplicaRange, Routing, ToolCallParser, parse_key
 from deploy.config import compat_flags
 from deploy.config.config_file import read_config
-from worker.config import Device, Dtype, EngineConfig
+from worker.config import Device, Dtype, EngineConfig, KvCacheDtype, QuantizationFlag
 
 KEYS = "api_key", "admin_key", "api_key_file", "admin_key_file"
 # Overrides for commands that serve no HTTP, so that they ignore API keys in the environment.
@@ -94,6 +94,10 @@ class Settings(BaseSettings):
     """auto, cpu or cuda. auto takes GPUs if there are any."""
     dtype: Dtype = "auto"
     """auto, float32, float16 or bfloat16. auto is the fast choice; float32 is exact throughout."""
+    quantization: QuantizationFlag | None = None
+    """Quantize a 16-bit checkpoint as it loads: nf4, nf4-double or fp8. Others need no flag."""
+    kv_cache_dtype: KvCacheDtype = "auto"
+    """auto follows --dtype. fp8 takes half the memory of 16 bits, and changes the answers."""
     tensor_parallel_size: PositiveInt = 1
     """Ranks in each replica."""
     fully_sharded_loras: bool = False

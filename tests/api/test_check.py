@@ -247,3 +247,18 @@ def test_a_model_with_many_experts_has_as_many_slots_as_any():
     kind, fields = REAL["Qwen3-30B-A3B"]
     rank_plan = RankPlan(EngineConfig(""), spec=spec_of(AutoConfig.for_model(kind, **fields)))
     assert (rank_plan.adapter_slots, 4 * rank_plan.layout.row_size < 256 << 10) == (512, True)
+
+
+def test_packed_weights_and_kv_in_fp8_are_counted_from_the_config(tmp_path, capsys):
+    def memory(*flags, **fields):
+        kind, sizes = REAL["Llama-2-7B"]
+        AutoConfig.for_model(kind, **sizes | fields).save_pretrained(tmp_path)
+        assert polyrank.main(["check", str(tmp_path), "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)["memory"]
+
+    tables, layers = 2 * 32000 * 4096 * 2, 32 * (4 * 4096**2 + 3 * 4096 * 11008)
+    awq = memory(quantization_config={"quant_method": "awq", "bits": 4, "group_size": 128})
+    nf4 = memory("--quantization", "nf4", "--kv-cache-dtype", "fp8")
+    assert awq["weights"] == pytest.approx(tables + layers * (0.5 + 3 / 128), rel=0.005)
+    assert nf4["weights"] == pytest.approx(tables + layers * (0.5 + 4 / 64), rel=0.005)
+    assert (awq["kv_per_token"], nf4["kv_per_token"]) == (32 * 2 * 4096 * 2, 32 * 2 * 4096)

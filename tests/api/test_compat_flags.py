@@ -33,6 +33,9 @@ def settings(monkeypatch):
         ("m --lora-paths org/a b=c_d", "m --lora-modules org/a=org/a b=c_d"),
         (f"m --lora-modules '{json.dumps({'name': 'a', 'path': 'b'})}'", "m --lora-modules a=b"),
         ("m --tool-call-parser qwen25 --kv-cache-dtype auto", "m --tool-call-parser hermes"),
+        ("m --quantization awq_marlin", "m --quantization awq"),
+        ("m --load-format bitsandbytes -q bitsandbytes", "m --quantization bitsandbytes"),
+        ("m --quantization None --kv-cache-dtype fp8_e4m3", "m --kv-cache-dtype fp8"),
     ],
 )
 def test_their_spelling_means_ours(settings, theirs, ours):

@@ -5,8 +5,9 @@ import torch
 import torch.distributed as dist
 
 from tests.engine.test_parity import MIX, MIX_OF_TYPES, ask_mix, plain_adapters
+from tests.engine.test_quantization import in_fp8
 from tests.harness import Local, engine_config, parallel
-from tests.tiny import FAMILIES, random_prompt
+from tests.tiny import FAMILIES, Zoo, random_prompt
 from worker.distributed.collectives import join_group
 
 pytestmark = pytest.mark.gpu
@@ -23,6 +24,15 @@ def test_16_bit_models_against_peft(zoo, dtype, bound):
     driver = Local(zoo.model("qwen3"), device="cuda", dtype=dtype)
     for answer in driver.finish(*ask_mix(driver, zoo, "qwen3")):
         assert driver.errors(answer).mean() < bound
+
+
+def test_quantized_weights_and_kv_in_graphs(zoo, tmp_path):
+    in_fp8(zoo.model("qwen3-moe"), tmp_path / "qwen3-moe")
+    driver = Local(zoo.model("qwen3-moe"), device="cuda", quantization="fp8")
+    driver.reference = tmp_path / "qwen3-moe"
+    driver.verify(*ask_mix(driver, Zoo(tmp_path), "qwen3-moe", [None, "all-r3", "dora"]))
+    other = Local(zoo.model("qwen3"), device="cuda", quantization="nf4", kv_cache_dtype="fp8")
+    assert driver.engine.worker.failures == other.engine.worker.failures == {}
 
 
 def test_graph_replay_equals_eager_as_the_adapter_mix_changes(zoo):

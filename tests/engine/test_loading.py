@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from benchmarks.gpu import peft_decode_seconds
-from benchmarks.workload_g import LLAMA_8B, Row, Workload, figures, measure
+from benchmarks.workload_g import LLAMA_8B, QUANTIZED, Row, Workload, figures, measure
 from lora.group import TPGroup
 from lora.layout import Shard
 from tests.harness import Local, engine_config, parallel
@@ -39,7 +39,7 @@ def edited(zoo, tmp_path, **fields):
             {"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}},
             "model_type is 'novel'",
         ),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ({"hidden_size": "40"}, "rejects the model's config.json"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "rope_type"),
@@ -98,8 +98,8 @@ Q = "model.layers.0.self_attn.q_proj"
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({f"{Q}.weight": torch.ones(64, 40).to(torch.float8_e4m3fn)}, "F8_E4M3; quantized"),
-        ({f"{Q}.weight": torch.ones(64, 40, dtype=torch.int8)}, "I8; quantized"),
+        ({f"{Q}.weight": torch.ones(64, 40).to(torch.float8_e4m3fn)}, "F8_E4M3, but config"),
+        ({f"{Q}.weight": torch.ones(64, 40, dtype=torch.int8)}, "I8, but config"),
         ({f"{Q}.weight_scale": torch.ones(1)}, "weight_scale, which config.json gives no use"),
         ({f"{Q}.bias": torch.ones(64)}, "q_proj.bias, which config.json gives no use"),
     ],
@@ -108,12 +108,6 @@ def test_each_base_tensor_is_used_or_the_cause_of_a_refusal(zoo, tmp_path, chang
     model = rewritten(zoo.model("llama"), tmp_path, lambda tensors: tensors | changes)
     with pytest.raises(ValueError, match=cause):
         Checkpoint.checked(str(model), read_spec(model))
-
-
-def test_a_modelopt_checkpoint_is_refused_by_its_config_alone(zoo, tmp_path):
-    (edited(zoo, tmp_path) / "hf_quant_config.json").write_text("{}")
-    with pytest.raises(ValueError, match=r"hf_quant_config\.json"):
-        read_spec(tmp_path)
 
 
 def test_tensors_that_transformers_skips_are_skipped(zoo, tmp_path):
@@ -170,7 +164,7 @@ def test_a_rank_reads_only_its_slice(zoo):
         Decoder(
             LayerBuilder(
                 rank_plan,
-                Counting(config.model, rank_plan.spec.lora_targets),
+                Counting(config.model, rank_plan.spec),
                 backend,
                 TPGroup(shard),
             )
@@ -183,8 +177,11 @@ def test_a_rank_reads_only_its_slice(zoo):
     assert all(elements_read(Shard(rank, 4)) < 0.26 * whole for rank in range(4))
 
 
-def test_workload_g_runs_at_a_tiny_size(zoo):
-    spec = spec_of(AutoConfig.from_pretrained(zoo.model("llama")))
+@pytest.mark.parametrize("quantization", [None, *QUANTIZED.values()])
+def test_workload_g_runs_at_a_tiny_size(zoo, quantization):
+    config = AutoConfig.from_pretrained(zoo.model("llama"))
+    config.quantization_config = quantization
+    spec = spec_of(config)
     workload = Workload(batch=4, context=32, steps=8, distinct_adapters=(0, 4), prefill_prompts=2)
     base, adapted = measure(engine_config("random", pipelined=True), spec, workload)
     assert (base.adapters, adapted.adapters) == (0, 4)
@@ -211,6 +208,6 @@ def test_a_checkpoint_is_not_opened_for_each_tensor(zoo, monkeypatch):
         return safe_open(*arguments)
 
     model, opened = zoo.model("qwen3-moe"), []
-    monkeypatch.setattr("worker.weights.checkpoint.safe_open", count)
+    monkeypatch.setattr("worker.weights.tensor_files.safe_open", count)
     Local(model)
     assert len(opened) == 2 * len(list(model.glob("*.safetensors")))

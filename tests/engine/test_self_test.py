@@ -12,6 +12,7 @@ from tests.harness import Local, engine_config
 from tests.tiny import random_prompt
 from worker.backend import KERNEL_NAMES, Backend
 from worker.kernels import gpu, reference
+from worker.kernels.gpu import quantized_matmul, small_floats
 from worker.rank_plan import RankPlan
 from worker.runner import self_test
 
@@ -23,13 +24,14 @@ def short_steps(monkeypatch):
     monkeypatch.setattr(self_test, "STEPS", SHORT_STEPS)
 
 
-def check(zoo, model, replacements, dtype="bfloat16"):
+def check(zoo, model, replacements, dtype="bfloat16", **settings):
     """Test some kernels. The others are their own twins, which need no test."""
-    rank_plan = RankPlan(engine_config(zoo.model(model), dtype=dtype, kernels="gpu"))
+    rank_plan = RankPlan(engine_config(zoo.model(model), dtype=dtype, kernels="gpu", **settings))
     tuned = Backend.choose(rank_plan.config, rank_plan.dtype)
     twins = Backend.choose(engine_config("", kernels="reference"), rank_plan.dtype)
     kernels = {name: twins.kernel(name) for name in KERNEL_NAMES} | replacements
-    return self_test.check_kernels(rank_plan, tuned.with_kernels(kernels), twins)
+    schemes = rank_plan.spec.schemes
+    return self_test.check_kernels(rank_plan, schemes, tuned.with_kernels(kernels), twins)
 
 
 @pytest.mark.interpreted
@@ -37,6 +39,16 @@ def check(zoo, model, replacements, dtype="bfloat16"):
 def test_sound_kernels_pass(zoo, short_steps, model, dtype):
     tuned = Backend.choose(engine_config("", kernels="gpu"), torch.float32)
     assert check(zoo, model, {name: tuned.kernel(name) for name in KERNEL_NAMES}, dtype) == {}
+
+
+@pytest.mark.interpreted
+def test_quantized_weights_and_kv_are_tested_as_they_are_stored(zoo, short_steps, monkeypatch):
+    names, settings = ("linear", "attend", "rope_and_cache"), {"quantization": "nf4"}
+    kernels, settings["kv_cache_dtype"] = {name: getattr(gpu, name) for name in names}, "fp8"
+    assert check(zoo, "qwen3", kernels, **settings) == {}
+    monkeypatch.setattr(quantized_matmul, "linear", spoilt(quantized_matmul.linear))
+    monkeypatch.setattr(small_floats, "FP8_MAX", small_floats.FP8_MAX / 448)
+    assert check(zoo, "qwen3", kernels, **settings).keys() == {"linear", "rope_and_cache"}
 
 
 def spoilt(kernel):

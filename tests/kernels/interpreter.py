@@ -19,6 +19,8 @@ from triton.runtime.interpreter import (
     interpreter_builder,
 )
 
+from worker.kernels import gpu
+
 # New tensors are filled with this, which is a NaN in every float type.
 UNWRITTEN = -2
 UNWRITTEN_BY_SIZE = {2: 0xFFFE, 4: 0xFFFE_FFFE, 8: 0xFFFE_FFFE_FFFE_FFFE}
@@ -32,6 +34,17 @@ def install(monkeypatch):
     _skip_needless_work(monkeypatch)
     _compute_in_bfloat16(monkeypatch)
     _Sanitizer().install(monkeypatch)
+    _let_padding_rows_be_read(monkeypatch)
+
+
+def _let_padding_rows_be_read(monkeypatch):
+    """Attention does not write a padding row, and the next product may read it all the same."""
+
+    def attend(q, batch, *arguments):
+        return kernel(q, batch, *arguments).masked_fill_(batch.positions[:, None] < 0, torch.nan)
+
+    kernel = gpu.attend
+    monkeypatch.setattr(gpu, "attend", attend)
 
 
 def _skip_needless_work(monkeypatch):

@@ -17,12 +17,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from benchmarks.census import rehearse
+from benchmarks.census import QUANTIZED, rehearse
 from worker.kernels.gpu import card
 from worker.models.families import FAMILIES
 from worker.runner.memory import step_bytes
 
-TEXT_FAMILIES = [name for name in FAMILIES if not AutoConfig.for_model(name).sub_configs]
+MODELS = [*(name for name in FAMILIES if not AutoConfig.for_model(name).sub_configs), *QUANTIZED]
 
 
 def specialised(launch, target):
@@ -54,7 +54,7 @@ def variants(launches):
 
 def census(*families):
     report = {}
-    for family in families or TEXT_FAMILIES:
+    for family in families or MODELS:
         seen = rehearse(family)
         in_steps = variants(launch for step in seen.steps.values() for launch in step)
         report[family] = {
@@ -75,7 +75,7 @@ def tiling(launch):
     return launch.name, *(
         (name, getattr(value, "dtype", value))
         for name, value in named.items()
-        if name.startswith(("block", "num_")) or not isinstance(value, int | float)
+        if name.startswith(("block", "num_", "encoding")) or not isinstance(value, int | float)
         or isinstance(value, bool)
     )  # fmt: skip
 
@@ -93,7 +93,7 @@ def compiled(architecture, dtype, pattern, *families):
     """Compile the kernels whose names match `pattern`, once for each tiling."""
     target, kernels = GPUTarget("cuda", int(architecture), 32), []
     with patch.object(card, "generation", return_value=int(architecture) // 10):
-        seen = [rehearse(family, dtype, steps={}).start_up for family in families or TEXT_FAMILIES]
+        seen = [rehearse(family, dtype, steps={}).start_up for family in families or MODELS]
     launches = {tiling(own): own for launches in seen for own in launches if own.kernel}
     for launch in (own for own in launches.values() if re.fullmatch(pattern, own.name)):
         source, options = specialised(launch, target)

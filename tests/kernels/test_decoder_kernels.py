@@ -79,7 +79,8 @@ def steps(backend, cache, state_pages=0):
         untouched = torch.full_like(cache, torch.nan).view(torch.int32)
         changed = [own.view(torch.int32) != untouched for own in (cache, twin)]
     else:  # each backend orders a head's keys in its own way
-        changed = [(~own.isnan()).sum((-2, -1)) for own in (cache, twin)]
+        floats = torch.float8_e4m3fn if cache.dtype == torch.uint8 else cache.dtype
+        changed = [(~own.view(floats).isnan()).sum((-2, -1)) for own in (cache, twin)]
     assert torch.equal(*changed)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.census import LAYERS
+from benchmarks.census import LAYERS, QUANTIZED
 
 pytestmark = pytest.mark.slow
 
@@ -22,8 +22,9 @@ LAUNCHES = {
     "qwen2": (11, 19),
     "qwen3_moe": (22, 36),
     "qwen3_5_text": (14, 22),
+    "qwen3_moe-gptq": (24, 38),
 }
-LLAMA_LAUNCHES = 10, 18
+LLAMA_LAUNCHES, QUANTIZED_LAUNCHES = (10, 18), (14, 22)
 WIDE_HEADS = "gemma3_text", "qwen3_5_text"
 
 
@@ -90,6 +91,12 @@ def test_products_use_tensor_cores_and_wide_loads(architecture):
     ] == []
 
 
+@pytest.mark.parametrize("architecture", SHARED_KIB)
+def test_quantized_products_use_tensor_cores_and_wide_loads(architecture):
+    products = [k for k in compiled(architecture) if k["name"] == "_quantized_linear"]
+    assert [k for k in products if k["tensor_cores"] and k["wide_loads"]] == products != []
+
+
 def test_no_kernel_spills_registers_on_sm_90():
     assert [kernel for kernel in compiled("90") if kernel["spilled"]] == []
 
@@ -105,13 +112,15 @@ def test_a_graphs_launches_depend_on_its_bucket_alone():
             Counter(name for name, _ in in_graph(seen, step))
             for step in ("Decode, base", "Decode, none on experts")
         )
-        sites = LAYERS * (3 if family == "qwen3_moe" else 4)
+        sites = LAYERS * (3 if "moe" in family else 4)
         # Plain LoRA pays for no other update, and nothing in experts that it leaves alone.
         assert adapted - base == {"_shrink": sites, "_expand": sites}
 
 
 def too_many_launches(family, seen):
-    base, adapted = LAUNCHES.get(family, LLAMA_LAUNCHES)
+    base, adapted = LAUNCHES.get(
+        family, QUANTIZED_LAUNCHES if family in QUANTIZED else LLAMA_LAUNCHES
+    )
     bounds = {
         "Decode, base": base,
         "Decode, 32 adapters": adapted,

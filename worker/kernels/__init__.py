@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from worker.kernels.quantized import Weight
+
 VALUES, KEYS = 0, 1  # Indices into dimension 2 of `AttentionMetadata.cache`
 PREFILL_ROWS = 128  # The most rows in a prefill tile
 L2_EPS = 1e-6  # Added under the square root when the delta rule L2-normalises queries and keys
@@ -29,6 +31,7 @@ class AttentionMetadata:
 
     # The arena as [pages, attention layers, 2, KV heads, page tokens, head_dim]. Unwritten elements
     # may hold NaN. Each kernel implementation chooses its own order for the last two dimensions.
+    # A uint8 cache holds FP8 (E4M3) with no scale. Values beyond its range, and NaN, are clamped.
     cache: Tensor
     page_table: Tensor  # [max_num_seqs, pages]: each sequence's KV pages, like vLLM's block table
     # The same arena as float32 [pages, elements], for GatedDeltaNet's recurrent state. A page holds
@@ -85,10 +88,10 @@ class DeltaNetParams:
 class Kernels(Protocol):
     """The functions of a kernel module. Activations are `[rows, features]` unless noted."""
 
-    def pack(self, weight: Tensor) -> Any:
+    def pack(self, weight: Weight) -> Any:
         """Convert a weight, once at load, to the layout that `linear` and `grouped_linear` read.
 
-        `weight` is `[out, in]` or `[experts, out, in]`.
+        `weight` is `[out, in]` or `[experts, out, in]`. A quantized one stays packed.
         """
 
     def linear(self, x: Tensor, weight: Any) -> Tensor:

@@ -16,22 +16,25 @@ from worker.kernels import (
     DeltaNetParams,
     RopeParams,
 )
+from worker.kernels.quantized import FP8_MAX, Weight
 
 ATTENTION_ROWS = 32  # that `attend` takes at a time, to bound the memory of their scores
 
 
-def pack(weight: Tensor) -> Tensor:
+def pack(weight: Weight) -> Weight:
     return weight
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    return functional.linear(x, weight.to(x.dtype))
+def linear(x: Tensor, weight: Weight) -> Tensor:
+    dense = weight if isinstance(weight, Tensor) else weight.dense()
+    return functional.linear(x, dense.to(x.dtype))
 
 
-def grouped_linear(x: Tensor, weight: Tensor, tiles: Tensor, height: int) -> Tensor:
+def grouped_linear(x: Tensor, weight: Weight, tiles: Tensor, height: int) -> Tensor:
     y = x.new_zeros(len(x), weight.shape[1])
     for expert, first, count in tiles.tolist():
-        y[first : first + count] = linear(x[first : first + count], weight[expert])
+        if count:
+            y[first : first + count] = linear(x[first : first + count], weight[expert])
     return y
 
 
@@ -62,8 +65,8 @@ def rope_and_cache(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, laye
     req_indices, positions = batch.req_indices[real], batch.positions[real]
     pages = batch.page_table[req_indices, positions // page_tokens]
     offsets = positions % page_tokens
-    batch.cache[pages, layer, KEYS, :, offsets] = _rotate(k, cos_sin)[real].to(batch.cache.dtype)
-    batch.cache[pages, layer, VALUES, :, offsets] = v[real].to(batch.cache.dtype)
+    batch.cache[pages, layer, KEYS, :, offsets] = _stored(_rotate(k, cos_sin)[real], batch.cache)
+    batch.cache[pages, layer, VALUES, :, offsets] = _stored(v[real], batch.cache)
     return _rotate(q, cos_sin).to(qkv.dtype)
 
 
@@ -77,8 +80,8 @@ def attend(q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: 
             first, last = max(0, int(positions.min()) + 1 - window), int(positions.max())
             seen = torch.arange(first, last + 1, device=q.device)
             pages, offsets = batch.page_table[req_index, seen // page_tokens], seen % page_tokens
-            k = batch.cache[pages, layer, KEYS, :, offsets].float()
-            v = batch.cache[pages, layer, VALUES, :, offsets].float()
+            k = _loaded(batch.cache[pages, layer, KEYS, :, offsets])
+            v = _loaded(batch.cache[pages, layer, VALUES, :, offsets])
             queries = q[rows].float().view(len(rows), kv_heads, -1, head_dim)
             scores = torch.einsum("rhgd,thd->hgrt", queries, k) * scale
             scores.masked_fill_((seen > positions) | (positions - seen >= window), -torch.inf)
@@ -161,6 +164,18 @@ def _states(
             state = batch.state[where] if position else batch.state.new_zeros(shape)
             yield slice(first, first + count), state
             batch.state[where] = state
+
+
+def _stored(x: Tensor, cache: Tensor) -> Tensor:
+    if cache.dtype == torch.uint8:
+        return (
+            x.nan_to_num(FP8_MAX).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+        )
+    return x.to(cache.dtype)
+
+
+def _loaded(x: Tensor) -> Tensor:
+    return (x.view(torch.float8_e4m3fn) if x.dtype == torch.uint8 else x).float()
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,14 +1,19 @@
 """Loads one rank's shards of the base weights onto its device."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from lora.checkpoint.update_values import Weights
 from lora.group import TPGroup
 from lora.layout import Axis, Module
 from worker.backend import Backend
+from worker.kernels.quantized import QuantizedWeight, Weight
 from worker.models.spec import RopeSpec
 from worker.rank_plan import RankPlan
+from worker.weights.reader import BaseWeights
 
 FLOAT16 = torch.finfo(torch.float16)
 # A weight above this can amplify values that are too small for float16 to represent accurately.
@@ -24,7 +29,7 @@ class LayerBuilder:
     """
 
     def __init__(
-        self, rank_plan: RankPlan, weights: Weights, backend: Backend, group: TPGroup
+        self, rank_plan: RankPlan, weights: BaseWeights, backend: Backend, group: TPGroup
     ) -> None:
         self.spec, self.layout, self.shard = rank_plan.spec, rank_plan.layout, rank_plan.shard
         self.weights, self.backend, self.group = weights, backend, group
@@ -36,20 +41,46 @@ class LayerBuilder:
         self._max_model_len = rank_plan.max_model_len
         self._cos_sin: dict[RopeSpec, Tensor] = {}
 
-    def matrix(self, modules: tuple[Module, ...], source: Axis) -> Tensor:
-        """This rank's `[out, in]` shard of the modules' weights, concatenated along the output.
+    def matrices(self, modules: tuple[Module, ...], source: Axis) -> list[Weight]:
+        """This rank's `[out, in]` shard of the modules' weights, in order along the output.
 
-        `source` is the input axis. Rows past the end of a padded axis are zero.
+        Neighbours that are stored alike are joined. `source` is the input axis.
         """
-        parts, cols = [], source.take(self.shard)
+        runs: list[list[Any]] = []
         for module in modules:
             for rows in module.rows(self.shard):
-                shape = module.width, source.width
-                part = self.weights.read(f"{module.name}.weight", shape, rows, cols)
-                if not self.may_widen:
-                    part = part.to(self.backend.device, self.backend.storage_dtype)
-                parts += [part, part.new_zeros(len(rows) - len(part), part.shape[1])]
-        return self._narrowed(torch.cat(parts)) if self.may_widen else torch.cat(parts)
+                part = self._shard(module, rows, source)
+                if runs and _can_fuse(runs[-1][0], part):
+                    runs[-1].append(part)
+                else:
+                    runs.append([part])
+        return [self._fused(run) for run in runs]
+
+    def table(self, module: Module, source: Axis) -> Tensor:
+        """Like `matrices`, for a module whose rows are looked up. It is never left quantized."""
+        (rows,) = module.rows(self.shard)
+        return self._fused([self._dense(module, rows, source)])  # type: ignore[return-value]
+
+    def _shard(self, module: Module, rows: range, source: Axis) -> Weight:
+        """Rows past the end of a padded axis are zero."""
+        shape = module.width, source.width
+        if reader := self.weights.reader(module.name, shape, self.backend.device):
+            return reader.load(rows, source.take(self.shard)).padded(len(rows))
+        return self._dense(module, rows, source)
+
+    def _dense(self, module: Module, rows: range, source: Axis) -> Tensor:
+        shape, cols = (module.width, source.width), source.take(self.shard)
+        part = self.weights.read(f"{module.name}.weight", shape, rows, cols)
+        if not self.may_widen:
+            part = part.to(self.backend.device, self.backend.storage_dtype)
+        return part if len(part) == len(rows) else pad(part, (0, 0, 0, len(rows) - len(part)))
+
+    def _fused(self, parts: list[Any]) -> Weight:
+        if isinstance(parts[0], Tensor):
+            return self._narrowed(torch.cat(parts)) if self.may_widen else torch.cat(parts)
+        weight = QuantizedWeight.cat(parts)
+        self.needs_wide_arena |= self.may_widen and weight.bound() > LARGEST_SAFE_WEIGHT
+        return replace(weight, exact=self.backend.storage_dtype == torch.float32)
 
     def _narrowed(self, matrix: Tensor) -> Tensor:
         """Convert to float16, unless some row's or column's peak is outside its normal range."""
@@ -81,3 +112,9 @@ class LayerBuilder:
             table = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
             self._cos_sin[rope] = table.to(self.backend.device)
         return self._cos_sin[rope]
+
+
+def _can_fuse(a: Weight, b: Weight) -> bool:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor)
+    return a.can_fuse(b)

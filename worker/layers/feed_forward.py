@@ -8,6 +8,7 @@ from worker.kernels import Activation
 from worker.layers.batch import ForwardBatch
 from worker.layers.builder import LayerBuilder
 from worker.layers.linear import Linear
+from worker.layers.matmul import GroupedMatmul
 from worker.models.spec import ExpertsSpec, FeedForwardSpec
 
 
@@ -32,10 +33,7 @@ class Experts:
         self.spec, self.kernels, self.group = spec, build.kernels, build.group
         self.router = Linear(spec.router, build)
         self.gate_up, self.down = (
-            (
-                self.kernels.pack(build.matrix(p.modules, p.input).unflatten(0, (p.experts, -1))),
-                build.layout.index(p.modules),
-            )
+            (GroupedMatmul(p, build), build.layout.index(p.modules))
             for p in (spec.gate_up, spec.down)
         )
 
@@ -48,8 +46,8 @@ class Experts:
         experts, order, lora = batch.lora.sort_pairs(chosen, sites, height)
         tiles = lora.pool.kernels.tile_sorted(experts, height, count)
 
-        def project(pairs: Tensor, weight: object, site: int) -> Tensor:
-            y = self.kernels.grouped_linear(pairs, weight, tiles, height)
+        def project(pairs: Tensor, matmul: GroupedMatmul, site: int) -> Tensor:
+            y = matmul(pairs, experts, tiles, height)
             lora.adapt(y, pairs, site)
             return y
 

@@ -7,6 +7,7 @@ from lora.batch import LoraBatch
 from lora.group import TPGroup
 from lora.layout import Projection
 from worker.layers.builder import LayerBuilder
+from worker.layers.matmul import Matmul
 
 
 class Linear:
@@ -18,9 +19,9 @@ class Linear:
 
     def __init__(self, projection: Projection, build: LayerBuilder) -> None:
         # `site` is the projection's index in the adapter directory's layout.
-        self.kernels, self.site = build.kernels, build.layout.index(projection.modules)
+        self.site = build.layout.index(projection.modules)
         self.group = build.group if projection.row_parallel else TPGroup()
-        self.weight = self.kernels.pack(build.matrix(projection.modules, projection.input))
+        self.matmul = Matmul(projection, build)
         self.bias = None
         # In a row-parallel layer only rank 0 adds the bias, or the all-reduce would repeat it.
         if projection.modules[0].bias and self.group.shard.rank == 0:
@@ -28,7 +29,7 @@ class Linear:
             self.bias = torch.cat(biases).to(build.backend.compute_dtype)
 
     def __call__(self, x: Tensor, lora: LoraBatch) -> Tensor:
-        y = self.kernels.linear(x, self.weight)
+        y = self.matmul(x)
         if self.bias is not None:
             y += self.bias
         lora.adapt(y, x, self.site)

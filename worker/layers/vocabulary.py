@@ -18,11 +18,16 @@ class Vocabulary:
         self.first, self.cap = spec.vocabulary.take(build.shard).start, spec.logit_cap
         # Round the embedding scale to the activation dtype, as transformers does.
         self.gain = torch.tensor(spec.embedding_gain, dtype=build.backend.compute_dtype).item()
+        embedding, head = (
+            Module(name, (spec.vocabulary,)) for name in (lora_targets.embedding, lora_targets.head)
+        )
+        self.embedding = build.table(embedding, spec.hidden)
         # Tied weights have one stored name, so they are read only once.
-        both = lora_targets.embedding, lora_targets.head
-        names = {build.weights.stored_name(f"{name}.weight"): name for name in both}.values()
-        tables = [build.matrix((Module(name, (spec.vocabulary,)),), spec.hidden) for name in names]
-        self.embedding, self.head = tables[0], build.kernels.pack(tables[-1])
+        is_tied = (
+            len({build.weights.stored_name(f"{m.name}.weight") for m in (embedding, head)}) == 1
+        )
+        (weight,) = [self.embedding] if is_tied else build.matrices((head,), spec.hidden)
+        self.head = build.kernels.pack(weight)
 
     def embed(self, tokens: Tensor, adapted: Adapted) -> Tensor:
         """The `[rows, hidden]` embeddings of `[rows]` token ids, the same on every rank."""

@@ -5,6 +5,8 @@ from functools import cached_property
 
 from lora.layout import Axis, LoraTargets, Module, Projection, Shard
 from worker.kernels import Activation
+from worker.models.quantization import Quantization
+from worker.models.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ class ModelSpec:
     embedding_gain: float = 1.0  # multiplies the embeddings
     logit_cap: float | None = None  # soft cap on the final logits
     multimodal: bool = False  # its adapters may contain vision tensors, which are ignored
+    quantization: Quantization | None = None
 
     @cached_property
     def lora_targets(self) -> LoraTargets:
@@ -132,19 +135,39 @@ class ModelSpec:
             multimodal=self.multimodal,
         )
 
+    @cached_property
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """The unsharded shape of each projection's and each table's weight, by module name."""
+        lora_targets, table = self.lora_targets, (self.vocabulary.width, self.hidden.width)
+        shapes = dict.fromkeys((lora_targets.embedding, lora_targets.head), table)
+        projections = lora_targets.projections
+        return shapes | {m.name: (m.width, p.input.width) for p in projections for m in p.modules}
+
+    @cached_property
+    def schemes(self) -> dict[str, Scheme]:
+        """The modules that `quantization` says are quantized. A checkpoint may hold others."""
+        if not self.quantization:
+            return {}
+        blocks = (layer.feed_forward for layer in self.layers)
+        # Quantizers convert `nn.Linear` modules, which routers and the embedding are not.
+        kept = {b.router.modules[0].name for b in blocks if isinstance(b, ExpertsSpec)}
+        kept |= {self.lora_targets.embedding, *[self.lora_targets.head] * self.tied}
+        expected = self.quantization.expected
+        found = {
+            n: expected(n, inputs) for n, (_, inputs) in self.matrices.items() if n not in kept
+        }
+        return {name: scheme for name, scheme in found.items() if scheme}
+
     @property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The unsharded shape of every tensor that the decoder reads, by name."""
-        lora_targets, table = self.lora_targets, (self.vocabulary.width, self.hidden.width)
-        shapes: dict[str, tuple[int, ...]] = {
-            f"{name}.weight": table for name in (lora_targets.embedding, lora_targets.head)
-        }
+        """The unsharded and unpacked shape of every tensor that the decoder reads, by name."""
+        lora_targets = self.lora_targets
+        shapes: dict[str, tuple[int, ...]] = {f"{n}.weight": s for n, s in self.matrices.items()}
         shapes |= {f"{m.name}.weight": (m.width,) for norm in lora_targets.norms for m in norm}
-        for projection in lora_targets.projections:
-            for module in projection.modules:
-                shapes[f"{module.name}.weight"] = module.width, projection.input.width
-                if module.bias:
-                    shapes[f"{module.name}.bias"] = (module.width,)
+        modules = (
+            module for projection in lora_targets.projections for module in projection.modules
+        )
+        shapes |= {f"{module.name}.bias": (module.width,) for module in modules if module.bias}
         for delta in self.delta_nets:
             shapes[f"{delta.name}.conv1d.weight"] = delta.inputs.modules[0].width, 1, delta.taps
             for name in "A_log", "dt_bias":

@@ -101,7 +101,21 @@ def _activation_bytes(rank_plan: RankPlan, rows: int) -> int:
     top_k = max(block.top_k if isinstance(block, ExpertsSpec) else 1 for block in blocks)
     values = 3 * spec.hidden.width * (1 + top_k) + 2 * widest
     partial_sums = 4 * MAX_RANK * max(16, 2 * top_k)  # of the LoRA shrink
-    return rows * (values * rank_plan.dtype.itemsize + partial_sums)
+    return rows * (values * rank_plan.dtype.itemsize + partial_sums) + _unpacked_bytes(rank_plan)
+
+
+def _unpacked_bytes(rank_plan: RankPlan) -> int:
+    """The scratch memory into which a product with many rows unpacks a quantized weight."""
+    spec, shard = rank_plan.spec, rank_plan.shard
+    sizes = [
+        len(p.input.take(shard))
+        * sum(m.local_width(shard) for m in p.modules if m.name in spec.schemes)
+        for p in spec.lora_targets.projections
+        if not p.stacked
+    ]
+    if spec.lora_targets.head in spec.schemes:
+        sizes.append(len(spec.vocabulary.take(shard)) * spec.hidden.width)
+    return max(sizes) * rank_plan.dtype.itemsize
 
 
 def _graph_bytes(rank_plan: RankPlan) -> int:

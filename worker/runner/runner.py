@@ -45,7 +45,7 @@ class ModelRunner:
             dtype=backend.storage_dtype,
             device=backend.device,
         )
-        cache = self.arena.view(capacity.pages, *rank_plan.page_shape)
+        cache = self.arena.view(rank_plan.kv_dtype).view(capacity.pages, *rank_plan.page_shape)
         self.input_batch = InputBatch(
             backend, cache, self.config.max_num_seqs, capacity.max_model_len, capacity.state_pages
         )

@@ -6,7 +6,7 @@ Triton's kernels having the same memory layouts as their twins, which Numba's do
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any
@@ -25,6 +25,7 @@ from worker.layers.batch import ForwardBatch
 from worker.layers.builder import LayerBuilder
 from worker.layers.decoder import Layer
 from worker.messages import PAGE_TOKENS, Capacity, SamplingParams
+from worker.models.scheme import Scheme
 from worker.models.spec import AttentionSpec, LayerSpec, ModelSpec
 from worker.rank_plan import RankPlan
 from worker.runner.input_batch import InputBatch, TokenRows
@@ -32,11 +33,12 @@ from worker.runner.runner import ModelRunner
 from worker.scheduler.step import Chunk, NewSequence, SchedulerOutput
 from worker.weights.synthetic import RandomWeights, random_adapter
 
-# Each step's chunks, as (sequence, first position, rows). The second step is long enough for tall
-# tiles, even when 160 experts share its rows. The third has contexts that are split.
+# Each step's chunks, as (sequence, first position, rows). The first step is the size of a batch of
+# decodes. The second is long enough for tall tiles, even when 160 experts share its rows. The third
+# has contexts that are split.
 STEPS = (
-    [(0, 0, 50), (1, 0, 1), (2, 0, 17)],
-    [(0, 50, 330), (1, 1, 370), (2, 17, 1)],
+    [(0, 0, 40), (1, 0, 1), (2, 0, 17)],
+    [(0, 40, 340), (1, 1, 370), (2, 17, 1)],
     [(0, 380, 1), (1, 371, 1), (2, 18, 1)],
 )
 WINDOW = 100  # in place of a model's longer sliding window, whose edge these steps would not reach
@@ -47,8 +49,10 @@ SLOTS = 0, 1, NO_ADAPTER  # by sequence
 PARTS = {"add_low_rank": ("shrink", "expand")}
 
 
-def check_kernels(rank_plan: RankPlan, backend: Backend, twins: Backend) -> dict[str, str]:
-    """The kernels that failed, each with the cause.
+def check_kernels(
+    rank_plan: RankPlan, schemes: Mapping[str, Scheme], backend: Backend, twins: Backend
+) -> dict[str, str]:
+    """The kernels that failed, each with the cause. `schemes` are those of the base weights.
 
     Raises `RuntimeError` if a kernel has left the device unusable.
     """
@@ -57,7 +61,7 @@ def check_kernels(rank_plan: RankPlan, backend: Backend, twins: Backend) -> dict
     pairs = {name: (backend.kernel(name), twins.kernel(name)) for name in KERNEL_NAMES}
     checks = {n: partial(checker.check, n, *two) for n, two in pairs.items() if two[0] != two[1]}
     if checks:
-        _run_layers(rank_plan, checked := backend.with_kernels(checks))
+        _run_layers(rank_plan, schemes, checked := backend.with_kernels(checks))
         _run_head(rank_plan, checked)
     failures = checker.failures
     return failures | {part: failures[n] for n in PARTS.keys() & failures for part in PARTS[n]}
@@ -141,19 +145,21 @@ class _Checker:
         return result
 
 
-def _run_layers(rank_plan: RankPlan, backend: Backend) -> None:
+def _run_layers(rank_plan: RankPlan, schemes: Mapping[str, Scheme], backend: Backend) -> None:
     """Run `STEPS` through one layer of each kind, with two adapters and the base model."""
     rank_plan, group = copy.copy(rank_plan), TPGroup(rank_plan.shard)
-    rank_plan.max_model_len, specs = MAX_POSITIONS, _distinct_layers(rank_plan.spec)
-    build = LayerBuilder(rank_plan, RandomWeights(backend.device.type), backend, group)
+    rank_plan.max_model_len, specs = MAX_POSITIONS, _distinct_layers(rank_plan.spec, schemes)
+    build = LayerBuilder(rank_plan, RandomWeights(backend.device.type, schemes), backend, group)
     layers, pool = [Layer(spec, build) for spec in specs], _pool(rank_plan, backend, specs)
 
     def unwritten(pages: int, dtype: torch.dtype, *shape: int) -> Tensor:
         shape = len(SLOTS) * pages, *shape
         return torch.full(shape, torch.nan, dtype=dtype, device=backend.device)
 
+    kv_dtype = torch.float8_e4m3fn if rank_plan.kv_dtype == torch.uint8 else rank_plan.kv_dtype
     # KV and state have tensors of their own here, so that each is compared in its own dtype.
-    cache = unwritten(MAX_POSITIONS // PAGE_TOKENS, backend.storage_dtype, *rank_plan.page_shape)
+    cache = unwritten(MAX_POSITIONS // PAGE_TOKENS, kv_dtype, *rank_plan.page_shape)
+    cache = cache.view(rank_plan.kv_dtype)
     state = unwritten(rank_plan.state_pages, torch.float32, rank_plan.page_bytes // 4)
     inputs = InputBatch(backend, cache, len(SLOTS), MAX_POSITIONS, rank_plan.state_pages)
     for table in inputs.pages, inputs.state_pages:
@@ -180,11 +186,14 @@ def _run_head(rank_plan: RankPlan, backend: Backend) -> None:
     backend.kernels.sample(probabilities.to(backend.device), top_p, min_p, uniform)
 
 
-def _distinct_layers(spec: ModelSpec) -> list[LayerSpec]:
+def _distinct_layers(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> list[LayerSpec]:
     def kind(layer: LayerSpec) -> object:
         projections = *layer.mixer.projections, *layer.feed_forward.projections
         shapes = tuple((p.input.width, p.modules[0].width, len(p.modules)) for p in projections)
-        return shapes, getattr(layer.mixer, "window", None)
+        formats = frozenset(
+            (p.input.width, schemes.get(m.name)) for p in projections for m in p.modules
+        )
+        return shapes, formats, getattr(layer.mixer, "window", None)
 
     def with_short_window(layer: LayerSpec) -> LayerSpec:
         if isinstance(mixer := layer.mixer, AttentionSpec) and mixer.window:
@@ -249,6 +258,9 @@ def _difference(
     """
     if _same_bits(found, expected):
         return ""
+    if expected.dtype == torch.uint8:  # a KV cache in FP8, where a rounding may go either way
+        found, expected = (own.view(torch.float8_e4m3fn) for own in (found, expected))
+        tolerance, old = torch.finfo(expected.dtype).eps, None
     if found.shape != expected.shape or not expected.is_floating_point():
         return f"its result is not {whose}"
     found, expected = found.float(), expected.float()

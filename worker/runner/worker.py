@@ -7,7 +7,6 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from lora.checkpoint.update_values import Weights
 from lora.group import TPGroup
 from worker.backend import KERNEL_NAMES, Backend
 from worker.layers.builder import LayerBuilder
@@ -20,6 +19,7 @@ from worker.runner.graphs import Graphs
 from worker.runner.readback import Readback
 from worker.runner.runner import ModelRunner
 from worker.scheduler.step import SchedulerOutput
+from worker.weights.reader import BaseWeights
 
 logger = logging.getLogger("polyrank")
 
@@ -38,7 +38,7 @@ class Worker:
     """
 
     def __init__(
-        self, rank_plan: RankPlan, weights: Weights, group: TPGroup, reports: Connection
+        self, rank_plan: RankPlan, weights: BaseWeights, group: TPGroup, reports: Connection
     ) -> None:
         config, self._group = rank_plan.config, group
         self._tests_itself = config.on_gpu if config.self_test is None else config.self_test
@@ -46,7 +46,7 @@ class Worker:
         self.failures: dict[str, str] = {}  # the cause for each of `Capacity.fallbacks`
         self._backend = Backend.choose(config, rank_plan.dtype)
         if self._tests_itself:
-            self._replace_failed_kernels(rank_plan)
+            self._replace_failed_kernels(rank_plan, weights)
 
         build = LayerBuilder(rank_plan, weights, self._backend, group)
         self._model = Decoder(build)
@@ -79,10 +79,11 @@ class Worker:
                 self.loader.start(load)
             return self.runner.compute(step.chunks, step.masks) if step.chunks else Readback()
 
-    def _replace_failed_kernels(self, rank_plan: RankPlan) -> None:
+    def _replace_failed_kernels(self, rank_plan: RankPlan, weights: BaseWeights) -> None:
         logger.info("Testing the kernels; the first start compiles them")
         twins = Backend.choose(replace(rank_plan.config, kernels="reference"), rank_plan.dtype)
-        self._note_failures(KERNEL_NAMES, self_test.check_kernels(rank_plan, self._backend, twins))
+        failures = self_test.check_kernels(rank_plan, weights.schemes, self._backend, twins)
+        self._note_failures(KERNEL_NAMES, failures)
         for name, cause in self.failures.items():
             logger.warning(
                 "The kernel %s failed its self-test, so its slow plain-torch twin runs in its "
@@ -113,7 +114,10 @@ class Worker:
         runner = ModelRunner(rank_plan, self._backend, self._model, self._group, capacity)
         runner.warm_up(rows=1, sequences=0)
         if self._backend.device.type != "cpu":  # where a kernel is compiled for each tile size
-            runner.warm_up(config.token_budget, min(config.max_num_seqs, config.token_budget))
+            for rows in sorted(
+                {min(rows, config.token_budget) for rows in (1, 32, config.token_budget)}
+            ):
+                runner.warm_up(rows, min(config.max_num_seqs, rows))
         return runner
 
     def _capture_graphs(self, capacity: Capacity) -> None:

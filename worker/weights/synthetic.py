@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -16,16 +17,24 @@ from lora.directory import DirectoryLayout
 from lora.layout import Module
 from lora.memory.packing import PackedAdapter, pack
 from lora.memory.page_plan import PagePlan
+from worker.kernels.quantized import Encoding
+from worker.models.scheme import Scheme
 from worker.models.spec import ModelSpec
+from worker.weights.at_load import NF4_LEVELS
+from worker.weights.reader import Reader
 
 SPREAD = 0.02  # standard deviation of the random values
 
 
 class RandomWeights:
-    """Implements `Weights` by generating new random values on the device for each read."""
+    """Implements `BaseWeights` by generating new random values on the device for each read."""
 
-    def __init__(self, device: str) -> None:
-        self._device = device
+    def __init__(self, device: str, schemes: Mapping[str, Scheme] | None = None) -> None:
+        self._device, self.schemes = device, schemes or {}
+
+    def reader(self, module: str, shape: tuple[int, int], device: torch.device) -> Reader | None:
+        scheme = self.schemes.get(module)
+        return _RandomReader(scheme, shape, device) if scheme else None
 
     def stored_name(self, name: str) -> str:
         return name
@@ -41,6 +50,35 @@ class RandomWeights:
         if name.endswith("conv1d.weight"):
             return values / 2
         return values * SPREAD - (5 if name.endswith("A_log") else 0)
+
+
+class _RandomReader(Reader):
+    """Random codes, scales and zero points that give values of about `SPREAD`."""
+
+    def __init__(self, scheme: Scheme, shape: tuple[int, int], device: torch.device) -> None:
+        self.scheme, self.shape, self._device = scheme, shape, device
+        typical = {Encoding.FP4: 3, Encoding.FP8: 100, Encoding.TABLE4: 0.5}
+        self.global_scale = SPREAD / typical.get(scheme.encoding, scheme.encoding.middle / 2)
+        if scheme.encoding is Encoding.TABLE4:
+            self.levels = torch.tensor(NF4_LEVELS, device=device)
+        if scheme.act_order:  # the same for every module, as it is for modules that share an input
+            order = torch.randperm(shape[1], generator=torch.Generator().manual_seed(0))
+            self.group_index = (order // scheme.group_size).to(device)
+
+    def codes(self, rows: range, cols: range) -> Tensor:
+        codes = self._below(1 << self.scheme.encoding.bits, len(rows), len(cols))
+        is_fp8 = self.scheme.encoding is Encoding.FP8
+        return codes.masked_fill_(codes & 127 == 127, 0) if is_fp8 else codes  # those are NaN
+
+    def scales(self, rows: range, groups: range) -> Tensor:
+        return torch.rand(len(groups), len(rows), device=self._device) + 0.5
+
+    def zeros(self, rows: range, groups: range) -> Tensor | None:
+        zeros = self._below(4, len(groups), len(rows)) + (self.scheme.encoding.middle - 2)
+        return zeros if self.scheme.has_zeros else None
+
+    def _below(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, dtype=torch.uint8, device=self._device)
 
 
 class _RandomValues(UpdateValues):

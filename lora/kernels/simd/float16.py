@@ -42,7 +42,7 @@ def widen_float16(builder: Any, values: Any) -> Any:
 
 
 def to_bfloat16(builder: Any, value: Any) -> Any:
-    return builder.trunc(_rounded(builder, builder.bitcast(value, I32), 16), I16)
+    return builder.trunc(rounded(builder, builder.bitcast(value, I32), 16), I16)
 
 
 def to_float16(builder: Any, value: Any) -> Any:
@@ -53,7 +53,7 @@ def to_float16(builder: Any, value: Any) -> Any:
     # The subnormal case. The spacing of float32 values at 0.5 equals that of float16 subnormals, so
     # adding 0.5 does the rounding and leaves the result in the low bits.
     result = builder.bitcast(builder.fadd(builder.bitcast(magnitude, FLOAT), FLOAT(0.5)), I32)
-    normal = _rounded(builder, builder.sub(magnitude, I32(EXTRA_BIAS << 23)), EXTRA_BITS)
+    normal = rounded(builder, builder.sub(magnitude, I32(EXTRA_BIAS << 23)), EXTRA_BITS)
     for threshold, narrow in (
         ((EXTRA_BIAS + 1) << 23, normal),
         ((EXTRA_BIAS + 31) << 23, I32(HALF_INFINITY)),
@@ -66,7 +66,7 @@ def to_float16(builder: Any, value: Any) -> Any:
     return builder.trunc(builder.or_(result, sign), I16)
 
 
-def _rounded(builder: Any, bits: Any, dropped: int) -> Any:
+def rounded(builder: Any, bits: Any, dropped: int) -> Any:
     """Emit `bits >> dropped`, rounded to nearest with ties to even."""
     is_odd = builder.and_(builder.lshr(bits, I32(dropped)), I32(1))
     nudge = builder.add(is_odd, I32((1 << dropped - 1) - 1))

@@ -1,8 +1,8 @@
 """Explicit float32 SIMD vectors for Numba, emitted as portable LLVM IR.
 
 Numba's auto-vectoriser cannot keep a tile of accumulators in registers, and Numba has no 16-bit
-floats. So float16 is passed as uint16 and bfloat16 as int16, and both are converted to float32 as
-they are loaded. Nothing here checks bounds.
+floats. So float16 is passed as uint16, bfloat16 as int16 and FP8 as uint8, and each is converted to
+float32 as it is loaded. Nothing here checks bounds.
 """
 
 import inspect
@@ -14,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from lora.kernels.simd.float8 import I8, to_float8, widen_float8
 from lora.kernels.simd.float16 import (
     FLOAT,
     I16,
@@ -27,6 +28,12 @@ from lora.kernels.simd.float16 import (
 LANES = 16  # float32 values per vector
 I64 = ir.IntType(64)
 VECTOR = ir.VectorType(FLOAT, LANES)
+# By Numba's element type: its LLVM type, and its conversions to and from float32.
+CONVERSIONS = {
+    types.uint16: (I16, widen_float16, to_float16),
+    types.int16: (I16, widen_bfloat16, to_bfloat16),
+    types.uint8: (I8, widen_float8, to_float8),
+}
 View = tuple[Any, int]  # A matrix in jitted code: a pointer, and a row stride in elements
 
 
@@ -40,7 +47,7 @@ def call(builder: Any, name: str, result: Any, *values: Any, **flags: Any) -> An
 class Matrix:
     """A `View` at code generation time. Each method emits instructions through `builder`.
 
-    `stored` is the Numba element type: float32, uint16 for float16, or int16 for bfloat16.
+    `stored` is the Numba element type: float32, or one of the keys of `CONVERSIONS`.
     """
 
     def __init__(self, builder: Any, view: Any, stored: Any) -> None:
@@ -62,12 +69,14 @@ class Matrix:
         if count is not None:
             rest = I32(4), self._lanes_below(count), VECTOR(None)
             return call(builder, "llvm.masked.load.v16f32.p0", VECTOR, address, *rest)
-        lanes = ir.VectorType(FLOAT if self._stored == types.float32 else I16, LANES)
-        values = builder.load(builder.bitcast(address, lanes.as_pointer()), align=1, typ=lanes)
         if self._stored == types.float32:
-            return values
-        widen = widen_float16 if self._stored == types.uint16 else widen_bfloat16
-        return widen(builder, values)
+            return self._load(address, VECTOR)
+        kind, widen, _ = CONVERSIONS[self._stored]
+        return widen(builder, self._load(address, ir.VectorType(kind, LANES)))
+
+    def load_bytes(self, row: Any, count: int) -> Any:
+        """Load `count` bytes from the start of a row, with no conversion."""
+        return self._load(self.address(row, 0), ir.VectorType(I8, count))
 
     def broadcast(self, row: Any, col: Any) -> Any:
         """Load one element of a float32 matrix into every lane of a vector."""
@@ -86,14 +95,17 @@ class Matrix:
     def store_one(self, row: Any, col: Any, value: Any) -> None:
         """Round one float32 to the nearest value of the stored type, and write it."""
         if self._stored != types.float32:
-            narrow = to_float16 if self._stored == types.uint16 else to_bfloat16
-            value = narrow(self._builder, value)
+            value = CONVERSIONS[self._stored][2](self._builder, value)
         self._builder.store(value, self.address(row, col))
 
     def prefetch(self, row: Any, col: Any) -> None:
         """Prefetch an element into the L2 cache. An address out of bounds is harmless."""
         address = self._builder.bitcast(self.address(row, col), cgutils.voidptr_t)
         call(self._builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+    def _load(self, address: Any, kind: Any) -> Any:
+        builder = self._builder
+        return builder.load(builder.bitcast(address, kind.as_pointer()), align=1, typ=kind)
 
     def _repeat(self, value: Any) -> Any:
         lanes = ir.VectorType(value.type, LANES)(ir.Undefined)

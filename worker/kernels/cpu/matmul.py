@@ -21,6 +21,9 @@ from lora.kernels.simd.jit import (
 )
 from lora.kernels.simd.microkernel import ROW_PANELS, TILE_COLS, TILE_ROWS, multiply, multiply_row
 from lora.kernels.simd.vectors import subview, view
+from worker.kernels.cpu import quantized_matmul
+from worker.kernels.cpu.quantized_matmul import PackedCodes
+from worker.kernels.quantized import Weight
 
 # Input rows per tile: few enough to stay in the L2 cache as weights are read.
 BLOCK_ROWS = 8 * TILE_ROWS
@@ -35,17 +38,21 @@ class PackedWeight:
     outputs: int
 
 
-def pack(weight: Tensor) -> PackedWeight:
+def pack(weight: Weight) -> PackedWeight | PackedCodes:
+    if not isinstance(weight, Tensor):
+        return quantized_matmul.pack(weight)
     outputs, inputs = weight.shape[-2:]
     padded = pad(weight.view(-1, outputs, inputs), (0, 0, 0, -outputs % TILE_COLS))
     return PackedWeight(as_array(padded.unflatten(1, (-1, TILE_COLS)).mT.contiguous()), outputs)
 
 
-def linear(x: Tensor, weight: PackedWeight) -> Tensor:
+def linear(x: Tensor, weight: PackedWeight | PackedCodes) -> Tensor:
     return _product(x, weight, _blocks(len(as_array(x))))
 
 
-def grouped_linear(x: Tensor, weight: PackedWeight, tiles: Tensor, height: int) -> Tensor:
+def grouped_linear(
+    x: Tensor, weight: PackedWeight | PackedCodes, tiles: Tensor, height: int
+) -> Tensor:
     return _product(x, weight, as_array(tiles))
 
 
@@ -56,9 +63,12 @@ def _blocks(rows: int) -> Array:
     return np.array(tiles, np.int32)
 
 
-def _product(x: Tensor, weight: PackedWeight, tiles: Array) -> Tensor:
+def _product(x: Tensor, weight: PackedWeight | PackedCodes, tiles: Array) -> Tensor:
     y = np.empty((len(as_array(x)), weight.outputs), np.float32)
-    _linear(THREADS, y, as_array(x), weight.panels, tiles)
+    if isinstance(weight, PackedCodes):
+        quantized_matmul.product(THREADS, y, as_array(x), tiles, *weight)
+    else:
+        _linear(THREADS, y, as_array(x), weight.panels, tiles)
     return as_tensor(y)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from worker.kernels import KEYS, PREFILL_ROWS, VALUES, AttentionMetadata
 from worker.kernels.gpu import card
+from worker.kernels.gpu.small_floats import load_kv
 
 # The initial running maximum of the scores. With -inf, a fully masked block would give NaN.
 LOWEST = tl.constexpr(-1e30)
@@ -77,8 +78,8 @@ def _flash(
         is_written = t < end if masked else tl.full((block_keys,), True, tl.int1)
         page = tl.load(pages + t // page_tokens, mask=is_written, other=0).to(tl.int64)
         at = (page * page_stride + t % page_tokens * head_dim)[:, None] + d
-        k = tl.load(keys + at, mask=is_written[:, None] & (d < head_dim), other=0)
-        v = tl.load(values + at, mask=is_written[:, None] & (d < head_dim), other=0)
+        k = load_kv(keys + at, is_written[:, None] & (d < head_dim), q.dtype)
+        v = load_kv(values + at, is_written[:, None] & (d < head_dim), q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if masked:
             distance = q_positions[:, None] - t[None, :]

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from worker.kernels import KEYS, VALUES, Activation, AttentionMetadata, RopeParams
+from worker.kernels.gpu.small_floats import store
 
 GELU, SIGMOID = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.SIGMOID))
 
@@ -97,10 +98,8 @@ def _rotate(
         partners *= gain * tl.load(norms + norm_start + partner)
     cos = tl.load(cos_sin + i % half, mask=i < rotary_dim, other=1)
     sin = tl.load(cos_sin + half + i % half, mask=i < rotary_dim, other=0)
-    tl.store(
-        out + head * head_dim + i,
-        values * cos + partners * tl.where(i < half, -sin, sin),
-        mask=inside,
+    store(
+        out + head * head_dim + i, values * cos + partners * tl.where(i < half, -sin, sin), inside
     )
 
 
@@ -133,4 +132,4 @@ def _rope_and_cache(
     )  # fmt: skip
     i = tl.arange(0, block_dim)
     value = tl.load(source + (heads + kv_heads + head) * head_dim + i, mask=i < head_dim)
-    tl.store(values + at + i, value, mask=i < head_dim)
+    store(values + at + i, value, i < head_dim)

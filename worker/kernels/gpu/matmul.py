@@ -1,11 +1,23 @@
-"""The MoE grouped matrix product in Triton: each tile of rows uses its own expert's weight."""
+"""The base model's linear layers on a GPU. A plain dense one is cuBLAS's."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from worker.kernels import reference
+from worker.kernels.gpu import quantized_matmul
+from worker.kernels.quantized import Weight
 
-def grouped_linear(x: Tensor, weight: Tensor, tiles: Tensor, height: int) -> Tensor:
+
+def linear(x: Tensor, weight: Weight) -> Tensor:
+    if isinstance(weight, Tensor):
+        return reference.linear(x, weight)
+    return quantized_matmul.linear(x, weight)
+
+
+def grouped_linear(x: Tensor, weight: Weight, tiles: Tensor, height: int) -> Tensor:
+    if not isinstance(weight, Tensor):
+        return quantized_matmul.grouped_linear(x, weight, tiles, height)
     _, outputs, inputs = weight.shape
     y, block_outputs = x.new_empty(len(x), outputs), 64 if height == 16 else 128
     _grouped_linear[len(tiles), triton.cdiv(outputs, block_outputs)](
