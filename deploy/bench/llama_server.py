@@ -24,15 +24,20 @@ SLOT_TOKENS = 256  # context length of each of llama-server's parallel slots
 
 
 @contextmanager
-def llama_server(program: str, model: str, adapters: Path) -> Iterator[Endpoint]:
-    """Convert the model and the adapters in the folder `adapters` to GGUF, and start `program`."""
+def llama_server(
+    program: str, model: str, adapters: Path, in_4_bits: bool = False
+) -> Iterator[Endpoint]:
+    """Convert the model and the adapters in the folder `adapters` to GGUF, and start `program`.
+
+    With `in_4_bits`, the layers' matrices are quantized to Q4_0.
+    """
     config = AutoConfig.from_pretrained(model)
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise ValueError("only a model of SmolLM2's layout can be converted for llama-server")
     files = [adapters / f"{name}.gguf" for name in ADAPTERS]
     for name, file in zip(ADAPTERS, files, strict=True):
         _write_adapter(adapters / name, config, file)
-    _write_model(model, config, base := adapters / "base.gguf")
+    _write_model(model, config, base := adapters / "base.gguf", in_4_bits)
     slots, cores = Traffic.concurrency, len(os.sched_getaffinity(0))
     flags = f"--parallel {slots} --ctx-size {slots * SLOT_TOKENS} --threads {cores} --cache-ram 0"
     command = [program, "--model", str(base), "--lora", ",".join(map(str, files))]
@@ -49,7 +54,7 @@ def _choose(name: str) -> dict[str, Any]:
     return {"lora": [{"id": index, "scale": scale}]}
 
 
-def _write_model(model: str, config: Any, path: Path) -> None:
+def _write_model(model: str, config: Any, path: Path, in_4_bits: bool) -> None:
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -68,7 +73,7 @@ def _write_model(model: str, config: Any, path: Path) -> None:
     writer.add_eos_token_id(config.eos_token_id)
     files = locate(model).glob("*.safetensors")
     tensors = {key: tensor for file in files for key, tensor in load_file(file).items()}
-    _write(writer, config, tensors)
+    _write(writer, config, tensors, in_4_bits)
 
 
 def _write_adapter(folder: Path, config: Any, path: Path) -> None:
@@ -80,7 +85,9 @@ def _write_adapter(folder: Path, config: Any, path: Path) -> None:
     _write(writer, config, load_file(folder / WEIGHTS))
 
 
-def _write(writer: gguf.GGUFWriter, config: Any, tensors: dict[str, Tensor]) -> None:
+def _write(
+    writer: gguf.GGUFWriter, config: Any, tensors: dict[str, Tensor], in_4_bits: bool = False
+) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for key, tensor in tensors.items():
         stem = key.removeprefix("base_model.model.").removesuffix(".weight")
@@ -91,7 +98,13 @@ def _write(writer: gguf.GGUFWriter, config: Any, tensors: dict[str, Tensor]) -> 
             halves = tensor.unflatten(0, (-1, 2, config.head_dim // 2))
             tensor = halves.transpose(1, 2).flatten(0, 2)
         name = f"{names.get_name(module)}.weight" + f".lora_{factor.lower()}" * bool(factor)
-        writer.add_tensor(name, (tensor.half() if tensor.dim() == 2 else tensor.float()).numpy())
+        if in_4_bits and module.endswith("_proj"):
+            kind = gguf.GGMLQuantizationType.Q4_0
+            writer.add_tensor(name, gguf.quantize(tensor.float().numpy(), kind), raw_dtype=kind)
+        else:
+            writer.add_tensor(
+                name, (tensor.half() if tensor.dim() == 2 else tensor.float()).numpy()
+            )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
