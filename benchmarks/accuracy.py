@@ -32,13 +32,13 @@ SETTINGS: list[dict[str, Any]] = [
 ]
 
 
-class Answer(NamedTuple):
+class ReferenceAnswer(NamedTuple):
     adapter: Path | None
     tokens: list[int]  # the prompt's too
     logprobs: Tensor  # [the answer's tokens, vocabulary]
 
 
-def reference_answers(adapter: Path | None) -> list[Answer]:
+def reference_answers(adapter: Path | None) -> list[ReferenceAnswer]:
     model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     model = PeftModel.from_pretrained(model, adapter) if adapter else model
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
@@ -51,11 +51,11 @@ def reference_answers(adapter: Path | None) -> list[Answer]:
         )
         made = model.generate(**prompt, max_new_tokens=ANSWER_TOKENS, **options)
         logprobs = torch.cat(made.logits).log_softmax(1)
-        answers.append(Answer(adapter, made.sequences[0].tolist(), logprobs))
+        answers.append(ReferenceAnswer(adapter, made.sequences[0].tolist(), logprobs))
     return answers
 
 
-def compare(settings: dict[str, Any], answers: list[Answer]) -> tuple[Tensor, Tensor]:
+def compare(settings: dict[str, Any], answers: list[ReferenceAnswer]) -> tuple[Tensor, Tensor]:
     """The errors of the `BEST` tokens at each position, and whether the first is PEFT's."""
     plan = RankPlan(EngineConfig(MODEL, cache_memory=GIB // 4, **settings))
     engine, errors, agrees = Engine(plan, Checkpoint.checked(MODEL, plan.spec)), [], []

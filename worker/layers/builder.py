@@ -59,7 +59,7 @@ class LayerBuilder:
     def table(self, module: Module, source: Axis) -> Tensor:
         """Like `matrices`, for a module whose rows are looked up. It is never left quantized."""
         (rows,) = module.rows(self.shard)
-        return self._fused([self._dense(module, rows, source)])  # type: ignore[return-value]
+        return self._joined([self._dense(module, rows, source)])
 
     def _shard(self, module: Module, rows: range, source: Axis) -> Weight:
         """Rows past the end of a padded axis are zero."""
@@ -77,10 +77,13 @@ class LayerBuilder:
 
     def _fused(self, parts: list[Any]) -> Weight:
         if isinstance(parts[0], Tensor):
-            return self._narrowed(torch.cat(parts)) if self.may_widen else torch.cat(parts)
+            return self._joined(parts)
         weight = QuantizedWeight.cat(parts)
         self.needs_wide_arena |= self.may_widen and weight.bound() > LARGEST_SAFE_WEIGHT
         return replace(weight, exact=self.backend.storage_dtype == torch.float32)
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        return self._narrowed(torch.cat(parts)) if self.may_widen else torch.cat(parts)
 
     def _narrowed(self, matrix: Tensor) -> Tensor:
         """Convert to float16, unless some row's or column's peak is outside its normal range."""

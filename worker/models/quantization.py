@@ -19,7 +19,7 @@ from worker.models.scheme import Scheme
 
 Fields = dict[str, Any]
 # A regular expression for the start of a module's name, and the scheme of such modules.
-Rule = tuple[str, Scheme | None]
+SchemeRule = tuple[str, Scheme | None]
 
 NF4_BLOCK = 64
 NF4 = Scheme(Encoding.TABLE4, NF4_BLOCK, torch.float32)
@@ -38,7 +38,7 @@ CT_FORMATS = (
 @dataclass(frozen=True)
 class Quantization:
     method: str  # the config's `quant_method`, or a method of `--quantization`
-    rules: tuple[Rule, ...]  # the first that matches a module applies
+    rules: tuple[SchemeRule, ...]  # the first that matches a module applies
     blocks: frozenset[tuple[int, int]] = frozenset()  # rows and columns that may share a scale
     # GPTQ v1 stores zero points minus 1. gptqmodel subtracts from all of a word's fields at once,
     # so that a zero point of 0 borrows from the next field.
@@ -119,7 +119,7 @@ def _compressed_tensors(fields: Fields) -> Quantization:
     _absent(fields, "transform_config")
     if (fields.get("sparsity_config") or {}).get("format") != "dense":  # that is only a statistic
         _absent(fields, "sparsity_config")
-    targeted: list[Rule] = []
+    targeted: list[SchemeRule] = []
     blocks = set()
     for group in (fields.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):
@@ -154,7 +154,7 @@ def _gptq(fields: Fields) -> Quantization:
     layout = {"pack_dtype": "int32", "checkpoint_format": fields.get("format") or "gptq"} | fields
     _one_of(layout, "pack_dtype", "int32")
     is_v1 = _one_of(layout, "checkpoint_format", "gptq", "gptq_v2") == "gptq"
-    rules: list[Rule] = [] if fields.get("lm_head") else [KEEP_HEAD]
+    rules: list[SchemeRule] = [] if fields.get("lm_head") else [KEEP_HEAD]
     for key, own in (fields.get("dynamic") or {}).items():
         is_skipped = key.startswith("-:")
         rules.append((re.sub("^[-+]:", "", key), None if is_skipped else scheme(fields | own)))
@@ -195,7 +195,7 @@ _METHODS: dict[str, Callable[[Fields], Quantization]] = {
 }
 
 
-def _skipped(names: list[str] | None) -> list[Rule]:
+def _skipped(names: list[str] | None) -> list[SchemeRule]:
     """Each name leaves unquantized the modules that have it as whole parts of their path."""
     return [(rf"(.*\.)?{re.escape(name)}(\.|$)", None) for name in names or ()]
 

@@ -27,7 +27,7 @@ from lora.kernels.simd.float16 import (
 
 LANES = 16  # float32 values per vector
 I64 = ir.IntType(64)
-VECTOR = ir.VectorType(FLOAT, LANES)
+VECTOR, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
 # By Numba's element type: its LLVM type, and its conversions to and from float32.
 CONVERSIONS = {
     types.uint16: (I16, widen_float16, to_float16),

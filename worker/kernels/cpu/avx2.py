@@ -15,10 +15,10 @@ from torch import Tensor
 
 from lora.kernels.simd.float16 import I16, I32
 from lora.kernels.simd.jit import FEATURES
-from lora.kernels.simd.vectors import LANES, Matrix, call
+from lora.kernels.simd.vectors import LANES, WORDS, Matrix, call
 
 IS_USED = "+avx2" in FEATURES and "+avx512f" not in FEATURES
-PAIRS, WORDS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, LANES)
+PAIRS = ir.VectorType(I16, 2 * LANES)
 # The largest digit of a level, and the largest input. Four of their products fit an int32.
 DIGIT, LARGEST_INPUT = 2.0**14, 2.0**15 - 1
 # AVX2 interleaves bytes within each half of a vector. So a row of units is stored with its middle
@@ -64,16 +64,14 @@ def columns(builder: Any, pairs: list[Any]) -> list[Any]:
 
 def dot(builder: Any, weights: list[Any], inputs: list[Any]) -> Any:
     """The int32 sum over the four columns. Both operands are pairs."""
-    half, sums = ir.VectorType(I32, LANES // 2), []
-    for lanes in [*range(LANES)], [*range(LANES, 2 * LANES)]:
-        operands = [
-            [_shuffle(builder, own, own, lanes) for own in two] for two in (weights, inputs)
-        ]
-        name = "llvm.x86.avx2.pmadd.wd"
-        sums.append(
-            builder.add(*(call(builder, name, half, *two) for two in zip(*operands, strict=True)))
-        )
-    return _shuffle(builder, sums[0], sums[1], [*range(LANES)])
+
+    def products(a: Any, b: Any, first: int) -> Any:
+        """For half of the output features, which is as much as one instruction takes."""
+        halves = (_shuffle(builder, own, own, [*range(first, first + LANES)]) for own in (a, b))
+        return call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, LANES // 2), *halves)
+
+    low, high = (builder.add(*map(products, weights, inputs, [at, at])) for at in (0, LANES))
+    return _shuffle(builder, low, high, [*range(LANES)])
 
 
 def _nibbles(builder: Any, packed: Any) -> list[Any]:

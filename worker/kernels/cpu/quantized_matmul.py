@@ -18,7 +18,7 @@ from lora.kernels.simd.jit import Array, as_array, inline, next_task, serial, ta
 from lora.kernels.simd.microkernel import TILE_COLS, multiply
 from lora.kernels.simd.vectors import LANES, View, from_bits, subview, view
 from worker.kernels.cpu import avx2
-from worker.kernels.cpu.dequantize import STEP, SUM, UNIT, Decoder, dot_row, unpack_group
+from worker.kernels.cpu.dequantize import STEP, SUM, UNIT, Decoding, dot_row, unpack_group
 from worker.kernels.quantized import FP4_LEVELS, Encoding, QuantizedWeight, pack_codes, unpack_codes
 
 TASK_COLS, FEW_ROWS = 96, 3
@@ -39,7 +39,7 @@ class PackedCodes(NamedTuple):
     table: Array
     ends: Array  # [experts, groups]: the packed column at which each group ends
     order: Array  # [experts, packed columns]: each one's input, or -1. Empty if they are the same
-    decoder: int
+    decoding: int
     outputs: int
 
 
@@ -61,7 +61,7 @@ def pack(weight: QuantizedWeight) -> PackedCodes:
             unpack_codes(own, encoding.bits)[:, at] for own, at in zip(codes, order, strict=True)
         )
         codes = torch.stack([pack_codes(own, encoding.bits) for own in moved])
-    decoder, table, gain = _decoder(weight)
+    decoding, table, gain = _decoding(weight)
     is_integer = encoding in (Encoding.INT4, Encoding.INT8)
     common_zero = torch.full((1, 1, LANES), encoding.middle * is_integer, dtype=torch.uint8)
     units = panels((codes.view(torch.int16) if encoding.bits == 4 else codes).mT).view(np.uint8)
@@ -74,24 +74,24 @@ def pack(weight: QuantizedWeight) -> PackedCodes:
         table=as_array(table),
         ends=as_array(ends.int()),
         order=as_array(order.int().contiguous()),
-        decoder=int(decoder),
+        decoding=int(decoding),
         outputs=outputs,
     )
 
 
-def _decoder(weight: QuantizedWeight) -> tuple[Decoder, Tensor, float]:
-    """The decoder, each expert's 64 bytes of levels for it, and the factor that it leaves out."""
+def _decoding(weight: QuantizedWeight) -> tuple[Decoding, Tensor, float]:
+    """The decoding, each expert's 64 bytes of levels for it, and the factor that it leaves out."""
     experts, encoding, levels = len(weight.codes), weight.encoding, weight.levels
     is_fixed, no_table = avx2.IS_USED and not weight.exact, weight.codes.new_zeros(experts, 64)
     if encoding is Encoding.FP4:
         levels = torch.tensor([FP4_LEVELS] * experts)
     if levels is not None and avx2.IS_USED:
-        return Decoder.FIXED_TABLE if is_fixed else Decoder.TABLE, *avx2.digit_table(levels)
+        return Decoding.FIXED_TABLE if is_fixed else Decoding.TABLE, *avx2.digit_table(levels)
     if levels is not None:
-        return Decoder.TABLE, levels.view(torch.uint8), 1
+        return Decoding.TABLE, levels.view(torch.uint8), 1
     if encoding is Encoding.INT4 and is_fixed:
-        return Decoder.FIXED_INT4, no_table, 1
-    return Decoder[encoding.name], no_table, float8.GAIN if encoding is Encoding.FP8 else 1
+        return Decoding.FIXED_INT4, no_table, 1
+    return Decoding[encoding.name], no_table, float8.GAIN if encoding is Encoding.FP8 else 1
 
 
 def _sort_by_group(index: Tensor, groups: int) -> tuple[Tensor, Tensor]:
@@ -114,7 +114,7 @@ def product(threads: int, *arguments: Any) -> None:
 @serial
 def _tasks(
     counter: Array, y: Array, x: Array, tiles: Array, codes: Array, scales: Array, zeros: Array,
-    row_scales: Array, table: Array, ends: Array, order: Array, decoder: int, outputs: int,
+    row_scales: Array, table: Array, ends: Array, order: Array, decoding: int, outputs: int,
 ) -> None:  # fmt: skip
     """Run tasks until none is left. A task multiplies one tile by `TASK_COLS` output features."""
     across, arrays = math.ceil(outputs / TASK_COLS), (codes, scales, zeros, row_scales)
@@ -122,7 +122,7 @@ def _tasks(
     gathered = np.empty((tiles[:, 2].max(), order.shape[1]), np.float32)
     x_groups = np.empty((FEW_ROWS, ends.shape[1], 2), np.float32)
     fixed = np.empty((FEW_ROWS, codes.shape[2] * STEP // 2), np.float32)
-    is_fixed, prepared = decoder >= Decoder.FIXED_INT4.value, -1
+    is_fixed, prepared = decoding >= Decoding.FIXED_INT4.value, -1
     while True:
         task = next_task(counter)
         if task >= across * len(tiles):
@@ -138,14 +138,11 @@ def _tasks(
                 else:
                     _sum_groups(x_groups[i], inputs[i], ends[expert])
         out, levels = view(y, row * outputs, outputs), view(table, expert * 64, 16)
-        weight, last = (
-            (arrays, expert, levels, ends[expert], decoder),
-            min(first + TASK_COLS, outputs),
-        )
+        weight = arrays, expert, levels, ends[expert], decoding
+        last = min(first + TASK_COLS, outputs)
         if count <= FEW_ROWS:
-            _multiply_rows(
-                out, fixed[:count] if is_fixed else inputs, x_groups, weight, first, last
-            )
+            rows = fixed[:count] if is_fixed else inputs
+            _multiply_rows(out, rows, x_groups, weight, first, last)
         else:
             _multiply_blocks(out, inputs, block, weight, first, last)
 
@@ -154,32 +151,34 @@ def _tasks(
 def _multiply_rows(
     out: View, x: Array, x_groups: Array, weight: Any, first: int, last: int
 ) -> None:
-    arrays, expert, levels, ends, decoder = weight
+    arrays, expert, levels, ends, decoding = weight
     for col in range(first, last, LANES):
         codes, scales, zeros, row_scales = _panel(arrays, expert, col)
         for row in range(len(x)):
             dot_row(
                 subview(out, row, col), view(x[row], 0, 0), view(x_groups[row], 0, 2), codes,
-                scales, zeros, row_scales, levels, view(ends, 0, 0), len(ends), decoder, last - col,
+                scales, zeros, row_scales, levels, view(ends, 0, 0), len(ends), decoding,
+                last - col,
             )  # fmt: skip
 
 
 @inline
 def _multiply_blocks(out: View, x: Array, block: Array, weight: Any, first: int, last: int) -> None:
-    arrays, expert, levels, ends, decoder = weight
+    arrays, expert, levels, ends, decoding = weight
     for col in range(first, last, TILE_COLS):
         results, width = subview(out, 0, col), min(TILE_COLS, last - col)
         for start in range(0, ends[-1], BLOCK_DEPTH):
             stop = min(start + BLOCK_DEPTH, ends[-1])
             for lane in range(0, width, LANES):
                 panel = _panel(arrays, expert, col + lane)
-                _unpack(view(block, lane, TILE_COLS), panel, levels, ends, start, stop, decoder)
+                _unpack(view(block, lane, TILE_COLS), panel, levels, ends, start, stop, decoding)
             inputs, decoded = view(x, start, x.shape[1]), view(block, 0, TILE_COLS)
             _multiply(results, inputs, decoded, len(x), stop - start, width, start > 0)
 
 
 @serial
 def _multiply(out: View, x: View, w: View, rows: int, depth: int, cols: int, add: bool) -> None:
+    """Compiled apart, so that the caller's variables take none of the tile's registers."""
     multiply(out, x, w, rows, depth, cols, add, 0)
 
 
@@ -231,12 +230,12 @@ def _panel(arrays: tuple[Array, ...], expert: int, col: int) -> tuple[View, View
 @inline
 def _unpack(
     out: View, panel: tuple[View, View, View, View], levels: View, ends: Array, start: int,
-    stop: int, decoder: int,
+    stop: int, decoding: int,
 ) -> None:  # fmt: skip
     """Write a panel's packed columns `start:stop` to the rows of `out`."""
     (codes, scales, zeros, row_scales), k = panel, start
     group = np.searchsorted(ends, start, "right")
     while k < stop:
         end, rows = min(stop, ends[group]), subview(out, k - start, 0)
-        unpack_group(rows, codes, scales, zeros, row_scales, levels, group, k, end, decoder)
+        unpack_group(rows, codes, scales, zeros, row_scales, levels, group, k, end, decoding)
         k, group = end, group + 1
