@@ -90,7 +90,7 @@ class RankPlan:
         """The size of this rank's base weights, without small tensors such as norms and biases."""
         spec = self.spec
         embedding, head = (
-            self.matrix_bytes(Module(name, (spec.vocabulary,)), spec.hidden)
+            self._matrix_bytes(Module(name, (spec.vocabulary,)), spec.hidden)
             for name in (spec.lora_targets.embedding, spec.lora_targets.head)
         )
         is_shared = spec.tied and self.config.on_gpu  # a CPU keeps a repacked copy for the head
@@ -100,9 +100,9 @@ class RankPlan:
     def layer_bytes(self) -> int:
         """The part of `weight_bytes` that the layers' projections take."""
         projections = self.spec.lora_targets.projections
-        return sum(self.matrix_bytes(module, p.input) for p in projections for module in p.modules)
+        return sum(self._matrix_bytes(module, p.input) for p in projections for module in p.modules)
 
-    def matrix_bytes(self, module: Module, source: Axis) -> int:
+    def _matrix_bytes(self, module: Module, source: Axis) -> int:
         outputs, cols = module.local_width(self.shard), source.take(self.shard)
         if scheme := self.spec.schemes.get(module.name):
             return scheme.nbytes(outputs, cols, source.width)

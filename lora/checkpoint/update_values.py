@@ -57,7 +57,7 @@ def find_unchanged_tables(
                 torch.equal(
                     table[r.start : r.stop].float(), base.read(f"{name}.weight", shape, r).float()
                 )
-                for r in _blocks(range(min(len(table), shape[0])))
+                for r in in_blocks(range(min(len(table), shape[0])))
             )
     return frozenset(key for key, same in is_copy.items() if same)
 
@@ -67,7 +67,7 @@ def tables_digest(lora_targets: LoraTargets, base: Weights) -> str:
     digest, shape = hashlib.sha256(), (lora_targets.vocabulary.width, lora_targets.hidden.width)
     names = (f"{name}.weight" for name in (lora_targets.embedding, lora_targets.head))
     for name in {base.stored_name(name): name for name in names}.values():
-        for rows in _blocks(range(shape[0])):
+        for rows in in_blocks(range(shape[0])):
             digest.update(base.read(name, shape, rows).float().contiguous().numpy().data)
     return digest.hexdigest()
 
@@ -84,7 +84,7 @@ def _check_tie(plan: LoadPlan, lora_targets: LoraTargets, base: Weights) -> None
     names = [f"{name}.weight" for name in modules]
     shape = (lora_targets.vocabulary.width, lora_targets.hidden.width)
     if shared and base.stored_name(names[0]) != base.stored_name(names[1]):
-        for rows in _blocks(range(shape[0])):
+        for rows in in_blocks(range(shape[0])):
             if not torch.equal(*(base.read(name, shape, rows).float() for name in names)):
                 raise RefusedError(
                     "it changes tied tables, but the base checkpoint's embedding and head differ; "
@@ -119,7 +119,7 @@ class UpdateValues:
         if update.magnitude:
             if (key := (module.name, rows.start)) not in self.norms:
                 read = partial(self._base.read, f"{module.name}.weight", shape)
-                blocks = (self._merged(read(r), update, r) for r in _blocks(rows))
+                blocks = (self._merged(read(r), update, r) for r in in_blocks(rows))
                 self.norms[key] = torch.cat([block.norm(dim=1).cpu() for block in blocks]).numpy()
             scale = self.tensors.read(update.magnitude)[part] / torch.from_numpy(self.norms[key])
         bias = torch.zeros(len(rows))
@@ -147,7 +147,7 @@ class UpdateValues:
         scale = torch.ones(len(outputs))
         if update.magnitude and (name, 0) not in self.norms:
             squares = []
-            for r in _blocks(range(size)):
+            for r in in_blocks(range(size)):
                 saved = update.table and self.tensors.read(update.table)[r.start : r.stop]
                 weight = (
                     saved
@@ -203,5 +203,5 @@ class UpdateValues:
         )
 
 
-def _blocks(rows: range) -> list[range]:
-    return [rows[start : start + BLOCK] for start in range(0, len(rows), BLOCK)]
+def in_blocks(whole: range, size: int = BLOCK) -> list[range]:
+    return [whole[start : start + size] for start in range(0, len(whole), size)]

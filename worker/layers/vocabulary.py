@@ -23,10 +23,8 @@ class Vocabulary:
         )
         self.embedding = build.table(embedding, spec.hidden)
         # Tied weights have one stored name, so they are read only once.
-        is_tied = (
-            len({build.weights.stored_name(f"{m.name}.weight") for m in (embedding, head)}) == 1
-        )
-        (weight,) = [self.embedding] if is_tied else build.matrices((head,), spec.hidden)
+        stored = {build.weights.stored_name(f"{m.name}.weight") for m in (embedding, head)}
+        (weight,) = [self.embedding] if len(stored) == 1 else build.matrices((head,), spec.hidden)
         self.head = build.kernels.pack(weight)
 
     def embed(self, tokens: Tensor, adapted: Adapted) -> Tensor:

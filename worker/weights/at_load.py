@@ -1,12 +1,12 @@
 """Readers that quantize a 16-bit weight as it loads, for `--quantization`."""
 
-from collections.abc import Iterator
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lora.checkpoint.update_values import in_blocks
 from worker.kernels.quantized import FP8_MAX
 from worker.models.quantization import FP8, NF4_BLOCK
 from worker.weights.formats import FlatBlocks
@@ -38,14 +38,15 @@ class ToFp8(Reader):
 
     def codes(self, rows: range, cols: range) -> Tensor:
         parts = []
-        for some in _pieces(rows):
+        for some in in_blocks(rows, ROWS_AT_ONCE):
             weight = _source(self._tensors, some)
             scaled = weight[:, cols.start : cols.stop] / self._row_scales(weight)[:, None]
             parts.append(scaled.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8))
         return torch.cat(parts)
 
     def scales(self, rows: range, groups: range) -> Tensor:
-        return torch.cat([self._row_scales(_source(self._tensors, r)) for r in _pieces(rows)])[None]
+        weights = (_source(self._tensors, some) for some in in_blocks(rows, ROWS_AT_ONCE))
+        return torch.cat([self._row_scales(weight) for weight in weights])[None]
 
     @staticmethod
     def _row_scales(weight: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ class ToNf4(FlatBlocks):
     def codes(self, rows: range, cols: range) -> Tensor:
         assert self.levels is not None
         parts, inputs = [], self.shape[1]
-        for some in _pieces(rows):
+        for some in in_blocks(rows, ROWS_AT_ONCE):
             blocks = self._values(span := self.blocks_of(some))
             codes, _ = _quantize(blocks, self.levels)
             first = some.start * inputs - span.start * NF4_BLOCK
@@ -87,7 +88,7 @@ class ToNf4(FlatBlocks):
 
     def _exact_absmax(self, blocks: range) -> Tensor:
         step = ROWS_AT_ONCE * self.shape[1] // NF4_BLOCK
-        return torch.cat([self._values(some).abs().amax(1) for some in _pieces(blocks, step)])
+        return torch.cat([self._values(some).abs().amax(1) for some in in_blocks(blocks, step)])
 
     def _values(self, blocks: range) -> Tensor:
         """`[blocks, NF4_BLOCK]` values of the flattened weight. A short last block is padded."""
@@ -126,7 +127,3 @@ def _source(tensors: ModuleTensors, rows: range) -> Tensor:
 
 def _nonzero(scales: Tensor) -> Tensor:
     return scales.clamp(min=torch.finfo(torch.float32).tiny)
-
-
-def _pieces(whole: range, size: int = ROWS_AT_ONCE) -> Iterator[range]:
-    return (whole[start : start + size] for start in range(0, len(whole), size))

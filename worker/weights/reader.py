@@ -57,9 +57,10 @@ class Reader(ABC):
         )
         if size:
             return weight
-        columns = torch.arange(cols.start, cols.stop, device=codes.device)
-        is_regular = self.group_index is None
-        index = columns // scheme.group_size if is_regular else self.group_index[columns]  # type: ignore[index]
+        if self.group_index is None:
+            index = torch.arange(cols.start, cols.stop, device=codes.device) // scheme.group_size
+        else:
+            index = self.group_index[cols.start : cols.stop]
         return replace(weight, group_index=(index - groups.start).int())
 
 
