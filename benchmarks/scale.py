@@ -16,6 +16,7 @@ from deploy.bench.load import Run
 from deploy.bench.server import BenchServer, polyrank_server
 from deploy.bench.traffic import Traffic
 from deploy.bench.workload import MODEL
+from worker.models.blocks import AttentionSpec
 from worker.models.families import read_spec
 from worker.models.files import fetch_weights, locate
 from worker.models.spec import ModelSpec
@@ -119,7 +120,7 @@ def _prompt_products(spec: ModelSpec, tokens: int) -> int:
     Each token is multiplied by every layer weight and, under the causal mask, by half of the keys
     and half of the values on average.
     """
-    widths = sum(attention.out.input.width for attention in spec.attentions)
+    widths = sum(attention.out.input.width for attention in spec.parts(AttentionSpec))
     return tokens * (spec.num_layer_params + widths * tokens)
 
 

@@ -24,7 +24,7 @@ from lora.checkpoint.folder import CONFIG, WEIGHTS, adapter_files
 from lora.memory.page_plan import PagePlan
 from worker.config import EngineConfig
 from worker.engine import Engine
-from worker.messages import PAGE_TOKENS, Adapter, Request, SamplingParams
+from worker.messages import BLOCK_TOKENS, Adapter, Request, SamplingParams
 from worker.models import quantization
 from worker.models.families import spec_of
 from worker.models.spec import ModelSpec
@@ -82,7 +82,7 @@ def measure(config: EngineConfig, spec: ModelSpec, workload: Workload) -> Iterat
     engine, rng = Engine(rank_plan, RandomWeights(config.device, spec.schemes)), random.Random(0)
     head_bytes = spec.vocabulary.width * spec.hidden.width * rank_plan.dtype.itemsize
     weight_bytes = rank_plan.layer_bytes + head_bytes
-    kv_pages = workload.batch * (workload.context + workload.steps // 2) // PAGE_TOKENS
+    kv_pages = workload.batch * (workload.context + workload.steps // 2) // BLOCK_TOKENS
 
     def run(adapters: list[Adapter], prompts: int, tokens: int) -> list[float]:
         """Run `prompts` requests to completion, and return timestamps.

@@ -58,6 +58,20 @@ class LoraBatch:
         if self.needs.affine >> site & 1:
             pool.kernels.affine(y, tables, self.tiles)
 
+    def adapt_heads(self, y: Tensor, x: Tensor, site: int, first: int, transposed: bool) -> None:
+        """Add an absorbed projection's low-rank update, as `LoraKernels.add_per_head` describes."""
+        if self.needs.low_rank >> site & 1:
+            tables = self.pool.tables[site]
+            self.pool.kernels.add_per_head(y, x, tables, self.tiles, first, transposed)
+
+    def affine_terms(self, site: int) -> tuple[Tensor, Tensor] | None:
+        """Return each row's float32 scale and shift of a site's outputs, if any row has them."""
+        if not self.needs.affine >> site & 1:
+            return None
+        ones = self.slots.new_ones((1, self.pool.tables[site].affine.width), dtype=torch.float32)
+        shift = self.norm_weights(ones * 0, site)
+        return self.norm_weights(ones, site).sub_(shift), shift
+
     def norm_weights(self, base: Tensor, site: int) -> Tensor:
         """Return a norm's weights, given the base model's as `[1, width]`.
 

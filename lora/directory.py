@@ -142,8 +142,9 @@ class DirectoryLayout:
         self.row_size += self.sites[-1].record_size(MAX_RANK) if is_dense else projection.experts
 
     def _a_cols(self, projection: Projection) -> range:
-        axis = projection.input.divided() if self.fully_sharded else projection.input
-        return axis.take(self.shard)
+        # In an absorbed projection, the ranks have no common input whose product they could share.
+        is_split = self.fully_sharded and not projection.absorbed
+        return (projection.input.divided() if is_split else projection.input).take(self.shard)
 
     def _b_rows(self, projection: Projection, module: Module) -> tuple[range, ...]:
         if self.fully_sharded and projection.row_parallel:

@@ -10,9 +10,12 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-# Matches the names of weights that text generation does not use: vision towers, their projectors,
-# and multi-token prediction layers.
-NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+# Matches the names of weights that text generation does not use: vision and audio towers, their
+# projectors, and multi-token prediction layers.
+NOT_TEXT = re.compile(
+    r"(model\.)?(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)"
+    r"|vision_embedder|mtp)\."
+)
 
 
 class Rule(Enum):
@@ -112,6 +115,10 @@ class Projection:
     experts: int = 1  # If above 1, `modules` lists all of expert 0's modules, then expert 1's, ...
     # For experts, the name of the 3-D parameter that holds all of them in transformers.
     stacked: str = ""
+    transposed: bool = False  # Whether that parameter is `[experts, in, out]`
+    # Whether each head's rows multiply that head's own input, as MLA's `kv_b_proj` does once it is
+    # absorbed into the queries and the output.
+    absorbed: bool = False
 
     @property
     def groups(self) -> list[tuple[Module, ...]]:
@@ -137,6 +144,15 @@ class LoraTargets:
     multimodal: bool = False  # If so, adapter tensors that match NOT_TEXT are accepted and ignored
     embedding: str = "model.embed_tokens"
     head: str = "lm_head"
+    renames: tuple[tuple[str, str], ...] = ()  # (a part of a name in files, that part here)
+    unused: tuple[str, ...] = ()  # Prefixes of tensors that files may hold but the model never runs
+    fixed: frozenset[str] = frozenset()  # Modules and tensors that the model runs but cannot adapt
+    resizable: bool = True  # Whether an adapter may add tokens
+
+    def renamed(self, name: str) -> str:
+        for stored, own in self.renames:
+            name = name.replace(stored, own)
+        return name
 
     @property
     def modules(self) -> list[Module]:
@@ -146,5 +162,6 @@ class LoraTargets:
 
 
 def text_name(name: str) -> str:
-    """Convert a name saved from a multimodal model class to its name in the text-only class."""
-    return re.sub(r"^model\.language_model\.", "model.", name).removeprefix("language_model.")
+    """Convert a name saved from a multimodal class, or an older one, to the text-only class's."""
+    name = re.sub(r"^(model\.language_model|backbone)\.", "model.", name)
+    return name.removeprefix("language_model.")

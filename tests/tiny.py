@@ -1,6 +1,7 @@
 """Tiny random models and adapters, and the right answers for them, all by transformers + PEFT."""
 
 import random
+import re
 import warnings
 from pathlib import Path
 
@@ -23,6 +24,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = Path(__file__).parents[1] / "examples" / "adapters"
 TOLERANCE = 1e-3
 VOCABULARY = 301
+INVOCATION = [7, 8]
 CHAT_TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant{{ mood }}\n{% endif %}"
@@ -52,21 +54,62 @@ QWEN35 = {
     "num_hidden_layers": 3, "head_dim": 16, "linear_num_key_heads": 2, "linear_key_head_dim": 10,
     "linear_num_value_heads": 8, "linear_value_head_dim": 6,
 }  # fmt: skip
+TOWER = {
+    "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2,
+}  # fmt: skip
+QWEN_TOWER = {
+    "depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 40,
+}  # fmt: skip
+# By multimodal class: the fields of its config beside `text_config`.
 VISION = {
-    "qwen3_5": {
-        "depth": 1,
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_heads": 2,
-        "out_hidden_size": 40,
+    "qwen3_5": {"vision_config": QWEN_TOWER},
+    "qwen3_5_moe": {"vision_config": QWEN_TOWER},
+    "gemma3": {"vision_config": TOWER},
+    "gemma4": {
+        "vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8},
+        "image_token_id": INVOCATION[1],  # so that prompts have it, with no image
     },
-    "gemma3": {
-        "num_hidden_layers": 1,
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_attention_heads": 2,
-    },
+    "gemma4_unified": {},
+    "mistral3": {"vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8}},
 }
+WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 21}
+SPARSE = {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
+QWEN_EXPERTS = SPARSE | {"num_experts": 5, "shared_expert_intermediate_size": 28}
+LOCAL_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 12}
+SIGMOID = SPARSE | {
+    "n_routed_experts": 9, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.7, "n_shared_experts": 2,
+}  # fmt: skip
+MLA = {
+    "num_key_value_heads": 8, "q_lora_rank": 28, "kv_lora_rank": 20, "qk_rope_head_dim": 6,
+    "qk_nope_head_dim": 10, "v_head_dim": 14, "head_dim": 6, "rms_norm_eps": 0.1,
+}  # fmt: skip
+GEMMA4 = {
+    "sliding_window": 21, "global_head_dim": 16, "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 4.0, "layer_types": WINDOWS["layer_types"],
+}  # fmt: skip
+GEMMA4_E = GEMMA4 | {
+    "num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True,
+    "layer_types": ["sliding_attention", *WINDOWS["layer_types"] * 2],
+    "hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": VOCABULARY,
+}  # fmt: skip
+GEMMA4_DENSE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GRANITE = {
+    "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2,
+    "logits_scaling": 1.5, "attention_bias": True,
+}  # fmt: skip
+GRANITE4 = GRANITE | {
+    "layer_types": QWEN35["layer_types"], "num_hidden_layers": 3, "shared_intermediate_size": 28,
+    "mamba_n_heads": 8, "mamba_d_state": 7, "mamba_chunk_size": 16,
+}  # fmt: skip
+NEMOTRON = SIGMOID | {
+    "hybrid_override_pattern": "ME*M-", "num_hidden_layers": 5, "mamba_num_heads": 8,
+    "mamba_head_dim": 6, "ssm_state_size": 10, "n_groups": 4, "chunk_size": 16,
+    "moe_shared_expert_intermediate_size": 28, "rescale_prenorm_residual": False,
+}  # fmt: skip
+MINISTRAL3 = rope(
+    "yarn", original_max_position_embeddings=16, factor=32.0, llama_4_scaling_beta=0.4
+)
 MODELS = {
     "llama": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
     "mistral": ("mistral", {"sliding_window": 19}),
@@ -99,8 +142,78 @@ MODELS = {
     ),
     "qwen3.5": ("qwen3_5_text", QWEN35),
     "qwen3.5-vision": ("qwen3_5", QWEN35 | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN35 | QWEN_EXPERTS),
+    "qwen3.5-moe-vision": ("qwen3_5_moe", QWEN35 | QWEN_EXPERTS),
+    "qwen3-next": (
+        "qwen3_next",
+        QWEN35
+        | QWEN_EXPERTS
+        | {"linear_num_key_heads": 4, "norm_topk_prob": False, "mlp_only_layers": [2]},
+    ),
+    "gemma2": (
+        "gemma2",
+        WINDOWS
+        | {"query_pre_attn_scalar": 3, "attn_logit_softcapping": 1.5}
+        | {"final_logit_softcapping": 4.0},
+    ),
+    "gemma4-e": ("gemma4_text", GEMMA4_E),
+    "gemma4-dense": ("gemma4_text", GEMMA4_DENSE | {"attention_bias": True}),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4_DENSE
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+        | {"moe_intermediate_size": 12},
+    ),
+    "gemma4-e-vision": ("gemma4", GEMMA4_E | {"pad_token_id": 3, "tie_word_embeddings": True}),
+    "gemma4-unified": ("gemma4_unified", GEMMA4_DENSE | {"pad_token_id": 3}),
+    "gpt-oss": (
+        "gpt_oss",
+        WINDOWS
+        | LOCAL_EXPERTS
+        | rope("yarn", truncate=False, **ORIGINAL)
+        | {"intermediate_size": 40, "swiglu_limit": 1.2},  # `down_proj` is square, as published
+    ),
+    "ministral3": ("ministral3", MINISTRAL3),
+    "ministral3-vision": ("mistral3", MINISTRAL3 | {"model_type": "ministral3"}),
+    "mixtral": ("mixtral", LOCAL_EXPERTS | {"sliding_window": 19}),
+    "smollm3": ("smollm3", WINDOWS | {"no_rope_layers": [0, 1], "use_sliding_window": True}),
+    "olmo3": (
+        "olmo3",
+        WINDOWS | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL},
+    ),
+    "granite": ("granite", GRANITE | {"mlp_bias": True}),
+    "granite-moe": ("granitemoe", GRANITE | LOCAL_EXPERTS),
+    "granite4": ("granitemoehybrid", GRANITE4 | LOCAL_EXPERTS),
+    "granite4-dense": (
+        "granitemoehybrid",
+        GRANITE4
+        | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2}
+        | {"mamba_proj_bias": True, "mamba_conv_bias": False},
+    ),
+    "glm4-moe": ("glm4_moe", SIGMOID | {"attention_bias": True, "use_qk_norm": True}),
+    "glm4-moe-lite": (
+        "glm4_moe_lite",
+        SIGMOID
+        | MLA
+        | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+        | {"n_group": 1, "topk_group": 1},
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        SIGMOID
+        | MLA
+        | rope("yarn", mscale=0.7, mscale_all_dim=1.3, **ORIGINAL)
+        | {"first_k_dense_replace": 1, "attention_bias": True},
+    ),
+    "nemotron-h": ("nemotron_h", NEMOTRON),
+    "nemotron-h-latent": (
+        "nemotron_h",
+        NEMOTRON | {"moe_latent_size": 20, "mlp_bias": True, "use_bias": True},
+    ),
 }
+# These get every adapter of `ADAPTERS`, and several group sizes.
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3", "qwen3-moe", "qwen3.5"]
+MORE_FAMILIES = list(MODELS)[list(MODELS).index("qwen3.5-moe") :]
 
 ADAPTERS = {
     "all-r3": {"r": 3, "lora_alpha": 6},
@@ -126,7 +239,6 @@ ADAPTERS = {
 
 TABLES = ["embed_tokens", "lm_head"]
 NORMS = ["input_layernorm", "q_norm", "norm"]
-INVOCATION = [7, 8]
 # Options beyond a plain pair. `vocabulary` resizes the model before it is adapted.
 TYPES = {
     "dora": {"use_dora": True, "target_modules": "linear"},
@@ -208,16 +320,18 @@ def save_model(folder, kind, max_shard_size="60KB", **fields):
         else AutoConfig.for_model(
             kind,
             text_config=GEOMETRY | fields,
-            vision_config=VISION[kind],
+            **VISION[kind],
             tie_word_embeddings=fields.get("tie_word_embeddings", False),
         )
     )
     model = _model_class(config).from_config(config)
-    for name, parameter in model.named_parameters():
+    for name, tensor in model.state_dict().items():
         if name.endswith("A_log"):  # a slow decay, so that old state still matters
-            parameter.data.normal_(-3, 1)
-        elif parameter.dim() == 1:  # ones and zeros would hide a misplaced norm or bias
-            parameter.data.normal_(0.0 if name.endswith("bias") else 1.0, 0.2)
+            tensor.normal_(-3, 1)
+        elif name.endswith("bias"):  # ones and zeros would hide a misplaced norm or bias
+            tensor.normal_(0, 0.2)
+        elif tensor.dim() == 1:
+            tensor.normal_(1, 0.2)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     byte_tokenizer().save_pretrained(folder)
 
@@ -237,12 +351,7 @@ def save_adapter(folder, model, seed=0, dtype=torch.float32, vocabulary=None, al
     torch.manual_seed(seed)
     base, fields = reference_model(model), {"target_modules": "all-linear"} | fields
     if fields["target_modules"] == "linear":  # without experts, which take no DoRA or bias
-        linear = (name for name, m in base.model.named_modules() if isinstance(m, torch.nn.Linear))
-        sparse = hasattr(base.config, "num_experts")
-        fields["target_modules"] = [
-            *{n.rpartition(".")[2] for n in linear if "_proj" in n and not (sparse and "mlp" in n)},
-            *also,
-        ]
+        fields["target_modules"] = [*linear_modules(base), *also]
     if vocabulary:
         base.resize_token_embeddings(vocabulary, mean_resizing=False)
     with warnings.catch_warnings(action="ignore"):
@@ -254,15 +363,26 @@ def save_adapter(folder, model, seed=0, dtype=torch.float32, vocabulary=None, al
     return folder
 
 
+def linear_modules(base):
+    """The names of the linear layers, but for those that PEFT refuses or takes for experts."""
+    kind = base.config.model_type
+    skipped = {"out_proj"} if kind == "nemotron_h" else set()
+    if kind in ("qwen3_moe", "qwen3_next", "glm4_moe", "glm4_moe_lite", "deepseek_v3"):
+        skipped = {"gate_proj", "up_proj", "down_proj"}
+    modules = base.get_decoder().named_modules()
+    names = {name.rpartition(".")[2] for name, own in modules if type(own) is torch.nn.Linear}
+    return sorted(names - skipped)
+
+
 def reference_model(model, adapter=None):
     """A fresh one every time, since PEFT changes the base model that it is given."""
     base = _model_class(AutoConfig.from_pretrained(model)).from_pretrained(
-        model, dtype=torch.float32, experts_implementation="eager"
+        model, dtype=torch.float32, experts_implementation="eager", attn_implementation="eager"
     )
     if adapter is None:
         return base.eval()
     for key, tensor in load_file(Path(adapter, "adapter_model.safetensors")).items():
-        is_table = "embed_tokens" in key and key.endswith("weight")
+        is_table = re.search(r"embed_tokens\.|embeddings\.", key) and key.endswith("weight")
         if is_table and len(tensor) != len(base.get_input_embeddings().weight):
             base.resize_token_embeddings(len(tensor), mean_resizing=False)  # PEFT leaves this to us
     with warnings.catch_warnings(action="ignore"):

@@ -1,10 +1,11 @@
 """The messages between an engine and its client. They are pickled, and need no torch."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
-PAGE_TOKENS = 16  # tokens of KV in one page, like vLLM's block size
+BLOCK_TOKENS = 16  # vLLM's block size. A page holds the KV of a multiple of this many tokens
 # The share of the arena that adapters may take together, so that they cannot crowd out KV. A single
 # adapter may take more.
 ADAPTER_SHARE = 0.75
@@ -136,6 +137,23 @@ class EngineCoreOutput(NamedTuple):
     unfollowable: bool = False  # the request's constraint caused the error
 
 
+class KVGroup(NamedTuple):
+    """Attention layers whose KV is stored in the same pages, like vLLM's KV cache group."""
+
+    page_tokens: int = BLOCK_TOKENS
+    window: int | None = None  # the sliding window in tokens; `None` for full attention
+
+    def pages_needed(self, tokens: int) -> int:
+        """The most pages that a sequence of up to `tokens` cannot do without."""
+        if self.window:  # which may begin at a page's last token
+            tokens = min(tokens, self.window + self.page_tokens - 1)
+        return -(-tokens // self.page_tokens)
+
+    def first_visible(self, position: int) -> int:
+        """The index of the first page that this position attends to."""
+        return max(0, position + 1 - self.window) // self.page_tokens if self.window else 0
+
+
 @dataclass(frozen=True)
 class Capacity:
     """The size of an engine's arena and the limits that follow. Pages and bytes are per rank."""
@@ -147,11 +165,19 @@ class Capacity:
     adapter_slots: int = 0  # the most adapters that can be resident at once
     # What failed the self-test at start-up: kernels, whose twins now run, or "cuda_graphs".
     fallbacks: tuple[str, ...] = ()
+    kv_groups: tuple[KVGroup, ...] = (KVGroup(),)
+    long_rope_after: int = 0  # unless 0, a longer sequence uses LongRoPE's long frequencies
+
+    def sequence_pages(self, tokens: int) -> int:
+        """The pages of KV and state that a sequence of so many tokens needs."""
+        return self.state_pages + sum(group.pages_needed(tokens) for group in self.kv_groups)
 
     def room(self, adapter: Adapter | None) -> int:
         """The most tokens, prompt plus output, that one request with this adapter may have."""
-        free = self.pages - self.state_pages - (adapter.pages if adapter else 0)
-        return min(self.max_model_len, free * PAGE_TOKENS)
+        free = self.pages - (adapter.pages if adapter else 0)
+        if self.sequence_pages(self.max_model_len) <= free:
+            return self.max_model_len
+        return bisect_right(range(1, self.max_model_len), free, key=self.sequence_pages)
 
     @property
     def adapter_pages(self) -> int:

@@ -8,8 +8,10 @@ import torch
 from lora.directory import ADDRESS_UNIT, ROW_ALIGN, STRIP_ROWS, DirectoryLayout
 from lora.layout import Axis, Module, Shard
 from worker.config import GIB, EngineConfig
-from worker.messages import PAGE_TOKENS, Capacity
+from worker.kv_layout import KVLayout
+from worker.messages import Capacity
 from worker.models import quantization
+from worker.models.blocks import RecurrentSpec, RopeSpec
 from worker.models.families import read_spec
 from worker.models.files import locate
 from worker.models.spec import ModelSpec
@@ -30,12 +32,19 @@ class RankPlan:
         self.shard = Shard(rank, config.tensor_parallel_size)
         self.dtype: torch.dtype = getattr(torch, self._dtype_name())
         # Shard the attention heads first, so that the error for a bad TP size names them.
-        spec.attentions[0].out.input.take(self.shard)
-        kv_heads = spec.kv_heads.local_units(self.shard)
-        self.page_shape = (len(spec.attentions), 2, kv_heads, PAGE_TOKENS, spec.kv_heads.unit_width)
+        spec.heads.take(self.shard)
+        self.max_model_len = config.max_model_len or spec.max_model_len
+        if self.max_model_len > spec.max_model_len:
+            raise ValueError(
+                f"--max-model-len is {self.max_model_len}, past the model's context of "
+                f"{spec.max_model_len}"
+            )
+        long_after = max(rope.long_after for rope in spec.parts(RopeSpec))
+        self.long_rope_after = long_after if long_after < self.max_model_len else 0
+        self.kv_layout = KVLayout(spec.caches, self.shard, self.max_model_len)
         # FP8 is held as bytes, since not every card's Triton has the type.
         self.kv_dtype = torch.uint8 if config.kv_cache_dtype == "fp8" else self.dtype
-        self.page_bytes = math.prod(self.page_shape) * self.kv_dtype.itemsize
+        self.page_bytes = self.kv_layout.page_elements * self.kv_dtype.itemsize
         self.page_elements = self.page_bytes // self.dtype.itemsize  # of `dtype`, for adapters
         if self.kv_dtype != self.dtype and self.page_elements % (STRIP_ROWS * ROW_ALIGN):
             raise ValueError("--kv-cache-dtype fp8 needs heads whose width is a multiple of 16")
@@ -43,20 +52,14 @@ class RankPlan:
             spec.lora_targets, self.shard, config.fully_sharded_loras, self.page_elements
         )
         self.state_pages = 0  # pages for each sequence's recurrent state, which is float32
-        if spec.delta_nets:
-            page_rows = self.page_bytes // (4 * spec.delta_nets[0].value_heads.unit_width)
-            rows = sum(delta.state_rows(self.shard) for delta in spec.delta_nets)
+        if mixers := spec.parts(RecurrentSpec):
+            page_rows = self.page_bytes // (4 * mixers[0].value_heads.unit_width)
+            rows = sum(mixer.state_rows(self.shard) for mixer in mixers)
             self.state_pages = math.ceil(rows / page_rows)
         # Provide a slot for each running sequence and 256 for idle adapters. A model with small
         # pages has many strips and long directory rows, so it may get fewer.
         affordable = max(32, DIRECTORY_BYTES // (4 * self.layout.row_size))
         self.adapter_slots = min(config.max_num_seqs + 256, affordable)
-        self.max_model_len = config.max_model_len or spec.max_model_len
-        if self.max_model_len > spec.max_model_len:
-            raise ValueError(
-                f"--max-model-len is {self.max_model_len}, past the model's context of "
-                f"{spec.max_model_len}"
-            )
 
     @property
     def arena_bytes(self) -> int | None:
@@ -74,27 +77,38 @@ class RankPlan:
         """
         # The adapter directory's int32 addresses limit the arena's size.
         pages = min(arena_bytes // self.page_bytes, 2**31 * ADDRESS_UNIT // self.page_elements)
-        tokens, needed = (pages - self.state_pages) * PAGE_TOKENS, self.config.max_model_len or 1
-        if tokens < needed:
-            least = math.ceil(needed / PAGE_TOKENS) + self.state_pages
+        capacity, needed = self.capacity_of(pages), self.config.max_model_len or 1
+        if (tokens := capacity.room(None)) < needed:
             raise ValueError(
                 f"a sequence of {needed} tokens needs "
-                f"{least * self.page_bytes:,} bytes of cache, and there "
+                f"{capacity.sequence_pages(needed) * self.page_bytes:,} bytes of cache, and there "
                 f"are {max(arena_bytes, 0):,}; raise --cache-memory or lower --max-model-len"
             )
-        max_model_len = min(self.max_model_len, tokens)
-        return Capacity(pages, self.page_bytes, max_model_len, self.state_pages, self.adapter_slots)
+        return replace(capacity, max_model_len=tokens)
+
+    def capacity_of(self, pages: int) -> Capacity:
+        """The capacity of so many pages, whether or not a sequence fits in them."""
+        return Capacity(
+            pages,
+            self.page_bytes,
+            self.max_model_len,
+            self.state_pages,
+            self.adapter_slots,
+            kv_groups=self.kv_layout.kv_groups,
+            long_rope_after=self.long_rope_after,
+        )
 
     @property
     def weight_bytes(self) -> int:
         """The size of this rank's base weights, without small tensors such as norms and biases."""
         spec = self.spec
-        embedding, head = (
-            self._matrix_bytes(Module(name, (spec.vocabulary,)), spec.hidden)
-            for name in (spec.lora_targets.embedding, spec.lora_targets.head)
-        )
-        is_shared = spec.tied and self.config.on_gpu  # a CPU keeps a repacked copy for the head
-        return embedding + (0 if is_shared else head) + self.layer_bytes
+        tables = {
+            name: self._matrix_bytes(Module(name, (spec.vocabulary,)), Axis("features", width))
+            for name, width in spec.tables.items()
+        }
+        if spec.tied and self.config.on_gpu:  # a CPU keeps a repacked copy for the head
+            del tables[spec.lora_targets.head]
+        return sum(tables.values()) + self.layer_bytes
 
     @property
     def layer_bytes(self) -> int:

@@ -28,7 +28,7 @@ from cluster.control.routing import Router
 from worker.config import EngineConfig
 from worker.distributed.link import Address
 from worker.messages import (
-    PAGE_TOKENS,
+    BLOCK_TOKENS,
     Abort,
     AdapterAssignment,
     Capacity,
@@ -99,7 +99,7 @@ class SimReplica:
     def _admit(self, request: Request, loads: list[AdapterLoad]) -> bool:
         """Start the request if it fits, appending to `loads` if its adapter must be loaded."""
         adapter, tokens = request.adapter, request.sampling.max_tokens
-        pages = -(-(len(request.prompt) + tokens) // PAGE_TOKENS)
+        pages = -(-(len(request.prompt) + tokens) // BLOCK_TOKENS)
         if len(self._running) == MAX_NUM_SEQS or pages > self._cache.spare_pages(adapter):
             return False
         if adapter:

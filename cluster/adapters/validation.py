@@ -75,7 +75,7 @@ def check_room(pages: int, capacity: Capacity | None) -> None:
 
     With no `capacity`, the arena's size is unknown and nothing is checked.
     """
-    if capacity and pages + capacity.state_pages >= capacity.pages:
+    if capacity and pages + capacity.sequence_pages(1) > capacity.pages:
         taken, arena = pages * capacity.page_bytes, capacity.pages * capacity.page_bytes
         raise RefusedError(
             f"it takes {taken:,} bytes on each rank, which leaves no room for KV in an arena "

@@ -8,7 +8,7 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from cluster.transport.client import ClusterOverview
-from worker.messages import PAGE_TOKENS, SchedulerStats
+from worker.messages import BLOCK_TOKENS, SchedulerStats
 
 MAX_LISTED = 512  # the most adapter names to list in one label's value
 
@@ -61,7 +61,7 @@ class GatewayCollector:
 
 def _cache_labels(overview: ClusterOverview) -> dict[str, str]:
     pages = sum(info.capacity.pages for info in overview.replicas)
-    return {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(pages)}
+    return {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(pages)}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cluster.config import ServiceConfig
 from cluster.errors import InvalidRequestError
 from cluster.generation.request import GenerationRequest
-from worker.messages import PAGE_TOKENS, Capacity, Request
+from worker.messages import BLOCK_TOKENS, Capacity, Request
 
 TOKEN_BYTES, LOGPROB_BYTES = 16, 80  # roughly, in a response's JSON
 QUOTA_SHARE = 0.5  # of the batch, of the queue and of the arena
@@ -69,16 +69,16 @@ class RequestQuota:
             prefill_tokens=PREFILL_STEPS * replicas * engine.token_budget,
         )
         self._sharing_a_prompt = n if engine.prefix_caching else 1
-        self._state_pages, self._total = capacity.state_pages, _Usage()
+        self._capacity, self._total = capacity, _Usage()
         self._by_choice: dict[int, _Usage] = {}
 
     def take(self, index: int, choice: Request) -> bool:
         """Count a choice in, if it fits."""
         sampling, prompt = choice.sampling, len(choice.prompt)
         if index % self._sharing_a_prompt and sampling.prompt_logprobs is None:
-            prompt = min(prompt, PAGE_TOKENS)  # an earlier choice has put the rest in the cache
+            prompt = min(prompt, BLOCK_TOKENS)  # an earlier choice has put the rest in the cache
         tokens = prompt + min(sampling.max_tokens, EXPECTED_OUTPUT)
-        usage = _Usage(1, -(-tokens // PAGE_TOKENS) + self._state_pages, 1, prompt)
+        usage = _Usage(1, self._capacity.sequence_pages(tokens), 1, prompt)
         amounts = zip(self._total, usage, self._limit, strict=True)
         if any(taken and taken + more > limit for taken, more, limit in amounts):
             return False

@@ -4,7 +4,6 @@ It runs the server's own validation, and needs no base weights, GPU or Ray.
 """
 
 import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,7 +21,7 @@ from deploy.config.settings import Settings
 from deploy.preflight import check_generation_config, engine_config
 from lora.checkpoint.files import checked_digest
 from lora.checkpoint.plan import ModuleUpdate
-from worker.messages import PAGE_TOKENS
+from worker.messages import BLOCK_TOKENS
 from worker.models.files import has_weights
 from worker.rank_plan import RankPlan
 from worker.runner.memory import workspace_bytes
@@ -80,7 +79,7 @@ def _report(settings: Settings, sources: list[str], gpu_memory: int | None, lora
 
 def _memory(rank_plan: RankPlan) -> Json:
     """The memory plan of one rank. Sizes are in bytes."""
-    sequence_pages = math.ceil(rank_plan.max_model_len / PAGE_TOKENS) + rank_plan.state_pages
+    sequence_pages = rank_plan.capacity_of(0).sequence_pages(rank_plan.max_model_len)
     return {
         "ranks": rank_plan.shard.size,
         "dtype": str(rank_plan.dtype).removeprefix("torch."),
@@ -90,7 +89,7 @@ def _memory(rank_plan: RankPlan) -> Json:
         "workspace": workspace_bytes(rank_plan) if rank_plan.config.on_gpu else None,
         "arena": rank_plan.arena_bytes,
         "page": rank_plan.page_bytes,
-        "kv_per_token": rank_plan.page_bytes // PAGE_TOKENS,
+        "kv_per_token": rank_plan.page_bytes // BLOCK_TOKENS,
         "state_per_sequence": rank_plan.state_pages * rank_plan.page_bytes,
         "longest_sequence": sequence_pages * rank_plan.page_bytes,
     }

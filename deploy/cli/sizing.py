@@ -1,12 +1,10 @@
 """`polyrank check --gpu-memory`: how many cards of a size a model needs, and what they hold."""
 
-import math
 from contextlib import suppress
 from dataclasses import replace
 
 from cluster.types import Json
 from worker.config import GIB
-from worker.messages import PAGE_TOKENS
 from worker.rank_plan import RankPlan
 from worker.runner.memory import workspace_bytes
 from worker.weights.synthetic import uniform_plan
@@ -45,7 +43,7 @@ def _holds(rank_plan: RankPlan, arena: int, tokens: int, lora_rank: int) -> Json
     capacity, projections = rank_plan.capacity(arena), rank_plan.spec.lora_targets.projections
     modules = [module for projection in projections for module in projection.modules]
     adapter = uniform_plan(rank_plan.layout, modules, lora_rank).pages
-    sequence = math.ceil(tokens / PAGE_TOKENS) + capacity.state_pages
+    sequence = capacity.sequence_pages(tokens)
     if adapter + sequence > capacity.pages:
         return None
     room = min(capacity.adapter_pages, capacity.pages - sequence)

@@ -135,7 +135,8 @@ class UpdateValues:
         """
         assert update.vector is not None
         base = self._base.read(f"{module.name}.weight", (module.width,), rows).float()
-        return torch.stack([torch.zeros_like(base), self.tensors.read(update.vector) - base])
+        own = self.tensors.read(update.vector)[rows.start : rows.stop]
+        return torch.stack([torch.zeros_like(base), own - base])
 
     def vocabulary_affine(
         self, lora_targets: LoraTargets, name: str, update: ModuleUpdate, size: int

@@ -81,6 +81,16 @@ class LoraKernels(Protocol):
     def expand(self, y: Tensor, low: Tensor, site: SiteTables, tiles: Tiles) -> None:
         """Add `scale * low.sum(0) @ B.T` to `y`, where `low` is the result of `shrink`."""
 
+    def add_per_head(
+        self, y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles, first: int, transposed: bool
+    ) -> None:
+        """Like `add_low_rank` at a site of one module, but with an input for each head.
+
+        `x` is `[heads, rows, inputs]` and `y` is `[heads, rows, outputs]`. Each head has an equal
+        run of B's rows, and uses only those from `first` on: `y += scale * x @ A.T @ part.T`. If
+        `transposed`, it is `y += scale * x @ part @ A`.
+        """
+
     def affine(self, y: Tensor, site: SiteTables, tiles: Tiles) -> None:
         """Compute `y * scale + shift` for each module that has an affine update."""
 

@@ -32,6 +32,8 @@ from lora.kernels.simd.jit import (
 from lora.kernels.simd.microkernel import add_dots, multiply
 from lora.kernels.simd.vectors import LANES, Matrix, View, emits, from_bits, subview, view
 
+Span = tuple[int, int, int]  # The first column of a factor to use, the end, and its whole width
+
 
 def add_low_rank(y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
     _run(as_array(y), _shrink_buffer(x, site, tiles), as_array(x), site, tiles)
@@ -45,6 +47,13 @@ def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
 
 def expand(y: Tensor, low: Tensor, site: SiteTables, tiles: Tiles) -> None:
     _run(as_array(y), as_array(low).sum(0), ABSENT, site, tiles)
+
+
+def add_per_head(
+    y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles, first: int, transposed: bool
+) -> None:
+    sizes = site.unit, site.stride, site.strip_width, site.in_width
+    _per_head(as_array(y), as_array(x), *_tables(site, site.b, tiles), *sizes, first, transposed)
 
 
 def affine(y: Tensor, site: SiteTables, tiles: Tiles) -> None:
@@ -113,7 +122,16 @@ def _low_rank_tasks(
             inputs = view(x, first * x.shape[1] + in_start, x.shape[1])
             a_strips = (in_width + strip_width - 1) // strip_width
             addresses = view(records, offset + targets[module, 1] - a_strips, stride)
-            _shrink(tile_low, inputs, arena, addresses, count, rank, in_width, strip_width)
+            _shrink(
+                tile_low,
+                inputs,
+                arena,
+                addresses,
+                count,
+                rank,
+                (0, in_width, in_width),
+                strip_width,
+            )
         if len(y):
             scale = from_bits(records[entry + SCALE])
             for row in range(first, first + count):
@@ -121,36 +139,81 @@ def _low_rank_tasks(
                     low[row, module, j] *= scale
             out = view(y, first * y.shape[1] + start, y.shape[1])
             addresses = view(records, offset + targets[module, 1], stride)
-            _expand(out, tile_low, arena, addresses, count, rank, width, strip_width)
+            _expand(out, tile_low, arena, addresses, count, rank, (0, width, width), strip_width)
 
 
 @inline
 def _shrink(
-    low: View, x: View, arena: Array, addresses: View, rows: int, rank: int, width: int,
+    low: View, x: View, arena: Array, addresses: View, rows: int, rank: int, span: Span,
     strip_width: int,
 ) -> None:  # fmt: skip
-    for col in range(0, width, strip_width):
-        cols = min(strip_width, width - col)
+    start, end, width = span
+    for col in range(start - start % strip_width, end, strip_width):
+        cols, left = min(strip_width, width - col), max(col, start)
+        inputs, depth = subview(x, 0, left - start), min(col + cols, end) - left
         for j in range(0, rank, STRIP_ROWS):
-            a = _strip(arena, addresses, j, col, cols, strip_width)
-            add_dots(
-                subview(low, 0, j), subview(x, 0, col), a, rows, cols, min(STRIP_ROWS, rank - j)
-            )
+            a = subview(_strip(arena, addresses, j, col, cols, strip_width), 0, left - col)
+            add_dots(subview(low, 0, j), inputs, a, rows, depth, min(STRIP_ROWS, rank - j))
 
 
 @inline
 def _expand(
-    y: View, low: View, arena: Array, addresses: View, rows: int, rank: int, width: int,
+    y: View, low: View, arena: Array, addresses: View, rows: int, rank: int, span: Span,
     strip_width: int,
 ) -> None:  # fmt: skip
-    for col in range(0, width, strip_width):
-        cols = min(strip_width, width - col)
+    start, end, width = span
+    for col in range(start - start % strip_width, end, strip_width):
+        cols, left = min(strip_width, width - col), max(col, start)
+        out, count = subview(y, 0, left - start), min(col + cols, end) - left
         for j in range(0, rank, STRIP_ROWS):
-            b = _strip(arena, addresses, j, col, cols, strip_width)
+            b = subview(_strip(arena, addresses, j, col, cols, strip_width), 0, left - col)
             depth = min(STRIP_ROWS, rank - j)
-            multiply(
-                subview(y, 0, col), subview(low, 0, j), b, rows, depth, cols, True, depth * b[1]
-            )
+            multiply(out, subview(low, 0, j), b, rows, depth, count, True, depth * b[1])
+
+
+@threaded
+def _per_head(y: Array, x: Array, tiles: Array, *arguments: Any) -> None:
+    for task in prange(len(x) * len(tiles)):
+        head, tile = np.int64(task) // len(tiles), np.int64(task) % len(tiles)
+        _head_task(y, x, head, tiles[tile], *arguments)
+
+
+@serial
+def _head_task(
+    y: Array, x: Array, head: int, tile: Array, arena: Array, records: Array, targets: Array,
+    unit: int, stride: int, strip_width: int, in_width: int, first: int, transposed: bool,
+) -> None:  # fmt: skip
+    offset, row, count = tile[0] * unit, tile[1], tile[2]
+    entry, b_strips, width = offset + targets[0, 0], offset + targets[0, 1], targets[0, 3]
+    rank = records[entry + RANK] if count else 0
+    if rank == 0:
+        return
+    # Each factor's strip addresses, the first column that this head uses, and its whole width.
+    a = b_strips - (in_width + strip_width - 1) // strip_width, 0, in_width
+    b = b_strips, head * (width // len(x)) + first, np.int64(width)
+    down, up = (b, a) if transposed else (a, b)
+    # The products read whole vectors of a strip, so each span is widened to begin at one.
+    before, after = down[1] % ROW_ALIGN, up[1] % ROW_ALIGN
+    inputs = np.zeros((count, before + x.shape[2]), np.float32)
+    out, low = (
+        np.zeros((count, after + y.shape[2]), np.float32),
+        np.zeros((count, rank), np.float32),
+    )
+    for i in range(count):
+        for k in range(x.shape[2]):
+            inputs[i, before + k] = x[head, row + i, k]
+    _shrink(
+        view(low, 0, rank), view(inputs, 0, inputs.shape[1]), arena, view(records, down[0], stride),
+        count, rank, (down[1] - before, down[1] + x.shape[2], down[2]), strip_width,
+    )  # fmt: skip
+    _expand(
+        view(out, 0, out.shape[1]), view(low, 0, rank), arena, view(records, up[0], stride), count,
+        rank, (up[1] - after, up[1] + y.shape[2], up[2]), strip_width,
+    )  # fmt: skip
+    scale = from_bits(records[entry + SCALE])
+    for i in range(count):
+        for k in range(y.shape[2]):
+            y[head, row + i, k] += scale * out[i, after + k]
 
 
 @serial

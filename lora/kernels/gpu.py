@@ -65,6 +65,20 @@ def expand(y: Tensor, low: Tensor, site: SiteTables, tiles: Tiles) -> None:
     )  # fmt: skip
 
 
+def add_per_head(
+    y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles, first: int, transposed: bool
+) -> None:
+    (heads, rows, inputs), outputs = x.shape, y.shape[2]
+    block_cols, head_width = min(64, site.strip_width), site.b.width // heads
+    # Blocks are aligned to the factor's columns, so a run that is not may span one more.
+    is_aligned = transposed or first % block_cols == head_width % block_cols == 0
+    _add_per_head[len(tiles.table), heads, triton.cdiv(outputs, block_cols) + (not is_aligned)](
+        y, x, *_tables(site, site.b.table, tiles), rows, inputs, outputs, first, head_width,
+        site.in_width, site.b.width, transposed, strip_width=site.strip_width,
+        block_rows=tiles.height, block_cols=block_cols, num_stages=2,
+    )  # fmt: skip
+
+
 def affine(y: Tensor, site: SiteTables, tiles: Tiles) -> None:
     block_cols = min(256, site.strip_width)
     _affine[len(tiles.table), triton.cdiv(site.affine.width, block_cols), len(site.affine.table)](
@@ -191,6 +205,56 @@ def _expand(
         b = tl.load(b_rows[:, None] + k, mask=(j[:, None] < rank) & (k < width), other=0)
         total = tl.dot(summed.to(b.dtype), b, total, input_precision="ieee")
     out, inside = y + rows * y_stride + out_start + k, (i < count) & (k < width)
+    tl.store(out, tl.load(out, mask=inside) + total, mask=inside)
+
+
+@triton.jit(do_not_specialize=["unit", "address_stride", "batch_rows"])
+def _add_per_head(
+    y: tl.tensor, x: tl.tensor, arena: tl.tensor, records: tl.tensor, unit: int,
+    address_stride: int, target: tl.tensor, tiles: tl.tensor, batch_rows: int, inputs: tl.constexpr,
+    outputs: tl.constexpr, first: tl.constexpr, head_width: tl.constexpr, a_width: tl.constexpr,
+    b_width: tl.constexpr, transposed: tl.constexpr, strip_width: tl.constexpr,
+    block_rows: tl.constexpr, block_cols: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each program shrinks one head of one tile, and expands it into `block_cols` outputs."""
+    tile, head = tiles + 3 * tl.program_id(0), tl.program_id(1)
+    count = tl.load(tile + 2)
+    if count == 0:
+        return
+    record = records + tl.load(tile).to(tl.int64) * unit
+    entry, b_strips = record + tl.load(target), record + tl.load(target + 1)
+    rank = tl.load(entry + RANK)
+    if rank == 0:
+        return
+    # Each factor's strip addresses, the first column that this head uses, and its whole width.
+    a = b_strips - (a_width + strip_width - 1) // strip_width, 0 * head, a_width
+    b = b_strips, head * head_width + first, b_width
+    down_strips, down_start, down_width = b if transposed else a
+    up_strips, up_start, up_width = a if transposed else b
+    i, d = tl.arange(0, block_rows)[:, None], tl.arange(0, block_cols)[None, :]
+    rows = head.to(tl.int64) * batch_rows + tl.load(tile + 1) + i
+    up_col = (up_start // block_cols + tl.program_id(2)) * block_cols
+    if up_col >= up_start + outputs:
+        return
+    is_output = (up_col + d >= up_start) & (up_col + d < up_start + outputs)
+    scale = tl.load(entry + SCALE).to(tl.float32, bitcast=True)
+    total = tl.zeros((block_rows, block_cols), tl.float32)
+    for first_rank in range(0, rank, BLOCK_RANK):
+        j = first_rank + tl.arange(0, BLOCK_RANK)
+        low = tl.zeros((block_rows, BLOCK_RANK), tl.float32)
+        for col in range(down_start // block_cols * block_cols, down_start + inputs, block_cols):
+            k = col + d
+            is_input = (k >= down_start) & (k < down_start + inputs)
+            own = tl.load(x + rows * inputs + k - down_start, mask=(i < count) & is_input, other=0)
+            at = _row_starts(down_strips, address_stride, j, rank, col, down_width, strip_width)
+            down = tl.load(arena + at[:, None] + k, mask=(j[:, None] < rank) & is_input, other=0)
+            low = tl.dot(own, tl.trans(down), low, input_precision="ieee")
+        at = _row_starts(up_strips, address_stride, j, rank, up_col, up_width, strip_width)
+        up = tl.load(
+            arena + at[:, None] + up_col + d, mask=(j[:, None] < rank) & is_output, other=0
+        )
+        total = tl.dot((low * scale).to(up.dtype), up, total, input_precision="ieee")
+    out, inside = y + rows * outputs + up_col + d - up_start, (i < count) & is_output
     tl.store(out, tl.load(out, mask=inside) + total, mask=inside)
 
 

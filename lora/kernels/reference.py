@@ -38,6 +38,19 @@ def expand(y: Tensor, low: Tensor, site: SiteTables, tiles: Tiles) -> None:
         y[rows, start : start + width] += scale * low[:, rows, module, :rank].sum(0) @ b
 
 
+def add_per_head(
+    y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles, first: int, transposed: bool
+) -> None:
+    entry, strips, _, width = site.b.table[0].tolist()
+    count = (x if transposed else y).shape[2]
+    for rows, _, record, rank in _where_set(RANK, site, tiles):
+        a = _gather(site, record[strips - site.a_strips :], rank, site.in_width)
+        b = _gather(site, record[strips:], rank, width).view(rank, len(x), -1)
+        parts = b[:, :, first : first + count].transpose(0, 1)
+        down, up = (parts, a) if transposed else (a, parts)
+        y[:, rows] += record.view(torch.float32)[entry + SCALE] * x[:, rows].float() @ down.mT @ up
+
+
 def affine(y: Tensor, site: SiteTables, tiles: Tiles) -> None:
     for rows, module, record, _ in _where_set(AFFINE, site, tiles):
         _, strips, start, width = site.affine.table[module].tolist()

@@ -7,7 +7,7 @@ that is given away too early, or a wrong prefix hit, shows as a wrong read.
 from collections import Counter
 
 from lora.directory import NO_ADAPTER
-from worker.messages import PAGE_TOKENS, Logprobs
+from worker.messages import BLOCK_TOKENS, Logprobs
 from worker.scheduler.step import ModelRunnerOutput
 
 STOP = 0
@@ -58,7 +58,7 @@ class FakeRanks:
         for req_index, start, rows, samples, logprob_rows in step.chunks:
             for position, state in enumerate(states[req_index]):
                 assert (
-                    self.memory[self.tables[req_index, position // PAGE_TOKENS]][position] == state
+                    self.memory[self.tables[req_index, position // BLOCK_TOKENS]][position] == state
                 )
             if samples:
                 outcome.tokens[req_index] = states[req_index][-1] % 40
@@ -82,8 +82,8 @@ class FakeRanks:
         for position, token in enumerate(tokens[: chunk.start + chunk.rows]):
             states.append(fold(states[-1], token))
             if position >= chunk.start:
-                page = self.tables[chunk.req_index, position // PAGE_TOKENS]
-                if position % PAGE_TOKENS == 0:
+                page = self.tables[chunk.req_index, position // BLOCK_TOKENS]
+                if position % BLOCK_TOKENS == 0:
                     self.memory[page] = {}
                 self.memory[page][position] = states[-1]
         for index, page in enumerate(state_pages):

@@ -9,7 +9,7 @@ import torch
 from lora.kernels.reference import tile_sorted
 from worker.backend import Backend
 from worker.config import EngineConfig
-from worker.kernels import Activation, DeltaNetParams, RopeParams, reference
+from worker.kernels import Activation, RecurrentParams, RopeParams, reference
 from worker.kernels.gpu import card
 from worker.runner.input_batch import InputBatch
 from worker.scheduler.step import Chunk
@@ -93,7 +93,7 @@ def test_convolution_and_delta_rule(
 ):
     channels, exact = 2 * key_heads * key_width + heads * value_width, {"dtype": torch.float32}
     decay = randn(heads, **exact).exp() / 20, randn(heads, **exact)
-    layer = DeltaNetParams(
+    layer = RecurrentParams(
         randn(4, channels, **exact), *decay, key_heads, key_width, value_width, first_row=3
     )
     cache = randn(60, 1, 2, 1, 16, 50, dtype=backend.storage_dtype).fill_(torch.nan)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from worker.kernels.quantized import Weight
 
-VALUES, KEYS = 0, 1  # Indices into dimension 2 of `AttentionMetadata.cache`
+VALUES, KEYS = 0, -1  # Indices into dimension 1 of `AttentionMetadata.cache`
+LATENT_ALIGN = 16  # The `head_dim` of a latent cache is a multiple of this
 PREFILL_ROWS = 128  # The most rows in a prefill tile
 L2_EPS = 1e-6  # Added under the square root when the delta rule L2-normalises queries and keys
 
@@ -27,15 +28,18 @@ class Activation(IntEnum):
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Each row's sequence and position, and where to find that sequence's KV cache and state."""
+    """Each row's sequence and position, and where that sequence has one KV group and its state."""
 
-    # The arena as [pages, attention layers, 2, KV heads, page tokens, head_dim]. Unwritten elements
-    # may hold NaN. Each kernel implementation chooses its own order for the last two dimensions.
-    # A uint8 cache holds FP8 (E4M3) with no scale. Values beyond its range, and NaN, are clamped.
+    # The arena as [blocks, 2, KV heads, block tokens, head_dim]. Unwritten elements may hold NaN.
+    # Each kernel implementation chooses its own order for the last two dimensions. A uint8 cache
+    # holds FP8 (E4M3) with no scale. Values beyond its range, and NaN, are clamped. A latent cache
+    # (MLA) has 1 in place of the 2, since its values are a part of its keys.
     cache: Tensor
-    page_table: Tensor  # [max_num_seqs, pages]: each sequence's KV pages, like vLLM's block table
-    # The same arena as float32 [pages, elements], for GatedDeltaNet's recurrent state. A page holds
-    # as many whole rows of state as fit (see `DeltaNetParams`).
+    # [max_num_seqs, blocks]: each sequence's blocks in the group's first layer, as in vLLM. Each
+    # is followed by the next layer's. Entries before a sliding window are stale.
+    block_table: Tensor
+    # The same arena as float32 [pages, elements], for recurrent state. A page holds as many whole
+    # rows of state as fit (see `RecurrentParams`).
     state: Tensor
     state_table: Tensor  # [max_num_seqs, pages]: the pages of each sequence's recurrent state
     req_indices: Tensor  # [rows]: the index of each row's sequence in the two tables above
@@ -46,6 +50,7 @@ class AttentionMetadata:
     # into parts, which are listed in order, so that a long context is spread over the GPU.
     decode_spans: Tensor
     prefill_tiles: Tensor  # [tiles, 2]: first row and row count; longer chunks cut to PREFILL_ROWS
+    rope_positions: Tensor  # [rows]: each row's index into `RopeParams.cos_sin`
 
 
 @dataclass(frozen=True)
@@ -53,13 +58,25 @@ class RopeParams:
     """The optional QK norm, and the rotary embedding, to apply to queries and keys."""
 
     cos_sin: Tensor  # [positions, rotary_dim], float32: the cosines, then the sines
-    norms: Tensor | None  # [1 or rows, 2 * head_dim]: RMS norm weights for queries, then keys
+    norms: Tensor | None  # [1 or rows, features]: a head's RMS norm weights for queries, then keys
     eps: float
 
 
 @dataclass(frozen=True)
-class DeltaNetParams:
-    """The float32 parameters of one GatedDeltaNet layer on one tensor-parallel rank.
+class AttentionParams:
+    """How one layer attends."""
+
+    layer: int  # The index, within its group, of the layer whose KV it reads
+    window: int  # Each row attends to this many of the last positions, its own included
+    scale: float  # Multiplies the scores
+    soft_cap: float = 0.0  # Unless 0, a scaled score `x` becomes `soft_cap * tanh(x / soft_cap)`
+    sinks: Tensor | None = None  # [heads], float32: one more score in the softmax, with no value
+    value_start: int = 0  # In a latent cache, a value is its key's features from this one on
+
+
+@dataclass(frozen=True)
+class RecurrentParams:
+    """The float32 parameters of one GatedDeltaNet or Mamba2 layer on one tensor-parallel rank.
 
     A sequence's recurrent state, for all layers together, is a matrix with `value_width` columns.
     This layer's part begins at `first_row`. It has `key_width` rows for each head, followed by the
@@ -67,12 +84,21 @@ class DeltaNetParams:
     """
 
     taps: Tensor  # [taps, channels]: the convolution's weights; `taps` is its kernel size
+    conv_bias: Tensor  # [channels]
     decay_rate: Tensor  # [heads]: exp(A_log)
     decay_bias: Tensor  # [heads]: dt_bias
     key_heads: int
     key_width: int
     value_width: int
     first_row: int
+    first_channel: int = 0  # The column of the layer's projection at which the channels begin
+    is_delta: bool = True  # If not, the recurrence is Mamba2's (see `Kernels.delta_rule`)
+
+    @property
+    def starts(self) -> tuple[int, int, int]:
+        """The channels at which the queries, the keys and the values begin."""
+        keys, values = self.key_heads * self.key_width, self.heads * self.value_width
+        return (0, keys, 2 * keys) if self.is_delta else (values + keys, values, 0)
 
     @property
     def heads(self) -> int:
@@ -114,40 +140,42 @@ class Kernels(Protocol):
         """Return `activation(first half) * second half` of each row, like vLLM's `SiluAndMul`."""
 
     def rope_and_cache(
-        self, qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int
+        self, qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int | None
     ) -> Tensor:
         """Apply `rope` to queries and keys, and write keys and values to the KV cache.
 
-        `qkv` is the fused projection's output, and may be overwritten. `layer` counts attention
-        layers only. Returns the queries as `[rows, heads, head_dim]`.
+        `qkv` is the fused projection's output, and may be overwritten. For a latent cache it has no
+        values. `layer` is as in `AttentionParams`; if it is `None`, there are only queries. Returns
+        the queries as `[rows, heads, head_dim]`.
         """
 
-    def attend(
-        self, q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: float
-    ) -> Tensor:
-        """Return causal attention over the KV cache, as `[rows, heads * head_dim]`.
+    def attend(self, q: Tensor, batch: AttentionMetadata, params: AttentionParams) -> Tensor:
+        """Return causal attention over the KV cache, as `[rows, heads * a value's width]`.
 
-        `q` comes from `rope_and_cache`. Each row attends to the last `window` positions, its own
-        included. `scale` multiplies the scores before the softmax.
+        `q` comes from `rope_and_cache`.
         """
 
     def convolve(
-        self, projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata
+        self, projected: Tensor, layer: RecurrentParams, batch: AttentionMetadata
     ) -> Tensor:
-        """Return SiLU of GatedDeltaNet's causal depthwise convolution, as `[rows, channels]`.
+        """Return SiLU of a causal depthwise convolution of `projected`, as `[rows, channels]`.
 
-        The input is the first `channels` columns of `projected`. Each sequence's convolution state
-        is read and then updated. A chunk that begins at position 0 starts from zeros.
+        Each sequence's convolution state is read and then updated. A chunk that begins at position
+        0 starts from zeros.
         """
 
     def delta_rule(
-        self, qkv: Tensor, projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata
+        self, qkv: Tensor, projected: Tensor, layer: RecurrentParams, batch: AttentionMetadata
     ) -> Tensor:
         """Run the gated delta rule, and return its output as `[rows, heads * value_width]`.
 
         `qkv` comes from `convolve`. The last `2 * heads` columns of `projected` are transformers'
         `b` and then `a`, which give each head's beta (write strength) and decay. Each sequence's
         state is read and then updated. A chunk that begins at position 0 starts from zeros.
+
+        Mamba2's selective scan is the same with three changes. Queries and keys are not normalised.
+        A write is not corrected by what the state holds. And there is no `b`: the write strength is
+        the step size, `softplus(a + decay_bias)`.
         """
 
     def sample(

@@ -13,7 +13,8 @@ from worker.kernels import (
     VALUES,
     Activation,
     AttentionMetadata,
-    DeltaNetParams,
+    AttentionParams,
+    RecurrentParams,
     RopeParams,
 )
 from worker.kernels.quantized import FP8_MAX, Weight
@@ -53,75 +54,91 @@ def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
     return (activated[activation] * values).to(gates_and_values.dtype)
 
 
-def rope_and_cache(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
-    kv_heads, page_tokens, head_dim = batch.cache.shape[3:]
-    heads = qkv.float().view(len(qkv), -1, head_dim)
-    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+def rope_and_cache(
+    qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int | None
+) -> Tensor:
+    _, halves, kv_heads, block_tokens, head_dim = batch.cache.shape
+    heads, kv_heads = qkv.float().view(len(qkv), -1, head_dim), 0 if layer is None else kv_heads
+    q_heads = heads.shape[1] - halves * kv_heads
+    q, k, v = heads.tensor_split([q_heads, q_heads + kv_heads], dim=1)
     if rope.norms is not None:
         q = _rms_norm(q, rope.norms[:, None, :head_dim], rope.eps)
-        k = _rms_norm(k, rope.norms[:, None, head_dim:], rope.eps)
-    cos_sin = rope.cos_sin[batch.positions, None]
-    real = batch.positions >= 0
-    req_indices, positions = batch.req_indices[real], batch.positions[real]
-    pages = batch.page_table[req_indices, positions // page_tokens]
-    offsets = positions % page_tokens
-    batch.cache[pages, layer, KEYS, :, offsets] = _stored(_rotate(k, cos_sin)[real], batch.cache)
-    batch.cache[pages, layer, VALUES, :, offsets] = _stored(v[real], batch.cache)
+        k = _rms_norm(k, rope.norms[:, None, -head_dim:], rope.eps)
+    cos_sin = rope.cos_sin[batch.rope_positions, None]
+    if layer is not None:
+        real, cache = batch.positions >= 0, batch.cache
+        req_indices, positions = batch.req_indices[real], batch.positions[real]
+        blocks = batch.block_table[req_indices, positions // block_tokens] + layer
+        cache[blocks, KEYS, :, positions % block_tokens] = _stored(_rotate(k, cos_sin)[real], cache)
+        if halves == 2:
+            cache[blocks, VALUES, :, positions % block_tokens] = _stored(v[real], cache)
     return _rotate(q, cos_sin).to(qkv.dtype)
 
 
-def attend(q: Tensor, batch: AttentionMetadata, layer: int, window: int, scale: float) -> Tensor:
-    kv_heads, page_tokens, head_dim = batch.cache.shape[3:]
-    out = torch.zeros_like(q)
+def attend(q: Tensor, batch: AttentionMetadata, params: AttentionParams) -> Tensor:
+    (kv_heads, block_tokens, head_dim), window = batch.cache.shape[2:], params.window
+    out = q.new_zeros(*q.shape[:2], head_dim - params.value_start)
     for req_index in batch.req_indices[batch.positions >= 0].unique().tolist():
         is_own = (batch.req_indices == req_index) & (batch.positions >= 0)
         for rows in is_own.nonzero()[:, 0].split(ATTENTION_ROWS):
             positions = batch.positions[rows, None]
             first, last = max(0, int(positions.min()) + 1 - window), int(positions.max())
             seen = torch.arange(first, last + 1, device=q.device)
-            pages, offsets = batch.page_table[req_index, seen // page_tokens], seen % page_tokens
-            k = _loaded(batch.cache[pages, layer, KEYS, :, offsets])
-            v = _loaded(batch.cache[pages, layer, VALUES, :, offsets])
+            blocks = batch.block_table[req_index, seen // block_tokens] + params.layer
+            kv = _loaded(batch.cache[blocks, :, :, seen % block_tokens])
             queries = q[rows].float().view(len(rows), kv_heads, -1, head_dim)
-            scores = torch.einsum("rhgd,thd->hgrt", queries, k) * scale
+            scores = torch.einsum("rhgd,thd->hgrt", queries, kv[:, KEYS]) * params.scale
+            if params.soft_cap:
+                scores = params.soft_cap * torch.tanh(scores / params.soft_cap)
             scores.masked_fill_((seen > positions) | (positions - seen >= window), -torch.inf)
-            attended = torch.einsum("hgrt,thd->rhgd", scores.softmax(-1), v)
-            out[rows] = attended.flatten(1, 2).to(q.dtype)
+            if params.sinks is not None:
+                sinks = params.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(rows), 1)
+                scores = torch.cat([scores, sinks], dim=-1)
+            weights, v = (
+                scores.softmax(-1)[..., : len(seen)],
+                kv[:, VALUES, :, params.value_start :],
+            )
+            out[rows] = torch.einsum("hgrt,thd->rhgd", weights, v).flatten(1, 2).to(q.dtype)
     return out.flatten(1)
 
 
-def convolve(projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata) -> Tensor:
+def convolve(projected: Tensor, layer: RecurrentParams, batch: AttentionMetadata) -> Tensor:
     taps, channels = layer.taps.shape
     out = projected.new_zeros(len(projected), channels)
     for rows, recent in _states(layer, batch, layer.conv_state_row, (taps - 1, channels)):
-        inputs = torch.cat([recent, projected[rows, :channels].float()])
-        out[rows] = functional.silu((inputs.unfold(0, taps, 1) * layer.taps.T).sum(2))
+        inputs = torch.cat(
+            [recent, projected[rows].narrow(1, layer.first_channel, channels).float()]
+        )
+        total = (inputs.unfold(0, taps, 1) * layer.taps.T).sum(2)
+        out[rows] = functional.silu(total + layer.conv_bias)
         recent.copy_(inputs[len(inputs) - len(recent) :])
     return out
 
 
 def delta_rule(
-    qkv: Tensor, projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata
+    qkv: Tensor, projected: Tensor, layer: RecurrentParams, batch: AttentionMetadata
 ) -> Tensor:
-    heads, keys = layer.heads, layer.key_heads * layer.key_width
-    q, k, v = qkv.float().tensor_split([keys, 2 * keys], dim=1)
+    heads, (q_start, k_start, v_start) = layer.heads, layer.starts
     q, k = (
-        x.view(len(x), layer.key_heads, -1).repeat_interleave(heads // layer.key_heads, 1)
-        for x in (q, k)
+        qkv.float()
+        .narrow(1, start, layer.key_heads * layer.key_width)
+        .unflatten(1, (layer.key_heads, -1))
+        .repeat_interleave(heads // layer.key_heads, 1)
+        for start in (q_start, k_start)
     )
-    q, k = (x * (x.square().sum(2, keepdim=True) + L2_EPS).rsqrt() for x in (q, k))
-    v = v.view(len(v), heads, -1)
-    b, a = projected[:, -2 * heads :].float().chunk(2, dim=1)
-    decay = (-layer.decay_rate * functional.softplus(a + layer.decay_bias)).exp()
-    out = torch.zeros_like(v)
-    for rows, s in _states(
-        layer, batch, layer.first_row, (heads, layer.key_width, layer.value_width)
-    ):
+    v = qkv.float().narrow(1, v_start, heads * layer.value_width).unflatten(1, (heads, -1))
+    strength = functional.softplus(projected[:, -heads:].float() + layer.decay_bias)
+    decay = (-layer.decay_rate * strength).exp()
+    if layer.is_delta:
+        q, k = (x * (x.square().sum(2, keepdim=True) + L2_EPS).rsqrt() for x in (q, k))
+        q, strength = q * layer.key_width**-0.5, projected[:, -2 * heads : -heads].float().sigmoid()
+    out, shape = v.new_zeros(v.shape), (heads, layer.key_width, layer.value_width)
+    for rows, s in _states(layer, batch, layer.first_row, shape):
         for t in range(rows.start, rows.stop):
             s *= decay[t, :, None, None]
-            write = b[t, :, None].sigmoid() * (v[t] - torch.einsum("hkv,hk->hv", s, k[t]))
-            s += k[t, :, :, None] * write[:, None]
-            out[t] = torch.einsum("hkv,hk->hv", s, q[t]) * layer.key_width**-0.5
+            write = v[t] - torch.einsum("hkv,hk->hv", s, k[t]) if layer.is_delta else v[t]
+            s += k[t, :, :, None] * (strength[t, :, None] * write)[:, None]
+            out[t] = torch.einsum("hkv,hk->hv", s, q[t])
     return out.flatten(1).to(qkv.dtype)
 
 
@@ -148,7 +165,7 @@ def _within_top_p(x: Tensor, top_p: Tensor) -> Tensor:
 
 
 def _states(
-    layer: DeltaNetParams, batch: AttentionMetadata, first_row: int, shape: tuple[int, ...]
+    layer: RecurrentParams, batch: AttentionMetadata, first_row: int, shape: tuple[int, ...]
 ) -> Iterator[tuple[slice, Tensor]]:
     """Yield each chunk's rows, with a copy of its sequence's state from `first_row` as `shape`.
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from lora.batch import LoraBatch
 from worker.kernels import AttentionMetadata
 
@@ -10,5 +12,6 @@ from worker.kernels import AttentionMetadata
 class ForwardBatch:
     """Each row's sequence, position and pages (`metadata`), and its adapter (`lora`)."""
 
-    metadata: AttentionMetadata
+    metadata: tuple[AttentionMetadata, ...]  # by KV group; they differ only in the KV cache
     lora: LoraBatch
+    layer_inputs: Tensor | None = None  # [rows, layers, features], if the model has them

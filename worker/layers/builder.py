@@ -11,7 +11,7 @@ from lora.group import TPGroup
 from lora.layout import Axis, Module
 from worker.backend import Backend
 from worker.kernels.quantized import QuantizedWeight, Weight
-from worker.models.spec import RopeSpec
+from worker.models.blocks import Parameter, RopeSpec
 from worker.rank_plan import RankPlan
 from worker.weights.reader import BaseWeights
 
@@ -33,12 +33,12 @@ class LayerBuilder:
     ) -> None:
         self.spec, self.layout, self.shard = rank_plan.spec, rank_plan.layout, rank_plan.shard
         self.weights, self.backend, self.group = weights, backend, group
-        self.kernels = backend.kernels
+        self.kernels, self.kv_layout = backend.kernels, rank_plan.kv_layout
         self.needs_wide_arena = False
         self.may_widen = (
             rank_plan.config.dtype == "auto" and backend.storage_dtype != backend.compute_dtype
         )
-        self._max_model_len = rank_plan.max_model_len
+        self._max_model_len, self._long_after = rank_plan.max_model_len, rank_plan.long_rope_after
         self._cos_sin: dict[RopeSpec, Tensor] = {}
 
     def matrices(self, modules: tuple[Module, ...], source: Axis) -> list[Weight]:
@@ -57,7 +57,7 @@ class LayerBuilder:
         return [self._fused(run) for run in runs]
 
     def table(self, module: Module, source: Axis) -> Tensor:
-        """Like `matrices`, for a module whose rows are looked up. It is never left quantized."""
+        """Like `matrices`, for a module of one output axis. It is never left quantized."""
         (rows,) = module.rows(self.shard)
         return self._joined([self._dense(module, rows, source)])
 
@@ -106,15 +106,30 @@ class LayerBuilder:
             self.needs_wide_arena = True
         return vector
 
+    def parameter(self, parameter: Parameter) -> Tensor:
+        return self.vector(parameter.module, "", *parameter.trailing)
+
     def cos_sin(self, rope: RopeSpec) -> Tensor:
-        """The `[max_model_len, rotary_dim]` RoPE table, cosines then sines, shared among layers."""
+        """The RoPE table, cosines then sines for each position. Layers share it.
+
+        With LongRoPE, the rows for short sequences are followed by those for long ones.
+        """
+
+        def angles(count: int, frequencies: tuple[float, ...]) -> Tensor:
+            return torch.outer(torch.arange(count).float(), torch.tensor(frequencies))
+
         if rope not in self._cos_sin:
-            angles = torch.outer(
-                torch.arange(self._max_model_len).float(), torch.tensor(rope.frequencies)
-            )
-            table = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
+            last = rope.long_frequencies if self._long_after else ()
+            both = angles(self._long_after, rope.frequencies)
+            both = torch.cat([both, angles(self._max_model_len, last or rope.frequencies)])
+            table = torch.cat([both.cos(), both.sin()], dim=1) * rope.amplitude
             self._cos_sin[rope] = table.to(self.backend.device)
         return self._cos_sin[rope]
+
+    def temperatures(self, beta: float, step: int) -> Tensor:
+        """`AttentionSpec.temperature` at each position."""
+        positions = torch.arange(self._max_model_len, device=self.backend.device)
+        return 1 + beta * torch.log1p(positions // step)
 
 
 def _can_fuse(a: Weight, b: Weight) -> bool:

@@ -21,16 +21,24 @@ class Linear:
         # `site` is the projection's index in the adapter directory's layout.
         self.site = build.layout.index(projection.modules)
         self.group = build.group if projection.row_parallel else TPGroup()
-        self.matmul = Matmul(projection, build)
-        self.bias = None
-        # In a row-parallel layer only rank 0 adds the bias, or the all-reduce would repeat it.
-        if projection.modules[0].bias and self.group.shard.rank == 0:
-            biases = [build.vector(module, ".bias") for module in projection.modules]
-            self.bias = torch.cat(biases).to(build.backend.compute_dtype)
+        self.matmul, self.bias = Matmul(projection, build), local_bias(projection, build)
 
     def __call__(self, x: Tensor, lora: LoraBatch) -> Tensor:
+        return self.group.all_reduce(self.local(x, lora))
+
+    def local(self, x: Tensor, lora: LoraBatch) -> Tensor:
+        """The output before any all-reduce."""
         y = self.matmul(x)
         if self.bias is not None:
             y += self.bias
         lora.adapt(y, x, self.site)
-        return self.group.all_reduce(y)
+        return y
+
+
+def local_bias(projection: Projection, build: LayerBuilder) -> Tensor | None:
+    """This rank's biases, as `[experts, outputs]`."""
+    # In a row-parallel layer only rank 0 adds the bias, or the all-reduce would repeat it.
+    if not projection.modules[0].bias or (projection.row_parallel and build.shard.rank):
+        return None
+    biases = torch.cat([build.vector(module, ".bias") for module in projection.modules])
+    return biases.view(projection.experts, -1).to(build.backend.compute_dtype)

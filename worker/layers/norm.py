@@ -1,16 +1,17 @@
-"""RMS norm, whose weights an adapter may replace."""
+"""RMS norms, whose weights an adapter may replace."""
 
 import torch
 from torch import Tensor
 
 from lora.batch import LoraBatch
+from lora.layout import Axis, Rule
 from worker.layers.builder import LayerBuilder
-from worker.models.spec import NormSpec
+from worker.models.blocks import NormSpec
 
 
 class Norm:
     def __init__(self, spec: NormSpec, build: LayerBuilder) -> None:
-        self.kernels, self.eps = build.kernels, build.spec.eps
+        self.kernels, self.eps = build.kernels, spec.eps
         self.site = build.layout.index(spec.modules)
         self.base = (
             torch.cat([build.vector(m, ".weight") for m in spec.modules])[None] + spec.offset
@@ -23,3 +24,25 @@ class Norm:
     def __call__(self, x: Tensor, lora: LoraBatch, residual: Tensor | None = None) -> Tensor:
         """Normalize `x`. Given `residual`, add `x` to it in place and normalize the sum instead."""
         return self.kernels.norm(x, residual, self.weights(lora), self.eps)
+
+
+class ShardedNorm:
+    """A norm of each of several groups of features, which are split among the ranks."""
+
+    def __init__(self, spec: NormSpec, build: LayerBuilder) -> None:
+        self.norm, self.group = Norm(spec, build), build.group
+        self.groups = spec.groups
+        self.held = Axis("groups of a norm", spec.groups, rule=Rule.SHARE).take(build.shard)
+        self.ones = torch.ones_like(self.norm.base[:, :: len(self.held)])
+
+    def __call__(self, x: Tensor, lora: LoraBatch) -> Tensor:
+        norm, sharers = self.norm, self.group.shard.size // self.groups
+        if sharers <= 1:
+            by_group = x.contiguous().view(-1, self.ones.shape[1])
+            normed = norm.kernels.norm(by_group, None, self.ones, norm.eps)
+            return normed.view(x.shape).mul_(norm.weights(lora))
+        # The mean of the ranks' means is right even if KV heads are repeated: all are, equally.
+        means, wide = x.new_zeros((len(x), self.groups), dtype=torch.float32), x.float()
+        means[:, self.held.start] = wide.square().mean(1)
+        mean = self.group.all_reduce(means)[:, self.held.start, None] / sharers
+        return (wide * (mean + norm.eps).rsqrt() * norm.weights(lora)).to(x.dtype)

@@ -22,23 +22,39 @@ class Vocabulary:
             Module(name, (spec.vocabulary,)) for name in (lora_targets.embedding, lora_targets.head)
         )
         self.embedding = build.table(embedding, spec.hidden)
+        self.logit_gain, self.substitutes = spec.logit_gain, spec.substitutes
+        self.per_layer = None
+        if own := spec.per_layer_inputs:
+            features = own.projection.modules[0].outputs[0]
+            self.per_layer = build.table(Module(own.table, (spec.vocabulary,)), features)
         # Tied weights have one stored name, so they are read only once.
         stored = {build.weights.stored_name(f"{m.name}.weight") for m in (embedding, head)}
         (weight,) = [self.embedding] if len(stored) == 1 else build.matrices((head,), spec.hidden)
         self.head = build.kernels.pack(weight)
 
     def embed(self, tokens: Tensor, adapted: Adapted) -> Tensor:
-        """The `[rows, hidden]` embeddings of `[rows]` token ids, the same on every rank."""
+        """The embeddings of `[rows]` token ids, and then any per-layer ones, on every rank."""
+        for token, substitute in self.substitutes:
+            tokens = tokens.masked_fill(tokens == token, substitute)
+        x = self._look_up(self.embedding, tokens)
+        for rows, update in adapted:
+            update.adapt_embedding(x[rows], tokens[rows])
+        x = x if self.gain == 1 else x * self.gain
+        return (
+            x
+            if self.per_layer is None
+            else torch.cat([x, self._look_up(self.per_layer, tokens)], 1)
+        )
+
+    def _look_up(self, table: Tensor, tokens: Tensor) -> Tensor:
         local = tokens - self.first
         # Clamp ids outside this rank's shard. Another rank supplies their embeddings, or the
         # adapter does if it added the token.
-        held = local.clamp(0, len(self.embedding) - 1)
-        x = self.embedding[held].to(self.backend.compute_dtype)
-        if self.group.shard.size > 1:
-            x = self.group.all_reduce(x * (held == local)[:, None])
-        for rows, update in adapted:
-            update.adapt_embedding(x[rows], tokens[rows])
-        return x if self.gain == 1 else x * self.gain
+        held = local.clamp(0, len(table) - 1)
+        x = table[held].to(self.backend.compute_dtype)
+        return (
+            self.group.all_reduce(x * (held == local)[:, None]) if self.group.shard.size > 1 else x
+        )
 
     def logits(self, hidden: Tensor, adapted: Adapted) -> Tensor:
         """The `[rows, vocabulary]` float32 logits, gathered on every rank.
@@ -52,6 +68,8 @@ class Vocabulary:
             logits = torch.nn.functional.pad(logits, (0, added))
         for rows, update in adapted:
             update.adapt_logits(logits[rows], hidden[rows])
+        if self.logit_gain != 1:
+            logits *= self.logit_gain
         if self.cap:
             logits = torch.tanh(logits / self.cap) * self.cap
         if any(update.size != self.size for _, update in adapted):

@@ -8,24 +8,53 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from worker.models import dense, quantization, qwen
+from worker.models import deepseek, gemma, gpt_oss, granite, llama, mamba, quantization, qwen
 from worker.models.files import CONFIG, INDEX, MODELOPT_CONFIG, SINGLE, read_json
 from worker.models.spec import ModelSpec
 from worker.models.spec_builder import require
 
+
+def _multimodal(config: Any) -> ModelSpec:
+    """The language model of a class that also has towers."""
+    require("text_config's model_type", config.text_config.model_type, *FAMILIES)
+    return replace(FAMILIES[config.text_config.model_type](config.text_config), multimodal=True)
+
+
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
-    "llama": dense.llama,
-    "mistral": dense.mistral,
-    "ministral": dense.ministral,  # transformers' name for a `mistral` with `layer_types`
-    "qwen2": dense.qwen2,
-    "qwen3": dense.qwen3,
-    "phi3": dense.phi3,
-    "gemma3": dense.gemma3,
-    "gemma3_text": dense.gemma3,
-    "qwen3_moe": qwen.qwen3_moe,
-    "qwen3_5": qwen.qwen3_5,
+    "deepseek_v3": deepseek.deepseek_v3,
+    "gemma2": gemma.gemma2,
+    "gemma3": gemma.gemma3_multimodal,
+    "gemma3_text": gemma.gemma3,
+    "gemma4": gemma.gemma4_multimodal,
+    "gemma4_text": gemma.gemma4,
+    "gemma4_unified": gemma.gemma4_multimodal,
+    "gemma4_unified_text": gemma.gemma4,
+    "glm4_moe": deepseek.glm4_moe,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "granite": granite.granite,
+    "granitemoe": granite.granite_moe,
+    "granitemoehybrid": granite.granite_hybrid,
+    "llama": llama.llama,
+    "ministral": llama.ministral,  # transformers' name for a `mistral` with `layer_types`
+    "ministral3": llama.ministral3,
+    "mistral": llama.mistral,
+    "mistral3": _multimodal,
+    "mixtral": llama.mixtral,
+    "nemotron_h": mamba.nemotron_h,
+    "olmo3": llama.olmo3,
+    "phi3": llama.phi3,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "qwen3_5": _multimodal,
+    "qwen3_5_moe": _multimodal,
+    "qwen3_5_moe_text": qwen.qwen3_5_moe,
     "qwen3_5_text": qwen.qwen3_5,
+    "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen.qwen3_next,
+    "smollm3": llama.smollm3,
 }
+PER_LAYER_CONFIGS = {gemma.gemma4}  # the families whose layers obey `per_layer_config`
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -52,9 +81,7 @@ def spec_of(config: Any) -> ModelSpec:
     for part in config, text:
         _check_common_fields(part)
     # In a multimodal model, the outer config says whether the head is tied.
-    spec = replace(FAMILIES[config.model_type](text), tied=config.tie_word_embeddings)
-    if text is not config:  # in transformers, only Gemma's text-only class caps the logits
-        spec = replace(spec, logit_cap=None)
+    spec = replace(FAMILIES[config.model_type](config), tied=config.tie_word_embeddings)
     # Early versions of compressed-tensors wrote `compression_config`.
     for part, name in product((config, text), ("quantization_config", "compression_config")):
         if not spec.quantization and (fields := getattr(part, name, None)):
@@ -68,7 +95,8 @@ def _check_common_fields(config: Any) -> None:
     """Reject unsupported values of the fields that transformers applies to every family."""
     if getattr(config, "attention_chunk_size", None):
         raise ValueError("the model has an attention_chunk_size, which is not supported")
-    if getattr(config, "is_heterogeneous", False):
+    is_obeyed = FAMILIES.get(config.model_type) in PER_LAYER_CONFIGS
+    if getattr(config, "is_heterogeneous", False) and not is_obeyed:
         raise ValueError("the model has a per_layer_config, which is not supported")
     require("is_causal", getattr(config, "is_causal", True), True)
     weights = getattr(config, "transformers_weights", None) or SINGLE

@@ -185,6 +185,12 @@ def _bitsandbytes(fields: Fields) -> Quantization:
     return Quantization("bitsandbytes", (*skipped, ("", NF4)), flags=flags)
 
 
+def _mxfp4(_: Fields) -> Quantization:
+    """gpt-oss's, which covers only the experts."""
+    rules = (KEEP_EXPERTS[0], Scheme(Encoding.FP4, 32)), ("", None)
+    return Quantization("mxfp4", rules, frozenset([(1, 32)]))
+
+
 _METHODS: dict[str, Callable[[Fields], Quantization]] = {
     "awq": _awq,
     "bitsandbytes": _bitsandbytes,
@@ -192,6 +198,7 @@ _METHODS: dict[str, Callable[[Fields], Quantization]] = {
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
 }
 
 

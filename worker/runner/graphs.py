@@ -28,6 +28,7 @@ from lora.memory.tiling import tile_height, tile_rows
 from worker.backend import Backend
 from worker.config import EngineConfig
 from worker.layers.batch import ForwardBatch
+from worker.layers.decoder import Decoder
 from worker.runner.input_batch import Column, InputBatch, TokenRows
 
 logger = logging.getLogger("polyrank")
@@ -57,8 +58,6 @@ KINDS = (  # cheapest first
 DECODE_BUCKETS = 1, 2, 4, 8, 16, 24, *range(32, 128, 16), *range(128, 513, 32)
 PREFILL_BUCKETS = 32, *range(64, 512, 64), *range(512, 1025, 128)
 ALIGN = 4  # tables begin at multiples of 16 bytes, as in an eager step, or Triton would recompile
-
-Forward = Callable[[Tensor, ForwardBatch], Tensor]
 
 
 def buckets(config: EngineConfig) -> dict[bool, tuple[int, ...]]:
@@ -127,14 +126,14 @@ class Graphs:
 
     def __init__(
         self,
-        forward: Forward,
+        model: Decoder,
         input_batch: InputBatch,
         pool: AdapterPool,
         backend: Backend,
         config: EngineConfig,
     ) -> None:
         """Runs each graph's step once, so that compilation and NCCL's set-up precede a capture."""
-        self._forward, self._backend, self._pool = forward, backend, pool
+        self._forward, self._backend, self._pool = model, backend, pool
         self._buckets = buckets(config)
         has_experts = any(site.projection.stacked for site in pool.layout.sites)
         self._kinds = [pool.all_needs(*kind) for kind in kinds(has_experts)]
@@ -144,9 +143,10 @@ class Graphs:
             (shape, needs): PaddedBatch(input_batch, pool, backend, shape, needs)
             for shape, needs in product(sorted(shapes, reverse=True), self._kinds[::-1])
         }
-        width = pool.layout.lora_targets.hidden.width
-        self._inputs = pool.arena.new_zeros(max(shapes)[0], width, dtype=backend.compute_dtype)
-        self._hidden = torch.empty_like(self._inputs)
+        self._inputs, self._hidden = (
+            pool.arena.new_zeros(max(shapes)[0], width, dtype=backend.compute_dtype)
+            for width in (model.input_width, model.width)
+        )
         self._replays: dict[PaddedBatch, Callable[[], object]] = {}
         for padded in self._batches.values() if backend.on_gpu else ():
             self._run(padded)

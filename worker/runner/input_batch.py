@@ -1,6 +1,6 @@
 """A rank's persistent state for running sequences, and each step's inputs built from it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from lora.directory import NO_ADAPTER
 from lora.kernels import max_tiles
 from worker.backend import Backend
 from worker.kernels import PREFILL_ROWS, AttentionMetadata
-from worker.messages import PAGE_TOKENS
+from worker.kv_layout import GroupLayout
+from worker.messages import BLOCK_TOKENS
 from worker.scheduler.step import Chunk, NewSequence, SchedulerOutput
 
 Column = NDArray[np.int32]  # a host array with one value for each row, chunk or sequence
@@ -23,18 +24,21 @@ MIN_PART = 128  # tokens; a shorter part would cost more to merge than it saves
 class TokenRows:
     """A step's chunks, expanded on the host to one row for each token.
 
-    The arguments `slots` and `first_adapted` are indexed by req_index. The attributes `counts` and
-    `firsts` have one entry for each chunk; `req_indices`, `positions` and `slots` have one for each
-    row. Rows before an activated LoRA's first position get the slot `NO_ADAPTER`.
+    The arguments after `chunks` are indexed by req_index. The attributes `counts` and `firsts` have
+    one entry for each chunk, and the others have one for each row. Rows before an activated LoRA's
+    first position get the slot `NO_ADAPTER`.
     """
 
-    def __init__(self, chunks: list[Chunk], slots: Column, first_adapted: Column) -> None:
+    def __init__(
+        self, chunks: list[Chunk], slots: Column, first_adapted: Column, rope_offsets: Column
+    ) -> None:
         req_indices, starts, self.counts = np.array([chunk[:3] for chunk in chunks], np.int32).T
         self.firsts = np.cumsum(self.counts, dtype=np.int32) - self.counts  # each chunk's first row
         self.req_indices = np.repeat(req_indices, self.counts)
         self.positions = np.arange(len(self.req_indices)) + np.repeat(
             starts - self.firsts, self.counts
         )
+        self.rope_positions = self.positions + rope_offsets[self.req_indices]
         self.slots = np.where(
             self.positions < first_adapted[self.req_indices], NO_ADAPTER, slots[self.req_indices]
         )
@@ -69,55 +73,65 @@ class TokenRows:
 
 
 class InputBatch:
-    """The tokens and page tables of the running sequences, one row for each req_index.
+    """The tokens and block tables of the running sequences, one row for each req_index.
 
     Sampled tokens are written to `tokens` on the device, so a step can be launched before the
-    previous step's tokens are read back. `cache` is the arena, viewed as KV pages.
+    previous step's tokens are read back. `arena` is `[pages, elements]`, in the KV cache's dtype.
     """
 
     def __init__(
         self,
         backend: Backend,
-        cache: Tensor,
+        arena: Tensor,
+        groups: Sequence[GroupLayout],
         max_num_seqs: int,
         max_model_len: int,
         state_pages: int,
     ) -> None:
-        self._upload, self._cache = backend.upload, cache
-        self._splits = max(1, DECODE_PROGRAMS // cache.shape[3])
-        self._state = cache.flatten(1).view(torch.float32)
-        self.tokens = cache.new_zeros((max_num_seqs, max_model_len), dtype=torch.int32)
-        self.pages = cache.new_zeros(
-            (max_num_seqs, -(-max_model_len // PAGE_TOKENS)), dtype=torch.int32
-        )
-        self.state_pages = cache.new_zeros((max_num_seqs, state_pages), dtype=torch.int32)
+        self._upload, self._arena, self._groups = backend.upload, arena, groups
+        self._splits = max(1, DECODE_PROGRAMS // max(group.block_shape[1] for group in groups))
+        self._caches = [arena.view(-1, *group.block_shape) for group in groups]
+        self.state = arena.view(torch.float32)
+        self.tokens = arena.new_zeros((max_num_seqs, max_model_len), dtype=torch.int32)
+        self.block_tables = [
+            self.tokens.new_zeros(max_num_seqs, -(-max_model_len // (BLOCK_TOKENS * depth)) * depth)
+            for depth in (group.depth for group in groups)
+        ]
+        self.state_pages = self.tokens.new_zeros(max_num_seqs, state_pages)
         self.new_sequences: dict[int, NewSequence] = {}
-        self._slots, self._first_adapted = np.zeros((2, max_num_seqs), np.int32)
+        self._columns = np.zeros((3, max_num_seqs), np.int32)  # the arguments of `TokenRows`
 
     def apply(self, step: SchedulerOutput) -> None:
         """Run a step's page copies, and record its new sequences and page table edits."""
         for sources, targets in step.copies:  # in order: a copy may read an earlier copy's target
-            self._cache[self._upload(targets)] = self._cache[self._upload(sources)]
-        for new_sequence in step.new_sequences:
-            req_index = new_sequence.req_index
-            self.new_sequences[req_index] = new_sequence
-            self._slots[req_index] = new_sequence.slot
-            self._first_adapted[req_index] = new_sequence.first_adapted
-            self.tokens[req_index, : len(new_sequence.tokens)] = self._upload(new_sequence.tokens)
-            if new_sequence.state_pages:
-                self.state_pages[req_index] = self._upload(new_sequence.state_pages)
-        if step.page_edits:
-            req_indices, indices, pages = self._upload(step.page_edits).T
-            self.pages[req_indices, indices] = pages
+            self._arena[self._upload(targets)] = self._arena[self._upload(sources)]
+        for new in step.new_sequences:
+            self.new_sequences[new.req_index] = new
+            self._columns[:, new.req_index] = new.slot, new.first_adapted, new.rope_offset
+            self.tokens[new.req_index, : len(new.tokens)] = self._upload(new.tokens)
+            if new.state_pages:
+                self.state_pages[new.req_index] = self._upload(new.state_pages)
+        for index in {edit[0] for edit in step.page_edits}:
+            self._add_pages(
+                index, np.array([own[1:] for own in step.page_edits if own[0] == index])
+            )
+
+    def _add_pages(self, group_index: int, edits: Column) -> None:
+        """Enter the blocks of a group's pages, given as (req_index, index in the table, page)."""
+        group, (req_indices, indices, pages) = self._groups[group_index], edits.T[:, :, None]
+        within = np.arange(group.depth)
+        places = indices * group.depth + within, pages * group.page_blocks + within * group.layers
+        rows, columns, blocks = self._upload(np.stack(np.broadcast_arrays(req_indices, *places)))
+        self.block_tables[group_index][rows, columns] = blocks
 
     def rows(self, chunks: list[Chunk]) -> TokenRows:
-        return TokenRows(chunks, self._slots, self._first_adapted)
+        return TokenRows(chunks, *self._columns)
 
     def tables(self, rows: TokenRows) -> list[Column]:
         """A step's own fields of `AttentionMetadata`, on the host."""
         chunks = np.stack([rows.firsts, rows.counts], axis=1)
         spans, tiles = rows.decode_spans(self._splits), rows.prefill_tiles()
-        return [rows.req_indices, rows.positions, chunks, spans, tiles]
+        return [rows.req_indices, rows.positions, chunks, spans, tiles, rows.rope_positions]
 
     def padding(self, rows: int, prefill: bool) -> list[Column]:
         """`tables` that hold only padding, and are long enough for any step of up to `rows` rows.
@@ -126,11 +140,14 @@ class InputBatch:
         """
         chunks = min(rows, len(self.tokens))
         tiles = max_tiles(rows, PREFILL_ROWS, min(chunks, rows // 2)) if prefill else 0
-        shapes = (chunks, 2), (chunks + self._splits, 3), (tiles, 2)
+        shapes = (chunks, 2), (chunks + self._splits, 3), (tiles, 2), (rows,)
         by_row = np.zeros(rows, np.int32), np.full(rows, -1, np.int32)
         return [*by_row, *(np.zeros(shape, np.int32) for shape in shapes)]
 
-    def metadata(self, tables: Iterable[Column | Tensor]) -> AttentionMetadata:
-        """The metadata with a step's `tables`, which are uploaded unless they are tensors."""
-        on_device = (own if isinstance(own, Tensor) else self._upload(own) for own in tables)
-        return AttentionMetadata(self._cache, self.pages, self._state, self.state_pages, *on_device)
+    def metadata(self, tables: Iterable[Column | Tensor]) -> tuple[AttentionMetadata, ...]:
+        """Each KV group's metadata with a step's `tables`, which are uploaded unless tensors."""
+        on_device = [own if isinstance(own, Tensor) else self._upload(own) for own in tables]
+        return tuple(
+            AttentionMetadata(cache, table, self.state, self.state_pages, *on_device)
+            for cache, table in zip(self._caches, self.block_tables, strict=True)
+        )

@@ -9,7 +9,7 @@ import torch
 from lora.checkpoint.config import MAX_RANK
 from lora.group import TPGroup
 from worker.config import GIB
-from worker.models.spec import ExpertsSpec
+from worker.models.blocks import LatentAttentionSpec, RopeSpec, RouterSpec
 from worker.rank_plan import RankPlan
 from worker.runner.graphs import buckets, kinds
 from worker.runner.runner import HEAD_ROWS
@@ -86,8 +86,9 @@ def step_bytes(rank_plan: RankPlan) -> int:
     copies = 8 + rank_plan.dtype.itemsize * (1 if rank_plan.shard.size == 1 else 2)
     logits = max(config.max_num_seqs, HEAD_ROWS) * spec.vocabulary.width * copies
     sampling = logits + 40 * VALUES_AT_ONCE
-    rope = sum(8 * len(own.frequencies) for own in {layer.rope for layer in spec.attentions})
-    by_position = 4.25 * config.max_num_seqs + rope  # tokens and page tables, cosines and sines
+    rope = sum(8 * len(own.frequencies) for own in set(spec.parts(RopeSpec)))
+    # Tokens and block tables, cosines and sines.
+    by_position = (4 + len(rank_plan.kv_layout.groups) / 4) * config.max_num_seqs + rope
     directory = 4 * rank_plan.adapter_slots * rank_plan.layout.row_size
     tables = directory + int(by_position * rank_plan.max_model_len)
     return _activation_bytes(rank_plan, config.token_budget) + sampling + tables
@@ -97,9 +98,17 @@ def _activation_bytes(rank_plan: RankPlan, rows: int) -> int:
     spec, shard = rank_plan.spec, rank_plan.shard
     groups = [projection.groups[0] for projection in spec.lora_targets.projections]
     widest = max(sum(module.local_width(shard) for module in group) for group in groups)
-    blocks = (layer.feed_forward for layer in spec.layers)
-    top_k = max(block.top_k if isinstance(block, ExpertsSpec) else 1 for block in blocks)
-    values = 3 * spec.hidden.width * (1 + top_k) + 2 * widest
+    top_k = max((router.top_k for router in spec.parts(RouterSpec)), default=1)
+    pairs = [p.groups[0] for p in spec.lora_targets.projections if p.stacked]
+    widest = max([widest, *(top_k * sum(m.local_width(shard) for m in own) for own in pairs)])
+    values = (
+        3 * spec.hidden.width * (1 + top_k)
+        + 2 * widest
+        + 3 * (spec.input_width - spec.hidden.width)
+    )
+    for latent in spec.parts(LatentAttentionSpec)[:1]:  # each head has a copy of the latent's width
+        queries = spec.heads.local_units(shard) * latent.cache.heads.width
+        values += 5 * queries + 4 * latent.kv_up.modules[0].local_width(shard)
     partial_sums = 4 * MAX_RANK * max(16, 2 * top_k)  # of the LoRA shrink
     return rows * (values * rank_plan.dtype.itemsize + partial_sums) + _unpacked_bytes(rank_plan)
 
@@ -123,8 +132,7 @@ def _graph_bytes(rank_plan: RankPlan) -> int:
     if rank_plan.config.enforce_eager:
         return 0
     sizes = [size for own in buckets(rank_plan.config).values() for size in own]
-    layers = rank_plan.spec.layers
-    with_experts = sum(isinstance(layer.feed_forward, ExpertsSpec) for layer in layers)
+    layers, with_experts = rank_plan.spec.layers, len(rank_plan.spec.parts(RouterSpec))
     graphs = len(sizes) * len(kinds(with_experts > 0))
     launches = graphs * (len(layers) + with_experts) * GRAPH_LAYER_BYTES
     return launches + _activation_bytes(rank_plan, max(sizes))

@@ -45,10 +45,9 @@ class ModelRunner:
             dtype=backend.storage_dtype,
             device=backend.device,
         )
-        cache = self.arena.view(rank_plan.kv_dtype).view(capacity.pages, *rank_plan.page_shape)
-        self.input_batch = InputBatch(
-            backend, cache, self.config.max_num_seqs, capacity.max_model_len, capacity.state_pages
-        )
+        sizes = self.config.max_num_seqs, capacity.max_model_len, capacity.state_pages
+        kv_arena = self.arena.view(rank_plan.kv_dtype)
+        self.input_batch = InputBatch(backend, kv_arena, rank_plan.kv_layout.groups, *sizes)
         self.pool = AdapterPool(
             self.arena, rank_plan.layout, rank_plan.adapter_slots, backend.lora_kernels, group
         )
@@ -139,7 +138,7 @@ class ModelRunner:
         It samples for `sequences` of its `rows` rows. At the engine's limits, it takes as much
         memory as any step can.
         """
-        needs, width = self.pool.all_needs(True, True), self.pool.layout.lora_targets.hidden.width
+        needs, width = self.pool.all_needs(True, True), self.model.input_width
         padded = PaddedBatch(self.input_batch, self.pool, self.backend, (rows, rows > 1), needs)
         x = self.arena.new_zeros(rows, width, dtype=self.backend.compute_dtype)
         hidden = self.model(x, padded.batch)

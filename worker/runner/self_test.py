@@ -6,9 +6,11 @@ Triton's kernels having the same memory layouts as their twins, which Numba's do
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,17 +20,18 @@ from torch import Tensor
 from lora.batch import LoraBatch
 from lora.directory import NO_ADAPTER, ROW_ALIGN
 from lora.group import TPGroup
-from lora.layout import Module
+from lora.layout import Module, Projection
 from lora.memory.pool import AdapterPool
 from worker.backend import KERNEL_NAMES, Backend
 from worker.layers.batch import ForwardBatch
 from worker.layers.builder import LayerBuilder
 from worker.layers.decoder import Layer
-from worker.messages import PAGE_TOKENS, Capacity, SamplingParams
+from worker.messages import Capacity, SamplingParams
+from worker.models.blocks import AttentionSpec, BlockSpec, CacheSpec, LayerSpec, NormSpec
 from worker.models.scheme import Scheme
-from worker.models.spec import AttentionSpec, LayerSpec, ModelSpec
+from worker.models.spec import ModelSpec, parts_of
 from worker.rank_plan import RankPlan
-from worker.runner.input_batch import InputBatch, TokenRows
+from worker.runner.input_batch import InputBatch
 from worker.runner.runner import ModelRunner
 from worker.scheduler.step import Chunk, NewSequence, SchedulerOutput
 from worker.weights.synthetic import RandomWeights, random_adapter
@@ -70,15 +73,16 @@ def check_kernels(
 def check_graph(runner: ModelRunner, capacity: Capacity) -> str:
     """Replay a prefill and a decode graph on other rows than at capture. Returns what was wrong."""
     assert runner.graphs is not None
-    layout, slot, used = runner.pool.layout, NO_ADAPTER, 1 + capacity.state_pages
+    layout, slot, used = runner.pool.layout, NO_ADAPTER, capacity.sequence_pages(1)
     modules = [module for site in layout.sites[:2] for module in site.projection.modules]
     adapter = random_adapter(layout, modules, 3, runner.backend.storage_dtype, affine=True)
     if used + len(adapter.pages) <= capacity.pages:
         runner.pool.install(slot := 0, adapter, list(range(used, used + len(adapter.pages))))
     count = min(5, capacity.max_model_len, runner.config.token_budget)
-    tokens, state = list(range(count)), tuple(range(1, used))
+    edits = [(group, 0, 0, group) for group in range(len(capacity.kv_groups))]
+    tokens, state = list(range(count)), tuple(range(len(edits), used))
     sequence = NewSequence(0, slot, tokens, count, SamplingParams(), state_pages=state)
-    runner.input_batch.apply(SchedulerOutput(new_sequences=[sequence], page_edits=[(0, 0, 0)]))
+    runner.input_batch.apply(SchedulerOutput(new_sequences=[sequence], page_edits=edits))
     for length in count, 1:
         rows = runner.input_batch.rows([Chunk(0, 0, length, False, 0)])
         padded, replayed = runner.graphs.find(rows), runner.forward(rows).clone()
@@ -151,27 +155,44 @@ def _run_layers(rank_plan: RankPlan, schemes: Mapping[str, Scheme], backend: Bac
     rank_plan.max_model_len, specs = MAX_POSITIONS, _distinct_layers(rank_plan.spec, schemes)
     build = LayerBuilder(rank_plan, RandomWeights(backend.device.type, schemes), backend, group)
     layers, pool = [Layer(spec, build) for spec in specs], _pool(rank_plan, backend, specs)
-
-    def unwritten(pages: int, dtype: torch.dtype, *shape: int) -> Tensor:
-        shape = len(SLOTS) * pages, *shape
-        return torch.full(shape, torch.nan, dtype=dtype, device=backend.device)
-
-    kv_dtype = torch.float8_e4m3fn if rank_plan.kv_dtype == torch.uint8 else rank_plan.kv_dtype
-    # KV and state have tensors of their own here, so that each is compared in its own dtype.
-    cache = unwritten(MAX_POSITIONS // PAGE_TOKENS, kv_dtype, *rank_plan.page_shape)
-    cache = cache.view(rank_plan.kv_dtype)
-    state = unwritten(rank_plan.state_pages, torch.float32, rank_plan.page_bytes // 4)
-    inputs = InputBatch(backend, cache, len(SLOTS), MAX_POSITIONS, rank_plan.state_pages)
-    for table in inputs.pages, inputs.state_pages:
-        table.copy_(torch.randperm(table.numel()).view(table.shape))
-    slots = np.array(SLOTS, np.int32)
+    inputs, spec = _input_batch(rank_plan, backend), rank_plan.spec
     for step in STEPS:
-        rows = TokenRows([Chunk(*own, False, 0) for own in step], slots, np.zeros_like(slots))
-        metadata = replace(inputs.metadata(inputs.tables(rows)), state=state)
-        batch = ForwardBatch(metadata, LoraBatch.of(pool, rows.slots, backend.upload))
+        rows = inputs.rows([Chunk(*own, False, 0) for own in step])
+        lora = LoraBatch.of(pool, rows.slots, backend.upload)
+        width = (spec.input_width - spec.hidden.width) // len(spec.layers)
+        layer_inputs = _randn(backend, len(rows), len(spec.layers), width)
+        batch = ForwardBatch(inputs.metadata(inputs.tables(rows)), lora, layer_inputs)
         for layer in layers:
-            x, residual = _randn(backend, 2, len(rows), rank_plan.spec.hidden.width)
+            x, residual = _randn(backend, 2, len(rows), spec.hidden.width)
             layer(x.clone(), residual.clone(), batch)
+
+
+def _input_batch(rank_plan: RankPlan, backend: Backend) -> InputBatch:
+    """The sequences of `STEPS`, on scattered pages that are not yet written."""
+
+    def unwritten(pages: int, elements: int, dtype: torch.dtype) -> Tensor:
+        return torch.full((pages, elements), torch.nan, dtype=dtype, device=backend.device)
+
+    layout, state_pages = rank_plan.kv_layout, rank_plan.state_pages
+    places = [
+        (group, sequence, index)
+        for (group, own), sequence in product(enumerate(layout.kv_groups), range(len(SLOTS)))
+        for index in range(math.ceil(MAX_POSITIONS / own.page_tokens))
+    ]
+    kv_dtype = torch.float8_e4m3fn if rank_plan.kv_dtype == torch.uint8 else rank_plan.kv_dtype
+    arena = unwritten(len(places), layout.page_elements, kv_dtype).view(rank_plan.kv_dtype)
+    inputs = InputBatch(backend, arena, layout.groups, len(SLOTS), MAX_POSITIONS, state_pages)
+    # The state has a tensor of its own here, so that it is compared in its own dtype.
+    inputs.state = unwritten(len(SLOTS) * state_pages, rank_plan.page_bytes // 4, torch.float32)
+    states = torch.randperm(len(inputs.state)).view(len(SLOTS), state_pages).tolist()
+    sequences = [
+        NewSequence(index, slot, [0], 1, SamplingParams(), state_pages=tuple(states[index]))
+        for index, slot in enumerate(SLOTS)
+    ]
+    pages = np.random.default_rng(0).permutation(len(places))
+    edits = [(*place, int(page)) for place, page in zip(places, pages, strict=True)]
+    inputs.apply(SchedulerOutput(new_sequences=sequences, page_edits=edits))
+    return inputs
 
 
 def _run_head(rank_plan: RankPlan, backend: Backend) -> None:
@@ -187,30 +208,37 @@ def _run_head(rank_plan: RankPlan, backend: Backend) -> None:
 
 
 def _distinct_layers(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> list[LayerSpec]:
+    """A layer of each kind, in order, with those whose KV they read."""
+
     def kind(layer: LayerSpec) -> object:
-        projections = *layer.mixer.projections, *layer.feed_forward.projections
+        projections = list(parts_of(layer, Projection))
         shapes = tuple((p.input.width, p.modules[0].width, len(p.modules)) for p in projections)
         formats = frozenset(
             (p.input.width, schemes.get(m.name)) for p in projections for m in p.modules
         )
-        return shapes, formats, getattr(layer.mixer, "window", None)
+        return shapes, formats, *(cache.window for cache in parts_of(layer, CacheSpec))
 
-    def with_short_window(layer: LayerSpec) -> LayerSpec:
-        if isinstance(mixer := layer.mixer, AttentionSpec) and mixer.window:
-            return replace(layer, mixer=replace(mixer, window=min(mixer.window, WINDOW)))
-        return layer
+    def with_short_window(block: BlockSpec) -> BlockSpec:
+        if isinstance(body := block.body, AttentionSpec) and body.cache.window:
+            cache = replace(body.cache, window=min(body.cache.window, WINDOW))
+            return replace(block, body=replace(body, cache=cache))
+        return block
 
-    return list({kind(layer): with_short_window(layer) for layer in spec.layers}.values())
+    chosen = {kind(layer): index for index, layer in enumerate(spec.layers)}.values()
+    read = {cache.name for index in chosen for cache in parts_of(spec.layers[index], CacheSpec)}
+    return [
+        replace(layer, blocks=tuple(map(with_short_window, layer.blocks)))
+        for index, layer in enumerate(spec.layers)
+        if index in chosen or any(own.name in read for own in parts_of(layer, AttentionSpec))
+    ]
 
 
 def _pool(rank_plan: RankPlan, backend: Backend, layers: list[LayerSpec]) -> AdapterPool:
     """A pool with LoRA on all of the layers in slot 0, and with affine updates too in slot 1."""
-    blocks = [block for layer in layers for block in (layer.mixer, layer.feed_forward)]
-    projections = [projection for block in blocks for projection in block.projections]
+    projections = list(parts_of(tuple(layers), Projection))
     every: list[Module] = [module for p in projections for module in p.modules]
     dense = [module for p in projections if not p.stacked for module in p.modules]
-    norms = [norm for layer in layers for norm in (layer.mixer_norm, layer.mixer.norm) if norm]
-    dense += [module for norm in norms for module in norm.modules]
+    dense += [module for norm in parts_of(tuple(layers), NormSpec) for module in norm.modules]
     adapters = [
         random_adapter(rank_plan.layout, every, 24, backend.storage_dtype, affine=False),
         random_adapter(rank_plan.layout, dense, 3, backend.storage_dtype, affine=True),

@@ -97,8 +97,7 @@ class Worker:
     def _measured_capacity(self, rank_plan: RankPlan) -> Capacity:
         def run_step() -> None:
             # Padding touches no page, so the trial's arena needs only one.
-            limits = rank_plan.max_model_len, rank_plan.state_pages
-            self._warm_runner(rank_plan, Capacity(1, rank_plan.page_bytes, *limits))
+            self._warm_runner(rank_plan, rank_plan.capacity_of(1))
 
         arena_bytes = memory.measured_arena_bytes(rank_plan, self._group, run_step)
         try:

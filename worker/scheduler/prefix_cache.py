@@ -1,48 +1,91 @@
 """Prefix caching: finds the cached pages from which a sequence can resume.
 
-Attention can resume at any page boundary. A recurrent layer (GatedDeltaNet) can resume only from a
-snapshot: a copy of its state at exactly that position. Snapshots are large, so they are taken only
-at positions where a later request is likely to resume.
+A hit ends at a page boundary of every KV group. Full attention needs all pages before it, and a
+sliding window only those that it spans. A recurrent layer can resume only from a snapshot: a copy
+of its state at exactly that position. Snapshots are large, so they are taken only at positions
+where a later request is likely to resume.
 """
 
-from dataclasses import dataclass, field
+import math
+from typing import NamedTuple
 
-from worker.messages import PAGE_TOKENS
+from worker.messages import Capacity
 from worker.scheduler.page_pool import PagePool
+from worker.scheduler.page_table import PageTable
 from worker.scheduler.sequence import Sequence
 
 
-@dataclass(frozen=True)
-class PrefixHit:
-    """The result of a prefix cache lookup. The default value is a miss."""
+class PrefixHit(NamedTuple):
+    """The result of a prefix cache lookup."""
 
-    pages: list[int] = field(default_factory=list)  # KV pages of the cached prefix
-    snapshot: list[int] = field(default_factory=list)  # pages of the recurrent state at its end
-    snapshot_positions: list[int] = field(
-        default_factory=list
-    )  # positions at which to take snapshots
+    tokens: int
+    tables: list[PageTable]  # by KV group, with the cached pages
+    snapshot: list[int]  # pages of the recurrent state at its end
+    snapshot_positions: list[int]  # positions at which to take snapshots
+
+    @property
+    def pages(self) -> list[int]:
+        return [page for table in self.tables for page in table.pages] + self.snapshot
 
 
-def find_prefix(pages: PagePool, sequence: Sequence, state_pages: int) -> PrefixHit:
-    """Find the longest cached prefix of a sequence. The caller must retain the pages to use them.
+def miss(capacity: Capacity) -> PrefixHit:
+    return PrefixHit(0, _empty_tables(capacity, 0), [], [])
 
-    `state_pages` is the size of a snapshot, or 0 for a model with no recurrent layers.
-    """
+
+def find_prefix(pool: PagePool, sequence: Sequence, capacity: Capacity) -> PrefixHit:
+    """Find the longest cached prefix of a sequence. The caller must retain its pages."""
+    step = math.lcm(*(group.page_tokens for group in capacity.kv_groups))
     # The last token must run, to produce logits. With prompt logprobs, every token must.
-    reusable = 0 if sequence.needs_prompt_logprobs else (sequence.length - 1) // PAGE_TOKENS
-    found = pages.find(map(sequence.page_key, range(reusable)))
-    if not state_pages:
-        return PrefixHit(found)
-    # Shorten the hit until it ends at a complete snapshot.
-    count, snapshot = len(found), []
-    while (
-        count and len(snapshot := pages.find(sequence.state_keys(count, state_pages))) < state_pages
-    ):
-        count -= 1
-    # Two positions are worth a snapshot: where this prompt diverges from the cached KV, since other
-    # prompts may diverge there too, and its last page boundary, where a chat's next turn resumes.
-    snapshot_positions = [at * PAGE_TOKENS for at in {len(found), reusable} if at > count]
-    return PrefixHit(found[:count], snapshot if count else [], snapshot_positions)
+    longest = reusable = (
+        0 if sequence.needs_prompt_logprobs else (sequence.length - 1) // step * step
+    )
+    for table in (table for table in _empty_tables(capacity, 0) if not table.group.window):
+        size = table.group.page_tokens
+        found = pool.find(sequence.page_keys(table, range(longest // size)))
+        longest = len(found) * size // step * step
+    hits = (_hit_at(pool, sequence, capacity, tokens) for tokens in range(longest, 0, -step))
+    hit = next(filter(None, hits), None) or miss(capacity)
+    if capacity.state_pages:
+        # Two positions are worth a snapshot: where this prompt diverges from the cached KV, since
+        # other prompts may too, and its last page boundary, where a chat's next turn resumes.
+        hit.snapshot_positions.extend(at for at in {longest, reusable} if at > hit.tokens)
+    return hit
+
+
+def _hit_at(
+    pool: PagePool, sequence: Sequence, capacity: Capacity, tokens: int
+) -> PrefixHit | None:
+    """The hit of exactly so many tokens, if the cache has all that it takes."""
+    snapshot = pool.find(sequence.state_keys(tokens, capacity.state_pages))
+    if len(snapshot) < capacity.state_pages:
+        return None
+    tables = _empty_tables(capacity, tokens)
+    # Windows go first: they are short, and they are what a shorter hit is tried for.
+    for table in sorted(tables, key=lambda table: not table.group.window):
+        table.pages = pool.find(sequence.page_keys(table, range(table.first, table.published)))
+        if table.end < tokens:
+            return None
+    return PrefixHit(tokens, tables, snapshot, [])
+
+
+def _empty_tables(capacity: Capacity, computed: int) -> list[PageTable]:
+    return [PageTable(index, group, computed) for index, group in enumerate(capacity.kv_groups)]
+
+
+def publish(pool: PagePool, sequence: Sequence) -> None:
+    """Add the sequence's full pages to the prefix cache, except any with a pending token."""
+    known = min(sequence.computed, len(sequence.tokens))
+    for table in sequence.tables:
+        if (full := known // table.group.page_tokens) > table.published:
+            indices, table.published = range(max(table.published, table.first), full), full
+            for index, key in zip(indices, sequence.page_keys(table, indices), strict=True):
+                pool.publish(table.pages[index - table.first], key)
+
+
+def withdraw(pool: PagePool, sequence: Sequence, capacity: Capacity) -> None:
+    """Remove all of the sequence's KV from the prefix cache."""
+    for table in _empty_tables(capacity, len(sequence.tokens)):
+        pool.withdraw(sequence.page_keys(table, range(table.published)))
 
 
 def take_snapshot(pages: PagePool, sequence: Sequence) -> list[tuple[list[int], list[int]]]:
@@ -52,7 +95,7 @@ def take_snapshot(pages: PagePool, sequence: Sequence) -> list[tuple[list[int], 
     snapshot is already cached, or if making room would take more than evicting cached prefixes.
     """
     count = len(sequence.state)
-    keys = list(sequence.state_keys(sequence.computed // PAGE_TOKENS, count))
+    keys = list(sequence.state_keys(sequence.computed, count))
     if pages.available < count or len(pages.find(keys)) == count:
         return []
     pages.withdraw(keys)  # drop what remains of a partly evicted snapshot

@@ -13,16 +13,17 @@ from bisect import insort
 from collections import deque
 
 from worker.messages import (
-    PAGE_TOKENS,
     Adapter,
     Capacity,
     EngineCoreOutput,
     Request,
     SchedulerStats,
 )
+from worker.scheduler import prefix_cache
 from worker.scheduler.adapter_cache import ASSIGNED
 from worker.scheduler.cache_manager import CacheManager
-from worker.scheduler.prefix_cache import PrefixHit, find_prefix, take_snapshot
+from worker.scheduler.page_table import PageTable
+from worker.scheduler.prefix_cache import PrefixHit
 from worker.scheduler.queue import WaitingQueue
 from worker.scheduler.sequence import Sequence
 from worker.scheduler.step import NOT_FINITE, Chunk, ModelRunnerOutput, SchedulerOutput
@@ -52,6 +53,7 @@ class Scheduler:
         self.token_budget = token_budget
         self.cache = CacheManager(capacity, slots)
         self.pages, self.adapters = self.cache.pages, self.cache.adapters
+        self._windows = [index for index, own in enumerate(capacity.kv_groups) if own.window]
         self.sequences: dict[str, Sequence] = {}  # waiting and running, by request id
         self.running: list[Sequence] = []  # the most urgent first
         self.waiting = WaitingQueue()
@@ -137,12 +139,13 @@ class Scheduler:
         self._step, self._batch, self._budget = SchedulerOutput(), [], self.token_budget
         self._now += 1
         preemptions = self._preemptions
+        self._release_stale_kv()
         # Decodes go first, so that a long prompt does not stall streaming. `_grow` may preempt
         # during this loop. That is safe, since it removes sequences only from the end of `running`,
         # where none has been scheduled yet.
         for sequence in self.running:
-            decoding = sequence.length - sequence.computed == 1
-            if decoding and sequence.runnable and self._budget and self._grow(sequence):
+            may_run = sequence.runnable and self._budget and self._grow(sequence)
+            if may_run and sequence.length - sequence.computed == 1:
                 self._schedule_chunk(sequence)
         decoded = {sequence for sequence, _ in self._batch}
         prefilling = [s for s in self.running if s not in decoded and s.runnable]
@@ -178,7 +181,7 @@ class Scheduler:
             if (token := runner_output.tokens[chunk.req_index]) == NOT_FINITE:
                 # In a tiled kernel, an infinity can spread to the KV of earlier positions, so
                 # remove all of the sequence's pages from the prefix cache.
-                self.pages.withdraw(map(sequence.page_key, range(sequence.published)))
+                prefix_cache.withdraw(self.pages, sequence, self.capacity)
                 outputs.append(self._fail(sequence, OVERFLOWED))
                 continue
             outputs.append(sequence.append(token, runner_output.logprobs.get(chunk.req_index)))
@@ -260,78 +263,106 @@ class Scheduler:
         """The prefix hit to start a sequence from, or `None` if the sequence does not fit.
 
         There must be pages for the sequence's adapter, its recurrent state and all its current
-        tokens.
+        tokens, or for a sliding window, as many as that spans.
         """
-        state_pages = self.capacity.state_pages
-        hit = find_prefix(self.pages, sequence, state_pages)
-        new_pages = sequence.pages_needed - len(hit.pages)
-        spare = self.cache.spare_pages(sequence.request.adapter) - state_pages
+        if 0 < self.capacity.long_rope_after < sequence.length:
+            sequence.use_long_rope(self.capacity.long_rope_after)
+        hit = prefix_cache.find_prefix(self.pages, sequence, self.capacity)
+        new_pages = sum(table.missing_to_start(sequence.length) for table in hit.tables)
+        spare = self.cache.spare_pages(sequence.request.adapter)
         # Cached pages with no users were counted as spare, but this sequence would retain them.
-        idle_hits = sum(self.pages.users[page] == 0 for page in hit.pages + hit.snapshot)
-        if new_pages + idle_hits <= spare:
+        idle_hits = sum(self.pages.users[page] == 0 for page in hit.pages)
+        if self.capacity.state_pages + new_pages + idle_hits <= spare:
             return hit
         # The sequence may still fit if it gives up the hit, and so needs no pages for the snapshot.
-        return PrefixHit() if hit.snapshot and sequence.pages_needed <= spare else None
+        fits = hit.snapshot and self.capacity.sequence_pages(sequence.length) <= spare
+        return prefix_cache.miss(self.capacity) if fits else None
 
     def _start(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Admit a waiting sequence: give it a req_index, its adapter and pages for its tokens."""
-        request, state_pages = sequence.request, self.capacity.state_pages
-        new_pages = sequence.pages_needed - len(hit.pages)
         self.waiting.admit(sequence)
         insort(self.running, sequence)
-        self.pages.retain(hit.pages + hit.snapshot)  # before any allocation can evict them
-        if request.adapter:
-            sequence.adapter = self.adapters.acquire(request.adapter.digest)
+        self.pages.retain(hit.pages)  # before any allocation can evict them
+        if adapter := sequence.request.adapter:
+            sequence.adapter = self.adapters.acquire(adapter.digest)
         sequence.loads = 0
         sequence.req_index = req_index = self._free_req_indices.pop()
-        sequence.published, sequence.computed = len(hit.pages), len(hit.pages) * PAGE_TOKENS
-        sequence.state = self.cache.allocate(state_pages)
+        sequence.tables, sequence.computed = hit.tables, hit.tokens
+        sequence.state = self.cache.allocate(self.capacity.state_pages)
         sequence.snapshot_positions = hit.snapshot_positions
         if sequence.generated == 0:
             sequence.cached_tokens = sequence.computed
-        self._attach(sequence, hit.pages + self.cache.allocate(new_pages))
+        for table in hit.tables:
+            missing, cached, table.pages = table.missing_to_start(sequence.length), table.pages, []
+            self._attach(sequence, table, cached + self.cache.allocate(missing))
         if hit.snapshot:
             self._step.copies.append((hit.snapshot, sequence.state))
             self.pages.release(hit.snapshot)
         self._step.new_sequences.append(sequence.new_sequence(req_index))
 
+    def _release_stale_kv(self) -> None:
+        """Free the pages that sliding windows have left, and restart those that outgrew their RoPE.
+
+        This waits for the step after the one that last read the pages, since all of a step's KV is
+        written before any is read.
+        """
+        for index in self._windows:
+            for sequence in self.running:
+                if left := sequence.tables[index].slide(sequence.computed):
+                    self.pages.release(left[::-1])  # so that the oldest are evicted first
+        if limit := self.capacity.long_rope_after:
+            outgrown = [s for s in self.running if s.length > limit and not s.rope_offset]
+            for sequence in (s for s in outgrown if s.runnable):
+                self._release(sequence)
+                self.waiting.add(sequence)
+
     def _grow(self, sequence: Sequence) -> bool:
-        """Ensure that a sequence has a page for its next position, preempting if necessary.
+        """Ensure that a sequence has pages for its next position, preempting if necessary.
 
         The least urgent sequences are preempted first. Returns false if `sequence` itself was.
         """
-        if sequence.computed < len(sequence.pages) * PAGE_TOKENS:
-            return True
-        while self.cache.spare_pages() == 0:
+        while not self._cover(sequence, sequence.computed + 1):
             victim = self.running[-1]
             self._release(victim)
             self.waiting.add(victim)
             self._preemptions += 1
             if victim is sequence:
                 return False
-        self._attach(sequence, self.cache.allocate(1))
         return True
 
-    def _attach(self, sequence: Sequence, pages: list[int]) -> None:
-        """Append KV pages to a sequence, and record the page table edits for the ranks."""
+    def _cover(self, sequence: Sequence, tokens: int) -> bool:
+        """Give a sequence pages for the positions before `tokens`, if there are enough to spare."""
+        if tokens <= sequence.covered:
+            return True
+        if sum(table.missing(tokens) for table in sequence.tables) > self.cache.spare_pages():
+            return False
+        for table in sequence.tables:
+            self._attach(sequence, table, self.cache.allocate(table.missing(tokens)))
+        return True
+
+    def _attach(self, sequence: Sequence, table: PageTable, pages: list[int]) -> None:
+        """Append KV pages to a table, and record the edits for the ranks."""
         assert sequence.req_index is not None
-        for index, page in enumerate(pages, len(sequence.pages)):
-            self._step.page_edits.append((sequence.req_index, index, page))
-        sequence.pages += pages
+        for index, page in enumerate(pages, table.first + len(table.pages)):
+            self._step.page_edits.append((table.index, sequence.req_index, index, page))
+        table.pages += pages
+        sequence.covered = min(own.end for own in sequence.tables)
 
     def _schedule_chunk(self, sequence: Sequence) -> None:
         """Add a sequence's next chunk to the step, and advance the sequence as if it had run.
 
         The chunk ends at the sequence's last token, at its next snapshot position, or where the
-        token budget runs out.
+        token budget runs out. If a sliding window cannot get pages for all of that, it is shorter.
         """
         assert sequence.req_index is not None
         start, end = sequence.computed, sequence.length
         if sequence.snapshot_positions:
             if start in sequence.snapshot_positions:
-                self._step.copies += take_snapshot(self.pages, sequence)
+                self._step.copies += prefix_cache.take_snapshot(self.pages, sequence)
             end = min((at for at in sequence.snapshot_positions if at > start), default=end)
         rows = min(end - start, self._budget)
+        while not self._cover(sequence, start + rows):
+            rows = max(rows // 2, sequence.covered - start)
         samples = start + rows == sequence.length
         logprob_rows = rows - samples if rows > samples and sequence.needs_prompt_logprobs else 0
         self._batch.append(
@@ -342,25 +373,17 @@ class Scheduler:
         self._budget -= rows
         sequence.computed += rows
         sequence.length += samples
-        if sequence.computed // PAGE_TOKENS > sequence.published:
-            self._publish(sequence)
-
-    def _publish(self, sequence: Sequence) -> None:
-        """Add the sequence's full pages to the prefix cache, except any with a pending token."""
-        while sequence.published < min(sequence.computed, len(sequence.tokens)) // PAGE_TOKENS:
-            index = sequence.published
-            self.pages.publish(sequence.pages[index], sequence.page_key(index))
-            sequence.published += 1
+        prefix_cache.publish(self.pages, sequence)
 
     def _release(self, sequence: Sequence) -> None:
         """Free a running sequence's req_index, pages and adapter. No other method frees them."""
         assert sequence.req_index is not None
         self.running.remove(sequence)
         self._free_req_indices.append(sequence.req_index)
-        self.pages.release(sequence.pages + sequence.state)
+        self.pages.release(sequence.pages)
         if sequence.request.adapter:
             self.adapters.release(sequence.request.adapter.digest)
-        sequence.req_index, sequence.adapter, sequence.pages, sequence.state = None, None, [], []
+        sequence.req_index, sequence.adapter, sequence.tables, sequence.state = None, None, [], []
 
     def _end(self, sequence: Sequence) -> None:
         """Remove a waiting or running sequence for good."""

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lora.directory import NO_ADAPTER
-from worker.messages import PAGE_TOKENS, EngineCoreOutput, Finish, Logprobs, Request
+from worker.messages import BLOCK_TOKENS, EngineCoreOutput, Finish, Logprobs, Request
 from worker.scheduler.adapter_cache import ResidentAdapter
+from worker.scheduler.page_table import PageTable
 from worker.scheduler.step import NewSequence
 
 NEVER = 2**31 - 1  # a `first_adapted` past every position; the largest int32
@@ -43,15 +44,13 @@ class Sequence:
         # Set when the sequence is admitted, and meaningful only while it runs:
         self.req_index: int | None = None  # its row in each rank's `InputBatch`
         self.adapter: ResidentAdapter | None = None
-        self.pages: list[int] = []  # KV pages, in order of position
+        self.tables: list[PageTable] = []  # by KV group
         self.computed = 0  # positions whose KV is written, or will be by a scheduled step
-        self.published = 0  # number of leading pages already offered to the prefix cache
+        self.covered = 0  # positions that have a page in every group
         self.state: list[int] = []  # pages of recurrent state
-        self.snapshot_positions: list[
-            int
-        ] = []  # positions at which to end a chunk and take a snapshot
-        # Memoized results of `page_key`, which stay valid after a preemption.
-        self._keys: list[bytes] = []
+        self.snapshot_positions: list[int] = []  # where to end a chunk and take a snapshot
+        self.rope_offset = 0
+        self._hashes: list[bytes] = []  # memoized results of `_hash`; they outlast a preemption
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.order < other.order
@@ -66,8 +65,9 @@ class Sequence:
         return self.length - len(self.tokens)
 
     @property
-    def pages_needed(self) -> int:
-        return -(-self.length // PAGE_TOKENS)
+    def pages(self) -> list[int]:
+        """All the pages that it holds, of KV and of state."""
+        return [page for table in self.tables for page in table.pages] + self.state
 
     @property
     def generated(self) -> int:
@@ -84,24 +84,19 @@ class Sequence:
         """Whether the request's prompt logprobs still have to be computed."""
         return self.request.sampling.prompt_logprobs is not None and self.generated == 0
 
-    def page_key(self, index: int) -> bytes:
-        """The prefix cache key of the sequence's page `index`, like vLLM's block hash.
+    def use_long_rope(self, offset: int) -> None:
+        """Switch to LongRoPE's long frequencies, which changes the KV of every position."""
+        if not self.rope_offset:
+            self.rope_offset, self._hashes = offset, []
 
-        Keys form a hash chain over all that the page's KV depends on: the cache salt, every token
-        up to the end of the page, and the adapter. The adapter joins the chain at the page where it
-        starts to apply, so activated LoRA shares earlier pages with the base model.
-        """
-        while (known := len(self._keys)) <= index:
-            tokens = array("i", self.tokens[known * PAGE_TOKENS : (known + 1) * PAGE_TOKENS])
-            before = self._keys[-1] if self._keys else self._salt()
-            if self.request.adapter and known == self.first_adapted // PAGE_TOKENS:
-                before += f"{self.request.adapter.digest} {self.first_adapted}".encode()
-            self._keys.append(hashlib.sha256(before + tokens.tobytes()).digest())
-        return self._keys[index]
+    def page_keys(self, table: PageTable, indices: range) -> Iterator[bytes]:
+        """The prefix cache keys of the pages at `indices` in a KV group."""
+        tokens, suffix = table.group.page_tokens, table.index.to_bytes()
+        return (self._hash((index + 1) * tokens) + suffix for index in indices)
 
-    def state_keys(self, pages: int, count: int) -> Iterator[bytes]:
-        """The keys of the `count` pages of a state snapshot taken after `pages` pages of tokens."""
-        return (self.page_key(pages - 1) + index.to_bytes(4) for index in range(count))
+    def state_keys(self, tokens: int, count: int) -> Iterator[bytes]:
+        """The keys of the `count` pages of a state snapshot taken after so many tokens."""
+        return (self._hash(tokens) + index.to_bytes(4) for index in range(count))
 
     def new_sequence(self, req_index: int) -> NewSequence:
         """The message that adds this sequence to each rank's `InputBatch`."""
@@ -114,6 +109,7 @@ class Sequence:
             sampling,
             self.first_adapted,
             tuple(self.state),
+            self.rope_offset,
         )
 
     def append(self, token: int, logprobs: Logprobs | None) -> EngineCoreOutput:
@@ -131,8 +127,23 @@ class Sequence:
             self.request.id, token, finish, logprobs, scores, self.cached_tokens
         )
 
-    def _salt(self) -> bytes:
-        return hashlib.sha256(self.request.cache_salt.encode()).digest()
+    def _hash(self, tokens: int) -> bytes:
+        """The hash of the first `tokens`, which are whole blocks, like vLLM's block hash.
+
+        Hashes form a chain over all that KV depends on: the cache salt, the RoPE table, the tokens
+        and the adapter. The adapter joins the chain at the block where it starts to apply, so
+        activated LoRA shares earlier pages with the base model.
+        """
+        while (known := len(self._hashes)) < tokens // BLOCK_TOKENS:
+            block = array("i", self.tokens[known * BLOCK_TOKENS : (known + 1) * BLOCK_TOKENS])
+            before = self._hashes[-1] if self._hashes else self._seed()
+            if self.request.adapter and known == self.first_adapted // BLOCK_TOKENS:
+                before += f"{self.request.adapter.digest} {self.first_adapted}".encode()
+            self._hashes.append(hashlib.sha256(before + block.tobytes()).digest())
+        return self._hashes[tokens // BLOCK_TOKENS - 1]
+
+    def _seed(self) -> bytes:
+        return hashlib.sha256(f"{self.rope_offset} {self.request.cache_salt}".encode()).digest()
 
 
 def _first_adapted(request: Request) -> int:

@@ -36,6 +36,7 @@ class NewSequence(NamedTuple):
     sampling: SamplingParams
     first_adapted: int = 0  # earlier positions run on the base model
     state_pages: tuple[int, ...] = ()  # the pages that hold its recurrent state
+    rope_offset: int = 0  # the row of position 0 in the RoPE tables
 
 
 class Chunk(NamedTuple):
@@ -56,8 +57,8 @@ class SchedulerOutput:
     copies: list[tuple[list[int], list[int]]] = field(default_factory=list)
     loads: list[AdapterLoad] = field(default_factory=list)
     new_sequences: list[NewSequence] = field(default_factory=list)
-    # New page table entries, as (req_index, index in the sequence's page table, page).
-    page_edits: list[tuple[int, int, int]] = field(default_factory=list)
+    # New page table entries, as (KV group, req_index, index in the page table, page).
+    page_edits: list[tuple[int, int, int, int]] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     # Grammar bitmasks by req_index. They are not broadcast, since only rank 0 samples.
     masks: dict[int, bytes] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from worker.weights.at_load import quantizer
 from worker.weights.formats import find_reader
 from worker.weights.module_tensors import ModuleTensors
 from worker.weights.reader import Reader
+from worker.weights.stacks import unstack
 from worker.weights.tensor_files import FLOAT_TYPES, TensorFiles
 
 SAMPLED_ROWS = 16
@@ -38,7 +39,7 @@ def fingerprint(model: str, lora_targets: LoraTargets) -> str:
     dirs store the value, so the way it is computed must never change.
     """
     modules = [module.name for p in lora_targets.projections for module in p.modules]
-    last = max(int(name.split(".")[2]) for name in modules)
+    last = max(int(name.split(".")[2]) for name in modules if name.startswith("model.layers."))
     prefixes = f"{lora_targets.embedding}.", f"{lora_targets.head}.", f"model.layers.{last}."
     digest, files = hashlib.sha256(), _open(model, lora_targets, prefixes)
     for name, (_, _, shape, *_) in sorted(files.places.items()):
@@ -59,6 +60,11 @@ class Checkpoint:
 
     def __init__(self, model: str, spec: ModelSpec, prefixes: tuple[str, ...] = ("",)) -> None:
         self._files, self._spec = _open(model, spec.lora_targets, prefixes), spec
+        block_rows = (
+            {1, *(rows for rows, _ in spec.quantization.blocks)} if spec.quantization else {1}
+        )
+        for projection in (own for own in spec.lora_targets.projections if own.stacked):
+            unstack(self._files.places, projection, block_rows)
         self._used: set[str] = set()  # the tensors that readers have claimed
         # A module is read in several slices, and its reader may keep what they share.
         self.reader = lru_cache(2)(self._reader)
@@ -117,7 +123,8 @@ class Checkpoint:
         layer, quantization = re.match(r"model\.layers\.(\d+)\.", name), self._spec.quantization
         # transformers also ignores layers beyond the config's `num_hidden_layers`.
         is_cut_off = layer and int(layer[1]) >= len(self._spec.layers)
-        if is_cut_off or NOT_TEXT.match(name) or UNUSED.match(name):
+        is_unused = name.startswith(self._spec.unused) or UNUSED.match(name)
+        if is_cut_off or is_unused or NOT_TEXT.match(name):
             return True
         if not quantization or quantization.source_dtype:
             return False
@@ -134,23 +141,13 @@ class Checkpoint:
 
 
 def _open(model: str, lora_targets: LoraTargets, prefixes: tuple[str, ...]) -> TensorFiles:
-    """Open the files, and add the names under which tied and stacked tensors are also read."""
+    """Open the files, and give their tensors the spec's names. Tied tables get both."""
     files = TensorFiles(fetch_weights(model, prefixes))
-    places = files.places
+    places = files.places = {lora_targets.renamed(n): place for n, place in files.places.items()}
     if lora_targets.tied:  # a tied checkpoint may hold either table, or both
         tables = f"{lora_targets.embedding}.", f"{lora_targets.head}."
         held = [{n: places[n] for n in places if n.startswith(table)} for table in tables]
         for own, other in (0, 1), (1, 0):
             if not any("weight" in name for name in held[own]):
                 places |= {n.replace(tables[other], tables[own]): p for n, p in held[other].items()}
-    for projection in lora_targets.projections:
-        if stack := places.pop(projection.stacked, None):
-            inputs, groups = projection.input.width, projection.groups
-            stack.check_shape((len(groups), sum(m.width for m in groups[0]), inputs))
-            for expert, modules in enumerate(groups):
-                row = 0
-                for module in modules:
-                    part = stack._replace(shape=(module.width, inputs), within=(expert, row))
-                    places[f"{module.name}.weight"] = part
-                    row += module.width
     return files

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -42,7 +43,7 @@ class RandomWeights:
     def read(self, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
         size = [len(range(n)[r.start : r.stop]) for r, n in zip(ranges, shape, strict=False)]
         size += shape[len(ranges) :]
-        if name.endswith("norm.weight"):
+        if re.search(r"norm\w*\.weight$|scal(e|ar)$", name):
             return torch.ones(size, device=self._device)
         values = torch.randn(size, device=self._device)
         # As in a trained GatedDeltaNet, the state is large and decays slowly. Otherwise the

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -54,6 +54,7 @@ class Place(NamedTuple):
     dtype: str
     # (expert, first row), if the tensor is part of one that stacks all the experts.
     within: tuple[int, int] | None = None
+    transposed: bool = False  # whether that one has each expert's matrix transposed
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         if self.shape != shape:
@@ -85,10 +86,7 @@ class TensorFiles:
         """`ranges` index the leading dimensions, and are clipped to the tensor's size."""
         place = self.find(name)
         spans = zip(ranges, place.shape, strict=False)
-        index: list[int | slice] = [slice(min(r.start, n), min(r.stop, n)) for r, n in spans]
-        if place.within:
-            (expert, first), rows = place.within, ranges[0]
-            index[:1] = expert, slice(first + rows.start, first + rows.stop)
+        index = [slice(min(r.start, n), min(r.stop, n)) for r, n in spans]
         if self._values_read > REMAP_VALUES:
             self._mappings, self._values_read = {}, 0
         place.file.check_unchanged()
@@ -96,6 +94,19 @@ class TensorFiles:
             opened = self._mappings[place.file] = place.file.open()
         if not index:
             return opened.get_tensor(place.key)  # type: ignore[no-any-return]
-        part: Tensor = opened.get_slice(place.key)[tuple(index)]
+        stored = opened.get_slice(place.key)
+        part: Tensor = _unstacked(stored, place, *index) if place.within else stored[tuple(index)]
         self._values_read += math.prod(place.shape[1:]) * len(part)  # whole rows are paged in
         return part
+
+
+def _unstacked(stored: Any, place: Place, rows: slice, *cols: slice) -> Tensor:
+    """Read a slice of one expert's tensor from the one that stacks all the experts."""
+    assert place.within is not None
+    expert, first = place.within
+    rows = slice(first + rows.start, first + rows.stop)
+    if place.transposed:
+        return cast(Tensor, stored[expert, *(cols or [slice(None)]), rows].T)
+    if len(stored.get_shape()) == 4:  # MXFP4 cuts each row into its blocks
+        return cast(Tensor, stored[expert, rows].flatten(1)[:, *cols])
+    return cast(Tensor, stored[expert, rows, *cols])

@@ -29,7 +29,7 @@ def bind(
 
     Raises `RefusedError` with every reason found.
     """
-    claims = TensorClaims(config, header, lora_targets.multimodal)
+    claims = TensorClaims(config, header, lora_targets)
     updates = bind_projections(claims, lora_targets.projections)
     for module in (module for norm in lora_targets.norms for module in norm):
         updates[module.name] = ModuleUpdate(vector=claims.saved_weight(module.name, module.width))
@@ -62,6 +62,13 @@ def bind(
             or vocabulary != lora_targets.vocabulary.width
         ):
             claims.refuse("alora_invocation_tokens can be combined only with LoRA on linear layers")
+        # PEFT applies an absorbed projection to the whole cache, and counts the adapted positions
+        # from its end, so there its `generate` and its `forward` disagree.
+        absorbed = (p.modules[0].name for p in lora_targets.projections if p.absorbed)
+        if name := next((name for name in absorbed if name in updates), None):
+            claims.refuse(f"alora_invocation_tokens cannot be combined with LoRA on {name}")
+    if vocabulary > lora_targets.vocabulary.width and not lora_targets.resizable:
+        claims.refuse("it adds tokens, for which the model's per-layer embeddings have no rows")
     reasons = claims.finish({module.name for module in lora_targets.modules})
     if not (reasons or updates):
         found = "only tensors that do not affect text" if header else "no tensors"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lora.checkpoint.config import AdapterConfig
 from lora.checkpoint.plan import Factor, LowRank, ModuleUpdate
-from lora.layout import NOT_TEXT, text_name
+from lora.layout import NOT_TEXT, LoraTargets, text_name
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # Parts of a key that PEFT's wrappers, torch.compile and activation checkpointing add.
@@ -38,29 +38,32 @@ class TensorClaims:
     """
 
     def __init__(
-        self, config: AdapterConfig, header: Mapping[str, TensorInfo], multimodal: bool
+        self, config: AdapterConfig, header: Mapping[str, TensorInfo], lora_targets: LoraTargets
     ) -> None:
-        self.config, self.header = config, header
+        self.config, self.header, self._targets = config, header, lora_targets
         self.inert: list[str] = []  # Keys of tensors that cannot affect text output
         self.notices: dict[str, None] = {}  # Warnings; the dict serves as an ordered set
         self._reasons: list[str] = []
         self._unclaimed: dict[tuple[str, str], str] = {}  # (module, role) -> key
         self._decoder_prefix = "model."  # The decoder's prefix in the trainer's model class
         self._head_prefix = ""  # The LM head's prefix in that class
+        self._paths: dict[str, str] = {}  # By module, where the trainer's model had another name
         for key in header:
             bare = WRAPPERS.sub("", key)
-            if multimodal and NOT_TEXT.match(bare):
+            is_tower = lora_targets.multimodal and NOT_TEXT.match(bare)
+            if is_tower or text_name(bare).startswith(lora_targets.unused):
                 self.inert.append(key)
             elif found := KEY.fullmatch(bare):
-                parsed = text_name(found["module"]), found["role"].removeprefix("base_layer.")
+                name = text_name(found["module"])
+                if (module := lora_targets.renamed(f"{name}.")[:-1]) != name:
+                    self._paths[module] = found["module"]
+                parsed = module, found["role"].removeprefix("base_layer.")
                 if (other := self._unclaimed.setdefault(parsed, key)) != key:
                     self.refuse(f"{key} and {other} name the same tensor")
                 if found["module"].startswith("language_model."):
                     self._head_prefix = "language_model."
-                if parsed[0].startswith("model."):
-                    self._decoder_prefix = found["module"].removesuffix(
-                        parsed[0].removeprefix("model.")
-                    )
+                if name.startswith("model."):
+                    self._decoder_prefix = found["module"].removesuffix(name.removeprefix("model."))
             else:
                 self.refuse(f"{key} is of no kind that is supported")
 
@@ -72,6 +75,8 @@ class TensorClaims:
 
     def path(self, module: str) -> str:
         """Return a module's name in the trainer's model, to match against the adapter's config."""
+        if module in self._paths:
+            return self._paths[module]
         if module.startswith("model."):
             return self._decoder_prefix + module.removeprefix("model.")
         return self._head_prefix + module
@@ -163,7 +168,9 @@ class TensorClaims:
     def finish(self, modules: Collection[str]) -> list[str]:
         """Refuse each unclaimed tensor, and return all reasons. `modules` are the model's."""
         for (module, role), key in self._unclaimed.items():
-            if module not in modules:
+            if {module, f"{module}.weight"} & self._targets.fixed:
+                self.refuse(f"{key}: adapting {module} is not supported")
+            elif module not in modules:
                 self.refuse(f"{key}: the model has no such module; is the adapter for this model?")
             elif role.endswith("weight") and not role.startswith("lora"):
                 self.refuse(

@@ -38,7 +38,9 @@ def bind_stacked(claims: TensorClaims, projections: Sequence[Projection]) -> dic
                 f"the unknown field {name!r:.80} may give the order of the stacked experts, which "
                 "their shapes cannot show"
             )
-    transposed, pairs = _are_transposed(claims, stacks), dict[str, LowRank]()
+    # Every PEFT version has had the same layout for a parameter that is `[experts, in, out]`.
+    changed = {holder: own for holder, own in stacks.items() if not own.transposed}
+    transposed, pairs = _are_transposed(claims, changed), dict[str, LowRank]()
     for holder, projection in stacks.items():
         pairs |= _unstack(claims, holder, projection, transposed)
     return pairs

@@ -29,7 +29,7 @@ def bind_projections(
                 continue  # This expert is not adapted, or its tensors are stacked (see below)
             low_rank = claims.pair(name, path, selected, module.width, projection.input.width)
             updates[name] = claims.claim_dora_and_bias(name, low_rank, module.width)
-            if module.bias:
+            if module.bias and not projection.stacked:
                 updates[name].vector = claims.take(name, "bias", module.width)
 
     for name, low_rank in bind_stacked(claims, projections).items():

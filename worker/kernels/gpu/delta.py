@@ -1,4 +1,4 @@
-"""GatedDeltaNet in Triton: the convolution, and the delta rule's recurrent and chunkwise forms.
+"""GatedDeltaNet and Mamba2 in Triton: the convolution, and the recurrence in two forms.
 
 Decode uses the recurrent form. Prefill uses the chunkwise one, in two launches: the first solves
 all blocks of tokens in parallel, and the second carries the state through them in order.
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from worker import kernels
-from worker.kernels import PREFILL_ROWS, AttentionMetadata, DeltaNetParams
+from worker.kernels import PREFILL_ROWS, AttentionMetadata, RecurrentParams
 from worker.kernels.gpu import card
 
 L2_EPS = tl.constexpr(kernels.L2_EPS)
@@ -18,12 +18,12 @@ LOG2_BLOCK = tl.constexpr(4)
 BLOCK = tl.constexpr(1 << LOG2_BLOCK.value)  # Tokens that the chunkwise form processes at once
 
 
-def convolve(projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata) -> Tensor:
+def convolve(projected: Tensor, layer: RecurrentParams, batch: AttentionMetadata) -> Tensor:
     (taps, channels), block_channels = layer.taps.shape, 128
     out = projected.new_empty(len(projected), channels)
     _convolve[len(batch.chunks), triton.cdiv(channels, block_channels)](
-        out, projected, projected.stride(0), layer.taps, batch.chunks,
-        *_paging(layer, batch, layer.conv_state_row), channels=channels, taps=taps,
+        out, projected[:, layer.first_channel :], projected.stride(0), layer.taps, layer.conv_bias,
+        batch.chunks, *_paging(layer, batch, layer.conv_state_row), channels=channels, taps=taps,
         block_channels=block_channels, block_rows=32 if len(batch.prefill_tiles) else 1,
         block_taps=triton.next_power_of_2(taps),
     )  # fmt: skip
@@ -31,15 +31,16 @@ def convolve(projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata)
 
 
 def delta_rule(
-    qkv: Tensor, projected: Tensor, layer: DeltaNetParams, batch: AttentionMetadata
+    qkv: Tensor, projected: Tensor, layer: RecurrentParams, batch: AttentionMetadata
 ) -> Tensor:
     # The norm that follows reads padding rows too, so they must be defined.
     out, block_values = qkv.new_zeros(len(qkv), layer.heads * layer.value_width), 32
     solved = qkv.new_empty((len(qkv), layer.heads, 2, BLOCK.value), dtype=torch.float32)
-    gates = projected[:, -2 * layer.heads :]
+    gates = projected[:, -layer.heads * (1 + layer.is_delta) :]
     inputs = qkv, gates, gates.stride(0), layer.decay_rate, layer.decay_bias
     shape = {
         "heads": layer.heads, "key_heads": layer.key_heads, "key_width": layer.key_width,
+        "is_delta": layer.is_delta,
         "block_keys": max(16, triton.next_power_of_2(layer.key_width)),
         "precision": "ieee" if qkv.element_size() == 4 else "tf32",
     }  # fmt: skip
@@ -60,7 +61,7 @@ def delta_rule(
     return out
 
 
-def _paging(layer: DeltaNetParams, batch: AttentionMetadata, first_row: int) -> tuple[object, ...]:
+def _paging(layer: RecurrentParams, batch: AttentionMetadata, first_row: int) -> tuple[object, ...]:
     table = batch.state_table
     return (
         batch.req_indices, batch.positions, batch.state, table, table.stride(0), first_row,
@@ -94,10 +95,10 @@ def _conv_state_pointers(
 
 @triton.jit(do_not_specialize=["table_stride", "first_row"])
 def _convolve(
-    out: tl.tensor, x: tl.tensor, x_stride: int, weights: tl.tensor, chunks: tl.tensor,
-    req_indices: tl.tensor, positions: tl.tensor, state: tl.tensor, table: tl.tensor,
-    table_stride: int, first_row: int, page_elements: tl.constexpr, width: tl.constexpr,
-    channels: tl.constexpr, taps: tl.constexpr, block_channels: tl.constexpr,
+    out: tl.tensor, x: tl.tensor, x_stride: int, weights: tl.tensor, bias: tl.tensor,
+    chunks: tl.tensor, req_indices: tl.tensor, positions: tl.tensor, state: tl.tensor,
+    table: tl.tensor, table_stride: int, first_row: int, page_elements: tl.constexpr,
+    width: tl.constexpr, channels: tl.constexpr, taps: tl.constexpr, block_channels: tl.constexpr,
     block_rows: tl.constexpr, block_taps: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program convolves `block_channels` channels of one chunk, and updates their state."""
@@ -125,6 +126,7 @@ def _convolve(
                 )
                 values += tl.load(old, mask=stored, other=0)
             total += values * tl.load(weights + tap * channels + c, mask=c < channels, other=0)
+        total += tl.load(bias + c, mask=c < channels, other=0)
         tl.store(out + (first + t) * channels + c, total * tl.sigmoid(total), mask=inside)
 
     # Save the last `past` inputs as the new state. A shorter chunk keeps some of the old state.
@@ -153,11 +155,13 @@ def _l2_normalise(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _step(
     s: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor,
-    log_decay: tl.tensor,
+    log_decay: tl.tensor, is_delta: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Apply the recurrence to the state `s` for one token. Return the new state and the output."""
     s *= tl.exp(log_decay)[:, None]
-    s += tl.trans(k) * (beta[:, None] * (v - tl.sum(s * tl.trans(k), 0)[None, :]))
+    if is_delta:
+        v -= tl.sum(s * tl.trans(k), 0)[None, :]
+    s += tl.trans(k) * (beta[:, None] * v)
     return s, tl.sum(s * tl.trans(q), 0)[None, :]
 
 
@@ -166,6 +170,7 @@ def _load_tokens(
     rows: tl.tensor, real: tl.tensor, head: tl.tensor, qkv: tl.tensor, gates: tl.tensor,
     gates_stride: int, rates: tl.tensor, biases: tl.tensor, width: tl.constexpr,
     heads: tl.constexpr, key_heads: tl.constexpr, key_width: tl.constexpr, block_keys: tl.constexpr,
+    is_delta: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Return one head's queries, keys, betas and log-decays.
 
@@ -175,13 +180,18 @@ def _load_tokens(
     d = tl.arange(0, block_keys)[None, :]
     at = rows[:, None] * (2 * keys + heads * width) + head // (heads // key_heads) * key_width + d
     has_key = real[:, None] & (d < key_width)
-    q = _l2_normalise(tl.load(qkv + at, mask=has_key, other=0)) * key_width**-0.5
-    k = _l2_normalise(tl.load(qkv + keys + at, mask=has_key, other=0))
     head_gates = gates + rows * gates_stride + head
-    beta = tl.sigmoid(tl.load(head_gates, mask=real, other=0).to(tl.float32))
-    a = tl.load(head_gates + heads, mask=real, other=0).to(tl.float32) + tl.load(biases + head)
-    softplus = tl.maximum(a, 0) + tl.log(1 + tl.exp(-tl.abs(a)))
-    return q, k, beta, tl.where(real, -tl.load(rates + head) * softplus, 0)
+    a = tl.load(head_gates + is_delta * heads, mask=real, other=0).to(tl.float32)
+    a += tl.load(biases + head)
+    step = tl.maximum(a, 0) + tl.log(1 + tl.exp(-tl.abs(a)))
+    if is_delta:
+        q = _l2_normalise(tl.load(qkv + at, mask=has_key, other=0)) * key_width**-0.5
+        k = _l2_normalise(tl.load(qkv + keys + at, mask=has_key, other=0))
+        beta = tl.sigmoid(tl.load(head_gates, mask=real, other=0).to(tl.float32))
+    else:
+        q = tl.load(qkv + heads * width + keys + at, mask=has_key, other=0).to(tl.float32)
+        k, beta = tl.load(qkv + heads * width + at, mask=has_key, other=0).to(tl.float32), step
+    return q, k, beta, tl.where(real, -tl.load(rates + head) * step, 0)
 
 
 @triton.jit
@@ -189,13 +199,14 @@ def _solve(
     solved: tl.tensor, qkv: tl.tensor, gates: tl.tensor, gates_stride: int, rates: tl.tensor,
     biases: tl.tensor, tiles: tl.tensor, width: tl.constexpr, heads: tl.constexpr,
     key_heads: tl.constexpr, key_width: tl.constexpr, block_keys: tl.constexpr,
-    precision: tl.constexpr,
+    precision: tl.constexpr, is_delta: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program computes, for one head and `BLOCK` tokens, all that needs no state.
 
     The value that each token writes to the state depends on the earlier tokens' writes. So the
     written values `u` solve `(I + L) u = rhs`, where `L` is the strictly lower triangle of
-    `overlaps`. This stores the inverse of `I + L`, and the scores of queries for keys.
+    `overlaps`. This stores the inverse of `I + L`, and the scores of queries for keys. In Mamba2,
+    `L` is zero.
     """
     tile, start, head = tiles + 2 * tl.program_id(0), tl.program_id(1) * BLOCK, tl.program_id(2)
     count = tl.load(tile + 1)
@@ -205,7 +216,7 @@ def _solve(
     rows, real = (tl.load(tile) + t).to(tl.int64), t < count
     q, k, beta, log_decay = _load_tokens(
         rows, real, head, qkv, gates, gates_stride, rates, biases, width, heads, key_heads,
-        key_width, block_keys,
+        key_width, block_keys, is_delta,
     )  # fmt: skip
     i, j = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
     since_start = tl.cumsum(log_decay, 0)
@@ -214,7 +225,7 @@ def _solve(
     # Invert I + L by merging diagonal blocks that double in size, log2(BLOCK) times. A power series
     # would lose precision, because its large terms must cancel.
     inverse = (i == j).to(tl.float32)
-    for level in tl.static_range(LOG2_BLOCK):
+    for level in tl.static_range(LOG2_BLOCK * is_delta):
         joining = tl.where((i > j) & ((i ^ j) >> level == 1), overlaps, 0)
         inverse -= tl.dot(
             tl.dot(inverse, joining, input_precision=precision), inverse, input_precision=precision
@@ -228,14 +239,17 @@ def _solve(
 @triton.jit
 def _block(
     s: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor, log_decay: tl.tensor,
-    inverse: tl.tensor, scores: tl.tensor, precision: tl.constexpr,
+    inverse: tl.tensor, scores: tl.tensor, precision: tl.constexpr, is_delta: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Apply `BLOCK` tokens to the state `s` as matrix products. Return the new state and output."""
     since_start, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay)
     decayed = tl.exp(since_start)[:, None]
     read = decayed * tl.dot(q, s, input_precision=precision)
-    rhs = beta[:, None] * (v - decayed * tl.dot(k, s, input_precision=precision))
-    u = tl.dot(inverse, rhs, input_precision=precision)
+    if is_delta:
+        rhs = beta[:, None] * (v - decayed * tl.dot(k, s, input_precision=precision))
+        u = tl.dot(inverse, rhs, input_precision=precision)
+    else:
+        u = beta[:, None] * v
     out = tl.dot(scores, u, read, input_precision=precision)
     u *= tl.exp(whole - since_start)[:, None]
     return tl.dot(tl.trans(k), u, s * tl.exp(whole), input_precision=precision), out
@@ -248,7 +262,7 @@ def _delta_rule(
     positions: tl.tensor, state: tl.tensor, table: tl.tensor, table_stride: int, first_row: int,
     page_elements: tl.constexpr, width: tl.constexpr, heads: tl.constexpr, key_heads: tl.constexpr,
     key_width: tl.constexpr, block_keys: tl.constexpr, precision: tl.constexpr,
-    block_values: tl.constexpr, prefill: tl.constexpr,
+    is_delta: tl.constexpr, block_values: tl.constexpr, prefill: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program advances `block_values` columns of one head's state through one chunk.
 
@@ -275,17 +289,17 @@ def _delta_rule(
         rows, real = (first + t).to(tl.int64), t < count
         q, k, beta, log_decay = _load_tokens(
             rows, real, head, qkv, gates, gates_stride, rates, biases, width, heads, key_heads,
-            key_width, block_keys,
+            key_width, block_keys, is_delta,
         )  # fmt: skip
-        values = qkv + rows[:, None] * (2 * keys + heads * width) + 2 * keys + head * width + e
+        values = qkv + rows[:, None] * (2 * keys + heads * width) + is_delta * 2 * keys
         has_value = real[:, None] & (e < width)
-        v = tl.load(values, mask=has_value, other=0).to(tl.float32)
+        v = tl.load(values + head * width + e, mask=has_value, other=0).to(tl.float32)
         if prefill:
             own = solved + (rows[:, None] * heads + head) * 2 * BLOCK + tl.arange(0, BLOCK)[None, :]
             inverse = tl.load(own, mask=real[:, None], other=0)
             scores = tl.load(own + BLOCK, mask=real[:, None], other=0)
-            s, read = _block(s, q, k, v, beta, log_decay, inverse, scores, precision)
+            s, read = _block(s, q, k, v, beta, log_decay, inverse, scores, precision, is_delta)
         else:
-            s, read = _step(s, q, k, v, beta, log_decay)
+            s, read = _step(s, q, k, v, beta, log_decay, is_delta)
         tl.store(out + (rows[:, None] * heads + head) * width + e, read, mask=has_value)
     tl.store(cells, s, mask=in_state)

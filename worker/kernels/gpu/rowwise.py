@@ -7,6 +7,7 @@ from torch import Tensor
 from worker.kernels import KEYS, VALUES, Activation, AttentionMetadata, RopeParams
 from worker.kernels.gpu.small_floats import store
 
+ROPE_VALUES = 1024  # The most query features for one program, whose one warp holds them all
 GELU, SIGMOID = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.SIGMOID))
 
 
@@ -27,18 +28,24 @@ def gate(gates_and_values: Tensor, activation: Activation) -> Tensor:
     return out
 
 
-def rope_and_cache(qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int) -> Tensor:
-    kv_heads, page_tokens, head_dim = batch.cache.shape[3:]
-    heads = qkv.shape[1] // head_dim - 2 * kv_heads
+def rope_and_cache(
+    qkv: Tensor, rope: RopeParams, batch: AttentionMetadata, layer: int | None
+) -> Tensor:
+    _, halves, kv_heads, block_tokens, head_dim = batch.cache.shape
+    halves, cache = (0, batch.cache) if layer is None else (halves, batch.cache[layer:])
+    heads, block_dim = (
+        qkv.shape[1] // head_dim - halves * kv_heads,
+        triton.next_power_of_2(head_dim),
+    )
+    block_group = min(triton.next_power_of_2(heads // kv_heads), max(1, ROPE_VALUES // block_dim))
     q, norms = qkv.new_empty(len(qkv), heads, head_dim), rope.norms
-    _rope_and_cache[len(qkv), kv_heads](
-        q, qkv, rope.cos_sin, norms, 2 * head_dim if norms is not None and len(norms) > 1 else 0,
-        rope.eps, batch.cache[:, layer, KEYS], batch.cache[:, layer, VALUES],
-        batch.cache.stride(0), batch.page_table, batch.page_table.stride(0), batch.req_indices,
-        batch.positions, heads=heads, kv_heads=kv_heads, head_dim=head_dim,
-        rotary_dim=rope.cos_sin.shape[1], page_tokens=page_tokens,
-        block_group=triton.next_power_of_2(heads // kv_heads),
-        block_dim=triton.next_power_of_2(head_dim), num_warps=1,
+    _rope_and_cache[len(qkv), kv_heads, triton.cdiv(heads // kv_heads, block_group)](
+        q, qkv, rope.cos_sin, norms, norms.shape[1] if norms is not None and len(norms) > 1 else 0,
+        rope.eps, cache[:, KEYS], cache[:, VALUES], cache.stride(0), batch.block_table,
+        batch.block_table.stride(0), batch.req_indices, batch.positions, batch.rope_positions,
+        heads=heads, kv_heads=kv_heads, halves=halves, head_dim=head_dim,
+        rotary_dim=rope.cos_sin.shape[1], block_tokens=block_tokens, block_group=block_group,
+        block_dim=block_dim, num_warps=1,
     )  # fmt: skip
     return q
 
@@ -82,7 +89,7 @@ def _gate(
 
 @triton.jit
 def _rotate(
-    out: tl.tensor, x: tl.tensor, count: tl.constexpr, cos_sin: tl.tensor, norms: tl.tensor,
+    out: tl.tensor, x: tl.tensor, count: tl.tensor, cos_sin: tl.tensor, norms: tl.tensor,
     norm_start: tl.tensor, eps: float, head_dim: tl.constexpr, rotary_dim: tl.constexpr,
     block_heads: tl.constexpr, block_dim: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -106,30 +113,43 @@ def _rotate(
 @triton.jit(do_not_specialize=["norm_stride", "table_stride"])
 def _rope_and_cache(
     q: tl.tensor, qkv: tl.tensor, cos_sin: tl.tensor, norms: tl.tensor, norm_stride: int,
-    eps: float, keys: tl.tensor, values: tl.tensor, page_stride: int, page_table: tl.tensor,
-    table_stride: int, req_indices: tl.tensor, positions: tl.tensor, heads: tl.constexpr,
-    kv_heads: tl.constexpr, head_dim: tl.constexpr, rotary_dim: tl.constexpr,
-    page_tokens: tl.constexpr, block_group: tl.constexpr, block_dim: tl.constexpr,
+    eps: float, keys: tl.tensor, values: tl.tensor, block_stride: int, block_table: tl.tensor,
+    table_stride: int, req_indices: tl.tensor, positions: tl.tensor, rope_positions: tl.tensor,
+    heads: tl.constexpr, kv_heads: tl.constexpr, halves: tl.constexpr, head_dim: tl.constexpr,
+    rotary_dim: tl.constexpr, block_tokens: tl.constexpr, block_group: tl.constexpr,
+    block_dim: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program handles one KV head of one row, and the query heads that share it."""
+    """Each program handles `block_group` of one row's query heads that share a KV head.
+
+    The first of them also stores the KV head. `halves` is 2 with keys and values, 1 with keys only,
+    and 0 with neither.
+    """
     group: tl.constexpr = heads // kv_heads
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, head, skipped = (
+        tl.program_id(0).to(tl.int64),
+        tl.program_id(1),
+        tl.program_id(2) * block_group,
+    )
     position = tl.load(positions + row)
     if position < 0:
         return
-    source, angles = qkv + row * (heads + 2 * kv_heads) * head_dim, cos_sin + position * rotary_dim
-    first, weights = head * group * head_dim, row * norm_stride
+    source = qkv + row * (heads + halves * kv_heads) * head_dim
+    angles = cos_sin + tl.load(rope_positions + row) * rotary_dim
+    first, weights = (head * group + skipped) * head_dim, row * norm_stride
     _rotate(
-        q + row * heads * head_dim + first, source + first, group, angles, norms, weights, eps,
-        head_dim, rotary_dim, block_group, block_dim,
+        q + row * heads * head_dim + first, source + first, group - skipped, angles, norms, weights,
+        eps, head_dim, rotary_dim, block_group, block_dim,
     )  # fmt: skip
-
-    page = tl.load(page_table + tl.load(req_indices + row) * table_stride + position // page_tokens)
-    at = page.to(tl.int64) * page_stride + (head * page_tokens + position % page_tokens) * head_dim
+    if (halves == 0) | (skipped > 0):
+        return
+    blocks = block_table + tl.load(req_indices + row) * table_stride
+    at = tl.load(blocks + position // block_tokens).to(tl.int64) * block_stride
+    at += (head * block_tokens + position % block_tokens) * head_dim
     _rotate(
         keys + at, source + (heads + head) * head_dim, 1, angles, norms, weights + head_dim, eps,
         head_dim, rotary_dim, 1, block_dim,
     )  # fmt: skip
-    i = tl.arange(0, block_dim)
-    value = tl.load(source + (heads + kv_heads + head) * head_dim + i, mask=i < head_dim)
-    store(values + at + i, value, i < head_dim)
+    if halves == 2:
+        i = tl.arange(0, block_dim)
+        value = tl.load(source + (heads + kv_heads + head) * head_dim + i, mask=i < head_dim)
+        store(values + at + i, value, i < head_dim)
