@@ -5,7 +5,6 @@ from cluster.generation.events import Event, Finished, Started, TokenDelta
 from cluster.generation.prepare import PreparedRequest
 from cluster.generation.request import GenerationRequest
 from cluster.text.detokenizer import Detokenizer, StopFilter
-from cluster.text.output_parser import OutputParser
 from worker.messages import EngineCoreOutput, Finish
 
 
@@ -25,7 +24,7 @@ class Choice:
             echoed=bool(prepared.echo and prepared.echo.is_decoded),
         )
         self._stop_filter = StopFilter(prepared.stops, request.include_stop_str_in_output)
-        self._parser = OutputParser(prepared.output_format)
+        self._parser = prepared.output_format.parser()
         self._stop_token: int | None = None
         # Since the last `take_events`:
         self._started: Started | None = None
@@ -71,7 +70,8 @@ class Choice:
             events.append(Finished("length", None))
         elif self.finish:
             matched = self._stop_filter.matched or self._stop_token
-            events.append(Finished("tool_calls" if self._parser.call_count else "stop", matched))
+            has_calls = self._parser.events.call_count > 0
+            events.append(Finished("tool_calls" if has_calls else "stop", matched))
         return events
 
     def _add_token(self, output: EngineCoreOutput) -> None:

@@ -1,13 +1,13 @@
 """The one form of an answer. Every API dialect, the batch job and `polyrank.LLM` encode from it.
 
 A choice's events begin with `Started` and end with `Finished`. The events of its text, reasoning
-and tool calls are defined beside the parser that makes them.
+and tool calls are defined beside the parsers that make them.
 """
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from cluster.text.output_parser import (
+from cluster.text.output_events import (
     ParsedEvent,
     ReasoningDelta,
     TextDelta,

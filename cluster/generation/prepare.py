@@ -5,19 +5,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from cluster.adapters.registry import ResolvedModel
-from cluster.config import Parsers, ServiceConfig
+from cluster.config import ServiceConfig
 from cluster.errors import InvalidRequestError
 from cluster.generation.constraints import grammar_for
 from cluster.generation.events import Echo
+from cluster.generation.output_format import AnswerFormat, answer_format
 from cluster.generation.request import GenerationRequest, Prompt
 from cluster.text.chat import Conversation
 from cluster.text.detokenizer import Detokenizer, StopString
 from cluster.text.generation_config import GenerationConfig, SamplingDefaults
 from cluster.text.grammar import Grammar
-from cluster.text.output_parser import THINK_END, THINK_START, OutputFormat, Thinking
+from cluster.text.output_parser import OutputFormat
 from cluster.text.tokenizer import Tokenizer
-from cluster.text.tool_formats import FORMATS, LLAMA, detect_format
-from cluster.text.tools import CallReader
 from cluster.types import Json
 from worker.messages import Capacity, Request, SamplingParams
 
@@ -28,7 +27,7 @@ class PreparedRequest:
 
     engine_request: Request
     tokenizer: Tokenizer
-    output_format: OutputFormat
+    output_format: AnswerFormat
     stops: list[StopString]
     continues_prompt: bool  # its text joins the prompt's, whereas a new chat message starts afresh
     echo: Echo | None
@@ -86,22 +85,19 @@ class _Preparer:
     def choices(
         self, prompt: Prompt, rendered: str | list[int], first_index: int
     ) -> Iterator[PreparedRequest]:
-        request, output_format, continues, echo = self._request, OutputFormat(), True, None
+        request, continues, echo = self._request, True, None
+        output_format: AnswerFormat = OutputFormat()
         if isinstance(prompt, Conversation):
             tokens = self._tokens(rendered, False, "messages")
             template = prompt.template(self._tokenizer)
-            output_format = OutputFormat(
-                _thinking(request, prompt, str(rendered), template, self._parsers),
-                _call_reader(request, template, self._parsers),
-                request.parallel_tool_calls,
-                is_structured=request.structured_output is not None,
-            )
+            output_format = answer_format(request, prompt, str(rendered), template, self._parsers)
             continues = prompt.continue_final_message or not prompt.add_generation_prompt
         else:
             tokens = self._tokens(prompt, request.add_special_tokens, "prompt")
             echo = self._echo(prompt) if request.echo else None
         self._lark = self._lark or grammar_for(request, output_format, self._tokenizer)
         most, least = self._max_tokens(len(tokens)), self._min_tokens(len(tokens))
+        sampling = replace(self._sampling, stop_tokens=self._stop_tokens(output_format))
         for copy in range(request.n):
             # The bits above a request's own 64 tell its copies apart.
             seed = secrets.randbits(63) if request.seed is None else request.seed + (copy << 65)
@@ -109,7 +105,7 @@ class _Preparer:
                 f"{request.id}-{first_index + copy}",
                 tokens,
                 self._model.adapter,
-                replace(self._sampling, max_tokens=most, min_tokens=least, seed=seed),
+                replace(sampling, max_tokens=most, min_tokens=least, seed=seed),
                 request.priority,
                 # Without the tenant, `cached_tokens` would tell one caller what another has asked.
                 cache_salt=f"{request.tenant}:{request.cache_salt}",
@@ -118,6 +114,15 @@ class _Preparer:
             yield PreparedRequest(
                 engine_request, self._tokenizer, output_format, self._stops, continues, echo
             )
+
+    def _stop_tokens(self, output_format: AnswerFormat) -> frozenset[int]:
+        def tokens(markers: Iterable[str]) -> set[int]:
+            return {token for token in map(self._tokenizer.token_for, markers) if token is not None}
+
+        eos = self._tokenizer.stop_tokens - tokens(output_format.non_stops)
+        eos = frozenset() if self._request.ignore_eos else eos | tokens(output_format.stops)
+        wanted = eos.union(self._request.stop_token_ids)
+        return frozenset(token for token in wanted if token < self._model.vocabulary_size)
 
     def _tokens(self, prompt: str | list[int], add_special_tokens: bool, param: str) -> list[int]:
         if isinstance(prompt, str):
@@ -175,39 +180,13 @@ def _sampling(
     chosen: Json = {"temperature": 1.0} | defaults.sampling
     chosen |= {name: value for name, value in given.items() if value is not None}
     chosen["top_k"] = max(chosen.get("top_k", 0), 0)  # -1 also means no limit
-    eos = model.tokenizer.stop_tokens
     return SamplingParams(
-        stop_tokens=in_vocabulary([*request.stop_token_ids, *(() if request.ignore_eos else eos)]),
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
         logit_bias=request.logit_bias,
-        suppressed=in_vocabulary(defaults.suppressed(eos)),
+        suppressed=in_vocabulary(defaults.suppressed(model.tokenizer.stop_tokens)),
         suppressed_first=in_vocabulary(defaults.begin_suppress_tokens),
         logprobs=request.logprobs,
         prompt_logprobs=request.prompt_logprobs,
         **chosen,
     )
-
-
-def _thinking(
-    request: GenerationRequest, chat: Conversation, prompt: str, template: str, parsers: Parsers
-) -> Thinking:
-    thinks = THINK_END in template if parsers.reasoning == "auto" else parsers.reasoning == "think"
-    if not (thinks and request.separate_reasoning) or prompt.rstrip().endswith(THINK_END):
-        return "never"
-    is_prefilled = chat.prefill.rfind(THINK_START) > chat.prefill.rfind(THINK_END)
-    return "begun" if is_prefilled or prompt.rstrip().endswith(THINK_START) else "maybe"
-
-
-def _call_reader(request: GenerationRequest, template: str, parsers: Parsers) -> CallReader | None:
-    if not request.tools:
-        return None
-    form = FORMATS.get(parsers.tool_calls) or detect_format(template)
-    if not request.requires_tool_call:  # a forced call needs no help from the model
-        if "tools" not in template:
-            message = "the chat template does not show tools to the model; give --chat-template"
-            raise InvalidRequestError(message, "tools")
-        if form is None:
-            message = "the model's form of call is unknown; give --tool-call-parser"
-            raise InvalidRequestError(message, "tools")
-    return CallReader(form or LLAMA, request.tools)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from transformers import PreTrainedTokenizerBase
 
 from cluster.errors import InvalidRequestError
+from cluster.text.harmony import is_harmony
+from cluster.text.harmony_chat import harmony_messages, harmony_variables
 from cluster.text.tokenizer import Tokenizer
 from cluster.types import Json
 
@@ -59,11 +61,13 @@ class Conversation:
             "documents": self.documents or None,
             "add_generation_prompt": self.add_generation_prompt and not self.continue_final_message,
             "continue_final_message": self.continue_final_message,
-        }
-        messages = self.messages
-        if not DEVELOPER_ROLE.search(self.template(tokenizer)):
+        } | self.variables
+        messages, template = self.messages, self.template(tokenizer)
+        if is_harmony(template):
+            messages, variables = harmony_messages(messages), harmony_variables(variables)
+        if not DEVELOPER_ROLE.search(template):
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
-            return tokenizer.render_chat(messages, variables | self.variables)
+            return tokenizer.render_chat(messages, variables)
         except ValueError as error:
             raise InvalidRequestError(str(error), "messages") from error

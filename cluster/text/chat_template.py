@@ -77,7 +77,7 @@ def _with_readable_arguments(messages: list[Message], apply: Render) -> list[Mes
     """
     with suppress(ValueError):
         if ARGUMENTS_MARK in apply(
-            [_plain(_with_arguments(m, lambda _: ARGUMENTS_MARK)) for m in messages]
+            [plain_message(_with_arguments(m, lambda _: ARGUMENTS_MARK)) for m in messages]
         ):
             return messages
     return [_with_arguments(m, lambda text: json.loads(text or "{}")) for m in messages]
@@ -100,13 +100,13 @@ def _with_readable_content(messages: list[Message], apply: Render) -> list[Messa
 
     A template does not handle them if it fails, prints the list's repr, or leaves out their text.
     """
-    if (plain := list(map(_plain, messages))) == messages:
+    if (plain := list(map(plain_message, messages))) == messages:
         return messages
     with suppress(ValueError):
         probe = [_marked(message, index) for index, message in enumerate(messages)]
         shown, expected = apply(probe), list[str]()
         with suppress(ValueError):
-            expected = MARK.findall(apply(list(map(_plain, probe))))
+            expected = MARK.findall(apply(list(map(plain_message, probe))))
         if not PRINTED_MARK.search(shown) and set(MARK.findall(shown)) >= set(expected):
             return messages
     return plain
@@ -119,7 +119,7 @@ def _marked(message: Message, index: int) -> Message:
     return message | {"content": [part | {"text": f"polyrank-mark-{index}."} for part in parts]}
 
 
-def _plain(message: Message) -> Message:
+def plain_message(message: Message) -> Message:
     """A copy of the message whose content is one string, with parts joined by newlines."""
     content = message.get("content", "")
     text = content if isinstance(content, str) else "\n".join(part["text"] for part in content)

@@ -1,47 +1,20 @@
 """Splitting a chat model's text into reasoning, content and tool calls, in pieces of any size."""
 
-import random
 import re
-import string
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
+from cluster.text.output_events import EventWriter, ParsedEvent
+from cluster.text.thought_formats import THINK, ThoughtFormat
 from cluster.text.tool_arguments import ArgumentReader
 from cluster.text.tools import CallReader
 
-THINK_START, THINK_END = "<think>", "</think>"
 MAX_MALFORMED_CALLS = 16  # after that the rest is text, since each attempt may read all of it
-ID_LETTERS = string.ascii_letters + string.digits
+LONGEST_HEAD = 1024  # characters before a call's arguments, beyond which the call is not streamed
 
 # Whether the output is not searched for reasoning, may open with it, or starts inside it.
 Thinking = Literal["never", "maybe", "begun"]
-
-
-@dataclass(frozen=True)
-class TextDelta:
-    text: str
-
-
-@dataclass(frozen=True)
-class ReasoningDelta:
-    text: str
-
-
-@dataclass(frozen=True)
-class ToolCallStart:
-    index: int  # among the choice's calls
-    id: str
-    name: str
-
-
-@dataclass(frozen=True)
-class ToolCallDelta:
-    index: int
-    arguments: str  # the next piece of their JSON
-
-
-ParsedEvent = TextDelta | ReasoningDelta | ToolCallStart | ToolCallDelta
 
 
 @dataclass(frozen=True)
@@ -52,12 +25,18 @@ class OutputFormat:
     calls: CallReader | None = None
     parallel_calls: bool = True  # if not, calls after the first are dropped
     is_structured: bool = False  # a grammar shapes it, so reasoning can only come first
+    thought: ThoughtFormat | None = None  # the model's own, even if `thinking` is "never"
+
+    stops = non_stops = tuple[str, ...]()  # the checkpoint's stop tokens need no change
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The texts that the parser needs to see, even where they are special tokens."""
-        tags = () if self.thinking == "never" else (THINK_START, THINK_END)
+        tags = self.thought.markers if self.thought else ()
         return tags + (self.calls.form.markers if self.calls else ())
+
+    def parser(self) -> "OutputParser":
+        return OutputParser(self)
 
 
 class OutputParser:
@@ -68,8 +47,9 @@ class OutputParser:
     """
 
     def __init__(self, output_format: OutputFormat) -> None:
-        self.call_count = 0
+        self.events = EventWriter(output_format.parallel_calls)
         self._format, self._calls = output_format, output_format.calls
+        self._tags = output_format.thought or THINK
         first = {"never": self._begin, "maybe": self._await_thought, "begun": self._read_thought}
         self._stage = first[output_format.thinking]
         self._call_marker = (self._calls.form.opening,) if self._calls else ()
@@ -77,52 +57,64 @@ class OutputParser:
         if output_format.is_structured:  # its JSON may look like a call that has no marker
             self._openings = self._call_marker
         elif output_format.thinking != "never":
-            self._openings += (THINK_START,)
+            self._openings += (self._tags.start,)
         self._held = self._content = ""  # text that is not yet passed on, and content that is
-        self._events: list[ParsedEvent] = []
         self._arguments: ArgumentReader | None = None  # of the call that is being streamed
         self._after_call = self._is_last = self._is_cut = False
 
     def push(self, text: str, finish: str | None) -> list[ParsedEvent]:
         """Take more of the output. `finish` is set with its last piece."""
-        self._held, self._events = self._held + text, []
+        self._held += text
         self._is_last, self._is_cut = finish is not None, finish == "length"
         stage = None
         while stage != self._stage:
             (stage := self._stage)()
         if self._is_last:
             del self._stage  # a bound method is a reference cycle, which would delay freeing
-        return self._events
+        return self.events.take()
 
     # Stages of a leading thought
 
     def _await_thought(self) -> None:
         head = self._held.lstrip()
-        if head.startswith(THINK_START):
-            self._held, self._stage = head.removeprefix(THINK_START), self._read_thought
-        elif self._is_last or not THINK_START.startswith(head):
+        if head.startswith(self._tags.start):
+            self._held, self._stage = head.removeprefix(self._tags.start), self._read_thought
+        elif self._is_last or not self._tags.start.startswith(head):
             self._stage = self._begin
 
     def _read_thought(self) -> None:
-        self._emit_reasoning(self._take_until(THINK_END, *self._call_marker))
-        if self._held.startswith((THINK_END, *self._call_marker)):
+        self.events.reasoning(self._take_until(self._tags.end, *self._call_marker))
+        if self._held.startswith((self._tags.end, *self._call_marker)):
             self._stage = self._end_thought
 
     def _end_thought(self) -> None:
         """A call in a thought is a draft if the thought is closed later, and otherwise real."""
-        draft, closing, rest = self._held.partition(THINK_END)
+        draft, closing, rest = self._held.partition(self._tags.end)
         if closing:
-            self._emit_reasoning(draft)
+            self.events.reasoning(draft)
             self._held, self._stage = rest, self._skip_newlines
         elif self._is_last:
             at = self._call_in_thought(self._held)
-            self._emit_reasoning(self._held[:at])
+            self.events.reasoning(self._held[:at])
             self._held, self._stage = self._held[at:], self._await_call
 
     def _skip_newlines(self) -> None:
         self._held = self._held.lstrip("\n")
         if self._held:
+            is_enclosed = self._tags.answer_tags and not self._format.is_structured
+            self._stage = self._await_enclosed_answer if is_enclosed else self._begin
+
+    def _await_enclosed_answer(self) -> None:
+        head, opening = self._held.lstrip(), self._tags.answer_tags[0]
+        if head.startswith(opening):
+            self._held, self._stage = head.removeprefix(opening), self._read_enclosed_answer
+        elif self._is_last or not opening.startswith(head):
             self._stage = self._begin
+
+    def _read_enclosed_answer(self) -> None:
+        self._emit_content(self._take_until(closing := self._tags.answer_tags[1]))
+        if self._held.startswith(closing):
+            self._held, self._stage = self._held.removeprefix(closing), self._read_content
 
     # Stages of the answer
 
@@ -141,25 +133,35 @@ class OutputParser:
 
     def _await_call(self) -> None:
         """Hold the text until a call's name is read, or else until the output ends."""
-        if self._is_last:
-            self._parse_rest()
-        elif not self._calls or self._content.rfind(THINK_START) > self._content.rfind(THINK_END):
-            return  # inside a thought that is left in the content, a call may be a draft
+        if self._is_last or not self._calls or self._is_in_thought():
+            self._stage = self._await_end
         elif call := self._calls.open(self._held.lstrip(), self._after_call):
             self._emit_call(call.name)
             self._held, self._arguments = call.rest, call.arguments
             self._stage = self._read_arguments
         elif self._after_call and (words := self._calls.words_after_call(self._held)):
             self._held, self._after_call, self._stage = words, False, self._read_content
+        elif len(self._held) > LONGEST_HEAD:  # each attempt may read all of it
+            self._stage = self._await_end
+
+    def _is_in_thought(self) -> bool:
+        """Inside a thought that is left in the content, a call may be a draft."""
+        start, end = self._content.rfind(self._tags.start), self._content.rfind(self._tags.end)
+        self._content = self._content if start > end else ""  # so that it is searched only once
+        return start > end
 
     def _read_arguments(self) -> None:
         assert self._arguments is not None
         written, self._held = self._arguments.read(self._held)
-        self._emit_arguments(written)
+        self.events.arguments(written)
         if self._arguments.done:
             self._after_call, self._stage = True, self._await_call
 
     # Once the output has ended
+
+    def _await_end(self) -> None:
+        if self._is_last:
+            self._parse_rest()
 
     def _parse_rest(self) -> None:
         """Calls, thoughts and content, in any order."""
@@ -176,14 +178,14 @@ class OutputParser:
 
     def _take_thought(self, head: str) -> bool:
         """Consume a thought at the start of `head`, if it is closed or a call ends it."""
-        if not (THINK_START in self._openings and head.startswith(THINK_START)):
+        if not (self._tags.start in self._openings and head.startswith(self._tags.start)):
             return False
-        thought, closing, rest = head.removeprefix(THINK_START).partition(THINK_END)
+        thought, closing, rest = head.removeprefix(self._tags.start).partition(self._tags.end)
         if not closing:
             if (at := self._call_in_thought(thought)) == len(thought):
                 return False
             thought, rest = thought[:at], thought[at:]
-        self._emit_reasoning(thought)
+        self.events.reasoning(thought)
         self._held = rest.lstrip("\n")
         return True
 
@@ -191,13 +193,14 @@ class OutputParser:
         """Consume the calls at the start of `head`, if there are any."""
         after_call, self._after_call = self._after_call, False
         calls, rest = self._calls.read(head, after_call) if self._calls else ([], head)
-        if calls and THINK_END in rest.partition(THINK_START)[0]:
+        if calls and self._tags.end in rest.partition(self._tags.start)[0]:
             # They are drafts, in a thought that was not split off or that had no opening tag.
-            self._emit_content(self._take(len(self._held) - len(rest.partition(THINK_END)[2])))
+            after_thought = rest.partition(self._tags.end)[2]
+            self._emit_content(self._take(len(self._held) - len(after_thought)))
         elif calls or after_call:
             for call in calls:
                 self._emit_call(call.name)
-                self._emit_arguments(call.arguments)
+                self.events.arguments(call.arguments)
             self._held = rest
         return bool(calls)
 
@@ -217,7 +220,7 @@ class OutputParser:
         """Consume the text before the first marker, or before what may yet become one."""
         starts = [at for marker in markers if (at := self._held.find(marker)) >= 0]
         if not (starts or self._is_last):
-            starts = [_partial_start(self._held, marker) for marker in markers]
+            starts = [partial_start(self._held, marker) for marker in markers]
         return self._take(min(starts, default=len(self._held)))
 
     def _take(self, count: int) -> str:
@@ -225,28 +228,15 @@ class OutputParser:
         return taken
 
     def _emit_content(self, text: str) -> None:
-        if text:
-            self._content += text
-            self._events.append(TextDelta(text))
-
-    def _emit_reasoning(self, text: str) -> None:
-        if text:
-            self._events.append(ReasoningDelta(text))
+        self._content += text
+        self.events.content(text)
 
     def _emit_call(self, name: str) -> None:
         assert self._calls is not None
-        self.call_count += 1
-        if self._format.parallel_calls or self.call_count == 1:
-            prefix = self._calls.form.id_prefix
-            call_id = prefix + "".join(random.choices(ID_LETTERS, k=24 if prefix else 9))
-            self._events.append(ToolCallStart(self.call_count - 1, call_id, name))
-
-    def _emit_arguments(self, text: str) -> None:
-        if text and (self._format.parallel_calls or self.call_count == 1):
-            self._events.append(ToolCallDelta(self.call_count - 1, text))
+        self.events.call(name, self._calls.form.id_prefix)
 
 
-def _partial_start(text: str, marker: str) -> int:
+def partial_start(text: str, marker: str) -> int:
     """Where the end of a text may be the start of a marker, or else the text's length."""
     starts = range(max(0, len(text) - len(marker) + 1), len(text))
     return next((at for at in starts if marker.startswith(text[at:])), len(text))

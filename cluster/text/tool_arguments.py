@@ -6,15 +6,30 @@ import re
 from contextlib import suppress
 from functools import reduce
 from operator import getitem
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from cluster.types import Json
 
-XML_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(?:\n|(?=[^\n]))")
-XML_VALUE_END = re.compile(r"\n?</parameter>|(?=\n<parameter=)")  # a model may forget the tag
-XML_END = re.compile(r"\s*</function>")
-LONGEST_VALUE_END = len("\n</parameter>")
 PYTHON_WORDS = "True", "False", "None"
+LONGEST_VALUE_END = len("\n</parameter>")
+
+
+class XmlTags(NamedTuple):
+    parameter: re.Pattern[str]  # what comes before a value; its group is the key
+    value_end: re.Pattern[str]  # no longer than `LONGEST_VALUE_END`
+    end: re.Pattern[str]  # of the call
+
+
+PARAMETER_TAGS = XmlTags(  # Qwen's
+    re.compile(r"<parameter=([^>\n]{1,1024})>(?:\n|(?=[^\n]))"),
+    re.compile(r"\n?</parameter>|(?=\n<parameter=)"),  # a model may forget the tag
+    re.compile(r"</function>"),
+)
+ARG_TAGS = XmlTags(  # GLM's
+    re.compile(r"<arg_key>([^<]{1,1024})</arg_key>\s{0,64}<arg_value>"),
+    re.compile(r"</arg_value>"),
+    re.compile(r"(?=</tool_call>)"),
+)
 
 
 class ArgumentReader(Protocol):
@@ -59,36 +74,41 @@ class JsonArguments:
 
 
 class XmlArguments:
-    """Converts `<parameter=KEY>VALUE</parameter>` elements, up to `</function>`.
+    """Converts elements such as `<parameter=KEY>VALUE</parameter>`, up to the end of the call.
 
     That form quotes nothing, so only the tool's schema can tell "1" from 1. A value that must be a
     string is passed on as it comes, and any other once it is complete.
     """
 
-    def __init__(self, schema: Json) -> None:
-        self.done, self._schema, self._separator = False, schema, "{"
+    def __init__(self, tags: XmlTags, schema: Json) -> None:
+        self.done, self._tags, self._schema, self._separator = False, tags, schema, "{"
         self._types: set[str] | None = None  # of the value that is being read, if one is
+        self._value: list[str] = []  # its pieces so far, unless they were passed on
 
     def read(self, text: str) -> tuple[str, str]:
         written = ""
         while not self.done:
             if self._types is not None:
-                if not (match := XML_VALUE_END.search(text)):
+                if not (match := self._tags.value_end.search(text)):
                     break
-                written += self._end_value(text[: match.start()], self._types)
+                value, self._value = "".join([*self._value, text[: match.start()]]), []
+                written += self._end_value(value, self._types)
                 self._types = None
-            elif match := XML_PARAMETER.match(text):
+            elif match := self._tags.parameter.match(text := text.lstrip()):
                 self._types = _types_of(self._schema, match[1])
                 written += f"{self._separator}{json.dumps(match[1])}: " + '"' * self._in_string
                 self._separator = ", "
-            elif match := XML_END.match(text):
+            elif match := self._tags.end.match(text):
                 written, self.done = written + ("{}" if self._separator == "{" else "}"), True
             else:
                 break
             text = text[match.end() :]
-        if self._in_string:  # but for what may be the start of the closing tag
+        if self._types is not None:  # take all but what may be the start of the closing tag
             safe, text = text[:-LONGEST_VALUE_END], text[-LONGEST_VALUE_END:]
-            written += json.dumps(safe, ensure_ascii=False)[1:-1]
+            if self._in_string:
+                written += json.dumps(safe, ensure_ascii=False)[1:-1]
+            else:
+                self._value.append(safe)
         return written, text
 
     @property

@@ -6,18 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from cluster.text.tool_arguments import ArgumentReader, JsonArguments, XmlArguments, parse_literal
-from cluster.text.tool_formats import CallFormat
+from cluster.text.tool_arguments import ArgumentReader, parse_literal
+from cluster.text.tool_formats import FUNCTION_ELEMENT, JSON_OBJECT, CallFormat
 from cluster.types import Json
 
-# What comes before a call's arguments, in each syntax. The group is the tool's name.
-XML_HEAD = re.compile(r"<function=([^>\n]+)>")
-MISTRAL_HEAD = re.compile(r"([\w.-]++)(?:\[CALL_ID\]\w++)?(?:\[ARGS\])?\s*+(?=\{)")
-JSON_HEAD = re.compile(
-    r"""\{ \s* (?:"type" \s*:\s* "function" \s*,\s*)? "name" \s*:\s* "([^"\\]+)" \s*,\s*
-    "(?:arguments|parameters)" \s*:\s* (?=\{)""",
-    re.VERBOSE,
-)
 ARGUMENT_KEYS = "arguments", "parameters", "args"
 DECODER = json.JSONDecoder(strict=False)  # models write raw newlines in strings
 
@@ -57,60 +49,63 @@ class CallReader:
         """The call that `text` begins with, if its name comes first and its arguments began."""
         if not (after_call or self._may_begin_call(text)):
             return None
-        body, is_marked = self._skip_to_call(text)
-        arguments: ArgumentReader
-        if head := XML_HEAD.match(body):
-            arguments = XmlArguments(self._schemas.get(head[1], {}))
-        elif head := JSON_HEAD.match(body):
-            arguments = JsonArguments(is_wrapped=True)
-        elif is_marked and "[ARGS]" in self.form.markers and (head := MISTRAL_HEAD.match(body)):
-            arguments = JsonArguments(is_wrapped=False)
-        else:
-            return None
-        is_call = is_marked or head[1] in self._schemas
-        return OpenCall(head[1], arguments, body[head.end() :]) if is_call else None
+        body, is_marked = self._skip_to_call(text, after_call)
+        for syntax in (FUNCTION_ELEMENT, JSON_OBJECT, *self.form.syntaxes):
+            if not (head := syntax.head.match(body)):
+                continue
+            if is_marked or (head[1] in self._schemas and not syntax.needs_marker):
+                arguments = syntax.reader(self._schemas.get(head[1], {}))
+                return OpenCall(head[1], arguments, body[head.end() :])
+        return None
 
     def read(self, text: str, after_call: bool = False) -> tuple[list[ParsedToolCall], str]:
         """The well-formed calls that complete text begins with, and the text that follows them."""
         calls = []
         with suppress(ValueError, RecursionError):
             while after_call or self._may_begin_call(text):
-                call, text = self._read_one(text)
+                call, text = self._read_one(text, after_call)
                 calls.append(call)
                 after_call = True
         return calls, self._without_call_end(text) if after_call else text
 
     def words_after_call(self, text: str) -> str:
         """The text that follows a call, once no more output could make it another call."""
-        body, is_marked = self._skip_to_call(text)
+        body, is_marked = self._skip_to_call(text, after_call=True)
         return "" if is_marked or body.startswith(tuple("{[<")) else self._without_call_end(text)
 
     def _may_begin_call(self, text: str) -> bool:
         return text.startswith(self.form.openings + ("{",) * self.form.bare)
 
-    def _skip_to_call(self, text: str) -> tuple[str, bool]:
-        """Also returns whether an opening marker, or a list's comma, announces a call there."""
+    def _skip_to_call(self, text: str, after_call: bool) -> tuple[str, bool]:
+        """Also returns whether a call is announced there.
+
+        An opening marker announces one, as does a list's comma, or a closing that has yet to come.
+        """
         body = self._between_calls.sub("", text, count=1)
         skipped = text[: len(text) - len(body)]
-        return body, self.form.opening in skipped or ("," in skipped and body.startswith("{"))
+        is_listed = "," in skipped and body.startswith("{")
+        is_unclosed = after_call and self.form.closing not in skipped
+        return body, self.form.opening in skipped or is_listed or is_unclosed
 
     def _without_call_end(self, text: str) -> str:
-        if not self._skip_to_call(text)[0]:
+        if not (body := self._skip_to_call(text, after_call=True)[0]):
             return ""
+        if self.form.closing and self.form.closing in text[: -len(body)]:
+            return text.partition(self.form.closing)[2]
         return text.lstrip().removeprefix("]").lstrip().removeprefix(self.form.end.strip())
 
-    def _read_one(self, text: str) -> tuple[ParsedToolCall, str]:
+    def _read_one(self, text: str, after_call: bool) -> tuple[ParsedToolCall, str]:
         """Raises `ValueError` unless the text begins with a whole call."""
-        body, is_marked = self._skip_to_call(text)
+        body, is_marked = self._skip_to_call(text, after_call)
         if body.startswith("{"):  # whose keys may come in any order
             fields, end = _leading_object(body)
-            call = _checked_call(fields.get("name"), self._arguments_in(fields))
+            call = checked_call(fields.get("name"), self._arguments_in(fields))
             if is_marked or call.name in self._schemas:
                 return call, body[end:]
-        elif opened := self.open(text, after_call=True):
+        elif opened := self.open(text, after_call):
             arguments, rest = opened.arguments.read(opened.rest)
             if opened.arguments.done:
-                return _checked_call(opened.name, arguments), rest
+                return checked_call(opened.name, arguments), rest
         raise ValueError("not a call")
 
     def _arguments_in(self, fields: Json) -> Any:
@@ -131,7 +126,8 @@ def _leading_object(text: str) -> tuple[Json, int]:
     return fields, len(body)
 
 
-def _checked_call(name: Any, arguments: Any) -> ParsedToolCall:
+def checked_call(name: Any, arguments: Any) -> ParsedToolCall:
+    """Raises `ValueError` unless they make a call that a client can be sent."""
     if isinstance(arguments, str):  # as in OpenAI's API, and so in much training data
         arguments = json.loads(arguments or "{}")
     if not (isinstance(name, str) and isinstance(arguments, dict)):

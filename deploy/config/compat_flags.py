@@ -129,11 +129,19 @@ _VALUES: dict[str, dict[str | None, str]] = {
     "kv_cache_dtype": {"fp8": "fp8_e4m3"},
     "allow_priority": {"true": "priority", "false": "fcfs"},
     "tool_call_parser": {
-        "hermes": "qwen qwen25",
+        "deepseek_v3": "deepseekv3",
+        "deepseek_v31": "deepseekv31",
+        "glm45": "glm glm47",
+        "hermes": "qwen qwen25 granite4",
         "llama3_json": "llama3 llama4_json",
+        "openai": "gpt-oss",
         "qwen3_xml": "qwen3_coder",
     },
-    "reasoning_parser": {"think": "qwen3 qwen3-thinking deepseek_r1 deepseek-r1"},
+    "reasoning_parser": {
+        "openai_gptoss": "gpt-oss",
+        "think": "qwen3 qwen3-thinking deepseek_r1 deepseek-r1 deepseek_v3 deepseek-v3 glm45 glm47 "
+        "nemotron_v3 olmo3",
+    },
 }
 
 

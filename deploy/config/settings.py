@@ -25,7 +25,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from cluster.config import ReasoningParser, ReplicaRange, Routing, ToolCallParser, parse_key
+from cluster.config import ReplicaRange, Routing, parse_key
 from deploy.config import compat_flags
 from deploy.config.config_file import read_config
 from worker.config import Device, Dtype, EngineConfig, KvCacheDtype, QuantizationFlag
@@ -33,6 +33,12 @@ from worker.config import Device, Dtype, EngineConfig, KvCacheDtype, Quantizatio
 KEYS = "api_key", "admin_key", "api_key_file", "admin_key_file"
 # Overrides for commands that serve no HTTP, so that they ignore API keys in the environment.
 NO_KEYS: dict[str, Any] = dict.fromkeys(KEYS)
+
+ToolCallParser = Literal[
+    "auto", "deepseek_v3", "deepseek_v31", "gemma4", "glm45", "granite", "hermes", "llama3_json",
+    "mistral", "nemotron_json", "olmo3", "openai", "qwen3_xml",
+]  # fmt: skip
+ReasoningParser = Literal["auto", "gemma4", "granite", "mistral", "none", "openai_gptoss", "think"]
 
 
 class Settings(BaseSettings):
@@ -137,9 +143,9 @@ class Settings(BaseSettings):
     generation_config: Literal["auto", "vllm"] = "auto"
     """auto obeys generation_config.json. vllm takes only its stop tokens."""
     tool_call_parser: ToolCallParser = "auto"
-    """hermes, llama3_json, mistral or qwen3_xml. auto goes by the chat template."""
+    """How calls are marked, by vLLM's names, such as hermes. auto goes by the chat template."""
     reasoning_parser: ReasoningParser = "auto"
-    """think splits off what is in <think> tags, and none does not. auto goes by the template."""
+    """How thoughts are marked, such as think. none leaves them in. auto goes by the template."""
     prefix_caching: bool = True
     """Reuse the KV of prompts' beginnings."""
     enforce_eager: bool = False
