@@ -63,6 +63,8 @@ class Conversation:
             "continue_final_message": self.continue_final_message,
         } | self.variables
         messages, template = self.messages, self.template(tokenizer)
+        if self.tools and "xml_tools" in template:  # SmolLM3's name for them
+            variables = {"xml_tools": self.tools} | variables
         if is_harmony(template):
             messages, variables = harmony_messages(messages), harmony_variables(variables)
         if not DEVELOPER_ROLE.search(template):

@@ -76,9 +76,10 @@ def _with_readable_arguments(messages: list[Message], apply: Render) -> list[Mes
     OpenAI's API sends the arguments as JSON text, but most templates expect an object.
     """
     with suppress(ValueError):
-        if ARGUMENTS_MARK in apply(
-            [plain_message(_with_arguments(m, lambda _: ARGUMENTS_MARK)) for m in messages]
-        ):
+        probe = [plain_message(_with_arguments(m, lambda _: ARGUMENTS_MARK)) for m in messages]
+        shown = apply(probe)
+        # Gemma 4's template prints text inside braces of its own, which doubles them.
+        if ARGUMENTS_MARK in shown and "{" + ARGUMENTS_MARK not in shown:
             return messages
     return [_with_arguments(m, lambda text: json.loads(text or "{}")) for m in messages]
 

@@ -58,13 +58,18 @@ class OutputParser:
             self._openings = self._call_marker
         elif output_format.thinking != "never":
             self._openings += (self._tags.start,)
-        self._held = self._content = ""  # text that is not yet passed on, and content that is
+        self._held = ""  # text that is not yet passed on
+        self._unread: list[str] = []  # pieces that follow it, and that no stage has seen
+        self._content: list[str] = []  # what was passed on as content, since the last call
         self._arguments: ArgumentReader | None = None  # of the call that is being streamed
         self._after_call = self._is_last = self._is_cut = False
 
     def push(self, text: str, finish: str | None) -> list[ParsedEvent]:
         """Take more of the output. `finish` is set with its last piece."""
-        self._held += text
+        self._unread.append(text)
+        if finish is None and self._changes_nothing(text):
+            return []
+        self._held, self._unread = self._held + "".join(self._unread), []
         self._is_last, self._is_cut = finish is not None, finish == "length"
         stage = None
         while stage != self._stage:
@@ -72,6 +77,12 @@ class OutputParser:
         if self._is_last:
             del self._stage  # a bound method is a reference cycle, which would delay freeing
         return self.events.take()
+
+    def _changes_nothing(self, text: str) -> bool:
+        """Whether the stage would only read all the held text again, and go on waiting."""
+        if self._stage in (self._await_thought, self._await_enclosed_answer, self._begin):
+            return text.isspace() and len(self._held) > LONGEST_HEAD
+        return self._stage == self._await_end
 
     # Stages of a leading thought
 
@@ -146,9 +157,8 @@ class OutputParser:
 
     def _is_in_thought(self) -> bool:
         """Inside a thought that is left in the content, a call may be a draft."""
-        start, end = self._content.rfind(self._tags.start), self._content.rfind(self._tags.end)
-        self._content = self._content if start > end else ""  # so that it is searched only once
-        return start > end
+        content, self._content = "".join(self._content), []
+        return content.rfind(self._tags.start) > content.rfind(self._tags.end)
 
     def _read_arguments(self) -> None:
         assert self._arguments is not None
@@ -228,7 +238,7 @@ class OutputParser:
         return taken
 
     def _emit_content(self, text: str) -> None:
-        self._content += text
+        self._content.append(text)
         self.events.content(text)
 
     def _emit_call(self, name: str) -> None:

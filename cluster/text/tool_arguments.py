@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from cluster.types import Json
 
+SPACE = re.compile(r"\s+")
 PYTHON_WORDS = "True", "False", "None"
 LONGEST_VALUE_END = len("\n</parameter>")
 
@@ -86,23 +87,24 @@ class XmlArguments:
         self._value: list[str] = []  # its pieces so far, unless they were passed on
 
     def read(self, text: str) -> tuple[str, str]:
-        written = ""
+        written, at = "", 0
         while not self.done:
             if self._types is not None:
-                if not (match := self._tags.value_end.search(text)):
+                if not (match := self._tags.value_end.search(text, at)):
                     break
-                value, self._value = "".join([*self._value, text[: match.start()]]), []
+                value, self._value = "".join([*self._value, text[at : match.start()]]), []
                 written += self._end_value(value, self._types)
                 self._types = None
-            elif match := self._tags.parameter.match(text := text.lstrip()):
+            elif match := self._tags.parameter.match(text, at):
                 self._types = _types_of(self._schema, match[1])
                 written += f"{self._separator}{json.dumps(match[1])}: " + '"' * self._in_string
                 self._separator = ", "
-            elif match := self._tags.end.match(text):
+            elif match := self._tags.end.match(text, at):
                 written, self.done = written + ("{}" if self._separator == "{" else "}"), True
-            else:
+            elif not (match := SPACE.match(text, at)):
                 break
-            text = text[match.end() :]
+            at = match.end()
+        text = text[at:]
         if self._types is not None:  # take all but what may be the start of the closing tag
             safe, text = text[:-LONGEST_VALUE_END], text[-LONGEST_VALUE_END:]
             if self._in_string:

@@ -172,6 +172,8 @@ THINKERS = {
         mentioned="Here is my response:",
         thought="Here is my thought process:{}Here is my response:",
     ),
+    "smollm3": FAMILIES["qwen3"],  # and Granite 4, and Qwen3-Next
+    "nemotron3": FAMILIES["qwen3.5"],  # and Qwen3.5-MoE
     "nemotron": Family(
         partial(_listed, around="<TOOLCALL>{}</TOOLCALL>"), (), mentioned="<TOOLCALL> </think>"
     ),

@@ -224,3 +224,18 @@ def test_through_the_api_free_and_under_a_grammar(serve, name):
 def test_a_thought_left_in_the_text_keeps_its_special_tokens(serve):
     text = written("gemma4", "Hm", "So", [])
     assert serve("gemma4")(text, extra_body={"separate_reasoning": False})[:2] == ("", text)
+
+
+def test_a_template_may_name_the_tools_and_print_arguments_in_its_own_way(serve):
+    template = """{# MARKERS #}{{ xml_tools | length }}
+    {%- for call in messages[1].tool_calls %}{% set own = call.function.arguments %}
+    {{- "{" ~ (own if own is string else own.city) ~ "}" }}{% endfor %}"""
+    call = {"function": {"name": "weather", "arguments": json.dumps(OSLO[1])}}
+    hear = serve("gemma4", template=template)
+    hear("", tools=TOOLS, messages=[*ASK, {"role": "assistant", "tool_calls": [call]}])
+    assert hear.tokenizer.decode(hear.requests[-1].prompt) == "2{Oslo}"
+
+
+@pytest.mark.parametrize("name", ["gemma4", "olmo3"])
+def test_long_white_space_before_a_call_only_delays_it(name):
+    assert every_way(name, " " * 3000 + THINKERS[name].write([OSLO])) == ("", "", [OSLO])

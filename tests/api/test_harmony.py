@@ -62,6 +62,8 @@ def test_a_call_ends_the_turn_and_the_end_of_a_message_does_not(serve):
     hear = serve("gpt-oss", eos_token="<|end|>")
     assert hear(written("gpt-oss", "Hm", "So", [])) == ("Hm", "So", [], "stop")
     assert hear.requests[-1].sampling.stop_tokens == {*hear.tokenizer.encode("</s><|call|>")}
+    hear("", extra_body={"ignore_eos": True, "stop_token_ids": [7]})
+    assert hear.requests[-1].sampling.stop_tokens == {7}
 
 
 def test_request_options(serve):
