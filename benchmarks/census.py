@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 from triton.runtime.jit import JITFunction
 
+from benchmarks.real_models import FULL, LINEAR, MODELS, SLIDING
 from benchmarks.workload_g import LLAMA_8B
 from lora.directory import NO_ADAPTER
 from lora.group import TPGroup
@@ -42,7 +43,23 @@ WIDTHS: dict[str, dict[str, Any]] = {
     "ministral": {"head_dim": 128},
     "qwen3": {"intermediate_size": 12288, "num_key_value_heads": 8},  # 8B
     "qwen3_moe": {"head_dim": 128},  # 30B-A3B
-    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},  # 9B
+    "qwen3_5_text": {"layer_types": [LINEAR, FULL]},  # 9B
+}
+# For the published models: changes that give their first layers every kind of block.
+WINDOWED, HYBRID = {"layer_types": [SLIDING, FULL]}, {"layer_types": [LINEAR, FULL]}
+FIRST_LAYERS: dict[str, dict[str, Any]] = {
+    "DeepSeek-V3": {"first_k_dense_replace": 1},
+    "Gemma-4-E2B": {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": [SLIDING, FULL] * 2,
+    },
+    "Gemma-4-26B-A4B": WINDOWED,
+    "Gemma-4-31B": WINDOWED,
+    "Granite-4.0-H-Tiny": HYBRID,
+    "Nemotron-3-Nano-30B-A3B": {"num_hidden_layers": 4, "hybrid_override_pattern": "ME*-"},
+    "Qwen3-Next-80B-A3B": HYBRID,
+    "Qwen3.5-35B-A3B": HYBRID,
 }
 # By name: a family, and its `quantization_config`. Together they have every form in memory.
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
@@ -155,11 +172,12 @@ class Rehearsal(NamedTuple):
 def rehearse(model: str, dtype: Dtype = "bfloat16", steps: Steps = STEPS) -> Rehearsal:
     """Start an engine with `LAYERS` layers as on a 24 GB card, and run `steps`.
 
-    `model` is a family, or a name in `QUANTIZED`.
+    `model` is a family, or a name in `QUANTIZED` or in `MODELS`.
     """
     family, quantization = QUANTIZED.get(model, (model, {}))
-    fields = WIDTHS.get(family, {}) | {"num_hidden_layers": LAYERS, "tie_word_embeddings": False}
-    fields["quantization_config"] = quantization
+    family, fields = MODELS.get(model, (family, WIDTHS.get(family, {})))
+    fields = fields | {"num_hidden_layers": LAYERS, "tie_word_embeddings": False}
+    fields |= FIRST_LAYERS.get(model, {}) | {"quantization_config": quantization}
     config = EngineConfig(
         "", "cuda", dtype, max_model_len=2048, cache_memory=4 * GIB, host_cache_memory=0,
         gpu_memory=22 * GIB, self_test=False, kv_cache_dtype="fp8" if "fp8" in model else "auto",

@@ -19,8 +19,11 @@ KeySource = bytes | Path | None
 
 Routing = Literal["placement", "least-loaded"]
 
-ToolCallParser = Literal["auto", "hermes", "llama3_json", "mistral", "qwen3_xml"]
-ReasoningParser = Literal["auto", "think", "none"]
+ToolCallParser = Literal[
+    "auto", "deepseek_v3", "deepseek_v31", "gemma4", "glm45", "granite", "hermes", "llama3_json",
+    "mistral", "nemotron_json", "olmo3", "openai", "qwen3_xml",
+]  # fmt: skip
+ReasoningParser = Literal["auto", "gemma4", "granite", "mistral", "none", "openai_gptoss", "think"]
 
 
 class Parsers(NamedTuple):

@@ -152,7 +152,7 @@ class Preflight:
             model_source=settings.model,
             generation_defaults=settings.generation_config == "auto",
             chat_template=self._template,
-            parsers=Parsers._make((settings.tool_call_parser, settings.reasoning_parser)),
+            parsers=Parsers(settings.tool_call_parser, settings.reasoning_parser),
             replicas=settings.replicas,
             ingresses=settings.ingresses,
             routing=settings.routing,

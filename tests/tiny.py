@@ -1,5 +1,6 @@
 """Tiny random models and adapters, and the right answers for them, all by transformers + PEFT."""
 
+import json
 import random
 import re
 import warnings
@@ -265,6 +266,8 @@ TYPES = {
         "alora_invocation_tokens": INVOCATION, "target_modules": "linear", "also": ["lm_head"],
     },
 }  # fmt: skip
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+EXPERTS = {"target_modules": [], "target_parameters": [*STACKS, "mlp.gate.weight"], "r": 3}
 ADAPTERS_BY_FAMILY = {
     "phi3": {"qkv-r1": {"r": 1, "target_modules": ["qkv_proj"]}, "fused-r1": {"r": 1}},
     "qwen3-moe": {
@@ -279,6 +282,27 @@ ADAPTERS_BY_FAMILY = {
             ["in_proj_a", "out_proj"], ["q_proj"],
         ]
     },
+    "qwen3.5-moe": {"experts": EXPERTS, "gate": {"target_modules": ["shared_expert_gate"]}},
+    "qwen3-next": {"ba": {"target_modules": ["in_proj_ba"], "lora_alpha": 32}},
+    "gemma4-e": {
+        "inputs": {
+            "target_modules": ["per_layer_model_projection", "k_proj"],
+            "modules_to_save": ["per_layer_projection_norm", "k_norm"],
+        },
+    },
+    "gemma4-moe": {"experts": EXPERTS | {"target_parameters": STACKS, "target_modules": ["proj"]}},
+    "gpt-oss": {
+        "experts": EXPERTS | {"target_parameters": [*STACKS, "router.weight"]},
+        "down": EXPERTS | {"target_parameters": ["down_proj"]},
+    },
+    "olmo3": {"norms": {"target_modules": ["k_proj"], "modules_to_save": ["k_norm"]}},
+    "granite-moe": {"experts": EXPERTS | {"target_parameters": [*STACKS, "router.weight"]}},
+    "granite4": {"experts": EXPERTS | {"target_parameters": STACKS}},
+    "deepseek-v3": {
+        "kv-b": {"target_modules": ["kv_b_proj"], "r": 19, "lora_alpha": 38},
+        "activated": TYPES["activated"] | {"exclude_modules": ["kv_b_proj"]},
+    },
+    "glm4-moe-lite": {"activated": TYPES["activated"] | {"exclude_modules": ["kv_b_proj"]}},
 }  # fmt: skip
 
 
@@ -301,14 +325,8 @@ class Zoo:
             return None
         folder = self.root / f"{model}-{name}-{seed}"
         if not folder.exists():
-            save_adapter(
-                folder,
-                self.model(model),
-                seed,
-                **(ADAPTERS | TYPES | ADAPTERS_BY_FAMILY.get(model.removesuffix("-vision"), {}))[
-                    name
-                ],
-            )
+            known = ADAPTERS | TYPES | ADAPTERS_BY_FAMILY.get(model.removesuffix("-vision"), {})
+            save_adapter(folder, self.model(model), seed, **known[name])
         return folder
 
 
@@ -352,6 +370,10 @@ def save_adapter(folder, model, seed=0, dtype=torch.float32, vocabulary=None, al
     base, fields = reference_model(model), {"target_modules": "all-linear"} | fields
     if fields["target_modules"] == "linear":  # without experts, which take no DoRA or bias
         fields["target_modules"] = [*linear_modules(base), *also]
+    if base.config.model_type == "gemma4":  # PEFT cannot wrap the tower's clamped layers
+        fields["exclude_modules"] = r".*vision_tower.*_proj"
+    if base.config.model_type == "nemotron_h":
+        fields = for_nemotron(fields, base)
     if vocabulary:
         base.resize_token_embeddings(vocabulary, mean_resizing=False)
     with warnings.catch_warnings(action="ignore"):
@@ -361,6 +383,14 @@ def save_adapter(folder, model, seed=0, dtype=torch.float32, vocabulary=None, al
                 parameter.data += torch.randn_like(parameter) * 0.15
         adapted.to(dtype).save_pretrained(folder)
     return folder
+
+
+def for_nemotron(fields, base):
+    """Its embedding has another name, and PEFT refuses its `out_proj`."""
+    if fields["target_modules"] == "all-linear":
+        stacks = ["experts.up_proj", "experts.down_proj", "gate.weight"]
+        return fields | {"target_modules": linear_modules(base), "target_parameters": stacks}
+    return json.loads(json.dumps(fields).replace("embed_tokens", "embeddings"))
 
 
 def linear_modules(base):

@@ -25,7 +25,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from cluster.config import ReplicaRange, Routing, parse_key
+from cluster.config import ReasoningParser, ReplicaRange, Routing, ToolCallParser, parse_key
 from deploy.config import compat_flags
 from deploy.config.config_file import read_config
 from worker.config import Device, Dtype, EngineConfig, KvCacheDtype, QuantizationFlag
@@ -33,12 +33,6 @@ from worker.config import Device, Dtype, EngineConfig, KvCacheDtype, Quantizatio
 KEYS = "api_key", "admin_key", "api_key_file", "admin_key_file"
 # Overrides for commands that serve no HTTP, so that they ignore API keys in the environment.
 NO_KEYS: dict[str, Any] = dict.fromkeys(KEYS)
-
-ToolCallParser = Literal[
-    "auto", "deepseek_v3", "deepseek_v31", "gemma4", "glm45", "granite", "hermes", "llama3_json",
-    "mistral", "nemotron_json", "olmo3", "openai", "qwen3_xml",
-]  # fmt: skip
-ReasoningParser = Literal["auto", "gemma4", "granite", "mistral", "none", "openai_gptoss", "think"]
 
 
 class Settings(BaseSettings):

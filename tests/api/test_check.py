@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import polyrank
+from benchmarks.real_models import MODELS, real_config
 from lora.checkpoint.folder import CONFIG, WEIGHTS
 from tests.api.asking import upload
 from tests.e2e.live import ROOT
@@ -113,6 +114,20 @@ def test_real_dimensions(tmp_path, check, name, targets, size, modules, kv_per_t
     }
     share = 2 * adapter_parameters / size
     assert share <= adapter["bytes_per_rank"] <= 1.05 * share + memory["page"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_each_published_model_is_planned_for_gpus(tmp_path, check, name):
+    (config := real_config(name)).save_pretrained(tmp_path)
+    with torch.device("meta"):
+        parameters = AutoModelForCausalLM.from_config(config).num_parameters()
+    size = {"DeepSeek-V3": 16, "GLM-4.5-Air": 2, "Qwen3-Next-80B-A3B": 2}.get(name, 1)
+    report = check(tmp_path, "--gpu-memory", "140GiB", "--tensor-parallel-size", size, "--json")
+    # With several ranks, each also holds all of the routers and of MLA's first projections.
+    excess = report["memory"]["weights"] / (2 * parameters / size)
+    assert 0.998 < excess < (1.001 if size == 1 else 1.03)
+    assert report["gpu"]["sequences"] > 1
 
 
 def test_verdicts_in_words(zoo, check, tmp_path):

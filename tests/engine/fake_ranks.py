@@ -5,9 +5,10 @@ that is given away too early, or a wrong prefix hit, shows as a wrong read.
 """
 
 from collections import Counter
+from functools import reduce
 
 from lora.directory import NO_ADAPTER
-from worker.messages import BLOCK_TOKENS, Logprobs
+from worker.messages import Logprobs
 from worker.scheduler.step import ModelRunnerOutput
 
 STOP = 0
@@ -17,22 +18,25 @@ def fold(state, token):
     return hash((state, token))
 
 
-def start_state(adapter):
-    return int(adapter.digest) if adapter else -5
+def start_state(adapter, rope_offset):
+    return hash((int(adapter.digest) if adapter else -5, rope_offset))
 
 
-def expected_tokens(request):
-    state, tokens = start_state(request.adapter), []
-    for token in request.prompt:
-        state = fold(state, token)
+def expected_tokens(request, long_rope_after):
+    tokens, state = [], None
     while len(tokens) < request.sampling.max_tokens and STOP not in tokens:
+        length = len(request.prompt) + len(tokens)
+        if state is None or length == long_rope_after + 1:
+            start = start_state(request.adapter, long_rope_after * (length > long_rope_after))
+            state = reduce(fold, request.prompt + tokens, start)
         tokens.append(state % 40)
         state = fold(state, tokens[-1])
     return tokens
 
 
 class FakeRanks:
-    def __init__(self):
+    def __init__(self, groups):
+        self.groups = groups
         self.memory, self.slots, self.sequences, self.tables, self.loading = {}, {}, {}, {}, {}
 
     def run(self, step):
@@ -49,17 +53,18 @@ class FakeRanks:
                 new_sequence.slot,
                 list(new_sequence.tokens),
                 new_sequence.state_pages,
+                new_sequence.rope_offset,
             )
-        assert len({edit[:2] for edit in step.page_edits}) == len(step.page_edits)
-        self.tables |= {(req_index, index): page for req_index, index, page in step.page_edits}
+        assert len({edit[:3] for edit in step.page_edits}) == len(step.page_edits)
+        self.tables |= {edit[:3]: edit[3] for edit in step.page_edits}
         # As in a real layer, all of a step's KV is written before any is read.
         states = {chunk.req_index: self.write(chunk) for chunk in step.chunks}
         outcome = ModelRunnerOutput()
         for req_index, start, rows, samples, logprob_rows in step.chunks:
-            for position, state in enumerate(states[req_index]):
-                assert (
-                    self.memory[self.tables[req_index, position // BLOCK_TOKENS]][position] == state
-                )
+            for index, (page_tokens, window) in enumerate(self.groups):
+                for position in range(max(0, start + 1 - window) if window else 0, start + rows):
+                    page = self.memory[self.tables[index, req_index, position // page_tokens]]
+                    assert page[index, position] == states[req_index][position]
             if samples:
                 outcome.tokens[req_index] = states[req_index][-1] % 40
                 self.sequences[req_index][1][start + rows :] = [outcome.tokens[req_index]]
@@ -75,17 +80,20 @@ class FakeRanks:
         return None if slot == NO_ADAPTER else self.slots[slot]
 
     def write(self, chunk):
-        load, (_, tokens, state_pages) = self.load_of(chunk), self.sequences[chunk.req_index]
+        load = self.load_of(chunk)
+        _, tokens, state_pages, rope_offset = self.sequences[chunk.req_index]
         assert not load or load.adapter.digest not in self.loading
         assert len(tokens) >= chunk.start + chunk.rows
-        states = [start_state(load and load.adapter)]
+        states = [start_state(load and load.adapter, rope_offset)]
         for position, token in enumerate(tokens[: chunk.start + chunk.rows]):
             states.append(fold(states[-1], token))
-            if position >= chunk.start:
-                page = self.tables[chunk.req_index, position // BLOCK_TOKENS]
-                if position % BLOCK_TOKENS == 0:
+            for index, (page_tokens, _) in enumerate(
+                self.groups if position >= chunk.start else ()
+            ):
+                page = self.tables[index, chunk.req_index, position // page_tokens]
+                if position % page_tokens == 0:
                     self.memory[page] = {}
-                self.memory[page][position] = states[-1]
+                self.memory[page][index, position] = states[-1]
         for index, page in enumerate(state_pages):
             assert chunk.start == 0 or self.memory[page] == (index, states[chunk.start])
             self.memory[page] = index, states[-1]
@@ -95,7 +103,6 @@ class FakeRanks:
 def check_conservation(scheduler, max_num_seqs):
     residents = scheduler.adapters.residents.values()
     held = Counter(page for owner in [*scheduler.running, *residents] for page in owner.pages)
-    held.update(page for sequence in scheduler.running for page in sequence.state)
     assert scheduler.pages.users == [held[page] for page in range(scheduler.capacity.pages)]
     assert scheduler.pages.available == scheduler.capacity.pages - len(held)
     assert (

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from tests.engine.test_parity import MIX, MIX_OF_TYPES, ask_mix, plain_adapters
 from tests.engine.test_quantization import in_fp8
 from tests.harness import Local, engine_config, parallel
-from tests.tiny import FAMILIES, Zoo, random_prompt
+from tests.tiny import FAMILIES, MORE_FAMILIES, Zoo, random_prompt
 from worker.distributed.collectives import join_group
 
 pytestmark = pytest.mark.gpu
@@ -17,6 +17,13 @@ pytestmark = pytest.mark.gpu
 def test_whole_models_against_peft(zoo, model):
     driver = Local(zoo.model(model), device="cuda", max_num_batched_tokens=100)
     driver.verify(*ask_mix(driver, zoo, model, [None, *plain_adapters(model), *MIX_OF_TYPES]))
+
+
+@pytest.mark.parametrize("model", MORE_FAMILIES)
+def test_the_further_families_against_peft(zoo, model):
+    driver = Local(zoo.model(model), device="cuda", max_num_batched_tokens=100)
+    assert driver.engine.worker.failures == {}
+    driver.verify(*ask_mix(driver, zoo, model, [None, "all-r3", "dora", "saved"]))
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float16", 0.02), ("bfloat16", 0.15)])

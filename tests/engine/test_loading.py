@@ -42,7 +42,7 @@ def edited(zoo, tmp_path, **fields):
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ({"hidden_size": "40"}, "rejects the model's config.json"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "rope_type"),
+        ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "rope_type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal is False"),
         ({"attention_chunk_size": 8}, "attention_chunk_size"),

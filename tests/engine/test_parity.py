@@ -15,6 +15,7 @@ from tests.tiny import (
     FAMILIES,
     INVOCATION,
     MODELS,
+    MORE_FAMILIES,
     SMOLLM,
     TOLERANCE,
     TYPES,
@@ -52,7 +53,7 @@ def ask_mix(driver, zoo, model, names=MIX):
     ]
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [name for name in MODELS if name not in MORE_FAMILIES])
 def test_every_adapter_type_in_one_batch(zoo, model):
     types = TYPES if model in FAMILIES else MIX_OF_TYPES if "vision" in model else []
     names = [None, *plain_adapters(model), *types]

@@ -127,7 +127,7 @@ def test_layers_in_4_bits_take_under_a_third(written, case):
 def test_a_rank_reads_only_its_slice(written, case):
     def bytes_read(shard):
         (spec, checkpoint), sizes = opened(written / case / "quantized"), []
-        read, projection = checkpoint._files.read, spec.layers[0].feed_forward.gate_up
+        read, projection = checkpoint._files.read, spec.layers[0].blocks[1].body.gate_up
         checkpoint._files.read = lambda *given: sizes.append((part := read(*given)).nbytes) or part
         for module in projection.modules:
             reader = checkpoint.reader(module.name, spec.matrices[module.name], CPU)

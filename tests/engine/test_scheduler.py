@@ -5,8 +5,12 @@ from collections import Counter, deque
 
 import pytest
 
+from benchmarks.real_models import real_config
 from tests.engine.fake_ranks import STOP, FakeRanks, check_conservation, expected_tokens
-from worker.messages import Adapter, AdapterAssignment, Capacity, Request, SamplingParams
+from worker.config import EngineConfig
+from worker.messages import Adapter, AdapterAssignment, Capacity, KVGroup, Request, SamplingParams
+from worker.models.families import spec_of
+from worker.rank_plan import RankPlan
 from worker.scheduler.queue import PRIORITY_TURNS
 from worker.scheduler.scheduler import MAX_OVERTAKEN_STEPS, Scheduler
 from worker.scheduler.step import ModelRunnerOutput
@@ -15,9 +19,16 @@ from worker.scheduler.step import ModelRunnerOutput
 class Simulation:
     def __init__(self, seed):
         self.draw = draw = random.Random(seed)
+        window = draw.choice([1, 2, 16, 17, 25, 40])
+        groups = draw.choice([
+            (KVGroup(),), (KVGroup(16, window),), (KVGroup(16, window), KVGroup(48)),
+            (KVGroup(32), KVGroup(32, window)),
+        ])  # fmt: skip
         self.capacity = Capacity(
-            draw.randint(6, 60), 1, 120, state_pages=draw.choice([0, 0, 1, 1, 3])
-        )
+            draw.randint(6, 60), 1, 120, state_pages=draw.choice([0, 0, 1, 1, 3]), kv_groups=groups,
+            long_rope_after=draw.choice([0, 0, 0, 32, 50]),
+        )  # fmt: skip
+        most = self.capacity.pages - self.capacity.sequence_pages(2)
         self.max_num_seqs, self.budget = draw.randint(1, 12), draw.choice([3, 7, 16, 50, 300])
         self.scheduler = Scheduler(
             self.capacity, self.max_num_seqs, draw.randint(1, 8), self.budget
@@ -25,11 +36,9 @@ class Simulation:
         self.depth = draw.randint(0, 1)
         self.rates = {name: draw.choice([0, 0.02, 0.2]) for name in ("abort", "bad load", "plan")}
         sizes = [draw.randint(1, self.capacity.pages // draw.randint(1, 6)) for _ in range(10)]
-        self.adapters = [None] + [
-            Adapter(str(i), "", min(n, self.capacity.pages - 4)) for i, n in enumerate(sizes)
-        ]
+        self.adapters = [None] + [Adapter(str(i), "", min(n, most)) for i, n in enumerate(sizes)]
         self.stems = [draw.choices(range(40), k=80) for _ in range(3)]
-        self.ranks, self.in_flight = FakeRanks(), deque()
+        self.ranks, self.in_flight = FakeRanks(groups), deque()
         self.requests, self.updates, self.aborted = {}, {}, set()
 
     def arrive(self):
@@ -100,7 +109,8 @@ def test_simulation():
         seen["preemptions"] += simulation.scheduler.stats().preemptions
         for name, updates in simulation.updates.items():
             request, endings = simulation.requests[name], [u.finish for u in updates if u.finish]
-            tokens, expected = [u.token for u in updates if not u.error], expected_tokens(request)
+            tokens = [u.token for u in updates if not u.error]
+            expected = expected_tokens(request, limit := simulation.capacity.long_rope_after)
             assert len(endings) == (name not in simulation.aborted)
             assert tokens == (
                 expected if endings in (["stop"], ["length"]) else expected[: len(tokens)]
@@ -109,14 +119,15 @@ def test_simulation():
                 assert [s.rank for s in updates[0].prompt_logprobs] == list(
                     range(len(request.prompt) - 1)
                 )
-            seen["snapshot hits"] += bool(
-                simulation.capacity.state_pages and tokens and updates[0].cached_tokens
-            )
-            seen.update(endings + ["prefix hits"] * bool(tokens and updates[0].cached_tokens))
-    assert all(
-        seen[event] > 30
-        for event in ("preemptions", "prefix hits", "snapshot hits", "stop", "length", "error")
-    )
+            has_hit = bool(tokens and updates[0].cached_tokens)
+            has_window = any(group.window for group in simulation.capacity.kv_groups)
+            seen["prefix hits"] += has_hit
+            seen["snapshot hits"] += has_hit and simulation.capacity.state_pages > 0
+            seen["window hits"] += has_hit and has_window
+            seen["changes of RoPE"] += 0 <= limit - len(request.prompt) < len(tokens) - 1
+            seen.update(endings)
+    assert len(seen) == 8
+    assert min(seen.values()) > 30, seen
 
 
 def turn(scheduler):
@@ -126,6 +137,19 @@ def turn(scheduler):
         scheduler.on_adapter_loaded(load.adapter.digest, "")
     outcome = ModelRunnerOutput(tokens={chunk.req_index: 1 for chunk in step.chunks})
     return [update.id for update in scheduler.complete(outcome)] if step.chunks else []
+
+
+@pytest.mark.parametrize("name", ["Gemma-3-4B", "Gemma-3-27B"])
+def test_32k_tokens_on_gemma_3_take_under_0_3_of_the_pages_of_full_attention(name):
+    config = EngineConfig("", "cuda")
+    capacity = RankPlan(config, spec=spec_of(real_config(name))).capacity_of(10_000)
+    scheduler, held, tokens = Scheduler(capacity, 1, 1, config.token_budget), [], 32_768
+    scheduler.add(Request("long", [2] * (tokens - 100), None, SamplingParams(100)))
+    while scheduler.sequences:
+        turn(scheduler)
+        held.append(scheduler.stats().kv_pages)
+    assert held[-2] <= capacity.sequence_pages(tokens) < 0.21 * tokens / 16
+    assert max(held) < 0.3 * tokens / 16  # in the prefill, a window also spans a whole chunk
 
 
 def test_priority_orders_the_queue_and_ages():

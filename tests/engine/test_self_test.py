@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from lora.kernels import gpu as lora_gpu
 from lora.kernels import reference as lora_reference
 from tests.harness import Local, engine_config
-from tests.tiny import random_prompt
+from tests.tiny import MORE_FAMILIES, random_prompt
 from worker.backend import KERNEL_NAMES, Backend
 from worker.kernels import gpu, reference
 from worker.kernels.gpu import quantized_matmul, small_floats
@@ -35,7 +36,11 @@ def check(zoo, model, replacements, dtype="bfloat16", **settings):
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize(("model", "dtype"), [("qwen3-moe", "bfloat16"), ("qwen3.5", "float16")])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [("qwen3-moe", "bfloat16"), ("qwen3.5", "float16"), ("deepseek-v3", "bfloat16")],
+)
 def test_sound_kernels_pass(zoo, short_steps, model, dtype):
     tuned = Backend.choose(engine_config("", kernels="gpu"), torch.float32)
     assert check(zoo, model, {name: tuned.kernel(name) for name in KERNEL_NAMES}, dtype) == {}
@@ -49,6 +54,19 @@ def test_quantized_weights_and_kv_are_tested_as_they_are_stored(zoo, short_steps
     monkeypatch.setattr(quantized_matmul, "linear", spoilt(quantized_matmul.linear))
     monkeypatch.setattr(small_floats, "FP8_MAX", small_floats.FP8_MAX / 448)
     assert check(zoo, "qwen3", kernels, **settings).keys() == {"linear", "rope_and_cache"}
+
+
+@pytest.mark.parametrize("model", MORE_FAMILIES)
+def test_attention_and_graphs_are_tested_in_every_family(zoo, short_steps, model):
+    def attend(*arguments):
+        out = reference.attend(*arguments)
+        assert out.isfinite().all()  # so any shared KV was written first
+        return out
+
+    assert check(zoo, model, {"attend": attend}) == {}
+    assert check(zoo, model, {"attend": spoilt(reference.attend)}).keys() == {"attend"}
+    worker = Local(zoo.model(model), pipelined=True, max_num_batched_tokens=20).engine.worker
+    assert self_test.check_graph(worker.runner, worker.capacity) == ""
 
 
 def spoilt(kernel):
@@ -67,7 +85,8 @@ def spoilt(kernel):
 @pytest.mark.parametrize("name", sorted({*KERNEL_NAMES} - {"pack", "shrink", "expand"}))
 def test_a_wrong_result_of_any_kernel_is_blamed_on_it_alone(zoo, short_steps, name):
     twin = Backend.choose(engine_config("", kernels="reference"), torch.float32).kernel(name)
-    model = "qwen3.5" if name in ("convolve", "delta_rule") else "qwen3-moe"
+    users = {"convolve": "qwen3.5", "delta_rule": "qwen3.5", "add_per_head": "deepseek-v3"}
+    model = users.get(name, "qwen3-moe")
     parts = {"shrink", "expand"} if name == "add_low_rank" else set()
     assert check(zoo, model, {name: spoilt(twin)}).keys() == {name} | parts
 
@@ -89,8 +108,8 @@ def test_a_lost_recurrent_state_and_an_ignored_window_show_in_bfloat16(zoo):
         batch.state[(batch.state != before) & batch.state.isfinite()] = 0
         return out
 
-    def attend(q, batch, layer, window, scale):
-        return reference.attend(q, batch, layer, 1 << 20, scale)
+    def attend(q, batch, params):
+        return reference.attend(q, batch, replace(params, window=1 << 20))
 
     assert check(zoo, "qwen3.5", {"delta_rule": delta_rule}).keys() == {"delta_rule"}
     assert check(zoo, "mistral", {"attend": attend}).keys() == {"attend"}
@@ -104,7 +123,7 @@ def test_a_race_a_stray_write_a_wrong_state_and_an_exception_are_each_named(zoo,
         return out
 
     def rope_and_cache(qkv, rope, batch, layer):
-        batch.cache[batch.page_table[0, -1]] = 0
+        batch.cache[batch.block_table[0, -1]] = 0
         return reference.rope_and_cache(qkv, rope, batch, layer)
 
     def delta_rule(qkv, projected, layer, batch):

@@ -12,17 +12,17 @@ import tempfile
 from unittest.mock import patch
 
 import triton
-from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from benchmarks.census import QUANTIZED, rehearse
+from benchmarks.real_models import MODELS as PUBLISHED
 from worker.kernels.gpu import card
-from worker.models.families import FAMILIES
 from worker.runner.memory import step_bytes
 
-MODELS = [*(name for name in FAMILIES if not AutoConfig.for_model(name).sub_configs), *QUANTIZED]
+FAMILIES = "llama ministral mistral qwen2 qwen3 phi3 gemma3_text qwen3_moe qwen3_5_text"
+MODELS = [*FAMILIES.split(), *QUANTIZED, *(n for n in PUBLISHED if not n.startswith("Gemma-3"))]
 
 
 def specialised(launch, target):
@@ -57,7 +57,10 @@ def census(*families):
     for family in families or MODELS:
         seen = rehearse(family)
         in_steps = variants(launch for step in seen.steps.values() for launch in step)
+        dense = [p for p in seen.rank_plan.spec.lora_targets.projections if not p.stacked]
         report[family] = {
+            "dense_sites": sum(not projection.absorbed for projection in dense),
+            "absorbed_sites": sum(projection.absorbed for projection in dense),
             "steps": {
                 name: [(own.name, own.grid, own.in_graph) for own in step]
                 for name, step in seen.steps.items()
@@ -75,7 +78,7 @@ def tiling(launch):
     return launch.name, *(
         (name, getattr(value, "dtype", value))
         for name, value in named.items()
-        if name.startswith(("block", "num_", "encoding")) or not isinstance(value, int | float)
+        if name.startswith(("block", "num_", "encoding", "soft_cap")) or not isinstance(value, int | float)
         or isinstance(value, bool)
     )  # fmt: skip
 

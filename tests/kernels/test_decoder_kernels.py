@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from lora.kernels.reference import tile_sorted
+from tests.kernels.batches import input_batch, metadata
 from worker.backend import Backend
 from worker.config import EngineConfig
-from worker.kernels import Activation, RecurrentParams, RopeParams, reference
+from worker.kernels import Activation, AttentionParams, RecurrentParams, RopeParams, reference
 from worker.kernels.gpu import card
-from worker.runner.input_batch import InputBatch
 from worker.scheduler.step import Chunk
 
 
@@ -62,19 +62,15 @@ def steps(backend, cache, state_pages=0):
 
     The cache starts as NaN, so a stray write shows as a word that only one of the two has changed.
     """
-    twin, tables = cache.clone(), InputBatch(backend, cache, 3, 160, state_pages)
-    pages = torch.randperm(len(cache)).view(3, -1)
-    tables.pages.copy_(pages[:, :10])
-    tables.state_pages.copy_(pages[:, :state_pages])
+    twin, inputs = cache.clone(), input_batch(backend, cache, 3, 160, state_pages)
     for spans in [
         [(0, 0, 67), (2, 0, 1), (1, 0, 15)],
         [(1, 15, 1), (0, 67, 2), (2, 1, 40)],
         [(0, 69, 1), (1, 16, 1), (2, 41, 1), (0, -1, 1)],
         [(1, 17, 1)],
     ]:
-        rows = tables.rows([Chunk(*span, True, 0) for span in spans])
-        batch = tables.metadata(tables.tables(rows))
-        yield batch, replace(batch, cache=twin, state=twin.flatten(1).view(torch.float32))
+        batch, state = metadata(inputs, *spans), twin.flatten(1).view(torch.float32)
+        yield batch, replace(batch, cache=twin.flatten(0, 1), state=state)
     if state_pages:
         untouched = torch.full_like(cache, torch.nan).view(torch.int32)
         changed = [own.view(torch.int32) != untouched for own in (cache, twin)]
@@ -87,37 +83,46 @@ def steps(backend, cache, state_pages=0):
 @pytest.mark.parametrize(
     ("key_heads", "heads", "key_width", "value_width"), [(1, 2, 10, 6), (1, 1, 128, 64)]
 )
-@pytest.mark.parametrize("alike", [False, True], ids=["random-keys", "nearly-equal-keys"])
+@pytest.mark.parametrize("case", ["random-keys", "nearly-equal-keys", "mamba2"])
 def test_convolution_and_delta_rule(
-    backend, randn, assert_close, key_heads, heads, key_width, value_width, alike
+    backend, randn, assert_close, key_heads, heads, key_width, value_width, case
 ):
     channels, exact = 2 * key_heads * key_width + heads * value_width, {"dtype": torch.float32}
     decay = randn(heads, **exact).exp() / 20, randn(heads, **exact)
-    layer = RecurrentParams(
-        randn(4, channels, **exact), *decay, key_heads, key_width, value_width, first_row=3
-    )
+    conv = randn(4, channels, **exact), randn(channels, **exact)
+    layer = RecurrentParams(*conv, *decay, key_heads, key_width, value_width, first_row=3)
+    if case == "mamba2":
+        layer = replace(layer, first_channel=4, is_delta=False)
     cache = randn(60, 1, 2, 1, 16, 50, dtype=backend.storage_dtype).fill_(torch.nan)
     for batch, twin in steps(backend, cache, state_pages=20):
         projected = randn(len(batch.req_indices), channels + 5 + 2 * heads)
         real = batch.positions >= 0
         qkv = reference.convolve(projected, layer, twin)
         assert_close(backend.kernels.convolve(projected, layer, batch)[real], qkv[real])
-        qkv += 20 * alike
+        qkv += 20 * (case == "nearly-equal-keys")
         expected = reference.delta_rule(qkv, projected, layer, twin)
         assert_close(backend.kernels.delta_rule(qkv, projected, layer, batch)[real], expected[real])
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "width", "rotary_dim", "window", "norm_rows"),
-    [(3, 1, 64, 64, 999, None), (2, 2, 10, 6, 21, "each"), (7, 1, 128, 32, 50, "one")],
+    ("heads", "kv_heads", "width", "rotary_dim", "window", "norm_rows", "trait"),
+    [
+        (3, 1, 64, 64, 999, None, "latent"),
+        (2, 2, 10, 6, 21, "each", "cap and sinks"),
+        (7, 1, 128, 32, 50, "one", ""),
+    ],
 )
 def test_rope_and_paged_attention(
-    backend, randn, assert_close, heads, kv_heads, width, rotary_dim, window, norm_rows
+    backend, randn, assert_close, heads, kv_heads, width, rotary_dim, window, norm_rows, trait
 ):
-    angles = randn(160, rotary_dim // 2, dtype=torch.float32)
-    cache = randn(30, 2, 2, kv_heads, 16, width, dtype=backend.storage_dtype).fill_(torch.nan)
-    for batch, twin in steps(backend, cache):
-        qkv = randn(len(batch.req_indices), (heads + 2 * kv_heads) * width)
+    angles, halves = randn(170, rotary_dim // 2, dtype=torch.float32), 1 if trait == "latent" else 2
+    cache = randn(30, 2, halves, kv_heads, 16, width, dtype=backend.storage_dtype).fill_(torch.nan)
+    params = AttentionParams(1, window, 0.1, value_start=10 * (trait == "latent"))
+    if trait == "cap and sinks":
+        params = replace(params, soft_cap=0.3, sinks=randn(heads, dtype=torch.float32))
+    for batches in steps(backend, cache):
+        batch, twin = (replace(own, rope_positions=own.positions + 10) for own in batches)
+        qkv = randn(len(batch.req_indices), (heads + halves * kv_heads) * width)
         real = batch.positions >= 0
         norms = (
             norm_rows
@@ -125,11 +130,31 @@ def test_rope_and_paged_attention(
         )
         rotation = RopeParams(torch.cat([angles.cos(), angles.sin()], 1), norms, 1e-5)
         expected_q = reference.rope_and_cache(qkv.clone(), rotation, twin, 1)
+        alone = backend.kernels.rope_and_cache(
+            qkv[:, : heads * width].clone(), rotation, batch, None
+        )
         q = backend.kernels.rope_and_cache(qkv, rotation, batch, 1)
         assert_close(q[real], expected_q[real])
-        expected = reference.attend(expected_q, twin, 1, window, 0.1)
-        found = backend.kernels.attend(q, batch, 1, window, 0.1)
+        assert torch.equal(alone[real], q[real])
+        expected = reference.attend(expected_q, twin, params)
+        found = backend.kernels.attend(q, batch, params)
         assert_close(found[real], expected[real], backend.storage_dtype)
+
+
+def test_latent_attention_at_its_real_width_with_heads_in_several_programs(
+    backend, randn, assert_close
+):
+    cache = randn(2, 1, 1, 1, 16, 576, dtype=backend.storage_dtype)
+    inputs, params = (
+        input_batch(backend, cache, 1, 32),
+        AttentionParams(0, 99, 0.05, value_start=64),
+    )
+    batch, q = metadata(inputs, (0, 20, 1)), randn(1, 20, 576)
+    rope, qk = RopeParams(randn(32, 64, dtype=torch.float32), None, 0), randn(1, 21 * 576)
+    rotated = reference.rope_and_cache(qk.clone(), rope, batch, 0)
+    expected = reference.attend(q, batch, params)
+    assert_close(backend.kernels.rope_and_cache(qk, rope, batch, 0), rotated)
+    assert_close(backend.kernels.attend(q, batch, params), expected, backend.storage_dtype)
 
 
 @pytest.mark.parametrize("generation", [card.AMPERE, card.HOPPER])
@@ -139,33 +164,33 @@ def test_attention_on_long_contexts(backend, randn, assert_close, monkeypatch, g
     if not backend.on_gpu:
         monkeypatch.setattr(card, "generation", lambda: generation)
     cache = randn(4 * 150, 1, 2, 1, 16, 16, dtype=backend.storage_dtype)
-    inputs, twin_cache = InputBatch(backend, cache, 4, 2400, 0), cache.clone()
-    inputs.pages.copy_(torch.randperm(len(cache)).view(4, -1))
+    inputs, twin_cache = input_batch(backend, cache, 4, 2400), cache[:, 0].clone()
     rope = RopeParams(randn(2400, 16, dtype=torch.float32), None, 0)
 
     def write(*spans):
-        tables = inputs.tables(rows := inputs.rows([Chunk(*span, True, 0) for span in spans]))
-        batch, qkv = inputs.metadata(tables), randn(len(rows), 4 * 16)
-        return batch, replace(batch, cache=twin_cache), qkv
+        batch = metadata(inputs, *spans)
+        return batch, replace(batch, cache=twin_cache), randn(len(batch.positions), 4 * 16)
 
     batch, twin, qkv = write((0, 0, 2400), (1, 0, 420), (2, 0, 140), (3, 0, 4))
     reference.rope_and_cache(qkv.clone(), rope, twin, 0)
     if backend.kernels.__name__.endswith("cpu"):  # whose cache has a layout of its own
         backend.kernels.rope_and_cache(qkv, rope, batch, 0)
     else:
-        cache.copy_(twin_cache)
+        cache[:, 0] = twin_cache
     batch, twin, _ = write((0, 2399, 1), (1, 270, 150), (2, 139, 1), (3, 3, 1))
     assert batch.decode_spans[:, 2].unique().tolist() == [1, 2, 19]
     q = randn(153, 2, 16)
-    expected = reference.attend(q, twin, 0, window, 0.2)
-    assert_close(backend.kernels.attend(q, batch, 0, window, 0.2), expected, backend.storage_dtype)
+    sinks = backend.upload([7, 2], torch.float32)  # heavy, so that counting one twice shows
+    params = AttentionParams(0, window, 0.2, sinks=sinks if generation == card.HOPPER else None)
+    expected = reference.attend(q, twin, params)
+    assert_close(backend.kernels.attend(q, batch, params), expected, backend.storage_dtype)
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_graphs_tables_hold_any_step_and_no_decode_part_is_long(seed):
     draw, backend = random.Random(seed), Backend.choose(EngineConfig(""), torch.float32)
     kv_heads = draw.choice([1, 8, 32])
-    inputs = InputBatch(backend, torch.zeros(1, 1, 2, kv_heads, 16, 2), 64, 16, 0)
+    inputs = input_batch(backend, torch.zeros(64, 1, 2, kv_heads, 16, 2), 64, 16)
     counts = draw.choices([1, 1, 1, 2, 129, 300], k=draw.randint(1, 64))
     starts = draw.choices([0, 500, 32_000, 130_000], [4, 4, 1, 1], k=len(counts))
     spans = enumerate(zip(starts, counts, strict=True))

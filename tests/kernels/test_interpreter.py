@@ -2,7 +2,6 @@
 
 import mmap
 
-import numpy as np
 import pytest
 import torch
 import triton
@@ -20,10 +19,11 @@ from worker.backend import Backend
 from worker.layers.batch import ForwardBatch
 from worker.layers.builder import LayerBuilder
 from worker.layers.decoder import Decoder
+from worker.messages import SamplingParams
 from worker.models.families import spec_of
 from worker.rank_plan import RankPlan
-from worker.runner.input_batch import InputBatch, TokenRows
-from worker.scheduler.step import Chunk
+from worker.runner.input_batch import InputBatch
+from worker.scheduler.step import Chunk, NewSequence, SchedulerOutput
 from worker.weights.synthetic import RandomWeights, random_adapter
 
 pytestmark = pytest.mark.interpreted
@@ -81,7 +81,7 @@ def sparse_arena(rank_plan, pages):
     return torch.frombuffer(memory, dtype=rank_plan.dtype).view(pages, -1)
 
 
-@pytest.mark.parametrize("model", ["qwen3-moe", "qwen3.5"])
+@pytest.mark.parametrize("model", ["qwen3-moe", "qwen3.5", "deepseek-v3"])
 def test_pages_past_2_to_the_31_elements_give_the_same_bits(zoo, model):
     """Even a state's float32 and an expert record's int32 offsets pass 2**31 there."""
     config = engine_config("", dtype="bfloat16", kernels="gpu")
@@ -91,17 +91,19 @@ def test_pages_past_2_to_the_31_elements_give_the_same_bits(zoo, model):
     modules = [m for p in layout.lora_targets.projections[:5] for m in p.modules]
     adapter = random_adapter(layout, modules, 3, rank_plan.dtype, affine=False)
     x, far = torch.randn(6, rank_plan.spec.hidden.width).bfloat16(), 2**32 // layout.page_elements
-    arena, slots = sparse_arena(rank_plan, far + 999), np.zeros(1, np.int32)
+    arena = sparse_arena(rank_plan, far + 999)
 
     def run(first):
         pool = AdapterPool(arena, layout, 1, backend.lora_kernels, TPGroup())
         pool.install(0, adapter, list(range(first + 500, first + 500 + len(adapter.pages))))
-        cache = arena.view(-1, *rank_plan.page_shape)
-        inputs = InputBatch(backend, cache, 1, 16, rank_plan.state_pages)
-        inputs.pages[0] = first
-        inputs.state_pages[0] = first + 1 + torch.arange(rank_plan.state_pages)
+        inputs = InputBatch(
+            backend, arena, rank_plan.kv_layout.groups, 1, 16, rank_plan.state_pages
+        )
+        state = tuple(range(first + 1, first + 1 + rank_plan.state_pages))
+        sequence = NewSequence(0, 0, [0], 1, SamplingParams(), state_pages=state)
+        inputs.apply(SchedulerOutput(new_sequences=[sequence], page_edits=[(0, 0, 0, first)]))
         for start, count in (0, 5), (5, 1):
-            rows = TokenRows([Chunk(0, start, count, False, 0)], slots, slots)
+            rows = inputs.rows([Chunk(0, start, count, False, 0)])
             lora = LoraBatch.of(pool, rows.slots, backend.upload)
             batch = ForwardBatch(inputs.metadata(inputs.tables(rows)), lora)
             hidden = decoder(x[start : start + count], batch)
@@ -135,6 +137,7 @@ def test_recorded_launches_are_right_for_another_mix_of_adapters(zoo, monkeypatc
     replay_mixes(zoo, model, [("all-r3", None), ("saved", "o")])
 
 
+@pytest.mark.slow
 def test_a_value_that_is_frozen_at_the_capture_is_found(zoo, monkeypatch):
     def adapt_unless_no_row_has_an_adapter(batch, *arguments):
         if (batch.slots.numpy() != NO_ADAPTER).any():

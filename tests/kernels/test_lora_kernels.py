@@ -183,3 +183,30 @@ def test_project(backend, randn, assert_close, width, stride, height):
     twin = reference.project(x, arena, pages, stride, height)
     assert_close(twin, x.float() @ matrix.float().T)
     assert_close(backend.lora_kernels.project(x, arena, pages, stride, height), twin)
+
+
+@pytest.mark.parametrize(("keys", "values", "page_elements"), [(64, 64, 1 << 14), (27, 70, 512)])
+def test_an_absorbed_projection(
+    backend, randn, assert_close, tmp_path, keys, values, page_elements
+):
+    latent, heads = Axis("", 75), Axis("", 3, keys + values)
+    projection = Projection(latent, (Module("a", (heads,)),), absorbed=True)
+    lora_targets = LoraTargets((projection,), (), latent, latent)
+    layout = DirectoryLayout(lora_targets, Shard(), False, page_elements)
+    update = write_adapter(folder := tmp_path / "a", projection, {"a": 19}).view(3, -1, 75)
+    plan = PagePlan(read_plan(folder, lora_targets), layout)
+    packed = pack(plan, UpdateValues(open_tensors(folder), None, "cpu"), backend.storage_dtype)
+    arena = randn(2 * plan.pages, page_elements, dtype=backend.storage_dtype).fill_(torch.nan)
+    pool = AdapterPool(arena, layout, 1, backend.lora_kernels, TPGroup())
+    pool.install(0, packed, list(range(0, len(arena), 2)))
+    batch = LoraBatch.of(pool, np.array([NO_ADAPTER, *[0] * 18], np.int32), backend.upload)
+    for matrices, first, transposed in (
+        (update[:, :keys], 0, True),
+        (update[:, keys:].mT, keys, False),
+    ):
+        x, before = (randn(3, 19, width) for width in matrices.shape[1:])
+        expected = before.float().cpu().clone()
+        expected[:, 1:] += x[:, 1:].float().cpu() @ matrices
+        for pool.kernels in backend.lora_kernels, reference:
+            batch.adapt_heads(found := before.clone(), x, 0, first, transposed)
+            assert_close(found.cpu(), expected)

@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.kernels.batches import input_batch, metadata
 from worker.backend import Backend
 from worker.config import EngineConfig
 from worker.kernels import VALUES, RopeParams, cpu
-from worker.runner.input_batch import InputBatch
-from worker.scheduler.step import Chunk
 
 HALVES = pytest.mark.parametrize(
     "dtype", [torch.float16, torch.bfloat16], ids=["cpu-on-cpu-float16", "cpu-on-cpu-bfloat16"]
@@ -49,8 +48,8 @@ def test_values_are_stored_as_torch_rounds_them(dtype):
         [exact, ties, ties.nextafter(exact), ties * 1.0001, exact * 1e3, exact / 1e3]
     )
     cache = torch.zeros(1, 1, 2, 1, 16, len(values), dtype=dtype)
-    tables = InputBatch(Backend.choose(EngineConfig(""), dtype), cache, 1, 16, 0)
-    batch = tables.metadata(tables.tables(tables.rows([Chunk(0, 0, 1, True, 0)])))
+    backend = Backend.choose(EngineConfig(""), dtype)
+    batch = metadata(input_batch(backend, cache, 1, 16), (0, 0, 1))
     cpu.rope_and_cache(values.repeat(1, 3), RopeParams(torch.ones(1, 2), None, 0.1), batch, 0)
     assert_same(cache[0, 0, VALUES, 0, 0], values.to(dtype))
 

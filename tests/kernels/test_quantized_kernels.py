@@ -8,14 +8,13 @@ import pytest
 import torch
 
 from lora.kernels.reference import tile_sorted
+from tests.kernels.batches import input_batch, metadata
 from tests.kernels.test_decoder_kernels import steps
 from worker.backend import Backend
 from worker.config import EngineConfig
-from worker.kernels import VALUES, RopeParams, reference
+from worker.kernels import VALUES, AttentionParams, RopeParams, reference
 from worker.kernels.quantized import WHOLE_ROW, Encoding, QuantizedWeight
 from worker.models.scheme import Scheme
-from worker.runner.input_batch import InputBatch
-from worker.scheduler.step import Chunk
 from worker.weights.synthetic import RandomWeights
 
 SCHEMES = {
@@ -110,8 +109,7 @@ def test_kv_is_rounded_to_fp8_as_torch_rounds_it(backend):
     values = torch.cat([exact, ties, ties * 1.01, ties * 0.99, exact * 100, exact / 100])
     values = torch.cat([values, -values]).to(backend.device, backend.compute_dtype)
     cache = values.new_zeros((1, 1, 2, 1, 16, len(values)), dtype=torch.uint8)
-    inputs = InputBatch(backend, cache, 1, 16, 0)
-    batch = inputs.metadata(inputs.tables(inputs.rows([Chunk(0, 0, 1, True, 0)])))
+    batch = metadata(input_batch(backend, cache, 1, 16), (0, 0, 1))
     rope = RopeParams(torch.ones(1, 2, device=backend.device), None, 0.1)
     backend.kernels.rope_and_cache(values.repeat(1, 3), rope, batch, 0)
     expected = values.float().clamp(-448, 448).to(torch.float8_e4m3fn)
@@ -122,13 +120,14 @@ def test_attention_on_kv_in_fp8(backend, randn, assert_close):
     nan = randn(30, 2, 2, 2, 16, 24).fill_(torch.nan).to(torch.float8_e4m3fn)
     # With no rotation, the kernel and its twin round the same keys.
     rope = RopeParams(backend.upload([[1, 0]] * 160, torch.float32), None, 0)
+    params = AttentionParams(1, 50, 0.2)
     for batch, twin in steps(backend, nan.view(torch.uint8)):
         qkv, real = randn(len(batch.positions), 8 * 24), batch.positions >= 0
         q = reference.rope_and_cache(qkv.clone(), rope, twin, 1)
         backend.kernels.rope_and_cache(qkv, rope, batch, 1)
-        found = backend.kernels.attend(q, batch, 1, 50, 0.2)
+        found = backend.kernels.attend(q, batch, params)
         assert_close(
             found[real],
-            reference.attend(q, twin, 1, 50, 0.2)[real],
+            reference.attend(q, twin, params)[real],
             rounded_to=backend.compute_dtype,
         )

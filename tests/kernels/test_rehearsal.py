@@ -15,7 +15,9 @@ from benchmarks.census import LAYERS, QUANTIZED
 pytestmark = pytest.mark.slow
 
 SHARED_KIB = {"80": 163, "89": 99, "90": 227, "100": 227, "120": 99}
-PRODUCTS = {"_shrink", "_expand", "_project", "_prefill", "_decode", "_grouped_linear"}
+PRODUCTS = {
+    "_shrink", "_expand", "_add_per_head", "_project", "_prefill", "_decode", "_grouped_linear",
+}  # fmt: skip
 # The most launches in a layer's decode, with no adapter and with one on every projection.
 LAUNCHES = {
     "gemma3_text": (12, 20),
@@ -23,9 +25,26 @@ LAUNCHES = {
     "qwen3_moe": (22, 36),
     "qwen3_5_text": (14, 22),
     "qwen3_moe-gptq": (24, 38),
+    "DeepSeek-V3": (38, 55),
+    "Gemma-2-2B": (12, 20),
+    "Gemma-4-E2B": (46, 72),  # for two layers, as is Nemotron's
+    "Gemma-4-26B-A4B": (42, 60),
+    "Gemma-4-31B": (17, 25),
+    "GLM-4.5-Air": (22, 35),
+    "GLM-4.7-Flash": (36, 53),
+    "gpt-oss-20b": (37, 51),
+    "Granite-3.1-3B-A800M": (24, 38),
+    "Granite-4.0-H-Tiny": (31, 49),
+    "Ministral-3-8B": (12, 20),
+    "Mixtral-8x7B": (24, 38),
+    "Nemotron-3-Nano-30B-A3B": (25, 38),
+    "OLMo-3-7B": (19, 27),
+    "Qwen3-Next-80B-A3B": (35, 55),
+    "Qwen3.5-35B-A3B": (34, 54),
 }
 LLAMA_LAUNCHES, QUANTIZED_LAUNCHES = (10, 18), (14, 22)
-WIDE_HEADS = "gemma3_text", "qwen3_5_text"
+WIDE_HEADS = "qwen3_5_text", "Gemma-4-31B", "DeepSeek-V3"
+EAGER_LAUNCHES = {"Gemma-2-2B": 30, "Gemma-4-E2B": 31}  # with a logit cap, or a second table
 
 
 @cache
@@ -59,9 +78,9 @@ def test_every_kernel_compiles_within_shared_memory(architecture):
     ("architecture", "dtype", "pattern"),
     [("89", "float32", ".*"), ("120", "float32", "_prefill"), ("120", "float16", "_prefill")],
 )
-def test_heads_of_256_fit_the_smallest_shared_memory_in_each_type(architecture, dtype, pattern):
+def test_the_widest_heads_fit_the_smallest_shared_memory_in_each_type(architecture, dtype, pattern):
     kernels = rehearsal("compiled", architecture, dtype, pattern, *WIDE_HEADS)
-    assert any("('block_dim', 256)" in kernel["tiling"] for kernel in kernels)
+    assert any("('block_dim', 512)" in kernel["tiling"] for kernel in kernels)
     assert too_large(kernels, architecture) == []
 
 
@@ -112,9 +131,9 @@ def test_a_graphs_launches_depend_on_its_bucket_alone():
             Counter(name for name, _ in in_graph(seen, step))
             for step in ("Decode, base", "Decode, none on experts")
         )
-        sites = LAYERS * (3 if "moe" in family else 4)
         # Plain LoRA pays for no other update, and nothing in experts that it leaves alone.
-        assert adapted - base == {"_shrink": sites, "_expand": sites}
+        sites, absorbed = seen["dense_sites"], 2 * seen["absorbed_sites"]
+        assert adapted - base == Counter(_shrink=sites, _expand=sites, _add_per_head=absorbed)
 
 
 def too_many_launches(family, seen):
@@ -130,7 +149,8 @@ def too_many_launches(family, seen):
     for step, each_layer in bounds.items():
         count = len(in_graph(seen, step))
         # Outside the graph are only the uploads, the embedding, the head and the sampler.
-        if not 0 < count <= each_layer * LAYERS + 3 or len(seen["steps"][step]) - count > 27:
+        is_lean = len(seen["steps"][step]) - count <= EAGER_LAUNCHES.get(family, 27)
+        if not (0 < count <= each_layer * LAYERS + 3 and is_lean):
             found.append((family, step, count))
     return found
 

@@ -36,6 +36,9 @@ EXTRA_LOADS = 3
 # The share of the budget left after decodes that new short prompts may take ahead of running
 # prefills.
 SHORT_PROMPT_SHARE = 0.25
+# A sliding window holds pages for a whole chunk, so chunks are no longer than this with one. That
+# is enough rows to keep a GPU busy.
+MAX_WINDOW_CHUNK = 2048
 OVERFLOWED = "the model's output overflowed; try another --dtype"
 
 
@@ -54,6 +57,7 @@ class Scheduler:
         self.cache = CacheManager(capacity, slots)
         self.pages, self.adapters = self.cache.pages, self.cache.adapters
         self._windows = [index for index, own in enumerate(capacity.kv_groups) if own.window]
+        self._max_chunk = MAX_WINDOW_CHUNK if self._windows else token_budget
         self.sequences: dict[str, Sequence] = {}  # waiting and running, by request id
         self.running: list[Sequence] = []  # the most urgent first
         self.waiting = WaitingQueue()
@@ -360,7 +364,7 @@ class Scheduler:
             if start in sequence.snapshot_positions:
                 self._step.copies += prefix_cache.take_snapshot(self.pages, sequence)
             end = min((at for at in sequence.snapshot_positions if at > start), default=end)
-        rows = min(end - start, self._budget)
+        rows = min(end - start, self._budget, self._max_chunk)
         while not self._cover(sequence, start + rows):
             rows = max(rows // 2, sequence.covered - start)
         samples = start + rows == sequence.length

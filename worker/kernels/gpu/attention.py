@@ -98,7 +98,7 @@ def _initial_state(
 @triton.jit
 def _flash(
     state: tl.tuple, q: tl.tensor, q_rotary: tl.tensor, q_positions: tl.tensor, start: tl.tensor,
-    end: tl.tensor, keys: tl.tensor, values: tl.tensor, block_stride: int, blocks: tl.tensor,
+    end: tl.tensor, keys: tl.tensor, values: tl.tensor, cache_stride: int, blocks: tl.tensor,
     window: int, scale: float, soft_cap: tl.constexpr, value_start: tl.constexpr,
     value_dim: tl.constexpr, block_tokens: tl.constexpr, block_keys: tl.constexpr,
     masked: tl.constexpr,
@@ -114,7 +114,7 @@ def _flash(
         # A reused block may hold NaN past `end`, so mask the loads as well as the scores.
         is_written = t < end if masked else tl.full((block_keys,), True, tl.int1)
         block = tl.load(blocks + t // block_tokens, mask=is_written, other=0).to(tl.int64)
-        at = (block * block_stride + t % block_tokens * (value_start + value_dim))[:, None]
+        at = (block * cache_stride + t % block_tokens * (value_start + value_dim))[:, None]
         k = load_kv(keys + at + value_start + d, is_written[:, None] & (d < value_dim), q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if value_start > 0:
@@ -151,7 +151,7 @@ def _result(state: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit(do_not_specialize=["table_stride", "window"])
 def _prefill(
     out: tl.tensor, q: tl.tensor, tiles: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    block_stride: int, block_table: tl.tensor, table_stride: int, req_indices: tl.tensor,
+    cache_stride: int, block_table: tl.tensor, table_stride: int, req_indices: tl.tensor,
     positions: tl.tensor, sinks: tl.tensor, window: int, scale: float, heads: tl.constexpr,
     value_dim: tl.constexpr, block_dim: tl.constexpr, group: tl.constexpr,
     value_start: tl.constexpr, soft_cap: tl.constexpr, block_rotary: tl.constexpr,
@@ -169,10 +169,11 @@ def _prefill(
     position = tl.load(positions + first)
     blocks = block_table + tl.load(req_indices + first) * table_stride
     i, d = tl.arange(0, block_rows), tl.arange(0, block_dim)[None, :]
-    index = (first + i).to(tl.int64) * heads + head
+    own = first.to(tl.int64) * heads + head  # the first row's head; later rows' are `heads` apart
     queries, rotary = _load_queries(
-        q, index, i < count, value_start, value_dim, block_rotary, block_dim
-    )
+        q + own * (value_start + value_dim), i * heads, i < count, value_start, value_dim,
+        block_rotary, block_dim,
+    )  # fmt: skip
     # Only two edges need masks: that of the sliding window, and the causal diagonal.
     start, end = tl.maximum(position + 1 - window, 0), position + count
     inner_start = start + tl.cdiv(tl.maximum(end - window - start, 0), block_keys) * block_keys
@@ -183,19 +184,18 @@ def _prefill(
     for edge in tl.static_range(3):
         state = _flash(
             state, queries, rotary, position + i, bounds[edge], bounds[edge + 1], keys + offset,
-            values + offset, block_stride, blocks, window, scale, soft_cap, value_start, value_dim,
+            values + offset, cache_stride, blocks, window, scale, soft_cap, value_start, value_dim,
             block_tokens, block_keys, masked=edge != 1,
         )  # fmt: skip
     result, _ = _result(state)
-    tl.store(
-        out + index[:, None] * value_dim + d, result, mask=(i[:, None] < count) & (d < value_dim)
-    )
+    inside = (i[:, None] < count) & (d < value_dim)
+    tl.store(out + own * value_dim + (i[:, None] * heads * value_dim + d), result, mask=inside)
 
 
 @triton.jit(do_not_specialize=["table_stride", "window"])
 def _decode(
     out: tl.tensor, partials: tl.tensor, lse: tl.tensor, q: tl.tensor, spans: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, block_stride: int, block_table: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, cache_stride: int, block_table: tl.tensor,
     table_stride: int, req_indices: tl.tensor, positions: tl.tensor, sinks: tl.tensor, window: int,
     scale: float, heads: tl.constexpr, value_dim: tl.constexpr, block_dim: tl.constexpr,
     group: tl.constexpr, value_start: tl.constexpr, soft_cap: tl.constexpr,
@@ -225,7 +225,7 @@ def _decode(
     state = _flash(
         _initial_state(queries, sinks, head, real & (part == 0)), queries, rotary,
         position + 0 * member, start, tl.minimum(start + length, position + 1), keys + offset,
-        values + offset, block_stride, blocks, window, scale, soft_cap, value_start, value_dim,
+        values + offset, cache_stride, blocks, window, scale, soft_cap, value_start, value_dim,
         block_tokens, block_keys, masked=True,
     )  # fmt: skip
     result, part_lse = _result(state)

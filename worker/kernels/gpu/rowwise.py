@@ -113,7 +113,7 @@ def _rotate(
 @triton.jit(do_not_specialize=["norm_stride", "table_stride"])
 def _rope_and_cache(
     q: tl.tensor, qkv: tl.tensor, cos_sin: tl.tensor, norms: tl.tensor, norm_stride: int,
-    eps: float, keys: tl.tensor, values: tl.tensor, block_stride: int, block_table: tl.tensor,
+    eps: float, keys: tl.tensor, values: tl.tensor, cache_stride: int, block_table: tl.tensor,
     table_stride: int, req_indices: tl.tensor, positions: tl.tensor, rope_positions: tl.tensor,
     heads: tl.constexpr, kv_heads: tl.constexpr, halves: tl.constexpr, head_dim: tl.constexpr,
     rotary_dim: tl.constexpr, block_tokens: tl.constexpr, block_group: tl.constexpr,
@@ -143,7 +143,7 @@ def _rope_and_cache(
     if (halves == 0) | (skipped > 0):
         return
     blocks = block_table + tl.load(req_indices + row) * table_stride
-    at = tl.load(blocks + position // block_tokens).to(tl.int64) * block_stride
+    at = tl.load(blocks + position // block_tokens).to(tl.int64) * cache_stride
     at += (head * block_tokens + position % block_tokens) * head_dim
     _rotate(
         keys + at, source + (heads + head) * head_dim, 1, angles, norms, weights + head_dim, eps,
