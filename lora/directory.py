@@ -69,7 +69,7 @@ class SiteModule(NamedTuple):
 class LoraSite:
     """A place in the model where adapters apply: one fused projection or norm, on one TP rank.
 
-    A norm is represented as a projection whose input has width 0.
+    A norm, or a bias on its own, is represented as a projection whose input has width 0.
     """
 
     projection: Projection
@@ -104,10 +104,10 @@ class DirectoryLayout:
         # The largest power of two for which a full strip fits in a page.
         self.strip_width = 1 << (page_elements // STRIP_ROWS).bit_length() - 1
         self.row_size = 0  # The int32 values in one directory row
-        norms = [Projection(Axis("inputs", 0), modules) for modules in lora_targets.norms]
+        vectors = [Projection(Axis("inputs", 0), modules) for modules in lora_targets.vectors]
         self.sites: list[LoraSite] = []
         # An expert's projections share a record, so that one table of tiles serves them all.
-        for _, projections in groupby([*lora_targets.projections, *norms], key=_record_key):
+        for _, projections in groupby([*lora_targets.projections, *vectors], key=_record_key):
             self._add_record(list(projections))
         self._indices = {site.targets[0].module: index for index, site in enumerate(self.sites)}
 

@@ -93,6 +93,11 @@ class Module:
     def width(self) -> int:
         return sum(axis.width for axis in self.outputs)
 
+    @property
+    def vector_name(self) -> str:
+        """The name of its tensor, if it is one of `LoraTargets.vectors`."""
+        return f"{self.name}.bias" if self.bias else f"{self.name}.weight"
+
     def rows(self, shard: Shard) -> tuple[range, ...]:
         """Return the rows of the weight that a TP rank holds, as one range per output axis."""
         runs, offset = [], 0
@@ -137,7 +142,9 @@ class LoraTargets:
     """Everything in a model that an adapter may change."""
 
     projections: tuple[Projection, ...]
-    norms: tuple[tuple[Module, ...], ...]  # The norms of one inner tuple run in one kernel call
+    # Vectors that it may replace: norms' weights, or with `Module.bias`, a convolution's bias.
+    # Those of one inner tuple are applied by one kernel call.
+    vectors: tuple[tuple[Module, ...], ...]
     vocabulary: Axis
     hidden: Axis
     tied: bool = False  # Whether the config ties the embedding and the LM head
@@ -156,7 +163,7 @@ class LoraTargets:
 
     @property
     def modules(self) -> list[Module]:
-        groups = [*(projection.modules for projection in self.projections), *self.norms]
+        groups = [*(projection.modules for projection in self.projections), *self.vectors]
         tables = [Module(name, (self.vocabulary,)) for name in (self.embedding, self.head)]
         return [*(module for group in groups for module in group), *tables]
 

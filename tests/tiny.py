@@ -300,9 +300,7 @@ ADAPTERS_BY_FAMILY = {
     "granite4": {"experts": EXPERTS | {"target_parameters": STACKS}},
     "deepseek-v3": {
         "kv-b": {"target_modules": ["kv_b_proj"], "r": 19, "lora_alpha": 38},
-        "activated": TYPES["activated"] | {"exclude_modules": ["kv_b_proj"]},
     },
-    "glm4-moe-lite": {"activated": TYPES["activated"] | {"exclude_modules": ["kv_b_proj"]}},
 }  # fmt: skip
 
 
@@ -370,6 +368,9 @@ def save_adapter(folder, model, seed=0, dtype=torch.float32, vocabulary=None, al
     base, fields = reference_model(model), {"target_modules": "all-linear"} | fields
     if fields["target_modules"] == "linear":  # without experts, which take no DoRA or bias
         fields["target_modules"] = [*linear_modules(base), *also]
+    if "alora_invocation_tokens" in fields:  # PEFT fails on these, whose input has another shape
+        flattened = r"shared_expert(_gate|\.\w+)|router\.proj|latent_proj|kv_b_proj"
+        fields.setdefault("exclude_modules", f".*({flattened})")
     if base.config.model_type == "gemma4":  # PEFT cannot wrap the tower's clamped layers
         fields["exclude_modules"] = r".*vision_tower.*_proj"
     if base.config.model_type == "nemotron_h":

@@ -129,12 +129,12 @@ class UpdateValues:
         return torch.stack([scale - 1, new_bias - scale * bias + self._lora_bias(update, rows)])
 
     def norm_affine(self, module: Module, update: ModuleUpdate, rows: range) -> Tensor:
-        """Return the affine update that turns a base norm's weight into the adapter's.
+        """Return the affine update that turns a base norm's weight, or a bias, into the adapter's.
 
         The shift is the difference of the two, so it also suits norms that use `1 + weight`.
         """
         assert update.vector is not None
-        base = self._base.read(f"{module.name}.weight", (module.width,), rows).float()
+        base = self._base.read(module.vector_name, (module.width,), rows).float()
         own = self.tensors.read(update.vector)[rows.start : rows.stop]
         return torch.stack([torch.zeros_like(base), own - base])
 

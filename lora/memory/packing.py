@@ -143,7 +143,7 @@ class _Packer:
                 [self.values.projection_affine(module, inputs, update, r) for r in runs], 1
             )
         else:
-            affine = self.values.norm_affine(module, update, runs[0])
+            affine = torch.cat([self.values.norm_affine(module, update, r) for r in runs], 1)
         if site.projection.row_parallel and self.layout.shard.rank:
             affine[1] = 0  # Only TP rank 0 adds the shift, or the all-reduce would repeat it
         self._write([target], "affine", affine[None])

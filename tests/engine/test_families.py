@@ -12,6 +12,7 @@ from lora.checkpoint.files import read_plan
 from lora.checkpoint.folder import CONFIG as ADAPTER_CONFIG
 from lora.checkpoint.folder import WEIGHTS
 from lora.checkpoint.refusal import RefusedError
+from tests.adapters.test_forms import assert_answers_as
 from tests.engine.test_parity import ask_mix
 from tests.engine.test_quantization import held_bytes, rewritten
 from tests.harness import Local, parallel
@@ -21,6 +22,7 @@ from tests.tiny import (
     MORE_FAMILIES,
     TOLERANCE,
     TYPES,
+    VISION,
     Zoo,
     random_prompt,
     reference_model,
@@ -31,14 +33,14 @@ from worker.models.families import read_spec
 from worker.models.files import SINGLE
 from worker.weights.checkpoint import Checkpoint, fingerprint
 
-SAMPLE_OF_TYPES = ["dora", "lora-bias", "saved", "tables-dora", "activated"]
+SAMPLE_OF_TYPES = ["dora", "biases", "lora-bias", "saved", "tables-dora", "activated"]
 ADDS_TOKENS = {"added-saved", "added-lora", "added-rows"}
 # Between them, these have every kind of block and cache.
 BLOCKS = ["gemma2", "gemma4-e", "gemma4-moe", "gpt-oss", "deepseek-v3", "nemotron-h", "qwen3-next"]
 
 
 def own_adapters(model):
-    return [name for name in ADAPTERS_BY_FAMILY.get(model, ()) if name not in TYPES]
+    return list(ADAPTERS_BY_FAMILY.get(model, ()))
 
 
 @pytest.mark.parametrize("model", MORE_FAMILIES)
@@ -55,8 +57,10 @@ def test_mixed_adapters_in_small_chunks_and_through_the_prefix_cache(zoo, model)
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MORE_FAMILIES)
 def test_every_adapter_type_on_two_fully_sharded_ranks(zoo, model):
-    types = [name for name in TYPES if not (model.startswith("gemma4-e") and name in ADDS_TOKENS)]
-    names = [None, "all-r3", *own_adapters(model), *types]
+    # PEFT does not notice that a multimodal class was resized, and so saves too little.
+    lacking = {"added-rows", "shrunk"} if MODELS[model][0] in VISION else set()
+    lacking |= ADDS_TOKENS if model.startswith("gemma4-e") else set()
+    names = [None, "all-r3", *own_adapters(model), *(own for own in TYPES if own not in lacking)]
     options = {"fully_sharded_loras": True, "max_num_batched_tokens": 50, "max_num_seqs": 32}
     with parallel(zoo.model(model), 2, cache_memory=16 << 20, **options) as driver:
         answers = driver.finish(*ask_mix(driver, zoo, model, names))
@@ -167,6 +171,21 @@ def test_a_mixtral_adapter_as_transformers_4_named_it(zoo, tmp_path):
     driver.verify(driver.ask(adapter, random_prompt(20)))
 
 
+@pytest.mark.parametrize("name", ["experts", "down"])
+@pytest.mark.parametrize("version", ["0.18.1", "0.19.0", "0.19.1"])
+def test_gpt_oss_experts_as_each_peft_stored_them(zoo, tmp_path, name, version):
+    """Only 0.19.0 had `B @ A` transposed, which the square `down_proj` does not show."""
+    model, original = zoo.model("gpt-oss"), zoo.adapter("gpt-oss", name)
+    tensors = load_file(original / WEIGHTS)
+    for a in [key for key in tensors if version == "0.19.0" and "experts" in key and "_A" in key]:
+        b = a.replace("lora_A", "lora_B")
+        new_a = tensors[b].unflatten(1, (-1, 5)).permute(2, 1, 0).flatten(0, 1)
+        new_b = tensors[a].unflatten(0, (5, -1)).permute(2, 1, 0).flatten(1)
+        tensors |= {a: new_a.contiguous(), b: new_b.contiguous()}
+    older = with_tensors(original, tmp_path / "a", tensors, peft_version=version)
+    assert_answers_as(model, older, reference_model(model, original))
+
+
 @pytest.mark.parametrize(
     ("model", "old", "new"),
     [("nemotron-h", "model.model.layers", "model.backbone.layers"), ("gemma4-e", "", "")],
@@ -189,7 +208,11 @@ def test_older_names_and_dead_modules_in_an_adapter_change_nothing(zoo, tmp_path
 @pytest.mark.parametrize(
     ("model", "fields", "cause"),
     [
-        ("deepseek-v3", TYPES["activated"], "cannot be combined with LoRA on .*kv_b_proj"),
+        (
+            "deepseek-v3",
+            TYPES["activated"] | {"exclude_modules": None},
+            "cannot be combined with LoRA on .*kv_b_proj",
+        ),
         ("gemma4-e", TYPES["added-saved"], "per-layer embeddings have no rows"),
         ("gemma4-e", {"target_modules": ["embed_tokens_per_layer"]}, "adapting .* not supported"),
     ],

@@ -78,8 +78,8 @@ def tiling(launch):
     return launch.name, *(
         (name, getattr(value, "dtype", value))
         for name, value in named.items()
-        if name.startswith(("block", "num_", "encoding", "soft_cap")) or not isinstance(value, int | float)
-        or isinstance(value, bool)
+        if name.startswith(("block", "num_", "encoding", "soft_cap"))
+        or isinstance(value, bool) or not isinstance(value, int | float)
     )  # fmt: skip
 
 

@@ -89,16 +89,18 @@ def test_convolution_and_delta_rule(
 ):
     channels, exact = 2 * key_heads * key_width + heads * value_width, {"dtype": torch.float32}
     decay = randn(heads, **exact).exp() / 20, randn(heads, **exact)
-    conv = randn(4, channels, **exact), randn(channels, **exact)
-    layer = RecurrentParams(*conv, *decay, key_heads, key_width, value_width, first_row=3)
+    taps, bias = randn(4, channels, **exact), None
+    layer = RecurrentParams(taps, *decay, key_heads, key_width, value_width, first_row=3)
     if case == "mamba2":
         layer = replace(layer, first_channel=4, is_delta=False)
     cache = randn(60, 1, 2, 1, 16, 50, dtype=backend.storage_dtype).fill_(torch.nan)
     for batch, twin in steps(backend, cache, state_pages=20):
         projected = randn(len(batch.req_indices), channels + 5 + 2 * heads)
         real = batch.positions >= 0
-        qkv = reference.convolve(projected, layer, twin)
-        assert_close(backend.kernels.convolve(projected, layer, batch)[real], qkv[real])
+        if case == "mamba2":
+            bias = randn(len(real) if heads == 2 else 1, channels, **exact)
+        qkv = reference.convolve(projected, bias, layer, twin)
+        assert_close(backend.kernels.convolve(projected, bias, layer, batch)[real], qkv[real])
         qkv += 20 * (case == "nearly-equal-keys")
         expected = reference.delta_rule(qkv, projected, layer, twin)
         assert_close(backend.kernels.delta_rule(qkv, projected, layer, batch)[real], expected[real])

@@ -125,7 +125,7 @@ def in_graph(seen, step):
 
 
 def test_a_graphs_launches_depend_on_its_bucket_alone():
-    for family, seen in rehearsal("census").items():
+    for seen in rehearsal("census").values():
         assert in_graph(seen, "Decode, 1 adapter") == in_graph(seen, "Decode, 32 adapters")
         base, adapted = (
             Counter(name for name, _ in in_graph(seen, step))

@@ -84,7 +84,6 @@ class RecurrentParams:
     """
 
     taps: Tensor  # [taps, channels]: the convolution's weights; `taps` is its kernel size
-    conv_bias: Tensor  # [channels]
     decay_rate: Tensor  # [heads]: exp(A_log)
     decay_bias: Tensor  # [heads]: dt_bias
     key_heads: int
@@ -156,12 +155,16 @@ class Kernels(Protocol):
         """
 
     def convolve(
-        self, projected: Tensor, layer: RecurrentParams, batch: AttentionMetadata
+        self,
+        projected: Tensor,
+        bias: Tensor | None,
+        layer: RecurrentParams,
+        batch: AttentionMetadata,
     ) -> Tensor:
         """Return SiLU of a causal depthwise convolution of `projected`, as `[rows, channels]`.
 
-        Each sequence's convolution state is read and then updated. A chunk that begins at position
-        0 starts from zeros.
+        `bias` is float32 `[1 or rows, channels]`. Each sequence's convolution state is read and
+        then updated. A chunk that begins at position 0 starts from zeros.
         """
 
     def delta_rule(

@@ -102,7 +102,9 @@ def attend(q: Tensor, batch: AttentionMetadata, params: AttentionParams) -> Tens
     return out.flatten(1)
 
 
-def convolve(projected: Tensor, layer: RecurrentParams, batch: AttentionMetadata) -> Tensor:
+def convolve(
+    projected: Tensor, bias: Tensor | None, layer: RecurrentParams, batch: AttentionMetadata
+) -> Tensor:
     taps, channels = layer.taps.shape
     out = projected.new_zeros(len(projected), channels)
     for rows, recent in _states(layer, batch, layer.conv_state_row, (taps - 1, channels)):
@@ -110,7 +112,7 @@ def convolve(projected: Tensor, layer: RecurrentParams, batch: AttentionMetadata
             [recent, projected[rows].narrow(1, layer.first_channel, channels).float()]
         )
         total = (inputs.unfold(0, taps, 1) * layer.taps.T).sum(2)
-        out[rows] = functional.silu(total + layer.conv_bias)
+        out[rows] = functional.silu(total if bias is None else total + bias.expand(out.shape)[rows])
         recent.copy_(inputs[len(inputs) - len(recent) :])
     return out
 

@@ -1,25 +1,31 @@
 """RMS norms, whose weights an adapter may replace."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from lora.batch import LoraBatch
 from lora.layout import Axis, Rule
 from worker.layers.builder import LayerBuilder
-from worker.models.blocks import NormSpec
+from worker.models.blocks import NormSpec, VectorSpec
 
 
-class Norm:
-    def __init__(self, spec: NormSpec, build: LayerBuilder) -> None:
-        self.kernels, self.eps = build.kernels, spec.eps
+class Vector:
+    def __init__(self, spec: VectorSpec, build: LayerBuilder) -> None:
         self.site = build.layout.index(spec.modules)
-        self.base = (
-            torch.cat([build.vector(m, ".weight") for m in spec.modules])[None] + spec.offset
-        )
+        parts = [build.vector(replace(module, name=module.vector_name)) for module in spec.modules]
+        self.base = torch.cat(parts)[None]
 
     def weights(self, lora: LoraBatch) -> Tensor:
-        """The weights as `[1, width]`, or as `[rows, width]` if an adapter may replace them."""
+        """The values as `[1, width]`, or as `[rows, width]` if an adapter may replace them."""
         return lora.norm_weights(self.base, self.site)
+
+
+class Norm(Vector):
+    def __init__(self, spec: NormSpec, build: LayerBuilder) -> None:
+        super().__init__(spec, build)
+        self.kernels, self.eps, self.base = build.kernels, spec.eps, self.base + spec.offset
 
     def __call__(self, x: Tensor, lora: LoraBatch, residual: Tensor | None = None) -> Tensor:
         """Normalize `x`. Given `residual`, add `x` to it in place and normalize the sum instead."""

@@ -9,7 +9,7 @@ from worker.kernels import Activation, RecurrentParams
 from worker.layers.batch import ForwardBatch
 from worker.layers.builder import LayerBuilder
 from worker.layers.linear import Linear
-from worker.layers.norm import Norm, ShardedNorm
+from worker.layers.norm import Norm, ShardedNorm, Vector
 from worker.models.blocks import DeltaNetSpec, Mamba2Spec, RecurrentSpec
 
 
@@ -24,7 +24,7 @@ class GatedDeltaNet:
         projected, metadata = self.inputs(x, batch.lora), batch.metadata[0]
         if self.order is not None:
             projected = projected.index_select(1, self.order)
-        qkv = self.kernels.convolve(projected, self.params, metadata)
+        qkv = self.kernels.convolve(projected, None, self.params, metadata)
         mixed = self.kernels.delta_rule(qkv, projected, self.params, metadata)
         normed = self.norm(mixed.view(-1, self.params.value_width), batch.lora).view_as(mixed)
         gates = projected.narrow(1, qkv.shape[1], mixed.shape[1])
@@ -36,15 +36,15 @@ class Mamba2:
     def __init__(self, spec: Mamba2Spec, build: LayerBuilder) -> None:
         self.kernels, self.width = build.kernels, len(spec.value_heads.take(build.shard))
         self.params = replace(_params(spec, build), first_channel=self.width, is_delta=False)
-        if spec.conv_bias:
-            self.params = replace(self.params, conv_bias=build.parameter(spec.conv_bias))
+        self.conv_bias = Vector(spec.conv_bias, build) if spec.conv_bias else None
         self.inputs, self.out = Linear(spec.inputs, build), Linear(spec.out, build)
         self.norm = ShardedNorm(spec.norm, build)
         self.skip = build.parameter(spec.skip).repeat_interleave(self.params.value_width)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         projected, metadata = self.inputs(x, batch.lora), batch.metadata[0]
-        xbc = self.kernels.convolve(projected, self.params, metadata)
+        bias = self.conv_bias.weights(batch.lora) if self.conv_bias else None
+        xbc = self.kernels.convolve(projected, bias, self.params, metadata)
         y = self.kernels.delta_rule(xbc, projected, self.params, metadata)
         y.addcmul_(xbc[:, : self.width], self.skip)
         gated = self.kernels.gate(torch.cat([projected[:, : self.width], y], 1), Activation.SILU)
@@ -52,10 +52,8 @@ class Mamba2:
 
 
 def _params(spec: RecurrentSpec, build: LayerBuilder) -> RecurrentParams:
-    taps = build.parameter(spec.conv)[:, 0].T.contiguous()
     return RecurrentParams(
-        taps=taps,
-        conv_bias=torch.zeros_like(taps[0]),
+        taps=build.parameter(spec.conv)[:, 0].T.contiguous(),
         decay_rate=build.parameter(spec.log_rates).exp(),
         decay_bias=build.parameter(spec.step_bias),
         key_heads=spec.key_heads.local_units(build.shard),

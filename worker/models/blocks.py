@@ -1,6 +1,6 @@
 """The specs of a decoder's blocks: mixers, feed-forward blocks, and the norms around them.
 
-A spec lists its weights as fields that hold a `Projection`, a `NormSpec` or a `Parameter`.
+A spec lists its weights as fields that hold a `Projection`, a `VectorSpec` or a `Parameter`.
 `ModelSpec` finds them there, so a new block needs no other declaration.
 """
 
@@ -25,10 +25,16 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class NormSpec:
-    """An RMS norm. Several modules, such as `q_norm` and `k_norm`, are applied by one kernel."""
+class VectorSpec:
+    """Vectors that an adapter may replace, as in `LoraTargets.vectors`."""
 
     modules: tuple[Module, ...]
+
+
+@dataclass(frozen=True)
+class NormSpec(VectorSpec):
+    """An RMS norm. Several modules, such as `q_norm` and `k_norm`, are applied by one kernel."""
+
     eps: float
     offset: float = 0.0  # added to the stored weights; 1 where the norm scales by `1 + weight`
     groups: int = 1  # if the features are sharded: how many equal runs are normalized separately
@@ -126,7 +132,7 @@ class DeltaNetSpec(RecurrentSpec):
 class Mamba2Spec(RecurrentSpec):
     """Mamba2. `inputs` is z, x, B, C and dt. In attention's terms x, B and C are v, k and q."""
 
-    conv_bias: Parameter | None
+    conv_bias: VectorSpec | None
     skip: Parameter  # D
 
 

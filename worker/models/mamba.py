@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from lora.layout import Axis, Rule
+from lora.layout import Axis, Module, Rule
 from worker.models.blocks import (
     NO_ROPE,
     BlockSpec,
@@ -15,6 +15,7 @@ from worker.models.blocks import (
     Mixer,
     Parameter,
     SquaredRelu,
+    VectorSpec,
 )
 from worker.models.spec import ModelSpec
 from worker.models.spec_builder import SpecBuilder, require, split
@@ -45,7 +46,7 @@ def mamba2(
         conv=Parameter(f"{block}.conv1d.weight", channels, (1, taps)),
         log_rates=Parameter(f"{block}.A_log", (per_head,)),
         step_bias=Parameter(f"{block}.dt_bias", (per_head,)),
-        conv_bias=Parameter(f"{block}.conv1d.bias", channels) if conv_bias else None,
+        conv_bias=VectorSpec((Module(f"{block}.conv1d", channels, True),)) if conv_bias else None,
         skip=Parameter(f"{block}.D", (per_head,)),
     )
 

@@ -14,6 +14,7 @@ from worker.models.blocks import (
     PerLayerInputsSpec,
     RopeSpec,
     RouterSpec,
+    VectorSpec,
 )
 from worker.models.quantization import Quantization
 from worker.models.scheme import Scheme
@@ -65,7 +66,7 @@ class ModelSpec:
         tables = [self.per_layer_inputs.table] if self.per_layer_inputs else []
         return LoraTargets(
             projections=tuple(self.parts(Projection)),
-            norms=tuple(norm.modules for norm in self.parts(NormSpec)),
+            vectors=tuple(vector.modules for vector in self.parts(VectorSpec)),
             vocabulary=self.vocabulary,
             hidden=self.hidden,
             tied=self.tied,
@@ -120,7 +121,7 @@ class ModelSpec:
         """The unsharded and unpacked shape of every tensor that the decoder reads, by name."""
         lora_targets = self.lora_targets
         shapes: dict[str, tuple[int, ...]] = {f"{n}.weight": s for n, s in self.matrices.items()}
-        shapes |= {f"{m.name}.weight": (m.width,) for norm in lora_targets.norms for m in norm}
+        shapes |= {m.vector_name: (m.width,) for group in lora_targets.vectors for m in group}
         modules = (
             module for projection in lora_targets.projections for module in projection.modules
         )

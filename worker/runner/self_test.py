@@ -27,7 +27,7 @@ from worker.layers.batch import ForwardBatch
 from worker.layers.builder import LayerBuilder
 from worker.layers.decoder import Layer
 from worker.messages import Capacity, SamplingParams
-from worker.models.blocks import AttentionSpec, BlockSpec, CacheSpec, LayerSpec, NormSpec
+from worker.models.blocks import AttentionSpec, BlockSpec, CacheSpec, LayerSpec, VectorSpec
 from worker.models.scheme import Scheme
 from worker.models.spec import ModelSpec, parts_of
 from worker.rank_plan import RankPlan
@@ -238,7 +238,7 @@ def _pool(rank_plan: RankPlan, backend: Backend, layers: list[LayerSpec]) -> Ada
     projections = list(parts_of(tuple(layers), Projection))
     every: list[Module] = [module for p in projections for module in p.modules]
     dense = [module for p in projections if not p.stacked for module in p.modules]
-    dense += [module for norm in parts_of(tuple(layers), NormSpec) for module in norm.modules]
+    dense += [module for own in parts_of(tuple(layers), VectorSpec) for module in own.modules]
     adapters = [
         random_adapter(rank_plan.layout, every, 24, backend.storage_dtype, affine=False),
         random_adapter(rank_plan.layout, dense, 3, backend.storage_dtype, affine=True),

@@ -31,8 +31,12 @@ def bind(
     """
     claims = TensorClaims(config, header, lora_targets)
     updates = bind_projections(claims, lora_targets.projections)
-    for module in (module for norm in lora_targets.norms for module in norm):
-        updates[module.name] = ModuleUpdate(vector=claims.saved_weight(module.name, module.width))
+    for module in (module for group in lora_targets.vectors for module in group):
+        name, width = module.name, module.width
+        vector = (
+            claims.take(name, "bias", width) if module.bias else claims.saved_weight(name, width)
+        )
+        updates[name] = ModuleUpdate(vector=vector)
     vocabulary, vocabulary_updates = bind_vocabulary(claims, lora_targets, copies or ())
     updates = {
         module: update
@@ -62,11 +66,10 @@ def bind(
             or vocabulary != lora_targets.vocabulary.width
         ):
             claims.refuse("alora_invocation_tokens can be combined only with LoRA on linear layers")
-        # PEFT applies an absorbed projection to the whole cache, and counts the adapted positions
-        # from its end, so there its `generate` and its `forward` disagree.
+        # An absorbed projection's update applies to all the cached tokens, earlier ones included.
         absorbed = (p.modules[0].name for p in lora_targets.projections if p.absorbed)
-        if name := next((name for name in absorbed if name in updates), None):
-            claims.refuse(f"alora_invocation_tokens cannot be combined with LoRA on {name}")
+        if adapted := [name for name in absorbed if name in updates]:
+            claims.refuse(f"alora_invocation_tokens cannot be combined with LoRA on {adapted[0]}")
     if vocabulary > lora_targets.vocabulary.width and not lora_targets.resizable:
         claims.refuse("it adds tokens, for which the model's per-layer embeddings have no rows")
     reasons = claims.finish({module.name for module in lora_targets.modules})

@@ -16,6 +16,8 @@ from lora.layout import Projection
 
 # Before this PEFT version, `B @ A` was the transpose of each expert's update.
 FIRST_UNTRANSPOSED_PEFT = (0, 19, 1)
+# For a parameter that is `[experts, in, out]`, as in gpt-oss, that was so only in this version.
+ONLY_TRANSPOSED_PEFT = (0, 19, 0)
 # Unsloth's names for the order of B's columns. Interleaved, which is PEFT's order, gives expert `e`
 # the columns `e::experts`. In blocks, each expert has `rank` adjacent columns.
 INTERLEAVED, IN_BLOCKS = "rank_major", "grouped_by_expert"
@@ -38,9 +40,7 @@ def bind_stacked(claims: TensorClaims, projections: Sequence[Projection]) -> dic
                 f"the unknown field {name!r:.80} may give the order of the stacked experts, which "
                 "their shapes cannot show"
             )
-    # Every PEFT version has had the same layout for a parameter that is `[experts, in, out]`.
-    changed = {holder: own for holder, own in stacks.items() if not own.transposed}
-    transposed, pairs = _are_transposed(claims, changed), dict[str, LowRank]()
+    transposed, pairs = _are_transposed(claims, stacks), dict[str, LowRank]()
     for holder, projection in stacks.items():
         pairs |= _unstack(claims, holder, projection, transposed)
     return pairs
@@ -64,21 +64,29 @@ def _are_transposed(claims: TensorClaims, stacks: Mapping[str, Projection]) -> b
             squares.append(holder)
         elif a and a.shape[1:] in ((outputs,), (inputs,)):
             by_shape.add(a.shape[1] == outputs)
-    version = config.peft_version_tuple
-    version_decides = version and not (
-        version == FIRST_UNTRANSPOSED_PEFT and "dev" in config.peft_version
-    )
-    by_version = {version < FIRST_UNTRANSPOSED_PEFT} if version_decides else set()
+    by_version = _transposed_by_version(config, any(own.transposed for own in stacks.values()))
     # Swapped widths from a PEFT known to be newer are a shape error, not the old layout.
     if not squares:
         return by_shape == {True} and by_version != {False}
     if len(evidence := by_shape | by_version) != 1:
         claims.refuse(
-            f"{squares[0]} is square, PEFT before 0.19.1 stored it transposed, and peft_version "
+            f"{squares[0]} is square, PEFT before 0.19.1 may have stored it transposed, and peft_version "
             f"{config.peft_version!r:.20} does not settle which this file has; set it to the "
             "version that trained the adapter"
         )
     return evidence == {True}
+
+
+def _transposed_by_version(config: AdapterConfig, is_in_out: bool) -> set[bool]:
+    """Return what `peft_version` says of the layout. A version in development may have either."""
+    version = config.peft_version_tuple
+    last_certain = (0, 18, 1) if is_in_out else ONLY_TRANSPOSED_PEFT
+    is_unreleased = (
+        "dev" in config.peft_version and last_certain < version <= FIRST_UNTRANSPOSED_PEFT
+    )
+    if not version or is_unreleased:
+        return set()
+    return {version == ONLY_TRANSPOSED_PEFT if is_in_out else version < FIRST_UNTRANSPOSED_PEFT}
 
 
 def _b_layout(claims: TensorClaims, parameter: str) -> Any:

@@ -8,16 +8,18 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from lora.kernels.simd.jit import Array, as_array, as_tensor, inline, serial, threaded
+from lora.kernels.simd.jit import ABSENT, Array, as_array, as_tensor, inline, serial, threaded
 from worker.kernels import L2_EPS, AttentionMetadata, RecurrentParams
 from worker.kernels.cpu.rowwise import sigmoid
 
 f32 = np.float32
 
 
-def convolve(projected: Tensor, layer: RecurrentParams, batch: AttentionMetadata) -> Tensor:
+def convolve(
+    projected: Tensor, bias: Tensor | None, layer: RecurrentParams, batch: AttentionMetadata
+) -> Tensor:
     out = np.zeros((projected.shape[0], layer.taps.shape[1]), f32)
-    weights = as_array(layer.taps), as_array(layer.conv_bias)
+    weights = as_array(layer.taps), ABSENT if bias is None else as_array(bias)
     place = layer.conv_state_row, layer.value_width
     _convolve(out, as_array(projected), layer.first_channel, *weights, *place, *_tables(batch))
     return as_tensor(out)
@@ -62,8 +64,9 @@ def _convolve(
         first, end = chunks[chunk, 0], chunks[chunk, 0] + chunks[chunk, 1]
         if end > first and positions[first] >= 0:
             pages, resumes = table[req_indices[first]], positions[first] > 0
+            biases = bias[first:end] if len(bias) > 1 else bias
             _convolve_chunk(
-                out[first:end], x[first:end], first_channel, taps, bias, state, pages, first_row,
+                out[first:end], x[first:end], first_channel, taps, biases, state, pages, first_row,
                 width, resumes,
             )  # fmt: skip
 
@@ -81,13 +84,15 @@ def _convolve_chunk(
     recent = stored.reshape(-1)[: past * channels].reshape(past, channels)
     for t in range(len(x)):
         total = out[t]
+        for c in range(channels if len(bias) else 0):
+            total[c] = bias[min(t, len(bias) - 1), c]
         for tap in range(past + 1):
             source = x[t + tap - past][first_channel:] if t + tap >= past else recent[t + tap]
             weights = taps[tap]
             for c in range(channels):
                 total[c] += source[c] * weights[c]
         for c in range(channels):
-            total[c] = (total[c] + bias[c]) * sigmoid(total[c] + bias[c])
+            total[c] *= sigmoid(total[c])
     for j in range(past):
         source = x[len(x) + j - past][first_channel:] if len(x) + j >= past else recent[len(x) + j]
         for c in range(channels):

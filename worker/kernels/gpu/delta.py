@@ -18,12 +18,15 @@ LOG2_BLOCK = tl.constexpr(4)
 BLOCK = tl.constexpr(1 << LOG2_BLOCK.value)  # Tokens that the chunkwise form processes at once
 
 
-def convolve(projected: Tensor, layer: RecurrentParams, batch: AttentionMetadata) -> Tensor:
+def convolve(
+    projected: Tensor, bias: Tensor | None, layer: RecurrentParams, batch: AttentionMetadata
+) -> Tensor:
     (taps, channels), block_channels = layer.taps.shape, 128
     out = projected.new_empty(len(projected), channels)
     _convolve[len(batch.chunks), triton.cdiv(channels, block_channels)](
-        out, projected[:, layer.first_channel :], projected.stride(0), layer.taps, layer.conv_bias,
-        batch.chunks, *_paging(layer, batch, layer.conv_state_row), channels=channels, taps=taps,
+        out, projected[:, layer.first_channel :], projected.stride(0), layer.taps, bias,
+        channels if bias is not None and len(bias) > 1 else 0, batch.chunks,
+        *_paging(layer, batch, layer.conv_state_row), channels=channels, taps=taps,
         block_channels=block_channels, block_rows=32 if len(batch.prefill_tiles) else 1,
         block_taps=triton.next_power_of_2(taps),
     )  # fmt: skip
@@ -93,13 +96,13 @@ def _conv_state_pointers(
     )
 
 
-@triton.jit(do_not_specialize=["table_stride", "first_row"])
+@triton.jit(do_not_specialize=["bias_stride", "table_stride", "first_row"])
 def _convolve(
     out: tl.tensor, x: tl.tensor, x_stride: int, weights: tl.tensor, bias: tl.tensor,
-    chunks: tl.tensor, req_indices: tl.tensor, positions: tl.tensor, state: tl.tensor,
-    table: tl.tensor, table_stride: int, first_row: int, page_elements: tl.constexpr,
-    width: tl.constexpr, channels: tl.constexpr, taps: tl.constexpr, block_channels: tl.constexpr,
-    block_rows: tl.constexpr, block_taps: tl.constexpr,
+    bias_stride: int, chunks: tl.tensor, req_indices: tl.tensor, positions: tl.tensor,
+    state: tl.tensor, table: tl.tensor, table_stride: int, first_row: int,
+    page_elements: tl.constexpr, width: tl.constexpr, channels: tl.constexpr, taps: tl.constexpr,
+    block_channels: tl.constexpr, block_rows: tl.constexpr, block_taps: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program convolves `block_channels` channels of one chunk, and updates their state."""
     chunk = chunks + 2 * tl.program_id(0)
@@ -126,7 +129,8 @@ def _convolve(
                 )
                 values += tl.load(old, mask=stored, other=0)
             total += values * tl.load(weights + tap * channels + c, mask=c < channels, other=0)
-        total += tl.load(bias + c, mask=c < channels, other=0)
+        if bias is not None:
+            total += tl.load(bias + (first + t) * bias_stride + c, mask=inside, other=0)
         tl.store(out + (first + t) * channels + c, total * tl.sigmoid(total), mask=inside)
 
     # Save the last `past` inputs as the new state. A shorter chunk keeps some of the old state.
