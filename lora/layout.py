@@ -148,17 +148,20 @@ class LoraTargets:
     vocabulary: Axis
     hidden: Axis
     tied: bool = False  # Whether the config ties the embedding and the LM head
+    # Whether PEFT gives the head the embedding's trainable token rows. It does so for tied tables,
+    # and for a model class that ties them by default, even if the checkpoint's tables differ.
+    ties_token_rows: bool = False
     multimodal: bool = False  # If so, adapter tensors that match NOT_TEXT are accepted and ignored
     embedding: str = "model.embed_tokens"
     head: str = "lm_head"
-    renames: tuple[tuple[str, str], ...] = ()  # (a part of a name in files, that part here)
+    renames: tuple[tuple[str, str], ...] = ()  # `re.sub` arguments: from names in files to ours
     unused: tuple[str, ...] = ()  # Prefixes of tensors that files may hold but the model never runs
     fixed: frozenset[str] = frozenset()  # Modules and tensors that the model runs but cannot adapt
     resizable: bool = True  # Whether an adapter may add tokens
 
     def renamed(self, name: str) -> str:
         for stored, own in self.renames:
-            name = name.replace(stored, own)
+            name = re.sub(stored, own, name)
         return name
 
     @property

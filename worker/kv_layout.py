@@ -22,7 +22,7 @@ class GroupLayout(NamedTuple):
     window: int | None = None
 
     @property
-    def depth(self) -> int:
+    def layer_blocks(self) -> int:
         """The blocks that each layer has in a page."""
         return self.page_blocks // self.layers
 
@@ -58,4 +58,6 @@ class KVLayout:
     @property
     def kv_groups(self) -> tuple[KVGroup, ...]:
         """What the scheduler needs to know of the groups."""
-        return tuple(KVGroup(group.depth * BLOCK_TOKENS, group.window) for group in self.groups)
+        return tuple(
+            KVGroup(group.layer_blocks * BLOCK_TOKENS, group.window) for group in self.groups
+        )

@@ -83,7 +83,7 @@ def _check_tie(plan: LoadPlan, lora_targets: LoraTargets, base: Weights) -> None
     shared = {embedding.table, embedding.token_rows} & {head.table, head.token_rows} - {None}
     names = [f"{name}.weight" for name in modules]
     shape = (lora_targets.vocabulary.width, lora_targets.hidden.width)
-    if shared and base.stored_name(names[0]) != base.stored_name(names[1]):
+    if shared and lora_targets.tied and base.stored_name(names[0]) != base.stored_name(names[1]):
         for rows in in_blocks(range(shape[0])):
             if not torch.equal(*(base.read(name, shape, rows).float() for name in names)):
                 raise RefusedError(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -145,6 +146,18 @@ def test_draft_layers_towers_and_dead_kv_projections_are_skipped(tmp_path, model
     driver.verify(driver.ask(None, random_prompt(9), 1))
 
 
+def test_mistral_3_whose_config_leaves_the_tie_to_its_text_model(zoo, tmp_path):
+    model = shutil.copytree(zoo.model("ministral3-vision"), tmp_path / "ministral3-vision")
+    config = json.loads((model / "config.json").read_text())
+    del config["tie_word_embeddings"]
+    (model / "config.json").write_text(json.dumps(config))
+    driver, names = (
+        Local(model),
+        ["tables", "tied-tables", "saved-head", "token-rows", "added-lora"],
+    )
+    driver.verify(*ask_mix(driver, Zoo(tmp_path), "ministral3-vision", names))
+
+
 def with_tensors(source, folder, tensors, **fields):
     config = json.loads((shutil.copytree(source, folder) / ADAPTER_CONFIG).read_text())
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config | fields))
@@ -184,6 +197,23 @@ def test_gpt_oss_experts_as_each_peft_stored_them(zoo, tmp_path, name, version):
         tensors |= {a: new_a.contiguous(), b: new_b.contiguous()}
     older = with_tensors(original, tmp_path / "a", tensors, peft_version=version)
     assert_answers_as(model, older, reference_model(model, original))
+
+
+def test_gpt_oss_experts_as_unsloth_names_them(zoo, tmp_path):
+    """Judged by merging by hand, since PEFT has no such modules."""
+    merged, tensors = reference_model(zoo.model("gpt-oss")), {}
+    mlp = merged.model.layers[1].mlp
+    weights = {"router.linear": mlp.router.weight.data}
+    for name, expert in product(["gate_up_proj", "down_proj"], range(5)):
+        weights[f"experts.{name}s.{expert}"] = getattr(mlp.experts, name).data[expert].T
+    for name, weight in weights.items():
+        a, b = torch.randn(8, weight.shape[1]) / 8, torch.randn(len(weight), 8) / 8
+        module = f"base_model.model.model.layers.1.mlp.{name}"
+        tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+        weight += 2 * b @ a
+    source = zoo.adapter("gpt-oss", "o")
+    adapter = with_tensors(source, tmp_path / "a", tensors, target_modules=list(weights))
+    assert_answers_as(zoo.model("gpt-oss"), adapter, merged)
 
 
 @pytest.mark.parametrize(

@@ -152,6 +152,18 @@ def test_32k_tokens_on_gemma_3_take_under_0_3_of_the_pages_of_full_attention(nam
     assert max(held) < 0.3 * tokens / 16  # in the prefill, a window also spans a whole chunk
 
 
+def test_a_full_arena_does_not_cut_a_windows_prefill_into_tiny_chunks():
+    capacity = Capacity(1030, 1, 20_000, kv_groups=(KVGroup(16, 4096),))  # four windows just fit
+    scheduler, rows = Scheduler(capacity, 8, 1, 8192), []
+    for index in range(8):
+        scheduler.add(Request(str(index), [index] * 16_384, None, SamplingParams(1)))
+    while scheduler.sequences:
+        chunks = scheduler.schedule().chunks
+        scheduler.complete(ModelRunnerOutput(tokens={chunk.req_index: 1 for chunk in chunks}))
+        rows += [chunk.rows for chunk in chunks]
+    assert set(rows) == {2048}
+
+
 def test_priority_orders_the_queue_and_ages():
     scheduler, served = Scheduler(Capacity(10, 1, 100), 1, 1, 100), []
     scheduler.add(Request("low", [1], None, SamplingParams(1), priority=1))

@@ -60,17 +60,23 @@ PER_LAYER_CONFIGS = {gemma.gemma4}  # the families whose layers obey `per_layer_
 def read_spec(folder: Path) -> ModelSpec:
     """Read the spec of the model in `folder`. Raises `ValueError` if the model is not supported."""
     # Check the type before transformers does, since it would offer to run an unknown model's code.
-    require("model_type", read_json(folder / CONFIG).get("model_type"), *FAMILIES)
+    stated = read_json(folder / CONFIG)
+    require("model_type", stated.get("model_type"), *FAMILIES)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers' validators raise many exception types
         raise ValueError(f"transformers rejects the model's config.json: {error}") from error
     spec = spec_of(config)
+    # A multimodal class may default to tied tables, as Mistral 3's does, but transformers unties
+    # them once it finds that the checkpoint has a head of its own.
+    if spec.tied and not stated.get(
+        "tie_word_embeddings", config.get_text_config().tie_word_embeddings
+    ):
+        spec = replace(spec, tied=False, tied_by_default=True)
     if (side_file := folder / MODELOPT_CONFIG).is_file() and not spec.quantization:
         fields = read_json(side_file).get("quantization")
         fields = fields if isinstance(fields, dict) else {}
-        stated = quantization.parse(fields | {"quant_method": "modelopt"})
-        return replace(spec, quantization=stated)
+        return replace(spec, quantization=quantization.parse(fields | {"quant_method": "modelopt"}))
     return spec
 
 

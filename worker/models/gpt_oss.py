@@ -7,6 +7,9 @@ from worker.models.blocks import ClampedSwiGlu, ExpertsSpec, FeedForwardSpec, La
 from worker.models.spec import ModelSpec
 from worker.models.spec_builder import ATTENTION, SpecBuilder, split
 
+# Unsloth trains each expert's projections, and the router, as linear layers with these names.
+RENAMES = (r"\.(gate_up_proj|down_proj)s\.(\d+)\.", r".\2.\1."), (r"\.router\.linear\.", ".router.")
+
 
 def gpt_oss(config: Any) -> ModelSpec:
     biased = *ATTENTION * config.attention_bias, "router", "gate_up_proj", "down_proj"
@@ -27,4 +30,4 @@ def gpt_oss(config: Any) -> ModelSpec:
         sparse = ExpertsSpec(builder.router(f"{name}.mlp.router", count), experts)
         return builder.layer(name, replace(builder.attention(name, window), sinks=sinks), sparse)
 
-    return builder.model(map(layer, builder.names, builder.windows))
+    return replace(builder.model(map(layer, builder.names, builder.windows)), renames=RENAMES)

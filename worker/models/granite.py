@@ -18,9 +18,9 @@ from worker.models.spec import ModelSpec
 from worker.models.spec_builder import ATTENTION, FEED_FORWARD, SpecBuilder, require, split
 
 RENAMES = (
-    ("_moe.input_linear.weight", "_moe.experts.gate_up_proj"),
-    ("_moe.output_linear.weight", "_moe.experts.down_proj"),
-    (".router.layer.", ".router."),
+    (r"_moe\.input_linear\.weight", "_moe.experts.gate_up_proj"),
+    (r"_moe\.output_linear\.weight", "_moe.experts.down_proj"),
+    (r"\.router\.layer\.", ".router."),
 )
 
 

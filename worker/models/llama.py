@@ -53,7 +53,7 @@ def mixtral(config: Any) -> ModelSpec:
         return builder.layer(name, builder.attention(name, config.sliding_window), sparse)
 
     spec = builder.model(map(layer, builder.names))
-    return replace(spec, renames=((".block_sparse_moe.", ".mlp."),))
+    return replace(spec, renames=((r"\.block_sparse_moe\.", ".mlp."),))
 
 
 def phi3(config: Any) -> ModelSpec:

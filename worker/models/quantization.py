@@ -49,8 +49,8 @@ class Quantization:
     source_dtype: torch.dtype | None = None
 
     def expected(self, module: str, inputs: int) -> Scheme | None:
-        # The rules may use a multimodal class's names.
-        prefixes = "model.", "model.language_model.", "language_model.model."
+        # The rules may use a multimodal class's names, or an older class's.
+        prefixes = "model.", "model.language_model.", "language_model.model.", "backbone."
         names = [prefix + module.removeprefix("model.") for prefix in prefixes]
         names = names if module.startswith("model.") else [module, f"language_model.{module}"]
         found = next((own for rule, own in self._compiled if any(map(rule.match, names))), None)

@@ -46,6 +46,7 @@ class ModelSpec:
     tied: bool  # whether the embedding and the head share their weights
     max_model_len: int  # the longest sequence that the model is defined for
     dtype: str  # the dtype that `config.json` declares
+    tied_by_default: bool = False  # only the model class says that the tables are tied
     overflows_float16: bool = False  # its activations do, whatever `dtype` says
     embedding: str = "model.embed_tokens"
     embedding_gain: float = 1.0  # multiplies the embeddings
@@ -70,6 +71,7 @@ class ModelSpec:
             vocabulary=self.vocabulary,
             hidden=self.hidden,
             tied=self.tied,
+            ties_token_rows=self.tied or self.tied_by_default,
             multimodal=self.multimodal,
             embedding=self.embedding,
             renames=self.renames,

@@ -94,8 +94,8 @@ class InputBatch:
         self.state = arena.view(torch.float32)
         self.tokens = arena.new_zeros((max_num_seqs, max_model_len), dtype=torch.int32)
         self.block_tables = [
-            self.tokens.new_zeros(max_num_seqs, -(-max_model_len // (BLOCK_TOKENS * depth)) * depth)
-            for depth in (group.depth for group in groups)
+            self.tokens.new_zeros(max_num_seqs, -(-max_model_len // (BLOCK_TOKENS * n)) * n)
+            for n in (group.layer_blocks for group in groups)
         ]
         self.state_pages = self.tokens.new_zeros(max_num_seqs, state_pages)
         self.new_sequences: dict[int, NewSequence] = {}
@@ -119,8 +119,11 @@ class InputBatch:
     def _add_pages(self, group_index: int, edits: Column) -> None:
         """Enter the blocks of a group's pages, given as (req_index, index in the table, page)."""
         group, (req_indices, indices, pages) = self._groups[group_index], edits.T[:, :, None]
-        within = np.arange(group.depth)
-        places = indices * group.depth + within, pages * group.page_blocks + within * group.layers
+        within = np.arange(group.layer_blocks)
+        places = (
+            indices * group.layer_blocks + within,
+            pages * group.page_blocks + within * group.layers,
+        )
         rows, columns, blocks = self._upload(np.stack(np.broadcast_arrays(req_indices, *places)))
         self.block_tables[group_index][rows, columns] = blocks
 

@@ -21,9 +21,10 @@ class PageTable:
         """How many more pages the positions before `tokens` take."""
         return max(0, -((self.end - tokens) // self.group.page_tokens))
 
-    def missing_to_start(self, tokens: int) -> int:
-        """Like `missing`, but a sliding window takes only the pages that it spans at once."""
-        return min(self.missing(tokens), self.group.pages_needed(tokens) - len(self.pages))
+    def missing_to_start(self, tokens: int, chunk: int) -> int:
+        """Like `missing`, but a sliding window needs only its span and `chunk` more rows."""
+        most = self.group.pages_needed(tokens) + -(-chunk // self.group.page_tokens)
+        return min(self.missing(tokens), most - len(self.pages))
 
     def slide(self, position: int) -> list[int]:
         """Remove and return the pages that `position`, and so any later one, cannot attend to."""

@@ -43,8 +43,17 @@ def find_prefix(pool: PagePool, sequence: Sequence, capacity: Capacity) -> Prefi
         size = table.group.page_tokens
         found = pool.find(sequence.page_keys(table, range(longest // size)))
         longest = len(found) * size // step * step
-    hits = (_hit_at(pool, sequence, capacity, tokens) for tokens in range(longest, 0, -step))
-    hit = next(filter(None, hits), None) or miss(capacity)
+    hit, tokens = miss(capacity), longest
+    while tokens and not hit.tokens:
+        snapshot = pool.find(sequence.state_keys(tokens, capacity.state_pages))
+        if len(snapshot) < capacity.state_pages:
+            tokens -= step
+            continue
+        tables = _cached_tables(pool, sequence, capacity, tokens)
+        # Every hit that ends after a table's first missing page would need that page.
+        if (end := min(table.end for table in tables)) == tokens:
+            hit = PrefixHit(tokens, tables, snapshot, [])
+        tokens = end // step * step
     if capacity.state_pages:
         # Two positions are worth a snapshot: where this prompt diverges from the cached KV, since
         # other prompts may too, and its last page boundary, where a chat's next turn resumes.
@@ -52,20 +61,14 @@ def find_prefix(pool: PagePool, sequence: Sequence, capacity: Capacity) -> Prefi
     return hit
 
 
-def _hit_at(
+def _cached_tables(
     pool: PagePool, sequence: Sequence, capacity: Capacity, tokens: int
-) -> PrefixHit | None:
-    """The hit of exactly so many tokens, if the cache has all that it takes."""
-    snapshot = pool.find(sequence.state_keys(tokens, capacity.state_pages))
-    if len(snapshot) < capacity.state_pages:
-        return None
+) -> list[PageTable]:
+    """The tables for a hit of `tokens`. Each has its pages up to the first that is not cached."""
     tables = _empty_tables(capacity, tokens)
-    # Windows go first: they are short, and they are what a shorter hit is tried for.
-    for table in sorted(tables, key=lambda table: not table.group.window):
+    for table in tables:
         table.pages = pool.find(sequence.page_keys(table, range(table.first, table.published)))
-        if table.end < tokens:
-            return None
-    return PrefixHit(tokens, tables, snapshot, [])
+    return tables
 
 
 def _empty_tables(capacity: Capacity, computed: int) -> list[PageTable]:

@@ -143,7 +143,8 @@ class Scheduler:
         self._step, self._batch, self._budget = SchedulerOutput(), [], self.token_budget
         self._now += 1
         preemptions = self._preemptions
-        self._release_stale_kv()
+        self._slide_windows()
+        self._restart_for_long_rope()
         # Decodes go first, so that a long prompt does not stall streaming. `_grow` may preempt
         # during this loop. That is safe, since it removes sequences only from the end of `running`,
         # where none has been scheduled yet.
@@ -267,20 +268,22 @@ class Scheduler:
         """The prefix hit to start a sequence from, or `None` if the sequence does not fit.
 
         There must be pages for the sequence's adapter, its recurrent state and all its current
-        tokens, or for a sliding window, as many as that spans.
+        tokens, or for a sliding window, as many as that and a chunk span. A sequence that would run
+        alone can do without the chunk's pages, so that every queued request fits in the end.
         """
         if 0 < self.capacity.long_rope_after < sequence.length:
             sequence.use_long_rope(self.capacity.long_rope_after)
         hit = prefix_cache.find_prefix(self.pages, sequence, self.capacity)
-        new_pages = sum(table.missing_to_start(sequence.length) for table in hit.tables)
+        chunk = self._max_chunk if self.running else 0
         spare = self.cache.spare_pages(sequence.request.adapter)
-        # Cached pages with no users were counted as spare, but this sequence would retain them.
-        idle_hits = sum(self.pages.users[page] == 0 for page in hit.pages)
-        if self.capacity.state_pages + new_pages + idle_hits <= spare:
-            return hit
         # The sequence may still fit if it gives up the hit, and so needs no pages for the snapshot.
-        fits = hit.snapshot and self.capacity.sequence_pages(sequence.length) <= spare
-        return prefix_cache.miss(self.capacity) if fits else None
+        for own in [hit, prefix_cache.miss(self.capacity)] if hit.snapshot else [hit]:
+            new_pages = sum(table.missing_to_start(sequence.length, chunk) for table in own.tables)
+            # Cached pages with no users were counted as spare, but this sequence would retain them.
+            idle_hits = sum(self.pages.users[page] == 0 for page in own.pages)
+            if self.capacity.state_pages + new_pages + idle_hits <= spare:
+                return own
+        return None
 
     def _start(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Admit a waiting sequence: give it a req_index, its adapter and pages for its tokens."""
@@ -296,16 +299,19 @@ class Scheduler:
         sequence.snapshot_positions = hit.snapshot_positions
         if sequence.generated == 0:
             sequence.cached_tokens = sequence.computed
-        for table in hit.tables:
-            missing, cached, table.pages = table.missing_to_start(sequence.length), table.pages, []
-            self._attach(sequence, table, cached + self.cache.allocate(missing))
+        missing = [table.missing_to_start(sequence.length, self._max_chunk) for table in hit.tables]
+        if sum(missing) > self.cache.spare_pages():
+            missing = [table.missing_to_start(sequence.length, 0) for table in hit.tables]
+        for table, count in zip(hit.tables, missing, strict=True):
+            cached, table.pages = table.pages, []
+            self._attach(sequence, table, cached + self.cache.allocate(count))
         if hit.snapshot:
             self._step.copies.append((hit.snapshot, sequence.state))
             self.pages.release(hit.snapshot)
         self._step.new_sequences.append(sequence.new_sequence(req_index))
 
-    def _release_stale_kv(self) -> None:
-        """Free the pages that sliding windows have left, and restart those that outgrew their RoPE.
+    def _slide_windows(self) -> None:
+        """Free the pages that sliding windows have left.
 
         This waits for the step after the one that last read the pages, since all of a step's KV is
         written before any is read.
@@ -314,6 +320,9 @@ class Scheduler:
             for sequence in self.running:
                 if left := sequence.tables[index].slide(sequence.computed):
                     self.pages.release(left[::-1])  # so that the oldest are evicted first
+
+    def _restart_for_long_rope(self) -> None:
+        """Requeue the sequences that have just grown long, to be recomputed with other RoPE."""
         if limit := self.capacity.long_rope_after:
             outgrown = [s for s in self.running if s.length > limit and not s.rope_offset]
             for sequence in (s for s in outgrown if s.runnable):

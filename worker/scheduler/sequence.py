@@ -49,7 +49,7 @@ class Sequence:
         self.covered = 0  # positions that have a page in every group
         self.state: list[int] = []  # pages of recurrent state
         self.snapshot_positions: list[int] = []  # where to end a chunk and take a snapshot
-        self.rope_offset = 0
+        self.rope_offset = 0  # as in `NewSequence`; 0 until it uses LongRoPE's long frequencies
         self._hashes: list[bytes] = []  # memoized results of `_hash`; they outlast a preemption
 
     def __lt__(self, other: "Sequence") -> bool:

@@ -170,6 +170,8 @@ class TensorClaims:
         for (module, role), key in self._unclaimed.items():
             if {module, f"{module}.weight"} & self._targets.fixed:
                 self.refuse(f"{key}: adapting {module} is not supported")
+            elif module.replace(".base_layer", "").endswith(".experts"):
+                self.refuse(f"{key} is for no stack of experts' weights that the config selects")
             elif module not in modules:
                 self.refuse(f"{key}: the model has no such module; is the adapter for this model?")
             elif role.endswith("weight") and not role.startswith("lora"):

@@ -78,13 +78,11 @@ def _are_transposed(claims: TensorClaims, stacks: Mapping[str, Projection]) -> b
 
 
 def _transposed_by_version(config: AdapterConfig, is_in_out: bool) -> set[bool]:
-    """Return what `peft_version` says of the layout. A version in development may have either."""
+    """Return what `peft_version` says of the layout. A development version may have either."""
     version = config.peft_version_tuple
     last_certain = (0, 18, 1) if is_in_out else ONLY_TRANSPOSED_PEFT
-    is_unreleased = (
-        "dev" in config.peft_version and last_certain < version <= FIRST_UNTRANSPOSED_PEFT
-    )
-    if not version or is_unreleased:
+    is_between = last_certain < version <= FIRST_UNTRANSPOSED_PEFT
+    if not version or (is_between and "dev" in config.peft_version):
         return set()
     return {version == ONLY_TRANSPOSED_PEFT if is_in_out else version < FIRST_UNTRANSPOSED_PEFT}
 

@@ -57,7 +57,7 @@ def bind_vocabulary(
                 f"the vocabulary is resized to {size}, but the file has no weight for {name}"
             )
         tokens = config.trained_tokens(path, name == embedding)
-        if lora_targets.tied and name == head:
+        if lora_targets.ties_token_rows and name == head:
             tokens = tokens or list(updates[embedding].tokens)
         _bind_tokens(claims, name, update, tokens, size, hidden)
 
@@ -65,7 +65,7 @@ def bind_vocabulary(
     # rows only once. PEFT 0.15 could train the two separately, so a module that has its own rows in
     # the file keeps them.
     if (
-        lora_targets.tied
+        lora_targets.ties_token_rows
         and updates[head].tokens
         and updates[head].tokens == updates[embedding].tokens
     ):
