@@ -83,6 +83,7 @@ def publish(pool: PagePool, sequence: Sequence) -> None:
             indices, table.published = range(max(table.published, table.first), full), full
             for index, key in zip(indices, sequence.page_keys(table, indices), strict=True):
                 pool.publish(table.pages[index - table.first], key)
+    sequence.publish_at = min((t.published + 1) * t.group.page_tokens for t in sequence.tables)
 
 
 def withdraw(pool: PagePool, sequence: Sequence, capacity: Capacity) -> None:

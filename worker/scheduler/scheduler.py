@@ -22,7 +22,7 @@ from worker.messages import (
 from worker.scheduler import prefix_cache
 from worker.scheduler.adapter_cache import ASSIGNED
 from worker.scheduler.cache_manager import CacheManager
-from worker.scheduler.page_table import PageTable
+from worker.scheduler.kv_manager import KVManager
 from worker.scheduler.prefix_cache import PrefixHit
 from worker.scheduler.queue import WaitingQueue
 from worker.scheduler.sequence import Sequence
@@ -36,9 +36,6 @@ EXTRA_LOADS = 3
 # The share of the budget left after decodes that new short prompts may take ahead of running
 # prefills.
 SHORT_PROMPT_SHARE = 0.25
-# A sliding window holds pages for a whole chunk, so chunks are no longer than this with one. That
-# is enough rows to keep a GPU busy.
-MAX_WINDOW_CHUNK = 2048
 OVERFLOWED = "the model's output overflowed; try another --dtype"
 
 
@@ -56,8 +53,7 @@ class Scheduler:
         self.token_budget = token_budget
         self.cache = CacheManager(capacity, slots)
         self.pages, self.adapters = self.cache.pages, self.cache.adapters
-        self._windows = [index for index, own in enumerate(capacity.kv_groups) if own.window]
-        self._max_chunk = MAX_WINDOW_CHUNK if self._windows else token_budget
+        self._kv = KVManager(capacity, self.cache, token_budget)
         self.sequences: dict[str, Sequence] = {}  # waiting and running, by request id
         self.running: list[Sequence] = []  # the most urgent first
         self.waiting = WaitingQueue()
@@ -143,7 +139,7 @@ class Scheduler:
         self._step, self._batch, self._budget = SchedulerOutput(), [], self.token_budget
         self._now += 1
         preemptions = self._preemptions
-        self._slide_windows()
+        self._kv.slide_windows(self.running)
         self._restart_for_long_rope()
         # Decodes go first, so that a long prompt does not stall streaming. `_grow` may preempt
         # during this loop. That is safe, since it removes sequences only from the end of `running`,
@@ -231,7 +227,7 @@ class Scheduler:
                 adapters_blocked |= self._now - sequence.arrival > MAX_OVERTAKEN_STEPS
             elif adapter and not (resident and resident.ready):
                 if resident is None and self._may_load(adapter, len(loading)):
-                    if self._prefix_hit_if_fits(sequence) is None:
+                    if self._kv.hit_if_fits(sequence, not self.running) is None:
                         return
                     self._step.loads.append(self.cache.load_adapter(adapter))
                     sequence.loads += 1
@@ -246,7 +242,7 @@ class Scheduler:
             else:
                 if short_rows is not None and (short_rows := short_rows - sequence.length) < 0:
                     return
-                if (hit := self._prefix_hit_if_fits(sequence)) is None:
+                if (hit := self._kv.hit_if_fits(sequence, not self.running)) is None:
                     return
                 self._start(sequence, hit)
                 self._schedule_chunk(sequence)
@@ -264,62 +260,18 @@ class Scheduler:
             extra < EXTRA_LOADS and self.cache.fits_by_evicting_below(adapter, ASSIGNED)
         )
 
-    def _prefix_hit_if_fits(self, sequence: Sequence) -> PrefixHit | None:
-        """The prefix hit to start a sequence from, or `None` if the sequence does not fit.
-
-        There must be pages for the sequence's adapter, its recurrent state and all its current
-        tokens, or for a sliding window, as many as that and a chunk span. A sequence that would run
-        alone can do without the chunk's pages, so that every queued request fits in the end.
-        """
-        if 0 < self.capacity.long_rope_after < sequence.length:
-            sequence.use_long_rope(self.capacity.long_rope_after)
-        hit = prefix_cache.find_prefix(self.pages, sequence, self.capacity)
-        chunk = self._max_chunk if self.running else 0
-        spare = self.cache.spare_pages(sequence.request.adapter)
-        # The sequence may still fit if it gives up the hit, and so needs no pages for the snapshot.
-        for own in [hit, prefix_cache.miss(self.capacity)] if hit.snapshot else [hit]:
-            new_pages = sum(table.missing_to_start(sequence.length, chunk) for table in own.tables)
-            # Cached pages with no users were counted as spare, but this sequence would retain them.
-            idle_hits = sum(self.pages.users[page] == 0 for page in own.pages)
-            if self.capacity.state_pages + new_pages + idle_hits <= spare:
-                return own
-        return None
-
     def _start(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Admit a waiting sequence: give it a req_index, its adapter and pages for its tokens."""
         self.waiting.admit(sequence)
         insort(self.running, sequence)
-        self.pages.retain(hit.pages)  # before any allocation can evict them
         if adapter := sequence.request.adapter:
             sequence.adapter = self.adapters.acquire(adapter.digest)
         sequence.loads = 0
         sequence.req_index = req_index = self._free_req_indices.pop()
-        sequence.tables, sequence.computed = hit.tables, hit.tokens
-        sequence.state = self.cache.allocate(self.capacity.state_pages)
-        sequence.snapshot_positions = hit.snapshot_positions
+        self._kv.start(sequence, hit, self._step)
         if sequence.generated == 0:
             sequence.cached_tokens = sequence.computed
-        missing = [table.missing_to_start(sequence.length, self._max_chunk) for table in hit.tables]
-        if sum(missing) > self.cache.spare_pages():
-            missing = [table.missing_to_start(sequence.length, 0) for table in hit.tables]
-        for table, count in zip(hit.tables, missing, strict=True):
-            cached, table.pages = table.pages, []
-            self._attach(sequence, table, cached + self.cache.allocate(count))
-        if hit.snapshot:
-            self._step.copies.append((hit.snapshot, sequence.state))
-            self.pages.release(hit.snapshot)
         self._step.new_sequences.append(sequence.new_sequence(req_index))
-
-    def _slide_windows(self) -> None:
-        """Free the pages that sliding windows have left.
-
-        This waits for the step after the one that last read the pages, since all of a step's KV is
-        written before any is read.
-        """
-        for index in self._windows:
-            for sequence in self.running:
-                if left := sequence.tables[index].slide(sequence.computed):
-                    self.pages.release(left[::-1])  # so that the oldest are evicted first
 
     def _restart_for_long_rope(self) -> None:
         """Requeue the sequences that have just grown long, to be recomputed with other RoPE."""
@@ -334,7 +286,8 @@ class Scheduler:
 
         The least urgent sequences are preempted first. Returns false if `sequence` itself was.
         """
-        while not self._cover(sequence, sequence.computed + 1):
+        tokens = sequence.computed + 1
+        while tokens > sequence.covered and not self._kv.cover(sequence, tokens, self._step):
             victim = self.running[-1]
             self._release(victim)
             self.waiting.add(victim)
@@ -342,24 +295,6 @@ class Scheduler:
             if victim is sequence:
                 return False
         return True
-
-    def _cover(self, sequence: Sequence, tokens: int) -> bool:
-        """Give a sequence pages for the positions before `tokens`, if there are enough to spare."""
-        if tokens <= sequence.covered:
-            return True
-        if sum(table.missing(tokens) for table in sequence.tables) > self.cache.spare_pages():
-            return False
-        for table in sequence.tables:
-            self._attach(sequence, table, self.cache.allocate(table.missing(tokens)))
-        return True
-
-    def _attach(self, sequence: Sequence, table: PageTable, pages: list[int]) -> None:
-        """Append KV pages to a table, and record the edits for the ranks."""
-        assert sequence.req_index is not None
-        for index, page in enumerate(pages, table.first + len(table.pages)):
-            self._step.page_edits.append((table.index, sequence.req_index, index, page))
-        table.pages += pages
-        sequence.covered = min(own.end for own in sequence.tables)
 
     def _schedule_chunk(self, sequence: Sequence) -> None:
         """Add a sequence's next chunk to the step, and advance the sequence as if it had run.
@@ -373,8 +308,10 @@ class Scheduler:
             if start in sequence.snapshot_positions:
                 self._step.copies += prefix_cache.take_snapshot(self.pages, sequence)
             end = min((at for at in sequence.snapshot_positions if at > start), default=end)
-        rows = min(end - start, self._budget, self._max_chunk)
-        while not self._cover(sequence, start + rows):
+        rows = min(end - start, self._budget, self._kv.max_chunk)
+        while start + rows > sequence.covered and not self._kv.cover(
+            sequence, start + rows, self._step
+        ):
             rows = max(rows // 2, sequence.covered - start)
         samples = start + rows == sequence.length
         logprob_rows = rows - samples if rows > samples and sequence.needs_prompt_logprobs else 0
@@ -386,7 +323,8 @@ class Scheduler:
         self._budget -= rows
         sequence.computed += rows
         sequence.length += samples
-        prefix_cache.publish(self.pages, sequence)
+        if sequence.computed >= sequence.publish_at:
+            prefix_cache.publish(self.pages, sequence)
 
     def _release(self, sequence: Sequence) -> None:
         """Free a running sequence's req_index, pages and adapter. No other method frees them."""

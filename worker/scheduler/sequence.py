@@ -47,6 +47,7 @@ class Sequence:
         self.tables: list[PageTable] = []  # by KV group
         self.computed = 0  # positions whose KV is written, or will be by a scheduled step
         self.covered = 0  # positions that have a page in every group
+        self.publish_at = 0  # the position at which its next page is full
         self.state: list[int] = []  # pages of recurrent state
         self.snapshot_positions: list[int] = []  # where to end a chunk and take a snapshot
         self.rope_offset = 0  # as in `NewSequence`; 0 until it uses LongRoPE's long frequencies

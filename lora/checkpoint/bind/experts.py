@@ -70,7 +70,7 @@ def _are_transposed(claims: TensorClaims, stacks: Mapping[str, Projection]) -> b
         return by_shape == {True} and by_version != {False}
     if len(evidence := by_shape | by_version) != 1:
         claims.refuse(
-            f"{squares[0]} is square, PEFT before 0.19.1 may have stored it transposed, and peft_version "
+            f"{squares[0]} is square, some PEFT releases stored it transposed, and peft_version "
             f"{config.peft_version!r:.20} does not settle which this file has; set it to the "
             "version that trained the adapter"
         )
