@@ -107,7 +107,7 @@ def test_a_square_stack_alone_goes_by_the_version(tmp_path, version):
     if version in ("0.19.0", "0.19.1"):
         assert_answers_as(model, adapter, reference_model(model, original))
     else:
-        with pytest.raises(RefusedError, match=r"is square, PEFT before 0\.19\.1"):
+        with pytest.raises(RefusedError, match=r"is square, some PEFT releases stored it"):
             notices(model, adapter)
 
 

@@ -197,7 +197,11 @@ def test_an_answer_that_grows_too_large_is_ended(application, model):
     )
 
 
-def test_a_generate_stream_that_repeats_its_scores_stays_within_the_limit(application, model):
+def test_a_generate_stream_that_repeats_its_scores_stays_within_the_limit(
+    application, model, monkeypatch
+):
+    # Tokens pile up while a thread encodes, so with threads the number of chunks depends on timing.
+    monkeypatch.setattr("cluster.api.responses.LARGE_BYTES", 1 << 40)
     client = application(model, engines := ScriptedEngines(), max_response_size=(limit := 4 << 20))
     engines.script = [5] * 3000
     body = {"input_ids": [3] * 4000, "sampling_params": {"max_new_tokens": 3000}, "stream": True}

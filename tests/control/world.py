@@ -63,7 +63,7 @@ class Replica:
     def __init__(self, world):
         self.world, self.id = world, f"r{next(world.serials)}"
         self.scheduler = Scheduler(world.capacity, world.max_num_seqs, 8, 64)
-        self.ranks, self.running, self.stuck = FakeRanks(), True, False
+        self.ranks, self.running, self.stuck = FakeRanks(world.capacity.kv_groups), True, False
         info = ReplicaInfo(self.id, "node", Address("", 0, b""), 0, (), world.capacity)
         self.core = ReplicaCore(info, self.scheduler.stats(), self.obey)
         for period, chore in (STEP_S, self.step), (STATUS_S, self.report), (ROUND_S, self.beat):

@@ -22,7 +22,7 @@ def start_state(adapter, rope_offset):
     return hash((int(adapter.digest) if adapter else -5, rope_offset))
 
 
-def expected_tokens(request, long_rope_after):
+def expected_tokens(request, long_rope_after=0):
     tokens, state = [], None
     while len(tokens) < request.sampling.max_tokens and STOP not in tokens:
         length = len(request.prompt) + len(tokens)

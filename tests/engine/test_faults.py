@@ -20,6 +20,7 @@ from tests.tiny import (
 )
 from worker.rank_plan import RankPlan
 from worker.runner import adapter_loader
+from worker.scheduler.prefix_cache import find_prefix
 from worker.scheduler.sequence import Sequence
 
 both_loops = pytest.mark.parametrize("pipelined", [False, True], ids=["plain", "pipelined"])
@@ -321,8 +322,9 @@ def test_an_adapter_that_overflows_fails_its_own_request_alone(zoo, tmp_path):
     other = driver.ask(None, random_prompt(20), 30)
     (broken,) = driver.finish(driver.ask(adapter, random_prompt(20), temperature=1.0, top_p=0.5))
     assert "overflowed" in broken.updates[-1].error
-    keys = [Sequence(answer.request, 0, 0).page_key(0) for answer in (broken, other)]
-    assert [len(driver.scheduler.pages.find([key])) for key in keys] == [0, 1]
+    pool, capacity = driver.scheduler.pages, driver.scheduler.capacity
+    hits = [find_prefix(pool, Sequence(one.request, 0, 0), capacity) for one in (broken, other)]
+    assert [hit.tokens for hit in hits] == [0, 16]
     driver.verify(other, driver.ask(None, random_prompt(21)))
 
 

@@ -152,7 +152,7 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"quant_method": "mxfp4"}, "quant_method 'mxfp4'"),
+        ({"quant_method": "hqq"}, "quant_method 'hqq'"),
         ({"bits": 4}, "quant_method None"),
         (GPTQ | {"bits": 3}, "bits 3"),
         (GPTQ | {"dynamic": {"+:.*q_proj": {"bits": 2}}}, "bits 2"),
