@@ -42,6 +42,7 @@ WIDTHS: dict[str, dict[str, Any]] = {
     "llama": LLAMA_8B,
     "ministral": {"head_dim": 128},
     "qwen3": {"intermediate_size": 12288, "num_key_value_heads": 8},  # 8B
+    "qwen3_vl_text": {"intermediate_size": 12288, "num_key_value_heads": 8},  # 8B
     "qwen3_moe": {"head_dim": 128},  # 30B-A3B
     "qwen3_5_text": {"layer_types": [LINEAR, FULL]},  # 9B
 }
@@ -69,6 +70,12 @@ QUANTIZED: dict[str, tuple[str, dict[str, Any]]] = {
     "llama-nvfp4": ("llama", {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
     "llama-act-order": ("llama", GPTQ | {"bits": 8, "desc_act": True}),
     "qwen3_moe-gptq": ("qwen3_moe", GPTQ),
+}
+# By name: a multimodal family, its text model, and its other fields.
+VISION: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "Gemma-3-27B-vision": ("gemma3", "Gemma-3-27B", {}),
+    "Gemma-4-31B-vision": ("gemma4", "Gemma-4-31B", {"vision_config": {}}),
+    "Qwen3-VL-8B": ("qwen3_vl", "qwen3_vl_text", {}),
 }
 GREEDY, TOP_K = SamplingParams(), SamplingParams(temperature=0.7, top_k=20, top_p=0.9)
 EVERY_OPTION = SamplingParams(
@@ -172,22 +179,19 @@ class Rehearsal(NamedTuple):
 def rehearse(model: str, dtype: Dtype = "bfloat16", steps: Steps = STEPS) -> Rehearsal:
     """Start an engine with `LAYERS` layers as on a 24 GB card, and run `steps`.
 
-    `model` is a family, or a name in `QUANTIZED` or in `MODELS`.
+    `model` is a family, or a name in `QUANTIZED`, `VISION` or `MODELS`. No tower is loaded.
     """
-    family, quantization = QUANTIZED.get(model, (model, {}))
-    family, fields = MODELS.get(model, (family, WIDTHS.get(family, {})))
-    fields = fields | {"num_hidden_layers": LAYERS, "tie_word_embeddings": False}
-    fields |= FIRST_LAYERS.get(model, {}) | {"quantization_config": quantization}
     config = EngineConfig(
         "", "cuda", dtype, max_model_len=2048, cache_memory=4 * GIB, host_cache_memory=0,
         gpu_memory=22 * GIB, self_test=False, kv_cache_dtype="fp8" if "fp8" in model else "auto",
     )  # fmt: skip
-    rank_plan = RankPlan(config, spec=spec_of(AutoConfig.for_model(family, **fields)))
+    rank_plan = RankPlan(config, spec=spec_of(_config_of(model)))
     backend = Backend.choose(replace(config, device="cpu", kernels="gpu"), rank_plan.dtype)
     with (
         Census() as census,
         patch.object(JITFunction, "run", lambda *a, **k: census.triton(*a, **k)),
         patch.object(Backend, "choose", return_value=replace(backend, device=torch.device("meta"))),
+        patch.object(Worker, "_load_tower", return_value=""),
         patch("worker.runner.graphs.capturing", census.capturing),
         patch("worker.runner.readback.to_host", torch.clone),
         patch("worker.runner.runner.to_host", torch.clone),
@@ -202,10 +206,25 @@ def rehearse(model: str, dtype: Dtype = "bfloat16", steps: Steps = STEPS) -> Reh
             step, census.launches = _step(sequences, sampling), []
             worker.runner.input_batch.apply(step)
             census.launches.clear()
-            worker.runner.compute(step.chunks, {})
+            worker.runner.compute(step)
             launches[name] = census.launches
-    fixed = rank_plan.weight_bytes + worker.runner.arena.nbytes
+    fixed = rank_plan.weight_bytes - rank_plan.tower_bytes + worker.runner.arena.nbytes
     return Rehearsal(rank_plan, start_up, launches, census.peak - fixed)
+
+
+def _config_of(model: str) -> Any:
+    outer, model, outer_fields = VISION.get(model, ("", model, {}))
+    family, quantization = QUANTIZED.get(model, (model, {}))
+    family, fields = MODELS.get(model, (family, WIDTHS.get(family, {})))
+    fields = fields | {"num_hidden_layers": LAYERS, "tie_word_embeddings": False}
+    fields |= FIRST_LAYERS.get(model, {}) | {"quantization_config": quantization}
+    if not outer:
+        return AutoConfig.for_model(family, **fields)
+    if outer == "gemma4":
+        fields["use_bidirectional_attention"] = "vision"
+    return AutoConfig.for_model(
+        outer, text_config=fields, tie_word_embeddings=False, **outer_fields
+    )
 
 
 def _pretend_adapters(worker: Worker) -> None:

@@ -100,6 +100,15 @@ class Access:
 
 
 @dataclass(frozen=True)
+class MediaAccess:
+    """Where a request's images may come from, besides `data:` URLs, and how many it may have."""
+
+    local_path: Path | None  # `--allowed-local-media-path`
+    domains: frozenset[str]  # `--allowed-media-domains`, in lower case
+    max_images: int
+
+
+@dataclass(frozen=True)
 class ServiceConfig:
     """The settings of one service. `deploy/preflight.py` builds them from the user's flags."""
 
@@ -124,6 +133,7 @@ class ServiceConfig:
     working_dir: Path  # the folder that relative adapter paths are resolved against
     home: Path  # the user's home folder; a private Ray runs with a different `HOME`
     access: Access
+    media: MediaAccess
     log_requests: bool
 
     @property

@@ -18,6 +18,7 @@ from cluster.adapters.validation import AdapterValidator, check_name
 from cluster.config import (
     Access,
     KeySource,
+    MediaAccess,
     Parsers,
     ServiceConfig,
     is_loopback,
@@ -34,6 +35,7 @@ from lora.checkpoint.folder import CONFIG, checkpoint_hint
 from lora.checkpoint.refusal import RefusedError
 from worker.config import Device, EngineConfig
 from worker.distributed.gpu_check import check_gpus_apart
+from worker.images.processor import ImageProcessor
 from worker.models.files import fetch_weights, has_weights, locate, pinned, sampled_digest
 from worker.rank_plan import RankPlan
 from worker.runner.memory import check_weights_fit
@@ -41,6 +43,7 @@ from worker.weights.checkpoint import Checkpoint, fingerprint
 
 # The directory in which Ray unpacks a job's `working_dir`. Ray deletes it after the job.
 JOB_FOLDERS = "working_dir_files"
+MAX_IMAGES = 32  # in a prompt, unless --limit-mm-per-prompt says otherwise
 
 
 def engine_config(settings: Settings, device: Device) -> EngineConfig:
@@ -97,6 +100,8 @@ class Preflight:
         named = _named_adapters(settings)
         logger.info("Checking %s and %d adapters", settings.model, len(named))
         self._rank_plan = RankPlan(self.engine)
+        if settings.mm_processor_kwargs and (vision := self._rank_plan.spec.vision):
+            ImageProcessor(self.engine, vision)  # checks the options
         self._capacity = self._rank_plan.known_capacity()
         check_generation_config(settings, tokenizer := Tokenizer(self.engine.model))
         self._validator = AdapterValidator(
@@ -173,6 +178,7 @@ class Preflight:
             working_dir=self._working_dir,
             home=Path.home(),
             access=self._access,
+            media=_media_access(settings),
             log_requests=settings.log_requests,
         )
 
@@ -189,6 +195,15 @@ class Preflight:
         if problems:
             raise ValueError("\n".join(problems))
         return sources
+
+
+def _media_access(settings: Settings) -> MediaAccess:
+    path = settings.allowed_local_media_path
+    return MediaAccess(
+        local_path=path and path.expanduser().absolute(),
+        domains=frozenset(map(str.lower, settings.allowed_media_domains)),
+        max_images=settings.limit_mm_per_prompt.get("image", MAX_IMAGES),
+    )
 
 
 def _access(settings: Settings) -> Access:

@@ -6,16 +6,20 @@ about which TP rank holds a row.
 """
 
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-# Matches the names of weights that text generation does not use: vision and audio towers, their
-# projectors, and multi-token prediction layers.
+# Matches the names of the weights of vision towers and their projectors.
+VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|embed_vision)\.")
+# Matches those and the other weights that the decoder does not use: audio towers, and multi-token
+# prediction layers.
 NOT_TEXT = re.compile(
-    r"(model\.)?(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)"
-    r"|vision_embedder|mtp)\."
+    rf"{VISION.pattern}|(model\.)?(audio_tower|embed_audio|vision_embedder|mtp)\."
 )
+# `re.sub` arguments, from such a name in files to its name in the model without an LM head.
+TOWER_RENAMES = (r"^model\.", ""), (r"^vision_tower\.vision_model\.", "vision_tower.")
 
 
 class Rule(Enum):
@@ -137,6 +141,13 @@ class Projection:
         return self.input.rule is not Rule.WHOLE
 
 
+class TowerShapes(NamedTuple):
+    """A vision tower and its projector, which are transformers' own modules and are not sharded."""
+
+    tensors: Mapping[str, tuple[int, ...]]  # By name
+    layers: tuple[str, ...]  # The linear and convolution layers
+
+
 @dataclass(frozen=True)
 class LoraTargets:
     """Everything in a model that an adapter may change."""
@@ -151,18 +162,14 @@ class LoraTargets:
     # Whether PEFT gives the head the embedding's trainable token rows. It does so for tied tables,
     # and for a model class that ties them by default, even if the checkpoint's tables differ.
     ties_token_rows: bool = False
-    multimodal: bool = False  # If so, adapter tensors that match NOT_TEXT are accepted and ignored
+    multimodal: bool = False  # If so, adapter tensors that match NOT_TEXT are never refused
     embedding: str = "model.embed_tokens"
     head: str = "lm_head"
     renames: tuple[tuple[str, str], ...] = ()  # `re.sub` arguments: from names in files to ours
     unused: tuple[str, ...] = ()  # Prefixes of tensors that files may hold but the model never runs
     fixed: frozenset[str] = frozenset()  # Modules and tensors that the model runs but cannot adapt
     resizable: bool = True  # Whether an adapter may add tokens
-
-    def renamed(self, name: str) -> str:
-        for stored, own in self.renames:
-            name = re.sub(stored, own, name)
-        return name
+    tower: Callable[[], TowerShapes] | None = None  # A function, since finding the shapes is slow
 
     @property
     def modules(self) -> list[Module]:
@@ -175,3 +182,9 @@ def text_name(name: str) -> str:
     """Convert a name saved from a multimodal class, or an older one, to the text-only class's."""
     name = re.sub(r"^(model\.language_model|backbone)\.", "model.", name)
     return name.removeprefix("language_model.")
+
+
+def renamed(name: str, renames: tuple[tuple[str, str], ...]) -> str:
+    for stored, own in renames:
+        name = re.sub(stored, own, name)
+    return name

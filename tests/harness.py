@@ -36,7 +36,8 @@ def describe(folder, rank_plan):
     )
     plan = read_plan(folder, lora_targets, copies)
     pages = PagePlan(plan, rank_plan.layout).pages
-    return Adapter(checked_digest(folder), str(folder), pages, plan.invocation, copies)
+    digest, in_tower = checked_digest(folder), bool(plan.tower)
+    return Adapter(digest, str(folder), pages, plan.invocation, copies, adapts_tower=in_tower)
 
 
 @dataclass
@@ -61,11 +62,13 @@ class Driver:
         self.reference = config.model  # what transformers loads to judge the answers
         self.answers, self._ids = {}, count()
 
-    def ask(self, adapter, prompt, max_tokens=6, priority=0, cache_salt="", **sampling):
+    def ask(self, adapter, prompt, max_tokens=6, priority=0, cache_salt="", images=(), **sampling):
         sampling = SamplingParams(max_tokens, **{"logprobs": VOCABULARY} | sampling)
         if not isinstance(adapter, Adapter | None):
             adapter = describe(adapter, self.rank_plan)
-        request = Request(str(next(self._ids)), prompt, adapter, sampling, priority, cache_salt)
+        request = Request(
+            str(next(self._ids)), prompt, adapter, sampling, priority, cache_salt, images=images
+        )
         self.answers[request.id] = Answer(request)
         self.send(request)
         return self.answers[request.id]

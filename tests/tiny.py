@@ -328,15 +328,15 @@ class Zoo:
         return folder
 
 
-def save_model(folder, kind, max_shard_size="60KB", **fields):
+def save_model(folder, kind, max_shard_size="60KB", outer=None, **fields):
     torch.manual_seed(0)
     config = (
         AutoConfig.for_model(kind, **GEOMETRY | fields)
-        if kind not in VISION
+        if not (outer or kind in VISION)
         else AutoConfig.for_model(
             kind,
             text_config=GEOMETRY | fields,
-            **VISION[kind],
+            **(outer or VISION[kind]),
             tie_word_embeddings=fields.get("tie_word_embeddings", False),
         )
     )
@@ -346,6 +346,10 @@ def save_model(folder, kind, max_shard_size="60KB", **fields):
             tensor.normal_(-3, 1)
         elif name.endswith("bias"):  # ones and zeros would hide a misplaced norm or bias
             tensor.normal_(0, 0.2)
+        elif name.endswith(("put_min", "put_max")):  # the clamps in Gemma 4's tower
+            tensor.fill_(2 if name.endswith("max") else -2)
+        elif name.endswith("mm_input_projection_weight"):  # which begins as zeros
+            tensor.normal_(0, 0.5)
         elif tensor.dim() == 1:
             tensor.normal_(1, 0.2)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
@@ -433,7 +437,9 @@ def reference_logprobs(model, adapter, tokens, prompt_length=None):
 
 
 def _model_class(config):
-    return AutoModelForImageTextToText if config.model_type in VISION else AutoModelForCausalLM
+    return (
+        AutoModelForImageTextToText if "text_config" in config.sub_configs else AutoModelForCausalLM
+    )
 
 
 def random_prompt(length, seed=0):

@@ -1,9 +1,9 @@
 """An engine's settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 # The first three quantize at load. The others name a quantized checkpoint's own method, except that
@@ -41,6 +41,9 @@ class EngineConfig:
     host_cache_memory: int | None = None  # bytes of each rank's host-memory adapter cache
     gpu_memory_utilization: float = 0.9
     prefix_caching: bool = True
+    language_model_only: bool = False  # load no vision tower
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for the image processor
+    encoder_cache_memory: int = GIB // 2  # bytes of images' features, in rank 0's host memory
     enforce_eager: bool = False  # capture no CUDA graphs
     # "reference" runs the plain-torch twins. "gpu" on a CPU, for tests, needs Triton's interpreter.
     kernels: Literal["auto", "cpu", "gpu", "reference"] = "auto"

@@ -41,13 +41,23 @@ class Engine:
         config = rank_plan.config
         local_reports, local_sender = Pipe(duplex=False)
         self.worker = Worker(rank_plan, weights, group or TPGroup(), local_sender)
+        row_bytes = rank_plan.spec.input_width * (2 if config.on_gpu else 4)
         self.scheduler = Scheduler(
-            self.worker.capacity, config.max_num_seqs, rank_plan.adapter_slots, config.token_budget
+            self.worker.capacity,
+            config.max_num_seqs,
+            rank_plan.adapter_slots,
+            config.token_budget,
+            image_tokens=config.encoder_cache_memory // row_bytes,
         )
         self._reports = [local_reports, *followers]  # each rank's `AdapterLoadResult`s arrive here
         self._config, self._followers, self._mask_workers = config, followers, MaskWorkers()
-        self.wakeups = [*self._reports, self._mask_workers.wakeup]
-        self.idle = True  # no progress is possible until a message, a load result or a mask arrives
+        self._encoder = encoder = self.worker.encoder
+        self.wakeups = [
+            *self._reports,
+            self._mask_workers.wakeup,
+            *([encoder.wakeup] if encoder else []),
+        ]
+        self.idle = True  # no progress is possible until a message, or a thread's result, arrives
         self._in_flight: deque[Readback] = deque()
         # By digest, one entry for each rank that has finished the load; "" means success.
         self._load_errors: dict[str, list[str]] = defaultdict(list)
@@ -85,11 +95,20 @@ class Engine:
         outputs, self._refused = self._refused + self._collect_loads(), []
         for mask in self._mask_workers.collect():
             outputs += self.scheduler.on_mask(*mask)
+        for encoded in self._encoder.collect() if self._encoder else ():
+            outputs += self.scheduler.on_image_encoded(*encoded)
         step = self.scheduler.schedule()
+        for entry in step.to_encode:
+            assert self._encoder is not None
+            self._encoder.start(entry)
         outputs += self.scheduler.reject_overflow(self._config.max_queued_requests)
         self.idle = not (step or self._in_flight or outputs)
         if step:
-            message = pickle.dumps(replace(step, masks={})) if self._followers else b""
+            message = (
+                pickle.dumps(replace(step, masks={}, features={}, to_encode=[]))
+                if self._followers
+                else b""
+            )
             for follower in self._followers:
                 follower.send_bytes(message)
             readback = self.worker.launch(step)

@@ -25,6 +25,25 @@ class Adapter:
     copies: frozenset[str] = frozenset()
     # A mixture of adapters has (adapter, weight) parts and no folder.
     parts: tuple[tuple["Adapter", float], ...] = ()
+    adapts_tower: bool = False  # whether it changes the vision tower or the projector
+    image_refusal: str = ""  # unless empty, why it cannot be used with images
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image in a prompt. Its span runs from its first placeholder token to its last."""
+
+    digest: str  # of `data`
+    data: bytes = field(repr=False)  # the file
+    start: int
+    end: int
+    rows: int  # of its grid of tokens
+    cols: int
+
+    @property
+    def tokens(self) -> int:
+        """The placeholders in its span, which may also hold tokens that mark the rows."""
+        return self.rows * self.cols
 
 
 @dataclass(frozen=True)
@@ -88,6 +107,7 @@ class Request:
     accepted: bool = False  # work on the response has begun, so a full queue may not reject it
     failed_over: bool = False  # moved here from another replica; used only for metrics
     constraint: Constraint | None = None
+    images: tuple[Image, ...] = ()  # in the prompt's order
 
     @property
     def digest(self) -> str | None:
@@ -142,11 +162,12 @@ class KVGroup(NamedTuple):
 
     page_tokens: int = BLOCK_TOKENS
     window: int | None = None  # the sliding window in tokens; `None` for full attention
+    image_tokens: int = 0  # unless 0, an image of up to so many tokens must run in one chunk
 
     def pages_needed(self, tokens: int) -> int:
         """The most pages that a sequence of up to `tokens` cannot do without."""
         if self.window:  # which may begin at a page's last token
-            tokens = min(tokens, self.window + self.page_tokens - 1)
+            tokens = min(tokens, self.window + self.image_tokens + self.page_tokens - 1)
         return -(-tokens // self.page_tokens)
 
     def first_visible(self, position: int) -> int:
@@ -167,6 +188,12 @@ class Capacity:
     fallbacks: tuple[str, ...] = ()
     kv_groups: tuple[KVGroup, ...] = (KVGroup(),)
     long_rope_after: int = 0  # unless 0, a longer sequence uses LongRoPE's long frequencies
+    image_refusal: str = ""  # unless empty, why images are not served
+
+    @property
+    def keeps_images_whole(self) -> bool:
+        """Whether an image's tokens attend to its later ones, so that it cannot be run in parts."""
+        return self.kv_groups[0].image_tokens > 0
 
     def sequence_pages(self, tokens: int) -> int:
         """The pages of KV and state that a sequence of so many tokens needs."""

@@ -42,6 +42,7 @@ class RankPlan:
         long_after = max(rope.long_after for rope in spec.parts(RopeSpec))
         self.long_rope_after = long_after if long_after < self.max_model_len else 0
         self.kv_layout = KVLayout(spec.caches, self.shard, self.max_model_len)
+        self._least_chunk = spec.vision.bidirectional_tokens if spec.vision else 0
         # FP8 is held as bytes, since not every card's Triton has the type.
         self.kv_dtype = torch.uint8 if config.kv_cache_dtype == "fp8" else self.dtype
         self.page_bytes = self.kv_layout.page_elements * self.kv_dtype.itemsize
@@ -94,7 +95,9 @@ class RankPlan:
             self.max_model_len,
             self.state_pages,
             self.adapter_slots,
-            kv_groups=self.kv_layout.kv_groups,
+            kv_groups=tuple(
+                g._replace(image_tokens=self._least_chunk) for g in self.kv_layout.kv_groups
+            ),
             long_rope_after=self.long_rope_after,
         )
 
@@ -108,7 +111,15 @@ class RankPlan:
         }
         if spec.tied and self.config.on_gpu:  # a CPU keeps a repacked copy for the head
             del tables[spec.lora_targets.head]
-        return sum(tables.values()) + self.layer_bytes
+        return sum(tables.values()) + self.layer_bytes + self.tower_bytes
+
+    @property
+    def tower_bytes(self) -> int:
+        """The vision tower's part of `weight_bytes`. Only rank 0 has it, and it is never packed."""
+        if not self.spec.vision or self.shard.rank:
+            return 0
+        values = sum(map(math.prod, self.spec.vision.tower_shapes.tensors.values()))
+        return values * (self.dtype.itemsize if self.config.on_gpu else 4)
 
     @property
     def layer_bytes(self) -> int:
@@ -134,7 +145,8 @@ class RankPlan:
 
 
 def _with_flags(spec: ModelSpec, config: EngineConfig) -> ModelSpec:
-    """Apply `--quantization`, which starts from the weights as transformers would load them."""
+    """Apply the flags that change a model. `--quantization` starts from transformers' weights."""
     dtype = getattr(torch, spec.dtype if config.dtype == "auto" else config.dtype)
     chosen = quantization.choose(config.quantization, spec.quantization, dtype)
-    return spec if chosen == spec.quantization else replace(spec, quantization=chosen)
+    spec = spec if chosen == spec.quantization else replace(spec, quantization=chosen)
+    return replace(spec, vision=None) if config.language_model_only and spec.vision else spec

@@ -155,7 +155,10 @@ class AdapterRegistry:
         weights = (weight for _, weight, _ in chosen)
         parts = tuple((m.adapter, w) for m, w in zip(models, weights, strict=True) if m.adapter)
         digest = hashlib.sha256(repr([(part.digest, w) for part, w in parts]).encode()).hexdigest()
-        return replace(models[0], adapter=Adapter(digest, "", pages, parts=parts))
+        refusal = "a change to the vision tower cannot be scaled or mixed"
+        refusal *= any(part.adapts_tower for part, _ in parts)
+        mixture = Adapter(digest, "", pages, parts=parts, image_refusal=refusal)
+        return replace(models[0], adapter=mixture)
 
     async def pinned_adapters(self, excluding: str = "") -> list[Adapter]:
         """The pinned adapters, except the one named `excluding` and any that cannot be read."""
@@ -297,6 +300,8 @@ class AdapterRegistry:
         def read() -> _AdapterMetadata:
             (fit, manifest), location = self._fit_stored(folder), self._store.location(folder)
             adapter = Adapter(digest, location, fit.pages, fit.plan.invocation, fit.copies)
+            if tower := fit.plan.tower:
+                adapter = replace(adapter, adapts_tower=True, image_refusal=tower.refusal)
             return _AdapterMetadata(
                 adapter, fit.plan.vocabulary, manifest.text_digest, manifest.text_files
             )

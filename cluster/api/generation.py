@@ -51,9 +51,10 @@ def generation_routes(
     @router.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> JSONResponse:
         model = await registry.resolve(body.model)
-        room, tokenizer = (await engine_client.capacity()).room(model.adapter), model.tokenizer
+        capacity = await engine_client.capacity()
+        room, tokenizer = capacity.room(model.adapter), model.tokenizer
         if (text := body.prompt) is None:
-            text = await service.render(body.conversation(), tokenizer)
+            text = str((await service.render(body.conversation(), model, capacity)).prompt)
         if len(text) > MAX_TOKENIZED:
             raise ApiError(f"the text is longer than {MAX_TOKENIZED:,} characters", "prompt")
 

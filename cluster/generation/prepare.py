@@ -1,8 +1,9 @@
 """From a `GenerationRequest` to one engine request for each choice."""
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from cluster.adapters.registry import ResolvedModel
 from cluster.config import ServiceConfig
@@ -18,7 +19,14 @@ from cluster.text.grammar import Grammar
 from cluster.text.output_parser import OutputFormat
 from cluster.text.tokenizer import Tokenizer
 from cluster.types import Json
-from worker.messages import Capacity, Request, SamplingParams
+from worker.messages import Capacity, Image, Request, SamplingParams
+
+
+class Rendered(NamedTuple):
+    """A prompt as text or tokens, with a function that finds its images in its tokens."""
+
+    prompt: str | list[int]
+    images: Callable[[list[int]], tuple[Image, ...]] = lambda _: ()
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class PreparedRequest:
 
 def prepare(
     request: GenerationRequest,
-    rendered: list[str | list[int]],
+    rendered: list[Rendered],
     models: list[ResolvedModel],
     capacity: Capacity,
     config: ServiceConfig,
@@ -83,14 +91,16 @@ class _Preparer:
         self._lark: str | None = None
 
     def choices(
-        self, prompt: Prompt, rendered: str | list[int], first_index: int
+        self, prompt: Prompt, rendered: Rendered, first_index: int
     ) -> Iterator[PreparedRequest]:
         request, continues, echo = self._request, True, None
         output_format: AnswerFormat = OutputFormat()
         if isinstance(prompt, Conversation):
-            tokens = self._tokens(rendered, False, "messages")
+            tokens = self._tokens(rendered.prompt, False, "messages")
             template = prompt.template(self._tokenizer)
-            output_format = answer_format(request, prompt, str(rendered), template, self._parsers)
+            output_format = answer_format(
+                request, prompt, str(rendered.prompt), template, self._parsers
+            )
             continues = prompt.continue_final_message or not prompt.add_generation_prompt
         else:
             tokens = self._tokens(prompt, request.add_special_tokens, "prompt")
@@ -98,6 +108,7 @@ class _Preparer:
         self._lark = self._lark or grammar_for(request, output_format, self._tokenizer)
         most, least = self._max_tokens(len(tokens)), self._min_tokens(len(tokens))
         sampling = replace(self._sampling, stop_tokens=self._stop_tokens(output_format))
+        images = rendered.images(tokens)
         for copy in range(request.n):
             # The bits above a request's own 64 tell its copies apart.
             seed = secrets.randbits(63) if request.seed is None else request.seed + (copy << 65)
@@ -110,6 +121,7 @@ class _Preparer:
                 # Without the tenant, `cached_tokens` would tell one caller what another has asked.
                 cache_salt=f"{request.tenant}:{request.cache_salt}",
                 constraint=Grammar(self._lark, self._model.tokens) if self._lark else None,
+                images=images,
             )
             yield PreparedRequest(
                 engine_request, self._tokenizer, output_format, self._stops, continues, echo

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from cluster.adapters.registry import AdapterRegistry, ResolvedModel
 from cluster.adapters.validation import check_room
@@ -12,14 +12,14 @@ from cluster.control.messages import OverloadedError
 from cluster.errors import InvalidRequestError
 from cluster.generation.choice import Choice
 from cluster.generation.events import Events
+from cluster.generation.images import ChatImages
 from cluster.generation.limits import RequestQuota, ResponseSize
-from cluster.generation.prepare import PreparedRequest, prepare
+from cluster.generation.prepare import PreparedRequest, Rendered, prepare
 from cluster.generation.request import GenerationRequest
 from cluster.generation.stream import ChoiceRunner
 from cluster.generation.thread_pools import LARGE_BYTES, ThreadPools
 from cluster.logs import logger
 from cluster.text.chat import Conversation
-from cluster.text.tokenizer import Tokenizer
 from cluster.transport.client import EngineClient
 from worker.messages import Capacity
 
@@ -34,6 +34,10 @@ class GenerationService:
     engine_client: EngineClient
     registry: AdapterRegistry
     threads: ThreadPools = field(default_factory=ThreadPools)
+
+    @cached_property
+    def _images(self) -> ChatImages:
+        return ChatImages(self.config, self.threads)
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Events]:
         """Yields events in batches, so that a slow reader gets fewer and larger chunks.
@@ -68,10 +72,18 @@ class GenerationService:
         (events,) = [events async for events in self.generate(request)]
         return events
 
-    async def render(self, chat: Conversation, tokenizer: Tokenizer) -> str:
+    async def render(
+        self, chat: Conversation, model: ResolvedModel, capacity: Capacity, choices: int = 1
+    ) -> Rendered:
         """Each template has its own threads, so one that loops delays only its own requests."""
+        tokenizer, images = model.tokenizer, await self._images.load(chat, model, capacity, choices)
         pool = chat.template(tokenizer), len(chat.messages) > MANY_MESSAGES
-        return await self.threads.run(pool, RENDER_THREADS, partial(chat.render, tokenizer))
+        text = await self.threads.run(pool, RENDER_THREADS, partial(chat.render, tokenizer))
+        if not images:
+            return Rendered(text)
+        return Rendered(
+            self._images.expand(text, images, tokenizer), partial(self._images.place, images=images)
+        )
 
     async def _resolve(self, request: GenerationRequest) -> list[ResolvedModel]:
         """The model or adapter of each prompt. Names are resolved here once, for good."""
@@ -96,11 +108,13 @@ class GenerationService:
         self, request: GenerationRequest, models: list[ResolvedModel], capacity: Capacity
     ) -> list[PreparedRequest]:
         rendered = [
-            await self.render(own, model.tokenizer) if isinstance(own, Conversation) else own
+            await self.render(own, model, capacity, request.n)
+            if isinstance(own, Conversation)
+            else Rendered(own)
             for own, model in zip(request.prompts, models, strict=True)
         ]
         work = partial(prepare, request, rendered, models, capacity, self.config)
-        size = sum(map(len, rendered))
+        size = sum(len(own.prompt) for own in rendered)
         if request.is_constrained and size <= LARGE_BYTES:
             return await self.threads.run("grammar", GRAMMAR_THREADS, work)
         return await self.threads.by_size(size, work)

@@ -27,7 +27,8 @@ DEVELOPER_ROLE = re.compile(r"""['"]developer['"]""")
 class Conversation:
     """The arguments of transformers' `apply_chat_template`.
 
-    A message's content is text, or a list of parts that each have a `text`.
+    A message's content is text, or a list of parts that each have a `text` or are an image.
+    `image_urls` has the images' sources in order.
     """
 
     messages: list[Json]
@@ -37,12 +38,17 @@ class Conversation:
     continue_final_message: bool = False
     # Extra template variables: `chat_template_kwargs`.
     variables: Json = field(default_factory=dict)
+    image_urls: list[str] = field(default_factory=list)
 
     @property
     def prefill(self) -> str:
         """With `continue_final_message`, the text that the answer continues; otherwise empty."""
         content = self.messages[-1].get("content", "") if self.continue_final_message else ""
-        return content if isinstance(content, str) else "".join(part["text"] for part in content)
+        return (
+            content
+            if isinstance(content, str)
+            else "".join(part.get("text", "") for part in content)
+        )
 
     def template(self, tokenizer: Tokenizer) -> str:
         """The source of the chat template that applies to this conversation."""

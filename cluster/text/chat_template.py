@@ -101,7 +101,9 @@ def _with_readable_content(messages: list[Message], apply: Render) -> list[Messa
 
     A template does not handle them if it fails, prints the list's repr, or leaves out their text.
     """
-    if (plain := list(map(plain_message, messages))) == messages:
+    parts = (part for m in messages if isinstance(m.get("content"), list) for part in m["content"])
+    has_image = any("text" not in part for part in parts)
+    if has_image or (plain := list(map(plain_message, messages))) == messages:
         return messages
     with suppress(ValueError):
         probe = [_marked(message, index) for index, message in enumerate(messages)]
@@ -123,7 +125,9 @@ def _marked(message: Message, index: int) -> Message:
 def plain_message(message: Message) -> Message:
     """A copy of the message whose content is one string, with parts joined by newlines."""
     content = message.get("content", "")
-    text = content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    text = (
+        content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+    )
     return message | {"content": text}
 
 

@@ -52,7 +52,15 @@ class Tokenizer:
         # Text -> id of an adapter's tokens that the base tokenizer lacks or numbers differently.
         self.added: dict[str, int] = {}
         self.notices: tuple[str, ...] = ()  # warnings for the user about an adapter's files
-        self._model_templates = _by_name(self._hf.chat_template)
+        # A multimodal model's template may be only in its processor's file, which then wins.
+        processors = (
+            None
+            if (folder / "chat_template.jinja").is_file()
+            else _read(folder / "chat_template.json")
+        )
+        self._model_templates = _by_name(
+            (processors or {}).get("chat_template") or self._hf.chat_template
+        )
         self._templates = {"default": chat_template} if chat_template else self._model_templates
         self.generation, self.stop_tokens = GenerationConfig(), frozenset[int]()
         fields = _read(folder / generation_config.FILE) or _read(folder / "config.json")

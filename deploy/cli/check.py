@@ -107,6 +107,8 @@ def _summary(fit: AdapterFit, rank_plan: RankPlan) -> Json:
     special = {
         name for module, update in plan.updates.items() for name in _special_terms(module, update)
     }
+    if plan.tower and not plan.tower.refusal:
+        special.add("changes to the vision tower or the projector")
     if plan.invocation:
         special.add("activated LoRA")
     if plan.vocabulary != rank_plan.spec.vocabulary.width:

@@ -25,6 +25,7 @@ CHECK_SETTINGS = (
     "device", "dtype", "quantization", "kv_cache_dtype", "tensor_parallel_size",
     "fully_sharded_loras", "max_model_len", "max_num_seqs", "max_num_batched_tokens",
     "cache_memory", "generation_config", "gpu_memory_utilization", "enforce_eager",
+    "language_model_only",
 )  # fmt: skip
 KEY_FLAGS = "--api-key", "--admin-key", "--admin-api-key"
 KEY_VARIABLES = "POLYRANK_ADMIN_KEY", "POLYRANK_API_KEY", "VLLM_API_KEY"

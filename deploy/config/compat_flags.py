@@ -49,7 +49,6 @@ class Unsupported:
 ANY_ADAPTERS = "adapters of any rank and number share the arena, which --cache-memory sizes"
 KERNELS = "the device decides the kernels"
 LOWER_FIRST = "give --allow-priority; on /v1 routes lower then goes first, as in vLLM"
-TEXT_ONLY = "only text is served"
 OWN_CONFIG = "the model's own config.json is used; edit a copy of it"
 
 # Each key lists one or more flags, separated by spaces.
@@ -93,8 +92,6 @@ _TABLE: dict[str, Alias | Ignored | Unsupported] = {
     "distributed-executor-backend": Ignored("Ray starts the ranks"),
     "enable-auto-tool-choice": Ignored("tool calls are always read", SWITCH),
     "grammar-backend guided-decoding-backend": Ignored("llguidance follows all constraints"),
-    "allowed-local-media-path limit-mm-per-prompt": Ignored(TEXT_ONLY),
-    "language-model-only": Ignored(TEXT_ONLY, SWITCH),
     "trust-remote-code": Ignored("no code of a model's is ever run", SWITCH),
     "seed random-seed": Ignored("a request's own seed decides its draws"),
     "enable-metrics": Ignored("/metrics is always served", SWITCH),

@@ -4,6 +4,7 @@ Command-line flags and `POLYRANK_*` environment variables are derived from the f
 docstring is shown to users as the flag's help text.
 """
 
+import json
 import os
 import re
 import shlex
@@ -140,6 +141,20 @@ class Settings(BaseSettings):
     """How calls are marked, by vLLM's names, such as hermes. auto goes by the chat template."""
     reasoning_parser: ReasoningParser = "auto"
     """How thoughts are marked, such as think. none leaves them in. auto goes by the template."""
+    language_model_only: bool = False
+    """Load no vision tower, and refuse images."""
+    allowed_local_media_path: Path | None = None
+    """The folder in which the images that file: URLs name must lie."""
+    allowed_media_domains: Annotated[list[str], NoDecode] = []
+    """The hosts from which images may be fetched. By default there are none."""
+    limit_mm_per_prompt: Annotated[
+        dict[Literal["image", "video", "audio"], NonNegativeInt], NoDecode
+    ] = {}
+    """The most images in a prompt, as {"image": 4}. By default 32."""
+    mm_processor_kwargs: Annotated[dict[str, Any], NoDecode] = {}
+    """Options of the model's image processor, as JSON, such as {"max_pixels": 1003520}."""
+    encoder_cache_memory: ByteSize = cast(ByteSize, "512MiB")
+    """The host memory in which each replica keeps images' features."""
     prefix_caching: bool = True
     """Reuse the KV of prompts' beginnings."""
     enforce_eager: bool = False
@@ -186,6 +201,23 @@ class Settings(BaseSettings):
                 return bounds
         raise ValueError("it takes N, or MIN:MAX with 1 <= MIN <= MAX")
 
+    @field_validator("mm_processor_kwargs", mode="before")
+    @classmethod
+    def _from_json(cls, value: Any) -> Any:
+        """Accept JSON text, or `image=4,video=0` as older releases of vLLM take it."""
+        if isinstance(value, str) and re.fullmatch(r"\w+=\d+(,\w+=\d+)*", value):
+            return {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", value)}
+        return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("limit_mm_per_prompt", mode="before")
+    @classmethod
+    def _only_counts(cls, limits: Any) -> Any:
+        """vLLM also takes `{"image": {"count": 4, "width": 512}}`, whose sizes are only hints."""
+        limits = cls._from_json(limits)
+        if not isinstance(limits, dict):
+            return limits
+        return {k: v.get("count") if isinstance(v, dict) else v for k, v in limits.items()}
+
     @field_validator("api_key", "admin_key")
     @classmethod
     def _trim_key(cls, key: SecretStr | None) -> SecretStr | None:
@@ -206,7 +238,7 @@ class Settings(BaseSettings):
                 raise ValueError(f"give --{name}-key or --{name}-key-file, and not both")
         return self
 
-    @field_validator("lora_modules", "allowed_hosts", mode="before")
+    @field_validator("lora_modules", "allowed_hosts", "allowed_media_domains", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
         """Accept a list as a shell-quoted string, or as a YAML mapping from names to paths."""

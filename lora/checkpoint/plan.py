@@ -53,6 +53,16 @@ class ModuleUpdate:
 
 
 @dataclass(frozen=True)
+class TowerPlan:
+    """What an adapter changes in the vision tower and the projector."""
+
+    updates: Mapping[str, ModuleUpdate]  # By layer: its LoRA, with any DoRA magnitude and LoRA bias
+    saved: Mapping[str, str]  # By a tensor's name in the tower: the key of its replacement
+    # Unless empty, why these cannot be applied. The adapter is then served only for text.
+    refusal: str = ""
+
+
+@dataclass(frozen=True)
 class LoadPlan:
     """A validated adapter. A served one comes from `bind` (files) or `mixed_plan` (plans)."""
 
@@ -63,3 +73,4 @@ class LoadPlan:
     inert: list[str] = field(default_factory=list)  # Ignored keys, which cannot affect text output
     base_model: str = ""  # `base_model_name_or_path` in adapter_config.json
     notices: tuple[str, ...] = ()  # Warnings for the user that do not prevent serving the adapter
+    tower: TowerPlan | None = None

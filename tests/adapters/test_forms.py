@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -64,12 +65,14 @@ def test_a_trainers_checkpoint_with_a_regex_and_vision_keys(zoo, tmp_path):
     for name in ("optimizer.pt", "trainer_state.json", "additional_config.json"):
         (folder / name).write_text("{}")
     lora_targets = read_spec(model).lora_targets
-    assert len(read_plan(folder, lora_targets).inert) == 6
+    text_only = replace(lora_targets, tower=None)  # as with --language-model-only
+    assert len(read_plan(folder, text_only).inert) == 6
+    assert len(read_plan(folder, lora_targets).tower.updates) == 3
     assert_answers_as(model, folder, reference_model(model, folder))
     with pytest.raises(RefusedError, match="such as checkpoint-1640"):
         read_plan(tmp_path, lora_targets)
     with pytest.raises(RefusedError, match="do not affect text"):
-        read_plan(save_adapter(tmp_path / "vision", model, target_modules=["qkv"]), lora_targets)
+        read_plan(save_adapter(tmp_path / "vision", model, target_modules=["qkv"]), text_only)
 
 
 def test_the_older_vision_layout_with_the_head_named_in_full(zoo, tmp_path):

@@ -229,7 +229,7 @@ def test_defaults_and_cached_tokens(live):
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"lora_path": "b"}, "different adapters"), ({"lora": [{"name": "b"}]}, "base model's"),
         ({"messages": []}, "messages"), ({"messages": [{"role": "user"}]}, "content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "needs a url"),
         ({"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools.0.function"),
         ({"messages": MESSAGES, "top_logprobs": 2}, "logprobs"),
         ({"messages": MESSAGES, "chat_template_kwargs": {"chat_template": "x"}}, "may not set"),

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from tests.e2e.live import assert_parity, serving
-from tests.tiny import random_prompt
+from tests.tiny import random_prompt, save_adapter
+from tests.vision import ask, assert_right, picture, save_vision_model
 
 pytestmark = pytest.mark.slow
 
@@ -28,9 +29,11 @@ def test_sglangs_command(zoo, tmp_path):
         assert "--lora-backend is not needed" in live.log
 
 
-def test_vllms_command_for_qwen3_5(zoo, tmp_path):
-    model, adapter = zoo.model("qwen3.5-vision"), zoo.adapter("qwen3.5-vision", "in_proj_qkv")
-    shutil.copytree(adapter, tmp_path / "checkpoint-1640")
+def test_vllms_command_for_qwen3_5(tmp_path):
+    model = save_vision_model(tmp_path / "model", "qwen3.5")
+    adapter = save_adapter(tmp_path / "checkpoint-1640", model, target_modules=["in_proj_qkv"])
+    (image := tmp_path / "media" / "a.png").parent.mkdir()
+    image.write_bytes(picture(0))
     command = f"""{model} --gpu-memory-utilization 0.6 --host 127.0.0.1 --tensor-parallel-size 1
         --max_model_len 400 --allowed_local_media_path ./media --enable-log-requests --enable-lora
         --lora-modules M1=./checkpoint-1640"""
@@ -39,6 +42,7 @@ def test_vllms_command_for_qwen3_5(zoo, tmp_path):
         assert live.client.models.retrieve("M1").max_model_len == 400
         assert cached_tokens(live, "M1") == 32
         assert response.id in live.log
+        assert_right(ask(live.client, "M1", image.as_uri()), model, adapter, [picture(0)])
 
 
 def test_vllms_command_for_llama(zoo):

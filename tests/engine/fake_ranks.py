@@ -22,13 +22,25 @@ def start_state(adapter, rope_offset):
     return hash((int(adapter.digest) if adapter else -5, rope_offset))
 
 
+def features_of(image, adapter):
+    return hash((image.digest, adapter.digest if adapter and adapter.adapts_tower else ""))
+
+
+def embedded(request):
+    """The prompt, with each image's features in place of its placeholders."""
+    inputs = list(request.prompt)
+    for image in request.images:
+        inputs[image.start : image.end] = [features_of(image, request.adapter)] * image.tokens
+    return inputs
+
+
 def expected_tokens(request, long_rope_after=0):
     tokens, state = [], None
     while len(tokens) < request.sampling.max_tokens and STOP not in tokens:
         length = len(request.prompt) + len(tokens)
         if state is None or length == long_rope_after + 1:
             start = start_state(request.adapter, long_rope_after * (length > long_rope_after))
-            state = reduce(fold, request.prompt + tokens, start)
+            state = reduce(fold, embedded(request) + tokens, start)
         tokens.append(state % 40)
         state = fold(state, tokens[-1])
     return tokens
@@ -36,7 +48,7 @@ def expected_tokens(request, long_rope_after=0):
 
 class FakeRanks:
     def __init__(self, groups):
-        self.groups = groups
+        self.groups, self.images = groups, {}
         self.memory, self.slots, self.sequences, self.tables, self.loading = {}, {}, {}, {}, {}
 
     def run(self, step):
@@ -55,13 +67,16 @@ class FakeRanks:
                 new_sequence.state_pages,
                 new_sequence.rope_offset,
             )
+            self.images[new_sequence.req_index] = new_sequence.images
+        for chunk in step.chunks:
+            self.embed_images(chunk, step.features)
         assert len({edit[:3] for edit in step.page_edits}) == len(step.page_edits)
         self.tables |= {edit[:3]: edit[3] for edit in step.page_edits}
         # As in a real layer, all of a step's KV is written before any is read.
         states = {chunk.req_index: self.write(chunk) for chunk in step.chunks}
         outcome = ModelRunnerOutput()
         for req_index, start, rows, samples, logprob_rows in step.chunks:
-            for index, (page_tokens, window) in enumerate(self.groups):
+            for index, (page_tokens, window, _) in enumerate(self.groups):
                 for position in range(max(0, start + 1 - window) if window else 0, start + rows):
                     page = self.memory[self.tables[index, req_index, position // page_tokens]]
                     assert page[index, position] == states[req_index][position]
@@ -75,6 +90,19 @@ class FakeRanks:
             assert not load or all(self.memory[page] == load.adapter.digest for page in load.pages)
         return outcome
 
+    def embed_images(self, chunk, features):
+        """A chunk's images take the step's features. Earlier ones must be right in the KV."""
+        tokens, load = self.sequences[chunk.req_index][1], self.load_of(chunk)
+        end = chunk.start + chunk.rows
+        for image in (image for image in self.images[chunk.req_index] if image.start < end):
+            if image.end <= chunk.start:
+                value = features_of(image, load and load.adapter)
+            else:
+                value = features[chunk.req_index, image.start]
+                assert not self.groups[0].image_tokens or chunk.start <= image.start
+                assert not self.groups[0].image_tokens or image.end <= end
+            tokens[image.start : image.end] = [value] * image.tokens
+
     def load_of(self, chunk):
         slot = self.sequences[chunk.req_index][0]
         return None if slot == NO_ADAPTER else self.slots[slot]
@@ -87,7 +115,7 @@ class FakeRanks:
         states = [start_state(load and load.adapter, rope_offset)]
         for position, token in enumerate(tokens[: chunk.start + chunk.rows]):
             states.append(fold(states[-1], token))
-            for index, (page_tokens, _) in enumerate(
+            for index, (page_tokens, *_) in enumerate(
                 self.groups if position >= chunk.start else ()
             ):
                 page = self.tables[index, chunk.req_index, position // page_tokens]
@@ -112,4 +140,6 @@ def check_conservation(scheduler, max_num_seqs):
     )
     for resident in residents:
         assert resident.users == sum(s.adapter is resident for s in scheduler.running)
+    entries = Counter(e for s in scheduler.sequences.values() for e in s.images.values())
+    assert all(entry.users == count for entry, count in entries.items())
     assert len(residents) <= 1 or scheduler.adapters.held_pages <= 0.75 * scheduler.capacity.pages

@@ -6,9 +6,23 @@ from collections import Counter, deque
 import pytest
 
 from benchmarks.real_models import real_config
-from tests.engine.fake_ranks import STOP, FakeRanks, check_conservation, expected_tokens
+from tests.engine.fake_ranks import (
+    STOP,
+    FakeRanks,
+    check_conservation,
+    expected_tokens,
+    features_of,
+)
 from worker.config import EngineConfig
-from worker.messages import Adapter, AdapterAssignment, Capacity, KVGroup, Request, SamplingParams
+from worker.messages import (
+    Adapter,
+    AdapterAssignment,
+    Capacity,
+    Image,
+    KVGroup,
+    Request,
+    SamplingParams,
+)
 from worker.models.families import spec_of
 from worker.rank_plan import RankPlan
 from worker.scheduler.queue import PRIORITY_TURNS
@@ -24,6 +38,9 @@ class Simulation:
             (KVGroup(),), (KVGroup(16, window),), (KVGroup(16, window), KVGroup(48)),
             (KVGroup(32), KVGroup(32, window)),
         ])  # fmt: skip
+        self.image_size, self.uncut = draw.choice([(0, 0), (0, 0), (20, 0), (20, 20), (3, 3)])
+        groups = tuple(group._replace(image_tokens=self.uncut) for group in groups)
+        self.image_budget, self.encoding = draw.choice([0, 30, 1000]), deque()
         self.capacity = Capacity(
             draw.randint(6, 60), 1, 120, state_pages=draw.choice([0, 0, 1, 1, 3]), kv_groups=groups,
             long_rope_after=draw.choice([0, 0, 0, 32, 50]),
@@ -31,12 +48,15 @@ class Simulation:
         most = self.capacity.pages - self.capacity.sequence_pages(2)
         self.max_num_seqs, self.budget = draw.randint(1, 12), draw.choice([3, 7, 16, 50, 300])
         self.scheduler = Scheduler(
-            self.capacity, self.max_num_seqs, draw.randint(1, 8), self.budget
+            self.capacity, self.max_num_seqs, draw.randint(1, 8), self.budget, self.image_budget
         )
         self.depth = draw.randint(0, 1)
         self.rates = {name: draw.choice([0, 0.02, 0.2]) for name in ("abort", "bad load", "plan")}
         sizes = [draw.randint(1, self.capacity.pages // draw.randint(1, 6)) for _ in range(10)]
-        self.adapters = [None] + [Adapter(str(i), "", min(n, most)) for i, n in enumerate(sizes)]
+        self.adapters = [None] + [
+            Adapter(str(i), "", min(n, most), adapts_tower=i % 2 == 0) for i, n in enumerate(sizes)
+        ]
+        self.spans = [(at, at + draw.randint(1, self.image_size or 1)) for at in (0, 20, 45)]
         self.stems = [draw.choices(range(40), k=80) for _ in range(3)]
         self.ranks, self.in_flight = FakeRanks(groups), deque()
         self.requests, self.updates, self.aborted = {}, {}, set()
@@ -51,8 +71,14 @@ class Simulation:
             stop_tokens=frozenset([STOP]),
             prompt_logprobs=draw.choice([None, None, 0]),
         )
+        images = tuple(
+            Image(f"{draw.random() < 0.2} {end - start}", b"", start, end, 1, end - start)
+            for start, end in self.spans
+            if self.image_size and end <= len(prompt) and draw.random() < 0.9
+        )
+        priority = draw.choice([0, 0, 0, -1, 1])
         request = Request(
-            str(len(self.requests)), prompt, adapter, sampling, draw.choice([0, 0, 0, -1, 1])
+            str(len(self.requests)), prompt, adapter, sampling, priority, images=images
         )
         self.requests[request.id], self.updates[request.id] = request, []
         self.scheduler.add(request)
@@ -72,10 +98,18 @@ class Simulation:
             updates += scheduler.on_adapter_loaded(
                 digest, "bad" * (faults and draw.random() < self.rates["bad load"])
             )
+        while self.encoding and draw.random() < 0.4:
+            entry = self.encoding.popleft()
+            error = "bad" * (faults and draw.random() < self.rates["bad load"])
+            features = features_of(entry.image, entry.adapter) if entry.users else None
+            updates += scheduler.on_image_encoded(entry, None if error else features, error)
         step = scheduler.schedule()
-        assert sum(chunk.rows for chunk in step.chunks) <= self.budget
+        self.encoding += step.to_encode
+        assert sum(chunk.rows for chunk in step.chunks) <= self.budget + max(0, self.uncut - 1)
+        assert scheduler.images.cache.held <= max(self.image_budget, 3 * self.image_size)
         # The engine sleeps after an empty step, so something must be due that will wake it.
-        assert step or self.in_flight or self.ranks.loading or not scheduler.sequences
+        due = self.in_flight or self.ranks.loading or self.encoding
+        assert step or due or not scheduler.sequences
         outcome = self.ranks.run(step)
         self.in_flight += [outcome] * bool(step.chunks)
         while len(self.in_flight) > self.depth * bool(step.chunks):
@@ -105,7 +139,8 @@ def test_simulation():
     for seed in range(300):
         print("seed", seed)
         simulation = simulate(seed)
-        assert simulation.scheduler.stats().kv_pages == 0
+        assert simulation.scheduler.stats().kv_pages == len(simulation.scheduler.sequences) == 0
+        assert simulation.scheduler.images.cache.held <= simulation.image_budget
         seen["preemptions"] += simulation.scheduler.stats().preemptions
         for name, updates in simulation.updates.items():
             request, endings = simulation.requests[name], [u.finish for u in updates if u.finish]
@@ -124,9 +159,10 @@ def test_simulation():
             seen["prefix hits"] += has_hit
             seen["snapshot hits"] += has_hit and simulation.capacity.state_pages > 0
             seen["window hits"] += has_hit and has_window
+            seen["image hits"] += has_hit and bool(request.images)
             seen["changes of RoPE"] += 0 <= limit - len(request.prompt) < len(tokens) - 1
             seen.update(endings)
-    assert len(seen) == 8
+    assert len(seen) == 9
     assert min(seen.values()) > 30, seen
 
 

@@ -16,13 +16,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from benchmarks.census import QUANTIZED, rehearse
+from benchmarks.census import QUANTIZED, VISION, rehearse
 from benchmarks.real_models import MODELS as PUBLISHED
 from worker.kernels.gpu import card
 from worker.runner.memory import step_bytes
 
 FAMILIES = "llama ministral mistral qwen2 qwen3 phi3 gemma3_text qwen3_moe qwen3_5_text"
-MODELS = [*FAMILIES.split(), *QUANTIZED, *(n for n in PUBLISHED if not n.startswith("Gemma-3"))]
+MODELS = [*FAMILIES.split(), *QUANTIZED, *VISION]
+MODELS += [name for name in PUBLISHED if not name.startswith("Gemma-3")]
 
 
 def specialised(launch, target):

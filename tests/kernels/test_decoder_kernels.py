@@ -112,6 +112,7 @@ def test_convolution_and_delta_rule(
         (3, 1, 64, 64, 999, None, "latent"),
         (2, 2, 10, 6, 21, "each", "cap and sinks"),
         (7, 1, 128, 32, 50, "one", ""),
+        (2, 1, 16, 16, 21, None, "images"),
     ],
 )
 def test_rope_and_paged_attention(
@@ -122,8 +123,11 @@ def test_rope_and_paged_attention(
     params = AttentionParams(1, window, 0.1, value_start=10 * (trait == "latent"))
     if trait == "cap and sinks":
         params = replace(params, soft_cap=0.3, sinks=randn(heads, dtype=torch.float32))
+    params = replace(params, looks_ahead=trait == "images")
     for batches in steps(backend, cache):
         batch, twin = (replace(own, rope_positions=own.positions + 10) for own in batches)
+        for start, end in [(0, 2), (2, 5), (9, 40)] if len(batch.positions) > 70 else []:
+            batch.lookahead[start:end] = torch.arange(end - start).flip(0)
         qkv = randn(len(batch.req_indices), (heads + halves * kv_heads) * width)
         real = batch.positions >= 0
         norms = (

@@ -29,7 +29,9 @@ LAUNCHES = {
     "Gemma-2-2B": (12, 20),
     "Gemma-4-E2B": (46, 72),  # for two layers, as is Nemotron's
     "Gemma-4-26B-A4B": (42, 60),
+    "Gemma-3-27B-vision": (12, 20),
     "Gemma-4-31B": (17, 25),
+    "Gemma-4-31B-vision": (17, 25),
     "GLM-4.5-Air": (22, 35),
     "GLM-4.7-Flash": (36, 53),
     "gpt-oss-20b": (37, 51),
@@ -40,11 +42,13 @@ LAUNCHES = {
     "Nemotron-3-Nano-30B-A3B": (25, 38),
     "OLMo-3-7B": (19, 27),
     "Qwen3-Next-80B-A3B": (35, 55),
+    "Qwen3-VL-8B": (15, 23),
     "Qwen3.5-35B-A3B": (34, 54),
 }
 LLAMA_LAUNCHES, QUANTIZED_LAUNCHES = (10, 18), (14, 22)
 WIDE_HEADS = "qwen3_5_text", "Gemma-4-31B", "DeepSeek-V3"
-EAGER_LAUNCHES = {"Gemma-2-2B": 30, "Gemma-4-E2B": 31}  # with a logit cap, or a second table
+# With a logit cap, a second table, or substitutes for placeholders.
+EAGER_LAUNCHES = {"Gemma-2-2B": 30, "Gemma-4-E2B": 31, "Gemma-4-31B-vision": 33}
 
 
 @cache

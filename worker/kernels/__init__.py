@@ -51,6 +51,8 @@ class AttentionMetadata:
     decode_spans: Tensor
     prefill_tiles: Tensor  # [tiles, 2]: first row and row count; longer chunks cut to PREFILL_ROWS
     rope_positions: Tensor  # [rows]: each row's index into `RopeParams.cos_sin`
+    grid_places: Tensor  # [rows, 2]: with M-RoPE, an image token's row and column; or else zeros
+    lookahead: Tensor  # [rows]: the later tokens of a row's image, if it can attend to them; or 0
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class AttentionParams:
     soft_cap: float = 0.0  # Unless 0, a scaled score `x` becomes `soft_cap * tanh(x / soft_cap)`
     sinks: Tensor | None = None  # [heads], float32: one more score in the softmax, with no value
     value_start: int = 0  # In a latent cache, a value is its key's features from this one on
+    looks_ahead: bool = False  # Whether rows also attend to their `AttentionMetadata.lookahead`
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,8 @@ def attend(q: Tensor, batch: AttentionMetadata, params: AttentionParams) -> Tens
         is_own = (batch.req_indices == req_index) & (batch.positions >= 0)
         for rows in is_own.nonzero()[:, 0].split(ATTENTION_ROWS):
             positions = batch.positions[rows, None]
-            first, last = max(0, int(positions.min()) + 1 - window), int(positions.max())
+            lasts = positions + batch.lookahead[rows, None] * params.looks_ahead
+            first, last = max(0, int(positions.min()) + 1 - window), int(lasts.max())
             seen = torch.arange(first, last + 1, device=q.device)
             blocks = batch.block_table[req_index, seen // block_tokens] + params.layer
             kv = _loaded(batch.cache[blocks, :, :, seen % block_tokens])
@@ -90,7 +91,7 @@ def attend(q: Tensor, batch: AttentionMetadata, params: AttentionParams) -> Tens
             scores = torch.einsum("rhgd,thd->hgrt", queries, kv[:, KEYS]) * params.scale
             if params.soft_cap:
                 scores = params.soft_cap * torch.tanh(scores / params.soft_cap)
-            scores.masked_fill_((seen > positions) | (positions - seen >= window), -torch.inf)
+            scores.masked_fill_((seen > lasts) | (positions - seen >= window), -torch.inf)
             if params.sinks is not None:
                 sinks = params.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(rows), 1)
                 scores = torch.cat([scores, sinks], dim=-1)

@@ -22,11 +22,14 @@ class Attention:
         self.whole_norms = [ShardedNorm(norm, build) for norm in spec.whole_norms]
         self.kv_group, layer = build.kv_layout.place(spec.cache)
         self.stored_layer = layer if spec.cache.name == spec.name else None
+        bidirectional = build.spec.vision.bidirectional if build.spec.vision else "none"
         self.params = AttentionParams(
             layer,
             window=spec.cache.window or build.spec.max_model_len,
             scale=spec.scale,
             soft_cap=float(spec.soft_cap or 0),
+            looks_ahead=bidirectional == "all"
+            or (bidirectional == "sliding" and bool(spec.cache.window)),
             sinks=build.parameter(spec.sinks) if spec.sinks else None,
         )
         self.head_dim = spec.cache.heads.unit_width
@@ -47,7 +50,8 @@ class Attention:
             qkv = torch.cat([q, kv], dim=1)
         if self.whole_norms or self.spec.value_norm:
             qkv = self._normalized(qkv, lora)
-        rope = RopeParams(self.cos_sin, *((norm.weights(lora), norm.eps) if norm else (None, 0.0)))
+        cos_sin = self.cos_sin if batch.cos_sin is None else batch.cos_sin
+        rope = RopeParams(cos_sin, *((norm.weights(lora), norm.eps) if norm else (None, 0.0)))
         q = self.kernels.rope_and_cache(qkv, rope, metadata, self.stored_layer)
         if self.temperatures is not None:
             q *= self.temperatures[metadata.positions, None, None]

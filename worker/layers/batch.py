@@ -15,3 +15,4 @@ class ForwardBatch:
     metadata: tuple[AttentionMetadata, ...]  # by KV group; they differ only in the KV cache
     lora: LoraBatch
     layer_inputs: Tensor | None = None  # [rows, layers, features], if the model has them
+    cos_sin: Tensor | None = None  # with M-RoPE, a RoPE table that has a row for each of these rows

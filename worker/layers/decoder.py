@@ -15,6 +15,7 @@ from worker.layers.experts import Experts
 from worker.layers.feed_forward import FeedForward
 from worker.layers.latent_attention import LatentAttention
 from worker.layers.layer_inputs import LayerInput, PerLayerInputs
+from worker.layers.mrope import MRope
 from worker.layers.norm import Norm
 from worker.layers.recurrent import GatedDeltaNet, Mamba2
 from worker.layers.vocabulary import Vocabulary
@@ -88,6 +89,9 @@ class Decoder:
         self.vocabulary, self.width = Vocabulary(build), build.spec.hidden.width
         self.input_width, own = build.spec.input_width, build.spec.per_layer_inputs
         self.layer_inputs = PerLayerInputs(own, build) if own else None
+        vision = build.spec.vision
+        self.mrope = MRope(vision.rope_axes, build) if vision and vision.rope_axes else None
+        self.deepstack = vision.deepstack if vision else 0
         self.layers, count = [], len(build.spec.layers)
         for index, spec in enumerate(build.spec.layers):
             self.layers.append(Layer(spec, build))
@@ -97,10 +101,14 @@ class Decoder:
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """Map `[rows, input_width]` embeddings to `[rows, hidden]` final hidden states."""
+        x, others = x[:, : self.width].contiguous(), x[:, self.width :]
         if self.layer_inputs:
-            x, embeddings = x[:, : self.width].contiguous(), x[:, self.width :]
-            batch = replace(batch, layer_inputs=self.layer_inputs(x, embeddings, batch.lora))
+            batch = replace(batch, layer_inputs=self.layer_inputs(x, others, batch.lora))
+        if self.mrope:
+            batch = self.mrope(batch)
         residual = torch.zeros_like(x)
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
             x = layer(x, residual, batch)
+            if index < self.deepstack:
+                x += others.narrow(1, index * self.width, self.width)
         return self.norm(x, batch.lora, residual)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lora.layout import Module
 from lora.memory.vocabulary import VocabularyUpdate
@@ -23,7 +24,7 @@ class Vocabulary:
         )
         self.embedding = build.table(embedding, spec.hidden)
         self.logit_gain, self.substitutes = spec.logit_gain, spec.substitutes
-        self.per_layer = None
+        self.per_layer, self.input_width = None, spec.input_width
         if own := spec.per_layer_inputs:
             features = own.projection.modules[0].outputs[0]
             self.per_layer = build.table(Module(own.table, (spec.vocabulary,)), features)
@@ -33,18 +34,16 @@ class Vocabulary:
         self.head = build.kernels.pack(weight)
 
     def embed(self, tokens: Tensor, adapted: Adapted) -> Tensor:
-        """The embeddings of `[rows]` token ids, and then any per-layer ones, on every rank."""
+        """The decoder's input for `[rows]` token ids, the same on every rank."""
         for token, substitute in self.substitutes:
             tokens = tokens.masked_fill(tokens == token, substitute)
         x = self._look_up(self.embedding, tokens)
         for rows, update in adapted:
             update.adapt_embedding(x[rows], tokens[rows])
         x = x if self.gain == 1 else x * self.gain
-        return (
-            x
-            if self.per_layer is None
-            else torch.cat([x, self._look_up(self.per_layer, tokens)], 1)
-        )
+        if self.per_layer is not None:
+            return torch.cat([x, self._look_up(self.per_layer, tokens)], dim=1)
+        return x if x.shape[1] == self.input_width else pad(x, (0, self.input_width - x.shape[1]))
 
     def _look_up(self, table: Tensor, tokens: Tensor) -> Tensor:
         local = tokens - self.first
@@ -65,7 +64,7 @@ class Vocabulary:
         logits = self.group.all_gather(self.backend.kernels.linear(hidden, self.head))
         logits = logits[:, : self.size].float()
         if (added := max((update.size for _, update in adapted), default=0) - self.size) > 0:
-            logits = torch.nn.functional.pad(logits, (0, added))
+            logits = pad(logits, (0, added))
         for rows, update in adapted:
             update.adapt_logits(logits[rows], hidden[rows])
         if self.logit_gain != 1:

@@ -8,7 +8,17 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from worker.models import deepseek, gemma, gpt_oss, granite, llama, mamba, quantization, qwen
+from worker.models import (
+    deepseek,
+    gemma,
+    gpt_oss,
+    granite,
+    llama,
+    mamba,
+    quantization,
+    qwen,
+    vision,
+)
 from worker.models.files import CONFIG, INDEX, MODELOPT_CONFIG, SINGLE, read_json
 from worker.models.spec import ModelSpec
 from worker.models.spec_builder import require
@@ -45,6 +55,8 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "olmo3": llama.olmo3,
     "phi3": llama.phi3,
     "qwen2": qwen.qwen2,
+    "qwen2_5_vl": _multimodal,
+    "qwen2_5_vl_text": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_5": _multimodal,
     "qwen3_5_moe": _multimodal,
@@ -52,6 +64,10 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "qwen3_5_text": qwen.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_next": qwen.qwen3_next,
+    "qwen3_vl": _multimodal,
+    "qwen3_vl_moe": _multimodal,
+    "qwen3_vl_moe_text": qwen.qwen3_vl_moe,
+    "qwen3_vl_text": qwen.qwen3_vl,
     "smollm3": llama.smollm3,
 }
 PER_LAYER_CONFIGS = {gemma.gemma4}  # the families whose layers obey `per_layer_config`
@@ -69,9 +85,8 @@ def read_spec(folder: Path) -> ModelSpec:
     spec = spec_of(config)
     # A multimodal class may default to tied tables, as Mistral 3's does, but transformers unties
     # them once it finds that the checkpoint has a head of its own.
-    if spec.tied and not stated.get(
-        "tie_word_embeddings", config.get_text_config().tie_word_embeddings
-    ):
+    in_text = getattr(config.get_text_config(), "tie_word_embeddings", True)
+    if spec.tied and not stated.get("tie_word_embeddings", in_text):
         spec = replace(spec, tied=False, tied_by_default=True)
     if (side_file := folder / MODELOPT_CONFIG).is_file() and not spec.quantization:
         fields = read_json(side_file).get("quantization")
@@ -88,6 +103,8 @@ def spec_of(config: Any) -> ModelSpec:
         _check_common_fields(part)
     # In a multimodal model, the outer config says whether the head is tied.
     spec = replace(FAMILIES[config.model_type](config), tied=config.tie_word_embeddings)
+    if tower := vision.TOWERS.get(config.model_type):
+        spec = replace(spec, vision=tower(config))
     # Early versions of compressed-tensors wrote `compression_config`.
     for part, name in product((config, text), ("quantization_config", "compression_config")):
         if not spec.quantization and (fields := getattr(part, name, None)):

@@ -21,7 +21,8 @@ CONFIG = "config.json"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
-SMALL_FILES = MODELOPT_CONFIG, "tekken.json", *TEXT_FILES  # all optional
+PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
+SMALL_FILES = MODELOPT_CONFIG, "tekken.json", *PROCESSOR_FILES, *TEXT_FILES  # all optional
 SAMPLES, SAMPLE_BYTES = 1024, 4096  # blocks that `sampled_digest` reads from each file; their size
 THREADS = 8
 

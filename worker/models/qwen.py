@@ -24,12 +24,25 @@ def qwen3(config: Any) -> ModelSpec:
     return with_layer_types(SpecBuilder(config, ATTENTION * config.attention_bias), normed=True)
 
 
+def qwen3_vl(config: Any) -> ModelSpec:
+    builder = SpecBuilder(config, ATTENTION * config.attention_bias)
+    return builder.model(builder.layer(n, builder.attention(n, normed=True)) for n in builder.names)
+
+
 def qwen3_moe(config: Any) -> ModelSpec:
+    return _with_experts(config, config.norm_topk_prob)
+
+
+def qwen3_vl_moe(config: Any) -> ModelSpec:
+    return _with_experts(config, renormalised=True)
+
+
+def _with_experts(config: Any, renormalised: bool) -> ModelSpec:
     builder = SpecBuilder(config, ATTENTION * config.attention_bias)
 
     def layer(name: str, is_sparse: bool) -> LayerSpec:
         attention = builder.attention(name, config.sliding_window, normed=True)
-        experts = _experts(builder, name, config.norm_topk_prob) if is_sparse else None
+        experts = _experts(builder, name, renormalised) if is_sparse else None
         return builder.layer(name, attention, experts)
 
     return builder.model(map(layer, builder.names, _sparse_layers(config)))

@@ -18,6 +18,7 @@ from worker.models.blocks import (
 )
 from worker.models.quantization import Quantization
 from worker.models.scheme import Scheme
+from worker.models.vision import VisionSpec
 
 T = TypeVar("T")
 
@@ -54,7 +55,8 @@ class ModelSpec:
     substitutes: tuple[tuple[int, int], ...] = ()  # (token, the token that is embedded for it)
     logit_gain: float = 1.0
     logit_cap: float | None = None  # soft cap on the final logits
-    multimodal: bool = False  # its adapters may contain vision tensors, which are ignored
+    multimodal: bool = False  # its adapters may contain towers' tensors
+    vision: VisionSpec | None = None  # if images are served
     renames: tuple[tuple[str, str], ...] = ()  # as in `LoraTargets`
     unused: tuple[str, ...] = ()  # as in `LoraTargets`
     quantization: Quantization | None = None
@@ -65,6 +67,7 @@ class ModelSpec:
     @cached_property
     def lora_targets(self) -> LoraTargets:
         tables = [self.per_layer_inputs.table] if self.per_layer_inputs else []
+        vision = self.vision
         return LoraTargets(
             projections=tuple(self.parts(Projection)),
             vectors=tuple(vector.modules for vector in self.parts(VectorSpec)),
@@ -78,6 +81,7 @@ class ModelSpec:
             unused=self.unused,
             fixed=frozenset([*tables, *(parameter.name for parameter in self.parts(Parameter))]),
             resizable=not tables,
+            tower=(lambda: vision.tower_shapes) if vision else None,
         )
 
     @cached_property
@@ -86,8 +90,14 @@ class ModelSpec:
 
     @cached_property
     def input_width(self) -> int:
-        """The width of a token's rows in all of `tables` but the head."""
-        return sum(width for name, width in self.tables.items() if name != self.lora_targets.head)
+        """The width of a row of the decoder's input.
+
+        That is an embedding, and then either per-layer embeddings or an image's deepstack features.
+        """
+        deepstack = self.vision.deepstack * self.hidden.width if self.vision else 0
+        return deepstack + sum(
+            w for name, w in self.tables.items() if name != self.lora_targets.head
+        )
 
     @cached_property
     def tables(self) -> dict[str, int]:

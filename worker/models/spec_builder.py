@@ -179,7 +179,7 @@ class SpecBuilder:
             heads=self.q,
             layers=tuple(layers),
             final_norm=self.norm("model.norm"),
-            tied=config.tie_word_embeddings,
+            tied=getattr(config, "tie_word_embeddings", False),
             max_model_len=config.max_position_embeddings,
             dtype=str(config.dtype or torch.float32).removeprefix("torch."),
         )

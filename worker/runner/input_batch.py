@@ -13,6 +13,8 @@ from worker.backend import Backend
 from worker.kernels import PREFILL_ROWS, AttentionMetadata
 from worker.kv_layout import GroupLayout
 from worker.messages import BLOCK_TOKENS
+from worker.models.vision import VisionSpec
+from worker.runner.image_rows import ImageRows
 from worker.scheduler.step import Chunk, NewSequence, SchedulerOutput
 
 Column = NDArray[np.int32]  # a host array with one value for each row, chunk or sequence
@@ -39,9 +41,19 @@ class TokenRows:
             starts - self.firsts, self.counts
         )
         self.rope_positions = self.positions + rope_offsets[self.req_indices]
+        self.grid_places = np.zeros((len(self), 2), np.int32)  # these three are as in `ImageRows`
+        self.lookahead, self.feature = np.zeros(len(self), np.int32), np.full(len(self), -1)
         self.slots = np.where(
             self.positions < first_adapted[self.req_indices], NO_ADAPTER, slots[self.req_indices]
         )
+
+    def add_images(self, chunk: int, images: ImageRows) -> None:
+        """Apply the images of the sequence that the chunk of this index is from."""
+        rows = slice(self.firsts[chunk], self.firsts[chunk] + self.counts[chunk])
+        at = self.positions[rows].clip(max=len(images.feature) - 1)
+        self.rope_positions[rows] += images.rope_shift[at]
+        self.grid_places[rows], self.lookahead[rows] = images.grid_places[at], images.lookahead[at]
+        self.feature[rows] = images.feature[at]
 
     def __len__(self) -> int:
         return len(self.req_indices)
@@ -87,7 +99,9 @@ class InputBatch:
         max_num_seqs: int,
         max_model_len: int,
         state_pages: int,
+        vision: VisionSpec | None = None,
     ) -> None:
+        self._vision, self._images = vision, dict[int, ImageRows]()  # by req_index
         self._upload, self._arena, self._groups = backend.upload, arena, groups
         self._splits = max(1, DECODE_PROGRAMS // max(group.block_shape[1] for group in groups))
         self._caches = [arena.view(-1, *group.block_shape) for group in groups]
@@ -109,6 +123,9 @@ class InputBatch:
             self.new_sequences[new.req_index] = new
             self._columns[:, new.req_index] = new.slot, new.first_adapted, new.rope_offset
             self.tokens[new.req_index, : len(new.tokens)] = self._upload(new.tokens)
+            self._images.pop(new.req_index, None)
+            if new.images and self._vision:
+                self._images[new.req_index] = ImageRows.of(new, self._vision)
             if new.state_pages:
                 self.state_pages[new.req_index] = self._upload(new.state_pages)
         for index in {edit[0] for edit in step.page_edits}:
@@ -128,13 +145,18 @@ class InputBatch:
         self.block_tables[group_index][rows, columns] = blocks
 
     def rows(self, chunks: list[Chunk]) -> TokenRows:
-        return TokenRows(chunks, *self._columns)
+        rows = TokenRows(chunks, *self._columns)
+        for index, chunk in enumerate(chunks if self._images else ()):
+            if images := self._images.get(chunk.req_index):
+                rows.add_images(index, images)
+        return rows
 
     def tables(self, rows: TokenRows) -> list[Column]:
         """A step's own fields of `AttentionMetadata`, on the host."""
         chunks = np.stack([rows.firsts, rows.counts], axis=1)
         spans, tiles = rows.decode_spans(self._splits), rows.prefill_tiles()
-        return [rows.req_indices, rows.positions, chunks, spans, tiles, rows.rope_positions]
+        by_image = rows.rope_positions, rows.grid_places, rows.lookahead
+        return [rows.req_indices, rows.positions, chunks, spans, tiles, *by_image]
 
     def padding(self, rows: int, prefill: bool) -> list[Column]:
         """`tables` that hold only padding, and are long enough for any step of up to `rows` rows.
@@ -143,7 +165,7 @@ class InputBatch:
         """
         chunks = min(rows, len(self.tokens))
         tiles = max_tiles(rows, PREFILL_ROWS, min(chunks, rows // 2)) if prefill else 0
-        shapes = (chunks, 2), (chunks + self._splits, 3), (tiles, 2), (rows,)
+        shapes = (chunks, 2), (chunks + self._splits, 3), (tiles, 2), (rows,), (rows, 2), (rows,)
         by_row = np.zeros(rows, np.int32), np.full(rows, -1, np.int32)
         return [*by_row, *(np.zeros(shape, np.int32) for shape in shapes)]
 

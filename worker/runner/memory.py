@@ -20,6 +20,7 @@ from worker.runner.sampler import VALUES_AT_ONCE
 CONTEXT_BYTES = 3 * GIB // 8  # CUDA's context, and the libraries' code
 NCCL_BYTES = GIB // 2
 GRAPH_LAYER_BYTES = 80 << 10  # the launches of one layer in one graph; twice that with experts
+TOWER_BYTES = GIB  # the vision tower's activations, for an image of a few thousand tokens
 HEADROOM_BYTES = GIB // 4  # always left free on the card, for loads and for fragmentation
 
 
@@ -62,6 +63,7 @@ def arena_bytes(rank_plan: RankPlan, peak: int, held: int, free: int, total: int
     processes count only in that the arena must fit in what is `free`.
     """
     share, graphs = int(total * rank_plan.config.gpu_memory_utilization), _graph_bytes(rank_plan)
+    peak += _tower_bytes(rank_plan)
     within_share = share - peak - graphs - _library_bytes(rank_plan)
     return min(within_share, free - (peak - held) - graphs - HEADROOM_BYTES)
 
@@ -76,7 +78,7 @@ def shortage(rank_plan: RankPlan, arena: int) -> str:
 
 def workspace_bytes(rank_plan: RankPlan) -> int:
     """An estimate of the GPU memory that a rank needs besides its weights and its arena."""
-    return step_bytes(rank_plan) + _graph_bytes(rank_plan) + _library_bytes(rank_plan)
+    return sum(part(rank_plan) for part in (step_bytes, _graph_bytes, _library_bytes, _tower_bytes))
 
 
 def step_bytes(rank_plan: RankPlan) -> int:
@@ -136,6 +138,11 @@ def _graph_bytes(rank_plan: RankPlan) -> int:
     graphs = len(sizes) * len(kinds(with_experts > 0))
     launches = graphs * (len(layers) + with_experts) * GRAPH_LAYER_BYTES
     return launches + _activation_bytes(rank_plan, max(sizes))
+
+
+def _tower_bytes(rank_plan: RankPlan) -> int:
+    """The tower runs beside the steps, so its peak adds to theirs."""
+    return TOWER_BYTES if rank_plan.spec.vision else 0
 
 
 def _library_bytes(rank_plan: RankPlan) -> int:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lora.batch import LoraBatch
@@ -17,8 +18,9 @@ from worker.runner.graphs import Graphs, PaddedBatch
 from worker.runner.input_batch import Column, InputBatch, TokenRows
 from worker.runner.readback import LogprobsTensors, Readback, to_host
 from worker.runner.sampler import Sampler, SampleRow
-from worker.scheduler.step import NOT_FINITE, Chunk, NewSequence
+from worker.scheduler.step import NOT_FINITE, Chunk, NewSequence, SchedulerOutput
 
+Features = dict[tuple[int, int], Tensor]  # as in `SchedulerOutput`
 HEAD_ROWS = 256  # prompt logprobs are computed for this many positions at a time
 
 
@@ -47,17 +49,21 @@ class ModelRunner:
         )
         sizes = self.config.max_num_seqs, capacity.max_model_len, capacity.state_pages
         kv_arena = self.arena.view(rank_plan.kv_dtype)
-        self.input_batch = InputBatch(backend, kv_arena, rank_plan.kv_layout.groups, *sizes)
+        self.input_batch = InputBatch(
+            backend, kv_arena, rank_plan.kv_layout.groups, *sizes, rank_plan.spec.vision
+        )
+        self._feature_width = rank_plan.spec.hidden.width * (1 + model.deepstack)
         self.pool = AdapterPool(
             self.arena, rank_plan.layout, rank_plan.adapter_slots, backend.lora_kernels, group
         )
         self.sampler = Sampler(backend, self.input_batch.tokens)
         self.graphs: Graphs | None = None
 
-    def compute(self, chunks: list[Chunk], masks: dict[int, bytes]) -> Readback:
+    def compute(self, step: SchedulerOutput) -> Readback:
         """Run a step whose sequences and pages `input_batch` has. On a GPU this only queues it."""
+        chunks, masks = step.chunks, step.masks
         readback, rows = Readback(), self.input_batch.rows(chunks)
-        hidden = self.forward(rows)
+        hidden = self.forward(rows, step.features)
         for chunk, first in zip(chunks, rows.firsts.tolist(), strict=True):
             if chunk.logprob_rows:
                 scored = slice(first, first + chunk.logprob_rows)
@@ -74,17 +80,37 @@ class ModelRunner:
         readback.fence = self.backend.fence()
         return readback
 
-    def forward(self, rows: TokenRows) -> Tensor:
+    def forward(self, rows: TokenRows, features: Features) -> Tensor:
         """Embed the rows' tokens and run the decoder. Returns `[rows, hidden]`."""
         req_indices, positions = self.backend.upload(np.stack([rows.req_indices, rows.positions]))
         x = self.model.vocabulary.embed(
             self.input_batch.tokens[req_indices, positions], self.pool.vocabularies(rows.slots)
         )
+        if len(placeholders := np.flatnonzero(rows.feature >= 0)):
+            images = self._image_rows(rows, placeholders, features)
+            x[self.backend.upload(placeholders), : self._feature_width] = images
         if self.graphs and (padded := self.graphs.find(rows)):
             return self.graphs(padded, x, rows)
         lora = LoraBatch.of(self.pool, rows.slots, self.backend.upload)
         metadata = self.input_batch.metadata(self.input_batch.tables(rows))
         return self.model(x, ForwardBatch(metadata, lora))
+
+    def _image_rows(
+        self, rows: TokenRows, placeholders: NDArray[np.intp], features: Features
+    ) -> Tensor:
+        """The features of a step's placeholder rows, which rank 0 sends to the other ranks."""
+        values = torch.zeros(
+            len(placeholders), self._feature_width, dtype=self.backend.compute_dtype
+        )
+        req_indices, positions = rows.req_indices[placeholders], rows.positions[placeholders]
+        for req_index in {req_index for req_index, _ in features}:
+            for image in self.input_batch.new_sequences[req_index].images:
+                is_inside = (image.start <= positions) & (positions < image.end)
+                if len(index := np.flatnonzero(is_inside & (req_indices == req_index))):
+                    values[index] = features[req_index, image.start][
+                        rows.feature[placeholders[index]]
+                    ]
+        return self.group.broadcast(self.backend.upload(values, values.dtype))
 
     def _logits(self, hidden: Tensor, slots: Column) -> Tensor:
         return self.model.vocabulary.logits(hidden, self.pool.vocabularies(slots))

@@ -85,7 +85,7 @@ def check_graph(runner: ModelRunner, capacity: Capacity) -> str:
     runner.input_batch.apply(SchedulerOutput(new_sequences=[sequence], page_edits=edits))
     for length in count, 1:
         rows = runner.input_batch.rows([Chunk(0, 0, length, False, 0)])
-        padded, replayed = runner.graphs.find(rows), runner.forward(rows).clone()
+        padded, replayed = runner.graphs.find(rows), runner.forward(rows, {}).clone()
         assert padded is not None
         eager = runner.graphs.without_replay(padded)[:length]
         if not replayed.isfinite().all():
@@ -158,8 +158,9 @@ def _run_layers(rank_plan: RankPlan, schemes: Mapping[str, Scheme], backend: Bac
     inputs, spec = _input_batch(rank_plan, backend), rank_plan.spec
     for step in STEPS:
         rows = inputs.rows([Chunk(*own, False, 0) for own in step])
+        rows.lookahead[: rows.counts[0]] = np.arange(rows.counts[0])[::-1]  # as if it were an image
         lora = LoraBatch.of(pool, rows.slots, backend.upload)
-        width = (spec.input_width - spec.hidden.width) // len(spec.layers)
+        width = spec.per_layer_inputs.norm.modules[0].width if spec.per_layer_inputs else 0
         layer_inputs = _randn(backend, len(rows), len(spec.layers), width)
         batch = ForwardBatch(inputs.metadata(inputs.tables(rows)), lora, layer_inputs)
         for layer in layers:

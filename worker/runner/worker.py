@@ -9,6 +9,7 @@ import torch
 
 from lora.group import TPGroup
 from worker.backend import KERNEL_NAMES, Backend
+from worker.images.encoder import ImageEncoder
 from worker.layers.builder import LayerBuilder
 from worker.layers.decoder import Decoder
 from worker.messages import Capacity
@@ -56,6 +57,9 @@ class Worker:
             rank_plan = RankPlan(replace(config, dtype="float32"), group.shard.rank, rank_plan.spec)
             self._backend = replace(self._backend, storage_dtype=rank_plan.dtype)
 
+        self.encoder: ImageEncoder | None = None
+        image_refusal = self._load_tower(rank_plan, weights)
+
         logger.info("Preparing kernels; the first start compiles them")
         capacity = rank_plan.known_capacity() or self._measured_capacity(rank_plan)
         _log_capacity(capacity, rank_plan)
@@ -64,7 +68,9 @@ class Worker:
         has_twins = config.kernels == "reference" or self.failures.keys() - AFTER_GRAPHS
         if self.pipelined and not (config.enforce_eager or has_twins):
             self._capture_graphs(capacity)
-        self.capacity = replace(capacity, fallbacks=tuple(self.failures))
+        self.capacity = replace(
+            capacity, fallbacks=tuple(self.failures), image_refusal=image_refusal
+        )
         self.loader = AdapterLoader(self.runner.pool, weights, self._backend, config, reports)
 
     def launch(self, step: SchedulerOutput) -> Readback:
@@ -77,7 +83,21 @@ class Worker:
             self.runner.input_batch.apply(step)
             for load in step.loads:
                 self.loader.start(load)
-            return self.runner.compute(step.chunks, step.masks) if step.chunks else Readback()
+            return self.runner.compute(step) if step.chunks else Readback()
+
+    def _load_tower(self, rank_plan: RankPlan, weights: BaseWeights) -> str:
+        """On rank 0, set `encoder`. Returns why images cannot be served, or else nothing."""
+        if rank_plan.config.language_model_only:
+            return "the server was started with --language-model-only, so it takes no images"
+        if not rank_plan.spec.vision:
+            return "only text is served for this model"
+        try:
+            if rank_plan.shard.rank == 0:
+                self.encoder = ImageEncoder(rank_plan, weights, self._backend)
+        except (ValueError, OSError) as error:  # as in a fine-tune that was saved for text alone
+            logger.warning("Only text is served: %s", error)
+            return f"only text is served, since {error!s:.200}"
+        return ""
 
     def _replace_failed_kernels(self, rank_plan: RankPlan, weights: BaseWeights) -> None:
         logger.info("Testing the kernels; the first start compiles them")

@@ -46,7 +46,8 @@ def find_prefix(pool: PagePool, sequence: Sequence, capacity: Capacity) -> Prefi
     hit, tokens = miss(capacity), longest
     while tokens and not hit.tokens:
         snapshot = pool.find(sequence.state_keys(tokens, capacity.state_pages))
-        if len(snapshot) < capacity.state_pages:
+        cuts_image = capacity.keeps_images_whole and sequence.image_around(tokens)
+        if cuts_image or len(snapshot) < capacity.state_pages:
             tokens -= step
             continue
         tables = _cached_tables(pool, sequence, capacity, tokens)

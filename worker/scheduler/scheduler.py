@@ -11,6 +11,7 @@ step. A page can also be reallocated while the last step that used it is still i
 
 from bisect import insort
 from collections import deque
+from typing import Any
 
 from worker.messages import (
     Adapter,
@@ -22,6 +23,8 @@ from worker.messages import (
 from worker.scheduler import prefix_cache
 from worker.scheduler.adapter_cache import ASSIGNED
 from worker.scheduler.cache_manager import CacheManager
+from worker.scheduler.encoder_cache import EncodedImage
+from worker.scheduler.images import ImageManager
 from worker.scheduler.kv_manager import KVManager
 from worker.scheduler.prefix_cache import PrefixHit
 from worker.scheduler.queue import WaitingQueue
@@ -43,11 +46,17 @@ class Scheduler:
     """Schedules the steps of one engine. It is not thread-safe: only rank 0's step loop calls it.
 
     `max_num_seqs` limits the running sequences, `slots` the resident adapters, and `token_budget`
-    the tokens in one step. Any `EngineCoreOutput` that a method returns is for the client.
+    the tokens in one step. `image_tokens` is the size of the cache of images' features. Any
+    `EngineCoreOutput` that a method returns is for the client.
     """
 
     def __init__(
-        self, capacity: Capacity, max_num_seqs: int, slots: int, token_budget: int
+        self,
+        capacity: Capacity,
+        max_num_seqs: int,
+        slots: int,
+        token_budget: int,
+        image_tokens: int = 0,
     ) -> None:
         self.capacity = capacity
         self.token_budget = token_budget
@@ -57,6 +66,7 @@ class Scheduler:
         self.sequences: dict[str, Sequence] = {}  # waiting and running, by request id
         self.running: list[Sequence] = []  # the most urgent first
         self.waiting = WaitingQueue()
+        self.images = ImageManager(capacity, self.waiting, image_tokens)
         self._free_req_indices = list(reversed(range(max_num_seqs)))
         # The batches that are scheduled but not yet passed to `complete`, oldest first.
         self._in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
@@ -79,6 +89,8 @@ class Scheduler:
             raise ValueError(
                 f"a request needs a prompt, an output, and at most {room} tokens in all"
             )
+        if request.images and self.capacity.image_refusal:
+            raise ValueError(self.capacity.image_refusal)
         sequence = Sequence(request, self._now, self.waiting.key_for(request))
         self.sequences[request.id] = sequence
         self.waiting.add(sequence)
@@ -115,6 +127,14 @@ class Scheduler:
         outputs = [self._fail(user, cause)._replace(unloadable=True) for user in users]
         self.cache.evict_adapter(digest)
         return outputs
+
+    def on_image_encoded(
+        self, entry: EncodedImage, features: Any, error: str
+    ) -> list[EngineCoreOutput]:
+        """Record an image's features. After an error, the requests that waited for them fail."""
+        entry.image, entry.features = None, features
+        users = [s for s in self.waiting.sequences if entry in s.images.values()] if error else []
+        return [self._fail(user, f"an image could not be encoded: {error}") for user in users]
 
     def on_mask(
         self, request_id: str, allowed: bytes, error: BaseException | None
@@ -209,12 +229,13 @@ class Scheduler:
     def _admit(self, short_rows: int | None = None) -> None:
         """Start waiting sequences in queue order, and start loading the adapters that they need.
 
-        A sequence that waits for its adapter or its grammar mask is skipped. One that lacks pages
-        stops the scan, so that smaller requests cannot starve it. With `short_rows`, the scan also
-        stops at the first sequence that would take the total of admitted tokens past that number.
+        A sequence that waits for its adapter, its images or its grammar mask is skipped. One that
+        lacks pages stops the scan, so that smaller requests cannot starve it. With `short_rows`,
+        the scan also stops at the first sequence that would take the admitted tokens past that.
         """
         index, loading, adapters_blocked = 0, set[str](), False
         self._unready = 0
+        self.images.begin_scan()
         while index < len(self.waiting) and self._free_req_indices and self._budget:
             sequence = self.waiting.sequences[index]
             adapter = sequence.request.adapter
@@ -244,9 +265,11 @@ class Scheduler:
                     return
                 if (hit := self._kv.hit_if_fits(sequence, not self.running)) is None:
                     return
-                self._start(sequence, hit)
-                self._schedule_chunk(sequence)
-                continue
+                if self.images.is_ready(sequence, hit.tokens, self._step):
+                    self._start(sequence, hit)
+                    self._schedule_chunk(sequence)
+                    continue
+                self._unready += 1
             index += 1
 
     def _may_load(self, adapter: Adapter, ahead: int) -> bool:
@@ -286,7 +309,7 @@ class Scheduler:
 
         The least urgent sequences are preempted first. Returns false if `sequence` itself was.
         """
-        tokens = sequence.computed + 1
+        tokens = self.images.least_end(sequence) if sequence.images else sequence.computed + 1
         while tokens > sequence.covered and not self._kv.cover(sequence, tokens, self._step):
             victim = self.running[-1]
             self._release(victim)
@@ -313,6 +336,8 @@ class Scheduler:
             sequence, start + rows, self._step
         ):
             rows = max(rows // 2, sequence.covered - start)
+        if sequence.images:
+            rows = self.images.add_to_chunk(sequence, rows, self._step)
         samples = start + rows == sequence.length
         logprob_rows = rows - samples if rows > samples and sequence.needs_prompt_logprobs else 0
         self._batch.append(
@@ -320,7 +345,7 @@ class Scheduler:
         )
         if samples and sequence.mask:
             self._step.masks[sequence.req_index], sequence.mask = sequence.mask, b""
-        self._budget -= rows
+        self._budget = max(0, self._budget - rows)
         sequence.computed += rows
         sequence.length += samples
         if sequence.computed >= sequence.publish_at:
@@ -332,6 +357,7 @@ class Scheduler:
         self.running.remove(sequence)
         self._free_req_indices.append(sequence.req_index)
         self.pages.release(sequence.pages)
+        self.images.release(sequence)
         if sequence.request.adapter:
             self.adapters.release(sequence.request.adapter.digest)
         sequence.req_index, sequence.adapter, sequence.tables, sequence.state = None, None, [], []
@@ -340,6 +366,7 @@ class Scheduler:
         """Remove a waiting or running sequence for good."""
         if sequence.req_index is None:
             self.waiting.remove(sequence)
+            self.images.release(sequence)
         else:
             self._release(sequence)
         sequence.done = True

@@ -3,11 +3,13 @@
 import hashlib
 from array import array
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from lora.directory import NO_ADAPTER
-from worker.messages import BLOCK_TOKENS, EngineCoreOutput, Finish, Logprobs, Request
+from worker.messages import BLOCK_TOKENS, EngineCoreOutput, Finish, Image, Logprobs, Request
 from worker.scheduler.adapter_cache import ResidentAdapter
+from worker.scheduler.encoder_cache import EncodedImage
 from worker.scheduler.page_table import PageTable
 from worker.scheduler.step import NewSequence
 
@@ -41,6 +43,7 @@ class Sequence:
         stop_tokens = request.sampling.stop_tokens
         self.matcher = request.constraint.matcher(stop_tokens) if request.constraint else None
         self.mask = b""  # bitmask of the tokens allowed next; empty until computed
+        self.images: dict[Image, EncodedImage] = {}  # those whose features it holds
         # Set when the sequence is admitted, and meaningful only while it runs:
         self.req_index: int | None = None  # its row in each rank's `InputBatch`
         self.adapter: ResidentAdapter | None = None
@@ -85,6 +88,10 @@ class Sequence:
         """Whether the request's prompt logprobs still have to be computed."""
         return self.request.sampling.prompt_logprobs is not None and self.generated == 0
 
+    def image_around(self, position: int) -> Image | None:
+        """The image that a chunk or a prefix hit would cut, if it ended before `position`."""
+        return next((own for own in self.request.images if own.start < position < own.end), None)
+
     def use_long_rope(self, offset: int) -> None:
         """Switch to LongRoPE's long frequencies, which changes the KV of every position."""
         if not self.rope_offset:
@@ -111,6 +118,7 @@ class Sequence:
             self.first_adapted,
             tuple(self.state),
             self.rope_offset,
+            tuple(replace(image, data=b"") for image in self.request.images),
         )
 
     def append(self, token: int, logprobs: Logprobs | None) -> EngineCoreOutput:
@@ -131,8 +139,8 @@ class Sequence:
     def _hash(self, tokens: int) -> bytes:
         """The hash of the first `tokens`, which are whole blocks, like vLLM's block hash.
 
-        Hashes form a chain over all that KV depends on: the cache salt, the RoPE table, the tokens
-        and the adapter. The adapter joins the chain at the block where it starts to apply, so
+        Hashes form a chain over all that KV depends on: the cache salt, the RoPE table, the tokens,
+        the images and the adapter. The last two join the chain at the block where they begin, so
         activated LoRA shares earlier pages with the base model.
         """
         while (known := len(self._hashes)) < tokens // BLOCK_TOKENS:
@@ -140,6 +148,8 @@ class Sequence:
             before = self._hashes[-1] if self._hashes else self._seed()
             if self.request.adapter and known == self.first_adapted // BLOCK_TOKENS:
                 before += f"{self.request.adapter.digest} {self.first_adapted}".encode()
+            for image in (own for own in self.request.images if own.start // BLOCK_TOKENS == known):
+                before += f" {image.digest} {image.start}".encode()
             self._hashes.append(hashlib.sha256(before + block.tobytes()).digest())
         return self._hashes[tokens // BLOCK_TOKENS - 1]
 

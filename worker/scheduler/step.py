@@ -4,9 +4,10 @@ A plan carries only what changed. Each rank keeps the rest in its `InputBatch`, 
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from worker.messages import Adapter, Logprobs, SamplingParams
+from worker.messages import Adapter, Image, Logprobs, SamplingParams
+from worker.scheduler.encoder_cache import EncodedImage
 
 NOT_FINITE = -1  # reported in place of a token when the logits were not finite
 
@@ -37,6 +38,7 @@ class NewSequence(NamedTuple):
     first_adapted: int = 0  # earlier positions run on the base model
     state_pages: tuple[int, ...] = ()  # the pages that hold its recurrent state
     rope_offset: int = 0  # the row of position 0 in the RoPE tables
+    images: tuple[Image, ...] = ()  # without their files
 
 
 class Chunk(NamedTuple):
@@ -60,8 +62,11 @@ class SchedulerOutput:
     # New page table entries, as (KV group, req_index, index in the page table, page).
     page_edits: list[tuple[int, int, int, int]] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
-    # Grammar bitmasks by req_index. They are not broadcast, since only rank 0 samples.
-    masks: dict[int, bytes] = field(default_factory=dict)
+    # The rest is not broadcast, since only rank 0 samples and has the vision tower.
+    masks: dict[int, bytes] = field(default_factory=dict)  # grammar bitmasks by req_index
+    # The features of the images in the chunks, by req_index and the image's first position.
+    features: dict[tuple[int, int], Any] = field(default_factory=dict)
+    to_encode: list[EncodedImage] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return bool(

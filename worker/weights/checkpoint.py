@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 
-from lora.layout import NOT_TEXT, LoraTargets
+from lora.layout import NOT_TEXT, TOWER_RENAMES, VISION, LoraTargets, renamed
 from worker.models.files import fetch_weights
 from worker.models.scheme import Scheme
 from worker.models.spec import ModelSpec
@@ -108,6 +108,21 @@ class Checkpoint:
         self._check_plain(name, shape)
         return self._files.read(name, *ranges)
 
+    def read_tower(self, name: str, shape: tuple[int, ...], is_linear: bool) -> Tensor:
+        """One of the vision tower's tensors, whole. A linear layer's weight may be quantized."""
+        if is_linear and (quantization := self._spec.quantization):
+            module, (rows, cols) = name.removesuffix(".weight"), shape
+            tensors = ModuleTensors(self._files, module, (rows, cols), quantization, CPU)
+            # As in QLoRA's training, NF4 at load covers the tower. FP8 would only lose precision.
+            if (
+                reader := quantizer(tensors)
+                if quantization.method == "nf4"
+                else find_reader(tensors)
+            ):
+                return reader.load(range(rows), range(cols)).dense()
+        self._check_plain(name, shape)
+        return self._files.read(name).clone()
+
     def _reader(self, module: str, shape: tuple[int, int], device: torch.device) -> Reader | None:
         if not (quantization := self._spec.quantization):
             return None
@@ -143,7 +158,10 @@ class Checkpoint:
 def _open(model: str, lora_targets: LoraTargets, prefixes: tuple[str, ...]) -> TensorFiles:
     """Open the files, and give their tensors the spec's names. Tied tables get both."""
     files = TensorFiles(fetch_weights(model, prefixes))
-    places = files.places = {lora_targets.renamed(n): place for n, place in files.places.items()}
+    places = files.places = {
+        renamed(name, TOWER_RENAMES if VISION.match(name) else lora_targets.renames): place
+        for name, place in files.places.items()
+    }
     if lora_targets.tied:  # a tied checkpoint may hold either table, or both
         tables = f"{lora_targets.embedding}.", f"{lora_targets.head}."
         held = [{n: places[n] for n in places if n.startswith(table)} for table in tables]

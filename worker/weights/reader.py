@@ -71,5 +71,8 @@ class BaseWeights(Weights, Protocol):
     def schemes(self) -> Mapping[str, Scheme]:
         """The scheme of each quantized module, by its name."""
 
+    def read_tower(self, name: str, shape: tuple[int, ...], is_linear: bool) -> Tensor:
+        """One of the vision tower's tensors, whole and dequantized."""
+
     def reader(self, module: str, shape: tuple[int, int], device: torch.device) -> Reader | None:
         """The reader of a module's weight, whose tensors are on `device`, if it is quantized."""

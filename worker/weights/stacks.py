@@ -25,7 +25,9 @@ def unstack(places: dict[str, Place], projection: Projection, block_rows: set[in
     for suffix, name in SUFFIXES.items():
         if not (stack := places.pop(projection.stacked + suffix, None)):
             continue
-        transposed = projection.transposed and not suffix
+        # Qwen3-VL's published stacks are transposed too, which only their shapes show.
+        is_turned = stack.shape[1:] == (inputs, outputs) != (outputs, inputs)
+        transposed = not suffix and (projection.transposed or is_turned)
         if transposed:
             stack.check_shape((len(groups), inputs, outputs))
         rows, *others = stack.shape[:0:-1] if transposed else stack.shape[1:] or (1,)

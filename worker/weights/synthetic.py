@@ -37,6 +37,9 @@ class RandomWeights:
         scheme = self.schemes.get(module)
         return _RandomReader(scheme, shape, device) if scheme else None
 
+    def read_tower(self, name: str, shape: tuple[int, ...], is_linear: bool) -> Tensor:
+        return self.read(name, shape)
+
     def stored_name(self, name: str) -> str:
         return name
 

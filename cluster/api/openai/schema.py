@@ -222,6 +222,16 @@ class ToolCall(TemplateInput):
     function: CalledFunction
 
 
+def _image_url(part: Json) -> str | None:
+    """The URL of an `image_url` part. Some clients give it directly, and not in an object."""
+    if part.get("type") != "image_url":
+        return None
+    url = given.get("url") if isinstance(given := part.get("image_url"), dict) else given
+    if not isinstance(url, str):
+        raise ValueError("an image_url part needs a url")
+    return url
+
+
 class Message(TemplateInput):
     model_config = ConfigDict(extra="allow")  # the template may read more, such as `name`
 
@@ -231,17 +241,28 @@ class Message(TemplateInput):
 
     def decode(self) -> Json:
         fields = self.as_sent()
+        if isinstance(self.content, list):  # a template gets an image in transformers' form
+            image = {"type": "image"}
+            fields["content"] = [own if _image_url(own) is None else image for own in self.content]
         if not self.tool_calls:  # templates ask only whether the key is there
             fields.pop("tool_calls", None)
         if "reasoning" in fields:  # vLLM's name for it; templates read SGLang's
             fields.setdefault("reasoning_content", fields["reasoning"])
         return fields
 
+    @property
+    def image_urls(self) -> list[str]:
+        parts = self.content if isinstance(self.content, list) else []
+        return [url for part in parts if (url := _image_url(part)) is not None]
+
     @field_validator("content")
     @classmethod
-    def _has_only_text(cls, content: Any) -> Any:
-        if isinstance(content, list) and not all(isinstance(p.get("text"), str) for p in content):
-            raise ValueError("only text parts are supported")
+    def _has_text_and_images(cls, content: Any) -> Any:
+        for part in content if isinstance(content, list) else ():
+            if _image_url(part) is None and not isinstance(part.get("text"), str):
+                raise ValueError(
+                    "only text and image_url parts are supported, and not video or audio"
+                )
         return content
 
     @model_validator(mode="after")
@@ -272,6 +293,7 @@ class ConversationFields(Body):
             self.add_generation_prompt,
             self.continue_final_message,
             (variables if effort else {}) | self.chat_template_kwargs,
+            [url for message in self.messages for url in message.image_urls],
         )
 
     @field_validator("messages", mode="before")

@@ -5,13 +5,14 @@ Every tensor in the file is either used, known to have no effect, or a reason to
 
 from collections.abc import Collection, Mapping
 
-from lora.checkpoint.bind.claims import TensorClaims, TensorInfo
+from lora.checkpoint.bind.claims import WRAPPERS, TensorClaims, TensorInfo
 from lora.checkpoint.bind.projections import bind_projections
+from lora.checkpoint.bind.tower import bind_tower
 from lora.checkpoint.bind.vocabulary import bind_vocabulary
 from lora.checkpoint.config import AdapterConfig
 from lora.checkpoint.plan import LoadPlan, ModuleUpdate
 from lora.checkpoint.refusal import RefusedError
-from lora.layout import LoraTargets
+from lora.layout import VISION, LoraTargets
 
 
 def bind(
@@ -73,16 +74,27 @@ def bind(
     if vocabulary > lora_targets.vocabulary.width and not lora_targets.resizable:
         claims.refuse("it adds tokens, for which the model's per-layer embeddings have no rows")
     reasons = claims.finish({module.name for module in lora_targets.modules})
-    if not (reasons or updates):
+    inert, tower = claims.inert, None
+    in_tower = {key: header[key] for key in inert if VISION.match(WRAPPERS.sub("", key))}
+    if in_tower and lora_targets.tower:
+        inert = [key for key in inert if key not in in_tower]
+        tower = bind_tower(lora_targets, lora_targets.tower(), config, in_tower)
+        if tower.refusal and updates:
+            claims.notice(f"its requests with images are refused: {tower.refusal}")
+        elif tower.refusal:
+            reasons.append(tower.refusal)
+    if not (reasons or updates or tower):
         found = "only tensors that do not affect text" if header else "no tensors"
         reasons = [f"the weights file holds {found}, so it would answer as the base model"]
     if reasons:
         raise RefusedError(*reasons)
-    if inert := claims.inert:
+    if inert:
         claims.notice(f"{len(inert)} tensors, such as {inert[0]}, have no effect on text")
     if unknown := config.unknown_fields:
         claims.notice(
             f"these fields of its config are ignored, as PEFT ignores them: {unknown!r:.300}"
         )
     base_model = str(config.extra_fields.get("base_model_name_or_path", ""))
-    return LoadPlan(updates, vocabulary, invocation, inert, base_model, tuple(claims.notices))
+    return LoadPlan(
+        updates, vocabulary, invocation, inert, base_model, tuple(claims.notices), tower
+    )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lora.checkpoint.config import AdapterConfig
 from lora.checkpoint.plan import Factor, LowRank, ModuleUpdate
-from lora.layout import NOT_TEXT, LoraTargets, text_name
+from lora.layout import NOT_TEXT, LoraTargets, renamed, text_name
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # Parts of a key that PEFT's wrappers, torch.compile and activation checkpointing add.
@@ -55,7 +55,7 @@ class TensorClaims:
                 self.inert.append(key)
             elif found := KEY.fullmatch(bare):
                 name = text_name(found["module"])
-                if (module := lora_targets.renamed(f"{name}.")[:-1]) != name:
+                if (module := renamed(f"{name}.", lora_targets.renames)[:-1]) != name:
                     self._paths[module] = found["module"]
                 parsed = module, found["role"].removeprefix("base_layer.")
                 if (other := self._unclaimed.setdefault(parsed, key)) != key:

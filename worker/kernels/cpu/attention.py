@@ -33,7 +33,7 @@ from worker.kernels import KEYS, VALUES, AttentionMetadata, AttentionParams, Rop
 from worker.kernels.cpu.rowwise import exp, rms_norm, sigmoid
 
 RUN_ROWS = 8  # The most rows in a run: consecutive rows of a sequence that one task computes
-NO_SINKS = np.empty(0, np.float32)
+NO_SINKS, NO_LOOKAHEAD = np.empty(0, np.float32), np.empty(0, np.int32)
 NO_SINK = np.float32(-1e30)  # A score that gets no weight. With fastmath, -inf is undefined
 
 
@@ -53,7 +53,8 @@ def rope_and_cache(
 def attend(q: Tensor, batch: AttentionMetadata, params: AttentionParams) -> Tensor:
     out = np.zeros(as_array(q).shape, np.float32)
     sinks = NO_SINKS if params.sinks is None else as_array(params.sinks)
-    softmax = params.window, params.scale, params.soft_cap, sinks
+    lookahead = as_array(batch.lookahead) if params.looks_ahead else NO_LOOKAHEAD
+    softmax = params.window, lookahead, params.scale, params.soft_cap, sinks
     _attend(THREADS, out, as_array(q), *softmax, params.layer, *_tables(batch))
     values = np.ascontiguousarray(out[:, :, params.value_start :]) if params.value_start else out
     return as_tensor(values.reshape(len(out), -1))
@@ -174,8 +175,9 @@ def _attend(threads: int, *arguments: Any) -> None:
 
 @serial
 def _attend_tasks(
-    counter: Array, out: Array, q: Array, window: int, scale: float, soft_cap: float, sinks: Array,
-    layer: int, cache: Array, block_table: Array, req_indices: Array, positions: Array,
+    counter: Array, out: Array, q: Array, window: int, lookahead: Array, scale: float,
+    soft_cap: float, sinks: Array, layer: int, cache: Array, block_table: Array, req_indices: Array,
+    positions: Array,
 ) -> None:  # fmt: skip
     """Run tasks until none is left. A task is one KV head for one run of rows.
 
@@ -204,6 +206,7 @@ def _attend_tasks(
         while _continues_run(row + run, req_indices, positions):
             run += 1
         count, start, end = run * group, max(0, position + 1 - window), position + run
+        end += lookahead[row + run - 1] if len(lookahead) else 0
         for i in range(count):
             for k in range(head_dim):
                 queries[i, k], weighted[i, k] = q[row + i // group, head * group + i % group, k], 0
@@ -214,6 +217,7 @@ def _attend_tasks(
         for i in range(count):
             query_end = position + i // group + 1
             query_start = max(0, query_end - window)
+            query_end += lookahead[row + i // group] if len(lookahead) else 0
             sink = sinks[head * group + i % group] if len(sinks) else NO_SINK
             totals[i] = _softmax_numerators(
                 scores[i, query_start:query_end], np.float32(scale), np.float32(soft_cap), sink

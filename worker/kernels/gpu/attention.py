@@ -49,7 +49,8 @@ def attend(q: Tensor, batch: AttentionMetadata, params: AttentionParams) -> Tens
         is_large = card.generation() in (card.HOPPER, card.BLACKWELL) and head_bytes <= 256
         block_rows = 128 if is_large else 64 if head_bytes <= 512 else 16 if is_wide else 32
         _prefill[heads, PREFILL_ROWS // block_rows, tiles](
-            out, q, batch.prefill_tiles, *context, **shape, **tiling, block_rows=block_rows,
+            out, q, batch.prefill_tiles, batch.lookahead if params.looks_ahead else None, *context,
+            **shape, **tiling, block_rows=block_rows,
             num_warps=8 if is_large or is_wide else 4, num_stages=min(2, most_stages),
         )  # fmt: skip
     if spans := len(batch.decode_spans):
@@ -97,15 +98,16 @@ def _initial_state(
 
 @triton.jit
 def _flash(
-    state: tl.tuple, q: tl.tensor, q_rotary: tl.tensor, q_positions: tl.tensor, start: tl.tensor,
-    end: tl.tensor, keys: tl.tensor, values: tl.tensor, cache_stride: int, blocks: tl.tensor,
-    window: int, scale: float, soft_cap: tl.constexpr, value_start: tl.constexpr,
+    state: tl.tuple, q: tl.tensor, q_rotary: tl.tensor, q_positions: tl.tensor, ahead: tl.tensor,
+    start: tl.tensor, end: tl.tensor, keys: tl.tensor, values: tl.tensor, cache_stride: int,
+    blocks: tl.tensor, window: int, scale: float, soft_cap: tl.constexpr, value_start: tl.constexpr,
     value_dim: tl.constexpr, block_tokens: tl.constexpr, block_keys: tl.constexpr,
     masked: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Add the positions `start:end` to the softmax `state` of a block of queries.
 
-    Unless `masked`, they must be whole blocks that every query sees. Exponentials are in base 2.
+    Unless `masked`, they must be whole blocks that every query sees. Otherwise a query also sees
+    its `ahead` later positions. Exponentials are in base 2.
     """
     row_max, row_sum, total = state
     d = tl.arange(0, q.shape[1])[None, :]
@@ -129,7 +131,7 @@ def _flash(
             scores *= scale * LOG2_E
         if masked:
             distance = q_positions[:, None] - t[None, :]
-            visible = (distance >= 0) & (distance < window) & is_written[None, :]
+            visible = (distance >= -ahead) & (distance < window) & is_written[None, :]
             scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
@@ -150,7 +152,8 @@ def _result(state: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit(do_not_specialize=["table_stride", "window"])
 def _prefill(
-    out: tl.tensor, q: tl.tensor, tiles: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    out: tl.tensor, q: tl.tensor, tiles: tl.tensor, lookahead: tl.tensor, keys: tl.tensor,
+    values: tl.tensor,
     cache_stride: int, block_table: tl.tensor, table_stride: int, req_indices: tl.tensor,
     positions: tl.tensor, sinks: tl.tensor, window: int, scale: float, heads: tl.constexpr,
     value_dim: tl.constexpr, block_dim: tl.constexpr, group: tl.constexpr,
@@ -178,14 +181,18 @@ def _prefill(
     start, end = tl.maximum(position + 1 - window, 0), position + count
     inner_start = start + tl.cdiv(tl.maximum(end - window - start, 0), block_keys) * block_keys
     inner_end = inner_start + tl.maximum(position + 1 - inner_start, 0) // block_keys * block_keys
-    bounds = start, tl.minimum(inner_start, end), tl.minimum(inner_end, end), end
+    ahead, last = 0, end
+    if lookahead is not None:
+        ahead = tl.load(lookahead + first + i, mask=i < count, other=0)[:, None]
+        last += tl.load(lookahead + first + count - 1)
+    bounds = start, tl.minimum(inner_start, end), tl.minimum(inner_end, end), last
     offset = head // group * block_tokens * (value_start + value_dim)
     state = _initial_state(queries, sinks, head + 0 * i, i < count)
     for edge in tl.static_range(3):
         state = _flash(
-            state, queries, rotary, position + i, bounds[edge], bounds[edge + 1], keys + offset,
-            values + offset, cache_stride, blocks, window, scale, soft_cap, value_start, value_dim,
-            block_tokens, block_keys, masked=edge != 1,
+            state, queries, rotary, position + i, ahead, bounds[edge], bounds[edge + 1],
+            keys + offset, values + offset, cache_stride, blocks, window, scale, soft_cap,
+            value_start, value_dim, block_tokens, block_keys, masked=edge != 1,
         )  # fmt: skip
     result, _ = _result(state)
     inside = (i[:, None] < count) & (d < value_dim)
@@ -224,7 +231,7 @@ def _decode(
     # Only the first part has the sink, or the merge would count it several times.
     state = _flash(
         _initial_state(queries, sinks, head, real & (part == 0)), queries, rotary,
-        position + 0 * member, start, tl.minimum(start + length, position + 1), keys + offset,
+        position + 0 * member, 0, start, tl.minimum(start + length, position + 1), keys + offset,
         values + offset, cache_stride, blocks, window, scale, soft_cap, value_start, value_dim,
         block_tokens, block_keys, masked=True,
     )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Images: decoding them, and running the vision tower."""

@@ -1,0 +1,54 @@
+"""From an image file's bytes to the vision tower's inputs."""
+
+import io
+from typing import Any
+
+import PIL.Image
+import PIL.ImageOps
+from transformers import AutoImageProcessor
+
+from worker.config import EngineConfig
+from worker.models.files import PROCESSOR_FILES, locate
+from worker.models.vision import VisionSpec
+
+FORMATS = "PNG", "JPEG", "WEBP", "GIF"
+MAX_PIXELS = 50_000_000
+
+
+def decode(data: bytes) -> PIL.Image.Image:
+    """The image as transformers' `load_image` gives it. Raises `ValueError` with the cause."""
+    too_large = ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+    try:
+        image = PIL.Image.open(io.BytesIO(data), formats=FORMATS)  # reads only the header
+        if image.width * image.height <= MAX_PIXELS:
+            return PIL.ImageOps.exif_transpose(image).convert("RGB")
+    except PIL.UnidentifiedImageError:
+        raise ValueError("it is not a PNG, JPEG, WebP or GIF file") from None
+    except PIL.Image.DecompressionBombError:
+        raise too_large from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise ValueError(f"it is cut off or damaged: {error!s:.200}") from error
+    raise too_large
+
+
+class ImageProcessor:
+    """The model's own image processor, with `--mm-processor-kwargs`.
+
+    The constructor raises `ValueError` if the model has none, or if an option is not one of its.
+    """
+
+    def __init__(self, config: EngineConfig, spec: VisionSpec) -> None:
+        folder, options = locate(config.model), config.mm_processor_kwargs
+        if not any((folder / name).is_file() for name in PROCESSOR_FILES):
+            raise ValueError(f"the model has no {PROCESSOR_FILES[0]}")
+        self._fixed = spec.processor_options
+        self._processor = AutoImageProcessor.from_pretrained(
+            folder, backend="pil", trust_remote_code=False, **options
+        )
+        allowed = self._processor.valid_kwargs.__annotations__.keys() - self._fixed.keys()
+        if unknown := options.keys() - allowed:
+            raise ValueError(f"--mm-processor-kwargs has {min(unknown)!r}, which is not supported")
+
+    def __call__(self, data: bytes) -> Any:
+        """The processor's output for one image. Raises `ValueError` with the cause."""
+        return self._processor([decode(data)], return_tensors="pt", **self._fixed)
