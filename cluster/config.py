@@ -8,6 +8,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from cluster.types import Json
 from worker.config import EngineConfig
 
 # The folder that contains Polyrank's packages. Child processes start in it, so that a user's
@@ -17,6 +18,8 @@ INSTALL_ROOT = Path(__file__).parents[1]
 # Where the keys of one kind come from: a key's `key_digest`, a file of keys, or nowhere.
 KeySource = bytes | Path | None
 
+MAX_LOGPROBS = 10_000  # the highest `--max-logprobs`
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 Routing = Literal["placement", "least-loaded"]
 
 ToolCallParser = Literal[
@@ -95,6 +98,7 @@ class Access:
     max_upload_bytes: int
     max_response_bytes: int
     allowed_hosts: frozenset[str]  # names that count as this machine in `Host` and `Origin`
+    allowed_origins: tuple[str, ...]  # for CORS
     keyless_changes: bool  # whether a local caller may change adapters with no key
     allow_priority: bool  # whether a priority below 0 is accepted without the admin key
 
@@ -109,6 +113,19 @@ class MediaAccess:
 
 
 @dataclass(frozen=True)
+class RequestDefaults:
+    """The flags that say what a request gets, where it does not say so itself."""
+
+    # Whether `generation_config.json` supplies sampling defaults. Its stop tokens always apply.
+    from_generation_config: bool
+    generation_overrides: Json  # `--override-generation-config`
+    chat_template_kwargs: Json
+    logprobs_mode: LogprobsMode
+    tokens_as_ids: bool  # `--return-tokens-as-token-ids`
+    pooler_config: Json
+
+
+@dataclass(frozen=True)
 class ServiceConfig:
     """The settings of one service. `deploy/preflight.py` builds them from the user's flags."""
 
@@ -116,8 +133,10 @@ class ServiceConfig:
     weights_digest: str  # `sampled_digest` of the model's files at deployment; each rank checks it
     model_name: str  # the base model's name in the API
     model_source: str  # the model's path or hub id, as the user gave it
-    # Whether `generation_config.json` supplies sampling defaults. Its stop tokens always apply.
-    generation_defaults: bool
+    model_aliases: tuple[str, ...]  # its further names in the API
+    runner: Literal["auto", "generate", "pooling"]
+    defaults: RequestDefaults
+    max_logprobs: int
     chat_template: str | None  # the Jinja text that replaces the model's template
     parsers: Parsers
     replicas: ReplicaRange
@@ -132,6 +151,8 @@ class ServiceConfig:
     startup_key: str  # the key of this service's `StartupSet` in the registry
     working_dir: Path  # the folder that relative adapter paths are resolved against
     home: Path  # the user's home folder; a private Ray runs with a different `HOME`
+    lora_resolver_dir: str | None  # an absolute path or a URI
+    load_replaces: bool
     access: Access
     media: MediaAccess
     log_requests: bool

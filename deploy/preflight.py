@@ -20,6 +20,7 @@ from cluster.config import (
     KeySource,
     MediaAccess,
     Parsers,
+    RequestDefaults,
     ServiceConfig,
     is_loopback,
     key_digest,
@@ -29,9 +30,11 @@ from cluster.logs import logger
 from cluster.state.header import init_state_dir
 from cluster.state.storage import is_remote, local_copy, open_storage
 from cluster.text.chat_template import check_template
+from cluster.text.generation_config import check_overrides
 from cluster.text.tokenizer import Tokenizer
 from deploy.config.settings import Settings
 from lora.checkpoint.folder import CONFIG, checkpoint_hint
+from lora.checkpoint.pooler import Pooler
 from lora.checkpoint.refusal import RefusedError
 from worker.config import Device, EngineConfig
 from worker.distributed.gpu_check import check_gpus_apart
@@ -88,7 +91,7 @@ class Preflight:
     def __init__(self, settings: Settings, device: Device) -> None:
         self._settings, self._working_dir = settings, Path.cwd()
         self.engine = engine_config(settings, device)
-        self._model_name = settings.served_model_name or settings.model
+        self._model_name = next(iter(settings.served_model_name), settings.model)
         template = settings.chat_template
         self._template = template.expanduser().read_text("utf-8-sig") if template else None
         if self._template:
@@ -96,7 +99,7 @@ class Preflight:
                 check_template(self._template)
             except TemplateSyntaxError as error:
                 raise ValueError(f"{template}, line {error.lineno}: {error}") from error
-        self._access = _access(settings)
+        self._access, self._defaults = _access(settings), request_defaults(settings)
         named = _named_adapters(settings)
         logger.info("Checking %s and %d adapters", settings.model, len(named))
         self._rank_plan = RankPlan(self.engine)
@@ -155,7 +158,10 @@ class Preflight:
             weights_digest=sampled_digest(model),
             model_name=self._model_name,
             model_source=settings.model,
-            generation_defaults=settings.generation_config == "auto",
+            model_aliases=tuple(settings.served_model_name[1:]),
+            runner=settings.runner,
+            defaults=self._defaults,
+            max_logprobs=settings.max_logprobs,
             chat_template=self._template,
             parsers=Parsers(settings.tool_call_parser, settings.reasoning_parser),
             replicas=settings.replicas,
@@ -177,6 +183,8 @@ class Preflight:
             ),
             working_dir=self._working_dir,
             home=Path.home(),
+            lora_resolver_dir=_resolver_dir(settings.lora_resolver_dir),
+            load_replaces=settings.load_replaces,
             access=self._access,
             media=_media_access(settings),
             log_requests=settings.log_requests,
@@ -195,6 +203,26 @@ class Preflight:
         if problems:
             raise ValueError("\n".join(problems))
         return sources
+
+
+def request_defaults(settings: Settings) -> RequestDefaults:
+    """Raises `ValueError` for a field of a JSON flag that cannot be obeyed."""
+    check_overrides(settings.override_generation_config)
+    Pooler().overridden(settings.pooler_config)
+    return RequestDefaults(
+        from_generation_config=settings.generation_config == "auto",
+        generation_overrides=settings.override_generation_config,
+        chat_template_kwargs=settings.default_chat_template_kwargs,
+        logprobs_mode=settings.logprobs_mode,
+        tokens_as_ids=settings.return_tokens_as_token_ids,
+        pooler_config=settings.pooler_config,
+    )
+
+
+def _resolver_dir(given: str | None) -> str | None:
+    if given is None or is_remote(given := given.removeprefix("file://")):
+        return given and given.rstrip("/")
+    return str(Path(given).expanduser().absolute())
 
 
 def _media_access(settings: Settings) -> MediaAccess:
@@ -226,6 +254,7 @@ def _access(settings: Settings) -> Access:
         max_upload_bytes=settings.max_upload_size,
         max_response_bytes=settings.max_response_size,
         allowed_hosts=frozenset(host.lower() for host in settings.allowed_hosts),
+        allowed_origins=tuple(settings.allowed_origins),
         keyless_changes=not (api_key or admin_key or is_off),
         allow_priority=settings.allow_priority,
     )

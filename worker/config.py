@@ -41,6 +41,7 @@ class EngineConfig:
     host_cache_memory: int | None = None  # bytes of each rank's host-memory adapter cache
     gpu_memory_utilization: float = 0.9
     prefix_caching: bool = True
+    hf_overrides: Mapping[str, Any] = field(default_factory=dict)  # edits to `config.json`
     language_model_only: bool = False  # load no vision tower
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for the image processor
     encoder_cache_memory: int = GIB // 2  # bytes of images' features, in rank 0's host memory

@@ -83,7 +83,7 @@ class _Preparer:
     ) -> None:
         self._request, self._model, self._tokenizer = request, model, model.tokenizer
         self._room = capacity.room(model.adapter)  # tokens of prompt and output together
-        uses_defaults = config.generation_defaults and request.use_model_defaults
+        uses_defaults = config.defaults.from_generation_config and request.use_model_defaults
         self._defaults = model.tokenizer.generation if uses_defaults else GenerationConfig()
         self._sampling, self._parsers = _sampling(request, model, self._defaults), config.parsers
         model_stops = [] if request.ignore_eos else self._defaults.stops

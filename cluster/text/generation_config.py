@@ -99,3 +99,10 @@ class GenerationConfig(SamplingDefaults):
             return self.max_new_tokens
         is_set = self.max_length != UNSET_MAX_LENGTH and self.max_length > prompt_length
         return self.max_length - prompt_length if is_set else None
+
+
+def check_overrides(fields: dict[str, Any]) -> None:
+    """Raises `ValueError` unless all of `--override-generation-config` can be obeyed."""
+    unknown = fields.keys() - {*GenerationConfig.model_fields, *UNSUPPORTED, *UNSUPPORTED_SAMPLING}
+    if names := [*sorted(unknown), *GenerationConfig().updated(fields).unsupported]:
+        raise ValueError(f"--override-generation-config sets {names[0]}, which is not supported")

@@ -41,11 +41,10 @@ class RowIds:
         engine, self._registry = config.engine, registry
         self._settings: tuple[object, ...] = (
             whole_digest(engine.model), engine.device, engine.dtype, engine.max_model_len,
-            config.chat_template, tuple(config.parsers), config.generation_defaults,
+            config.chat_template, tuple(config.parsers), config.defaults, config.runner,
+            engine.hf_overrides, engine.mm_processor_kwargs, engine.quantization,
+            engine.kv_cache_dtype,
         )  # fmt: skip
-        # Ids are stored in outputs, so a setting that is left at its default adds nothing to them.
-        if engine.quantization or engine.kv_cache_dtype != "auto":
-            self._settings += engine.quantization, engine.kv_cache_dtype
 
     async def of_line(self, line: Line) -> str:
         return await self.of(line, _parse(line)[1])

@@ -26,7 +26,15 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from cluster.config import ReasoningParser, ReplicaRange, Routing, ToolCallParser, parse_key
+from cluster.config import (
+    MAX_LOGPROBS,
+    LogprobsMode,
+    ReasoningParser,
+    ReplicaRange,
+    Routing,
+    ToolCallParser,
+    parse_key,
+)
 from deploy.config import compat_flags
 from deploy.config.config_file import read_config
 from worker.config import Device, Dtype, EngineConfig, KvCacheDtype, QuantizationFlag
@@ -59,8 +67,12 @@ class Settings(BaseSettings):
     """Adapters to start with, each as NAME=PATH. PATH may be a hub id."""
     lora_dir: Path | None = None
     """Start with every adapter folder in this one, named after its folder."""
-    served_model_name: str | None = None
-    """The base model's name in the API. By default, MODEL as given."""
+    lora_resolver_dir: Annotated[str, Field(min_length=1)] | None = None
+    """A folder or a bucket's URI, from which an adapter is loaded when a request names it."""
+    load_replaces: bool = False
+    """Let vLLM's and SGLang's load routes replace a name that is taken, as trainers need."""
+    served_model_name: Annotated[list[str], NoDecode] = []
+    """The base model's names in the API. By default, MODEL as given."""
     host: str = "127.0.0.1"
     """Where to listen. Except on loopback, changing adapters over HTTP needs --admin-key."""
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
@@ -75,6 +87,8 @@ class Settings(BaseSettings):
     """The same, in place of --admin-key."""
     allowed_hosts: Annotated[list[str], NoDecode] = []
     """Names of this machine, beside localhost, by which adapters may be changed with no key."""
+    allowed_origins: Annotated[list[str], NoDecode] = []
+    """The origins of web pages that may call the API (CORS), or * for any. By default none."""
     allow_priority: bool = False
     """Let any caller go ahead of others by a priority. Otherwise that needs --admin-key."""
     adapter_root: Path | None = None
@@ -137,6 +151,22 @@ class Settings(BaseSettings):
     """A Jinja file to use in place of the model's chat template."""
     generation_config: Literal["auto", "vllm"] = "auto"
     """auto obeys generation_config.json. vllm takes only its stop tokens."""
+    override_generation_config: Annotated[dict[str, Any], NoDecode] = {}
+    """Fields that replace those of generation_config.json, as JSON."""
+    default_chat_template_kwargs: Annotated[dict[str, Any], NoDecode] = {}
+    """Variables for the chat template, as JSON. A request's own win."""
+    hf_overrides: Annotated[dict[str, Any], NoDecode] = {}
+    """Fields that replace those of the model's config.json, as JSON."""
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    """processed_logprobs reports them after penalties, temperature, top-k, top-p and min-p."""
+    max_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 20
+    """The most alternatives that a request may ask for at each token."""
+    return_tokens_as_token_ids: bool = False
+    """Spell the tokens in logprobs as token_id:N, unless a request says otherwise."""
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    """With pooling, the base model also gives embeddings. auto goes by its files."""
+    pooler_config: Annotated[dict[str, Any], NoDecode] = {}
+    """How embeddings are pooled, as JSON, such as {"pooling_type": "MEAN"}."""
     tool_call_parser: ToolCallParser = "auto"
     """How calls are marked, by vLLM's names, such as hermes. auto goes by the chat template."""
     reasoning_parser: ReasoningParser = "auto"
@@ -184,12 +214,14 @@ class Settings(BaseSettings):
     @model_validator(mode="before")
     @classmethod
     def _add_file(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Fill in unset settings from the `--config` file, and then from `VLLM_API_KEY`."""
+        """Fill in unset settings from the `--config` file, and then from vLLM's variables."""
         if (path := given.pop("config", None)) is not None:
             in_file = without_nulls(read_config(Path(path)))
             given = _by_field(in_file, cls.model_fields.keys() - {"config"}) | given
         if "VLLM_API_KEY" in os.environ and "api_key_file" not in given:
             given.setdefault("api_key", os.environ["VLLM_API_KEY"])
+        if folder := os.environ.get("VLLM_LORA_RESOLVER_CACHE_DIR"):
+            given.setdefault("lora_resolver_dir", folder)
         return given
 
     @field_validator("replicas", mode="before")
@@ -201,7 +233,23 @@ class Settings(BaseSettings):
                 return bounds
         raise ValueError("it takes N, or MIN:MAX with 1 <= MIN <= MAX")
 
-    @field_validator("mm_processor_kwargs", mode="before")
+    @field_validator("served_model_name", mode="before")
+    @classmethod
+    def _one_or_several(cls, names: Any) -> Any:
+        return [] if names is None else [names] if isinstance(names, str) else names
+
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _json_or_words(cls, origins: Any) -> Any:
+        """vLLM takes a JSON list."""
+        words = shlex.split(origins) if isinstance(origins, str) else origins
+        text = origins if isinstance(origins, str) else " ".join(map(str, origins))
+        return json.loads(text) if text.lstrip().startswith("[") else words
+
+    @field_validator(
+        "mm_processor_kwargs", "override_generation_config", "default_chat_template_kwargs",
+        "hf_overrides", "pooler_config", mode="before",
+    )  # fmt: skip
     @classmethod
     def _from_json(cls, value: Any) -> Any:
         """Accept JSON text, or `image=4,video=0` as older releases of vLLM take it."""

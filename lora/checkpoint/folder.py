@@ -23,7 +23,12 @@ TEXT_FILES = (
     "tokenizer_config.json", "vocab.json", f"{NAMED_TEMPLATES}/default.jinja",
     f"{NAMED_TEMPLATES}/tool_use.jinja",
 )  # fmt: skip
-KNOWN_FILES = CONFIG, *WEIGHT_FILES, *TEXT_FILES
+# The files that `pooler.py` reads. They count only for an adapter with one of `POOLING_TASKS`.
+POOLER_FILES = MODEL_CONFIG, MODULES, POOLING_CONFIG = (
+    "config.json", "modules.json", "1_Pooling/config.json",
+)  # fmt: skip
+POOLING_TASKS = "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"
+KNOWN_FILES = CONFIG, *WEIGHT_FILES, *TEXT_FILES, *POOLER_FILES
 
 
 def adapter_files(folder: Path) -> list[Path]:
