@@ -163,6 +163,15 @@ class ServiceConfig:
         return self.model_source, self.model_name
 
     @property
+    def served_names(self) -> tuple[str, ...]:
+        return self.model_name, *self.model_aliases
+
+    def without_base(self, model: str) -> str:
+        """The `NAME` of a request's `BASE:NAME`. Any other text is unchanged."""
+        prefixes = (f"{base}:" for base in self.served_names)
+        return model.removeprefix(next(filter(model.startswith, prefixes), ""))
+
+    @property
     def signature(self) -> str:
         """A hash of the weights and the engine settings.
 

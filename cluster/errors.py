@@ -9,5 +9,12 @@ class InvalidRequestError(ValueError):
         self.param = param
 
 
+class ContextLengthError(InvalidRequestError):
+    """The request has too many tokens. Clients such as LiteLLM know it by its first words."""
+
+    def __init__(self, limit: int, cause: str, param: str) -> None:
+        super().__init__(f"This model's maximum context length is {limit} tokens. {cause}", param)
+
+
 class EngineError(RuntimeError):
     """An engine failed on a valid request, for a reason that its caller may be told."""

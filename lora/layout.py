@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 # Matches the names of the weights of vision towers and their projectors.
 VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|embed_vision)\.")
@@ -20,6 +20,11 @@ NOT_TEXT = re.compile(
 )
 # `re.sub` arguments, from such a name in files to its name in the model without an LM head.
 TOWER_RENAMES = (r"^model\.", ""), (r"^vision_tower\.vision_model\.", "vision_tower.")
+
+SCORE = "score"  # A classifier's head
+
+# What a model or an adapter is for, by vLLM's names.
+Task = Literal["generate", "embed", "classify", "token_classify"]
 
 
 class Rule(Enum):
@@ -169,6 +174,8 @@ class LoraTargets:
     unused: tuple[str, ...] = ()  # Prefixes of tensors that files may hold but the model never runs
     fixed: frozenset[str] = frozenset()  # Modules and tensors that the model runs but cannot adapt
     resizable: bool = True  # Whether an adapter may add tokens
+    task: Task = "generate"  # The base model's own
+    labels: int = 0  # The outputs of the base model's `SCORE`, if it has one
     tower: Callable[[], TowerShapes] | None = None  # A function, since finding the shapes is slow
 
     @property

@@ -1,6 +1,7 @@
 """The engine core on rank 0, which schedules, broadcasts, launches and reads back each step."""
 
 import pickle
+import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,8 +12,10 @@ from worker.messages import (
     Abort,
     AdapterAssignment,
     EngineCoreOutput,
+    EngineInput,
     Ping,
     Request,
+    ResetPrefixCache,
     SchedulerStats,
 )
 from worker.rank_plan import RankPlan
@@ -63,7 +66,7 @@ class Engine:
         self._load_errors: dict[str, list[str]] = defaultdict(list)
         self._refused: list[EngineCoreOutput] = []
 
-    def handle(self, message: Request | Abort | AdapterAssignment | Ping) -> SchedulerStats | None:
+    def handle(self, message: EngineInput | Ping) -> SchedulerStats | None:
         """Act on a client's message. Only a `Ping` has a reply."""
         match message:
             case Request():
@@ -72,6 +75,8 @@ class Engine:
                 self.scheduler.abort(message.id)
             case AdapterAssignment():
                 self.scheduler.adapters.assign(message)
+            case ResetPrefixCache():
+                self.scheduler.pages.withdraw_all()
             case Ping():
                 return self.scheduler.stats()
         return None
@@ -82,7 +87,7 @@ class Engine:
             # A unique salt keeps the request from matching any cached prefix of another.
             request = replace(request, cache_salt=request.id)
         try:
-            self.scheduler.add(request)
+            self.scheduler.add(request, time.monotonic())
         except ValueError as error:
             self._refused.append(EngineCoreOutput(request.id, finish="error", error=str(error)))
         self._start_mask(request.id, request.output, is_first=True)
@@ -97,7 +102,7 @@ class Engine:
             outputs += self.scheduler.on_mask(*mask)
         for encoded in self._encoder.collect() if self._encoder else ():
             outputs += self.scheduler.on_image_encoded(*encoded)
-        step = self.scheduler.schedule()
+        step = self.scheduler.schedule(time.monotonic())
         for entry in step.to_encode:
             assert self._encoder is not None
             self._encoder.start(entry)

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 BLOCK_TOKENS = 16  # vLLM's block size. A page holds the KV of a multiple of this many tokens
 # The share of the arena that adapters may take together, so that they cannot crowd out KV. A single
@@ -64,8 +64,21 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     suppressed: frozenset[int] = frozenset()  # tokens that are never sampled
     suppressed_first: frozenset[int] = frozenset()  # tokens that may not begin the output
+    allowed: bytes = b""  # unless empty, a bitmask of the only tokens that may be sampled
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of several tokens that may not be output
+    processed_logprobs: bool = (
+        False  # report the distribution that is sampled from, not the model's
+    )
     logprobs: int | None = None  # how many top logprobs to report with each output token
     prompt_logprobs: int | None = None  # the same for each prompt token
+
+
+class PoolingParams(NamedTuple):
+    """What a request gets from the final hidden states, in place of output tokens."""
+
+    positions: range
+    scored: bool = False  # whether a classifier's head is applied to each
+    summed: bool = False  # whether each chunk's rows are added up
 
 
 class GrammarMatcher(Protocol):
@@ -95,7 +108,7 @@ class Constraint(Protocol):
 
 @dataclass(frozen=True)
 class Request:
-    """One sequence to generate."""
+    """One sequence to generate, or to pool."""
 
     id: str
     prompt: list[int]  # token ids
@@ -108,6 +121,7 @@ class Request:
     failed_over: bool = False  # moved here from another replica; used only for metrics
     constraint: Constraint | None = None
     images: tuple[Image, ...] = ()  # in the prompt's order
+    pooling: PoolingParams | None = None  # if set, `sampling` has no use
 
     @property
     def digest(self) -> str | None:
@@ -130,12 +144,20 @@ class Abort:
 
 
 @dataclass(frozen=True)
+class ResetPrefixCache:
+    """Empties the prefix cache. Running sequences keep their pages."""
+
+
+EngineInput = Request | Abort | AdapterAssignment | ResetPrefixCache
+
+
+@dataclass(frozen=True)
 class Ping:
     """Asks for `SchedulerStats`. The step loop itself replies, so a reply shows it is not stuck."""
 
 
 class Logprobs(NamedTuple):
-    """The log-probabilities at one position, before temperature, penalties and masks."""
+    """The log-probabilities at one position. Unless processed, they are the model's own."""
 
     logprob: float  # of the sampled token, or of the prompt's token
     rank: int  # of that token; 1 is the most likely
@@ -143,7 +165,7 @@ class Logprobs(NamedTuple):
 
 
 class EngineCoreOutput(NamedTuple):
-    """One new token of a request. If `finish` is "error" or "full", there is no token."""
+    """One new token of a request, unless it has `pooled` or `finish` is "error" or "full"."""
 
     id: str
     token: int = -1
@@ -155,6 +177,8 @@ class EngineCoreOutput(NamedTuple):
     error: str = ""
     unloadable: bool = False  # the adapter failed to load here; another replica may succeed
     unfollowable: bool = False  # the request's constraint caused the error
+    queued_s: float = 0  # how long the request waited before it first ran
+    pooled: Sequence[Any] = ()  # for a pooling request, its chunks' rows as NumPy matrices
 
 
 class KVGroup(NamedTuple):
@@ -189,6 +213,7 @@ class Capacity:
     kv_groups: tuple[KVGroup, ...] = (KVGroup(),)
     long_rope_after: int = 0  # unless 0, a longer sequence uses LongRoPE's long frequencies
     image_refusal: str = ""  # unless empty, why images are not served
+    generates: bool = True  # false if the checkpoint has no LM head
 
     @property
     def keeps_images_whole(self) -> bool:

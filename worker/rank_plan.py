@@ -28,7 +28,9 @@ class RankPlan:
 
     def __init__(self, config: EngineConfig, rank: int = 0, spec: ModelSpec | None = None) -> None:
         self.config = config
-        self.spec = spec = _with_flags(spec or read_spec(locate(config.model)), config)
+        self.spec = spec = _with_flags(
+            spec or read_spec(locate(config.model), config.hf_overrides), config
+        )
         self.shard = Shard(rank, config.tensor_parallel_size)
         self.dtype: torch.dtype = getattr(torch, self._dtype_name())
         # Shard the attention heads first, so that the error for a bad TP size names them.

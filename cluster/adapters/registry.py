@@ -11,11 +11,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple, TypeVar
 
 from async_lru import alru_cache
 
 from cluster.adapters.importer import AdapterImporter
+from cluster.adapters.tasks import Abilities
 from cluster.adapters.validation import AdapterFit, AdapterValidator, ValidationResult, check_name
 from cluster.config import ServiceConfig
 from cluster.logs import logger
@@ -56,6 +58,7 @@ class ResolvedModel:
     tokenizer: Tokenizer
     vocabulary_size: int  # may differ from the base model's, if the adapter resizes it
     tokens: TokenSource  # where other processes load the tokenizer from, for structured output
+    abilities: Abilities
 
 
 class VisibleAdapters(NamedTuple):
@@ -78,6 +81,7 @@ class _AdapterMetadata(NamedTuple):
     vocabulary_size: int
     text_digest: str
     text_files: list[str]
+    abilities: Abilities
 
 
 class AdapterRegistry:
@@ -96,7 +100,11 @@ class AdapterRegistry:
         self._storage = storage
         self._importer = AdapterImporter(storage, self._validator, config.state_grace)
         self._base = ResolvedModel(
-            None, tokenizer, rank_plan.spec.vocabulary.width, TokenSource(config.engine.model)
+            None,
+            tokenizer,
+            rank_plan.spec.vocabulary.width,
+            TokenSource(config.engine.model),
+            Abilities.of_base(config, rank_plan.spec),
         )
         self._store = Store(storage)
         self._journal = Journal(storage)
@@ -130,9 +138,9 @@ class AdapterRegistry:
 
         Raises `UnknownModelError`.
         """
-        base, records = self._config.model_name, (await self.names()).records
-        name = model if model in records else model.removeprefix(f"{base}:")
-        if name not in records and name != base:
+        records = (await self.names()).records
+        name = model if model in records else self._config.without_base(model)
+        if name not in records and name not in self._config.served_names:
             raise UnknownModelError(model)
         return records.get(name)
 
@@ -174,7 +182,7 @@ class AdapterRegistry:
         self,
         name: str,
         source: str,
-        locate: Callable[[], Path],
+        locate: Callable[[Path], Path],
         capacity: Capacity,
         *,
         replace: bool,
@@ -183,8 +191,8 @@ class AdapterRegistry:
         """Validate and store an adapter, and register it under `name`, which survives restarts.
 
         `source` is the path or hub id to show to users. `locate` returns the adapter's local
-        folder, and runs on a thread, so it may download. `replace` allows an existing name.
-        `pinned=None` keeps the name's current pin.
+        folder. It runs on a thread, and may download into the temporary folder that it is given.
+        `replace` allows an existing name. `pinned=None` keeps the name's current pin.
 
         Returns once every ingress sees the change. Raises `RefusedError`, or whatever `locate`
         raises, and then leaves the registry unchanged.
@@ -193,7 +201,8 @@ class AdapterRegistry:
         def check_name_is_free(names: VisibleAdapters) -> None:
             if name in names.records and not replace:
                 raise RefusedError(
-                    f"{name!r} is already loaded; to replace it, set load_inplace or replace"
+                    f"{name!r} is already loaded; to replace it, set load_inplace or replace, or "
+                    "start the server with --load-replaces"
                 )
 
         def check_pins(result: ValidationResult) -> None:
@@ -201,8 +210,13 @@ class AdapterRegistry:
                 _check_pins(result.digest, result.fit.pages, other_pins, capacity)
 
         def store_files() -> AdapterRecord:
-            folder, snapshot, present = locate(), self._names[0], self._store.folders()
-            return self._importer.store(source, folder, capacity, snapshot, present, check_pins)
+            with TemporaryDirectory(prefix="polyrank-") as scratch:
+                folder, snapshot, present = (
+                    locate(Path(scratch)),
+                    self._names[0],
+                    self._store.folders(),
+                )
+                return self._importer.store(source, folder, capacity, snapshot, present, check_pins)
 
         def decide(snapshot: RegistrySnapshot) -> Change:
             check_name_is_free(now := self._visible(snapshot))
@@ -210,7 +224,8 @@ class AdapterRegistry:
             mended = snapshot.folder_replacements([record])
             return Change(names={name: record}, ousted=ousted, pins={name: pins}, mended=mended)
 
-        check_name(name, self._config.model_name)
+        for base in self._config.served_names:
+            check_name(name, base)
         check_name_is_free(names := await self.names())
         pins = name in names.pinned if pinned is None else pinned
         other_pins = await self.pinned_adapters(excluding=name) if pins else []
@@ -271,14 +286,16 @@ class AdapterRegistry:
         return record
 
     async def _resolve_record(self, record: AdapterRecord) -> ResolvedModel:
-        adapter, vocabulary_size, digest, files = await self._metadata(record.digest, record.folder)
+        adapter, vocabulary_size, digest, files, abilities = await self._metadata(
+            record.digest, record.folder
+        )
         tokenizer = self._validator.known_tokenizer(digest) or await _run_in(
             self._readers, lambda: self._validator.tokenizer(digest, adapter.folder, files)
         )
         tokens = self._base.tokens
         if tokenizer.added:
             tokens = TokenSource(tokens.model, digest, adapter.folder, tuple(files))
-        return ResolvedModel(adapter, tokenizer, vocabulary_size, tokens)
+        return ResolvedModel(adapter, tokenizer, vocabulary_size, tokens, abilities)
 
     async def _fit_mixture(self, folders: tuple[tuple[str, str], ...]) -> int:
         """The pages that a mixture takes. `folders` has each part's name and stored folder."""
@@ -293,7 +310,8 @@ class AdapterRegistry:
         records = snapshot.visible(self._config.startup_key)
         # Another cluster on this state dir may serve the base model under another name, and may
         # have given this service's model name to an adapter.
-        records.pop(self._config.model_name, None)
+        for name in self._config.served_names:
+            records.pop(name, None)
         return VisibleAdapters(records, snapshot.pinned.intersection(records))
 
     async def _read_metadata(self, digest: str, folder: str) -> _AdapterMetadata:
@@ -302,8 +320,9 @@ class AdapterRegistry:
             adapter = Adapter(digest, location, fit.pages, fit.plan.invocation, fit.copies)
             if tower := fit.plan.tower:
                 adapter = replace(adapter, adapts_tower=True, image_refusal=tower.refusal)
+            abilities = self._base.abilities.of_adapter(fit.plan, location, manifest.pooler_files)
             return _AdapterMetadata(
-                adapter, fit.plan.vocabulary, manifest.text_digest, manifest.text_files
+                adapter, fit.plan.vocabulary, manifest.text_digest, manifest.text_files, abilities
             )
 
         return await _run_in(self._readers, read)

@@ -19,9 +19,10 @@ from cluster.state.store import DamagedError, Manifest, digest_in
 from cluster.text.tokenizer import Tokenizer
 from lora.checkpoint.bind.claims import TensorInfo
 from lora.checkpoint.files import checked_digest, digest_of, is_intact, open_tensors
-from lora.checkpoint.folder import CONFIG, text_files
+from lora.checkpoint.folder import CONFIG, pooler_files, text_files
 from lora.checkpoint.mixture import check_plain, mixed_plan
 from lora.checkpoint.plan import LoadPlan
+from lora.checkpoint.pooler import Pooler
 from lora.checkpoint.refusal import RefusedError
 from lora.checkpoint.update_values import find_unchanged_tables, tables_digest
 from lora.memory.page_plan import HashableHeader, PagePlan, plan_pages
@@ -132,6 +133,7 @@ class AdapterValidator:
             text_digest=digest_of(files) if files else "",
             tables_digest=self._base()[1] if fit.changes_tables else "",
             config_digest=hashlib.sha256(config).hexdigest(),
+            pooler_files=[str(file.relative_to(folder)) for file in pooler_files(folder)],
         )
         return ValidationResult(digest, fit, manifest, self.notices(folder, fit))
 
@@ -161,7 +163,9 @@ class AdapterValidator:
         return PagePlan(mixed_plan([plan for _, plan in named]), self._rank_plan.layout).pages
 
     def notices(self, folder: Path, fit: AdapterFit) -> tuple[str, ...]:
-        """All warnings about an adapter. Refuses it if its tokenizer files are unusable."""
+        """All warnings about an adapter. Refuses it if its other files are unusable."""
+        if pooler_files(folder):
+            Pooler().with_files(folder)
         if self._tokenizer is None:
             return fit.notices
         digest = digest_of(files) if (files := text_files(folder)) else ""

@@ -10,20 +10,22 @@ from urllib.parse import urlsplit
 from fastapi import HTTPException, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cluster.api.errors import error_response
+from cluster.api.errors import error_response, route_path
 from cluster.api.keys import KeyRing
-from cluster.api.status import GATEWAY_METRICS, STATIC_FILES
+from cluster.api.status import GATEWAY_METRICS, HEALTH_PATHS, STATIC_FILES
 from cluster.api.uploads import is_upload
 from cluster.config import Access, is_loopback, key_digest
 
 # Paths that need no key. The HTML pages and their assets are static and hold no data.
-PUBLIC_PATHS = {"/health", "/openapi.json", GATEWAY_METRICS, *STATIC_FILES}
+PUBLIC_PATHS = {*HEALTH_PATHS, "/openapi.json", GATEWAY_METRICS, *STATIC_FILES}
 # Routes that change adapters. They are matched as prefixes, because the router also accepts a path
 # with a trailing slash or newline.
 ADMIN_PREFIXES = (
     "/v1/adapters", "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/load_lora_adapter",
     "/unload_lora_adapter",
 )  # fmt: skip
+# Routes that affect every caller, by any method. They are guarded as changes to adapters are.
+CONTROL_PREFIXES = "/pause", "/resume", "/flush_cache", "/reset_prefix_cache"
 PROXY_HEADERS = "forwarded", "via", "x-real-ip", "x-forwarded-"  # header name prefixes
 # Limits on the number of JSON punctuation characters in a body. Parsing blocks the event loop for a
 # time that depends more on the number of values than on the number of bytes. Characters inside
@@ -87,29 +89,32 @@ class AccessMiddleware:
             request.state.caller = self._identify(request)
             self._check_size(request, int(request.headers.get("content-length", 0)))
         except HTTPException as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(error, scope)(scope, receive, send)
         return await self._app(scope, counted, send)
 
     def _identify(self, request: Request) -> Caller:
         """Identify the caller by its key. Raises `HTTPException` if the request is not allowed."""
-        access = self._access
-        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        access, path = self._access, route_path(request.scope)
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        presented = key_digest(key.strip().encode("latin-1")) if scheme.lower() == "bearer" else b""
+        # Anthropic's clients send the second header.
+        key = key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
+        presented = key_digest(key.strip().encode("latin-1"))
         is_admin, is_user = self._admins.accepts(presented), self._users.accepts(presented)
         caller = Caller(presented.hex(), is_admin) if is_admin or is_user else ANYONE
         if is_admin or path in PUBLIC_PATHS:
             return caller
         is_change = request.method not in ("GET", "HEAD") and path.startswith(ADMIN_PREFIXES)
+        is_change |= path.startswith(CONTROL_PREFIXES)
+        action = "this route" if path.startswith(CONTROL_PREFIXES) else "changing adapters"
         if not is_user and (access.api_key or (is_change and access.admin_key)):
             message = "the key is missing or wrong; send it as Authorization: Bearer KEY"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
         if is_change and not access.keyless_changes:
-            raise HTTPException(403, "changing adapters needs the server's --admin-key")
+            raise HTTPException(403, f"{action} needs the server's --admin-key")
         if is_change and not is_local(request, access):
             raise HTTPException(
                 403,
-                "changing adapters needs --admin-key, except from this machine, through no proxy, "
+                f"{action} needs --admin-key, except from this machine, through no proxy, "
                 "and by the name localhost or one in --allowed-hosts",
             )
         return caller

@@ -42,8 +42,8 @@ def adapter_routes(
     """Build the router. `AccessMiddleware`, not these routes, checks who may make changes."""
     router, uploads = APIRouter(), Uploads()
 
-    def locator(source: str, request: Request) -> Callable[[], Path]:
-        """A function that resolves `source` to a folder, downloading it if it is a Hub id.
+    def locator(source: str, request: Request) -> Callable[[Path], Path]:
+        """A function that resolves `source` to a folder, downloading it if it is a hub id or a URI.
 
         Paths must lie under `--adapter-root`. If that is unset, a local caller may name any path,
         and other callers none.
@@ -54,7 +54,7 @@ def adapter_routes(
         return partial(locate_within, source, root)
 
     async def load(
-        name: str, source: str, locate: Callable[[], Path], param: str, **options: Any
+        name: str, source: str, locate: Callable[[Path], Path], param: str, **options: Any
     ) -> AdapterRecord:
         """Register an adapter. A bad source becomes an `ApiError` about the field `param`."""
         try:
@@ -71,7 +71,7 @@ def adapter_routes(
 
     async def load_by_path(body: LoadBody, request: Request) -> AdapterRecord:
         name, source = body.lora_name, body.lora_path
-        options = {"replace": body.load_inplace, "pinned": body.pinned}
+        options = {"replace": body.load_inplace or config.load_replaces, "pinned": body.pinned}
         return await load(name, source, locator(source, request), "lora_path", **options)
 
     async def as_sglang(change: Awaitable[AdapterRecord | None]) -> JSONResponse:
@@ -106,7 +106,7 @@ def adapter_routes(
     ) -> JSONResponse:
         status = 200 if name in (await registry.names()).records else 201
         async with uploads.sent_adapter(request) as (source, uploaded):
-            locate = partial(Path, uploaded) if uploaded else locator(source, request)
+            locate = (lambda _: Path(uploaded)) if uploaded else locator(source, request)
             record = await load(name, source, locate, "source", replace=replace, pinned=pinned)
         return await one_card(name, record, status)
 

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 
 from cluster.adapters.registry import AdapterRegistry
 from cluster.api.access import AccessMiddleware
@@ -13,6 +14,7 @@ from cluster.api.generation import generation_routes
 from cluster.api.keys import KeyRing
 from cluster.api.models import model_routes
 from cluster.api.status import status_routes
+from cluster.api.trainers import trainer_routes
 from cluster.config import ServiceConfig
 from cluster.transport.client import EngineClient
 
@@ -37,6 +39,11 @@ def create_app(
     users, admins = KeyRing(config.access.api_key), KeyRing(config.access.admin_key)
     app.add_middleware(AccessMiddleware, config.access, users, admins)
     app.add_middleware((drain or Drain()).middleware)
-    for routes in generation_routes, model_routes, adapter_routes, status_routes:
+    if origins := config.access.allowed_origins:  # outermost, so that a preflight needs no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"],
+            expose_headers=["x-polyrank-adapter", "x-polyrank-replica"],
+        )  # fmt: skip
+    for routes in generation_routes, model_routes, adapter_routes, trainer_routes, status_routes:
         app.include_router(routes(config, engine_client, registry))
     return app

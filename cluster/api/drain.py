@@ -4,7 +4,8 @@ import asyncio
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cluster.api.errors import ApiError, error_response
+from cluster.api.errors import ApiError, error_response, route_path
+from cluster.api.status import HEALTH_PATHS
 
 POLL_S = 0.05
 
@@ -27,10 +28,11 @@ class Drain:
         async def counted(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":
                 return await app(scope, receive, send)
-            path = scope["path"].removeprefix(scope.get("root_path", ""))
-            if self._is_stopping and (scope["method"] != "GET" or path == "/health"):
+            if self._is_stopping and (
+                scope["method"] != "GET" or route_path(scope) in HEALTH_PATHS
+            ):
                 refusal = ApiError("the server is stopping", status=503)
-                return await error_response(refusal)(scope, receive, send)
+                return await error_response(refusal, scope)(scope, receive, send)
             self._open += 1
             try:
                 return await app(scope, receive, send)

@@ -1,4 +1,4 @@
-"""Every failure as OpenAI's error object."""
+"""Every failure as OpenAI's error object, or on Anthropic's routes as theirs."""
 
 import json
 from collections.abc import Sequence
@@ -8,14 +8,19 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from cluster.adapters.registry import UnknownModelError
 from cluster.control.messages import OverloadedError, UnavailableError
-from cluster.errors import EngineError, InvalidRequestError
+from cluster.errors import ContextLengthError, EngineError, InvalidRequestError
 from cluster.state.storage import StateError
 from lora.checkpoint.refusal import RefusedError
 
 RETRY_AFTER_S = 1
+ANTHROPIC_TYPES = {
+    401: "authentication_error", 403: "permission_error", 404: "not_found_error",
+    413: "request_too_large", 429: "rate_limit_error", 503: "overloaded_error",
+}  # fmt: skip
 
 
 class ApiError(InvalidRequestError):
@@ -43,6 +48,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     match error:
         case ApiError():
             status, param = error.status, error.param
+        case ContextLengthError():
+            status, param, code = 400, error.param, "context_length_exceeded"
         case InvalidRequestError():
             status, param = 400, error.param
         case EngineError():
@@ -66,16 +73,31 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, ErrorBody(error=problem).model_dump()
 
 
-def error_response(error: Exception) -> Response:
+def describe_as_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
     status, body = describe(error)
+    kind = ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    # Anthropic's clients know an overflow by these words.
+    opening = "prompt is too long: " if isinstance(error, ContextLengthError) else ""
+    problem = {"type": kind, "message": opening + body["error"]["message"]}
+    return status, {"type": "error", "error": problem}
+
+
+def route_path(scope: Scope) -> str:
+    """A request's path, without the prefix under which the service is mounted."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
+
+
+def error_response(error: Exception, scope: Scope) -> Response:
+    is_anthropic = route_path(scope).startswith("/v1/messages")
+    status, body = (describe_as_anthropic if is_anthropic else describe)(error)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     headers |= {"Retry-After": str(RETRY_AFTER_S)} if status == 429 else {}
     return Response(json.dumps(body), status, headers, media_type="application/json")
 
 
 def report_errors(app: FastAPI) -> None:
-    async def respond(_: Request, error: Exception) -> Response:
-        return error_response(error)
+    async def respond(request: Request, error: Exception) -> Response:
+        return error_response(error, request.scope)
 
     for kind in (
         RefusedError, UnknownModelError, UnavailableError, StateError, HTTPException,

@@ -20,6 +20,8 @@ from pydantic import (
 from pydantic_core import PydanticSerializationError, to_json
 
 from cluster.api.errors import first_problem
+from cluster.api.neutral_fields import DropsNeutralFields
+from cluster.config import MAX_LOGPROBS
 from cluster.errors import InvalidRequestError
 from cluster.generation.constraints import MAX_GRAMMAR
 from cluster.generation.request import StructuredOutput
@@ -39,12 +41,36 @@ Item = TypeVar("Item")
 List = Annotated[list[Item], Field(fail_fast=True)]
 Token = Annotated[StrictInt, Field(ge=0)]
 TokenCount = Annotated[int, Field(ge=0)]
-Alternatives = Annotated[int, Field(ge=0, le=20)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Truncation = Annotated[int, Field(ge=1)] | Literal[-1]
+CacheSalt = Annotated[str, Field(max_length=1024)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 Source = Annotated[str, Field(min_length=1, max_length=4096, pattern="^[^\\x00]*$")]
+LoraPath = str | List[str | None] | None
+
+
+def for_each(lora_path: LoraPath, prompts: list[Any]) -> list[str | None] | None:
+    return [lora_path] * len(prompts) if isinstance(lora_path, str) else lora_path
+
+
+def as_batch(prompt: Any) -> Any:
+    """A text, token ids, or a list of either, as a list of prompts."""
+    is_tokens = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
+    if isinstance(prompt, list) and not is_tokens and len(prompt) > MAX_CHOICES:
+        raise ValueError(f"prompts times n may be at most {MAX_CHOICES}")
+    return [prompt] if is_tokens else listed(prompt)
+
+
+Prompts = Annotated[
+    List[str] | List[List[Token]],
+    Field(min_length=1),
+    BeforeValidator(
+        as_batch, json_schema_input_type=str | list[str] | list[Token] | list[list[Token]]
+    ),
+]
 
 
 def listed(value: Any) -> Any:
@@ -120,7 +146,7 @@ class Structure(Body):
         return StructuredOutput("json", {"type": "object"} if self.json_ is None else self.json_)
 
 
-class SamplingFields(Body, SamplingDefaults):
+class SamplingFields(Body, DropsNeutralFields, SamplingDefaults):
     """The fields that OpenAI's bodies and SGLang's `sampling_params` spell alike."""
 
     n: Annotated[int, Field(ge=1, le=128)] = 1
@@ -136,6 +162,8 @@ class SamplingFields(Body, SamplingDefaults):
         BeforeValidator(listed, json_schema_input_type=str | list[str]),
     ] = []
     stop_token_ids: Annotated[List[Token], Field(max_length=1024)] = []
+    allowed_token_ids: Annotated[List[Token], Field(min_length=1, max_length=1 << 18)] | None = None
+    bad_words: Annotated[List[Annotated[str, Field(max_length=128)]], Field(max_length=128)] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = Field(
         default=False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
@@ -143,7 +171,7 @@ class SamplingFields(Body, SamplingDefaults):
     skip_special_tokens: bool = True
     structured_outputs: Structure | None = None
 
-    def request_fields(self, prompts: list[Any], lora_path: str | list[str | None] | None) -> Json:
+    def request_fields(self, prompts: list[Any], lora_path: LoraPath) -> Json:
         """These fields as arguments of `GenerationRequest`, with the prompts and their adapters."""
         if len(prompts) * self.n > MAX_CHOICES:
             raise InvalidRequestError(f"prompts times n may be at most {MAX_CHOICES}")
@@ -151,7 +179,7 @@ class SamplingFields(Body, SamplingDefaults):
         structure = fields.pop("structured_outputs")
         return fields | {
             "prompts": prompts,
-            "lora_paths": [lora_path] * len(prompts) if isinstance(lora_path, str) else lora_path,
+            "lora_paths": for_each(lora_path, prompts),
             "structured_output": structure and structure.decode(),
         }
 

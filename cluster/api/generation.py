@@ -1,12 +1,15 @@
-"""The routes that generate, and those that only tokenize."""
+"""The routes that generate or pool, and those that only tokenize."""
 
 from dataclasses import replace
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from cluster.adapters.registry import AdapterRegistry
+from cluster.adapters.registry import AdapterRegistry, ResolvedModel
 from cluster.api.access import Caller
+from cluster.api.anthropic.encode import MessagesEncoder
+from cluster.api.anthropic.schema import CountTokensBody, MessagesBody
 from cluster.api.encoder import Encoder
 from cluster.api.errors import ApiError
 from cluster.api.openai.encode import ChatEncoder, CompletionEncoder
@@ -17,12 +20,22 @@ from cluster.api.openai.schema import (
     DetokenizeBody,
     TokenizeBody,
 )
+from cluster.api.openai_responses.encode import ResponsesEncoder
+from cluster.api.openai_responses.schema import ResponsesBody
+from cluster.api.pooling import Form, PoolingBody, PoolingEncoder
 from cluster.api.responses import respond
 from cluster.api.sglang import GenerateBody, GenerateEncoder
+from cluster.api.token_ids import TokenIdsBody, TokenIdsEncoder
 from cluster.config import ServiceConfig
-from cluster.generation.prepare import check_tokens
+from cluster.generation.prompt import check_tokens
 from cluster.generation.service import GenerationService
+from cluster.text.chat import Conversation
 from cluster.transport.client import EngineClient
+
+POOLING_ROUTES: dict[str, Form] = {
+    "/v1/embeddings": "embedding", "/classify": "classify", "/v1/classify": "classify",
+    "/pooling": "pooling", "/encode": "sglang",
+}  # fmt: skip
 
 
 def generation_routes(
@@ -38,39 +51,72 @@ def generation_routes(
 
     @router.post("/v1/completions")
     async def completions(body: CompletionBody, request: Request) -> Response:
-        return await answer(CompletionEncoder(body), request.state.caller)
+        return await answer(CompletionEncoder(body, config), request.state.caller)
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody, request: Request) -> Response:
-        return await answer(ChatEncoder(body), request.state.caller)
+        return await answer(ChatEncoder(body, config), request.state.caller)
 
     @router.post("/generate")
     async def generate_as_sglang(body: GenerateBody, request: Request) -> Response:
         return await answer(GenerateEncoder(body, config.model_name), request.state.caller)
 
+    @router.post("/inference/v1/generate")
+    async def generate_token_ids(body: TokenIdsBody, request: Request) -> Response:
+        return await answer(TokenIdsEncoder(body, config), request.state.caller)
+
+    @router.post("/v1/responses")
+    async def responses(body: ResponsesBody, request: Request) -> Response:
+        return await answer(ResponsesEncoder(body), request.state.caller)
+
+    @router.post("/v1/messages")
+    async def messages(body: MessagesBody, request: Request) -> Response:
+        return await answer(MessagesEncoder(body), request.state.caller)
+
+    def add_pooling_route(path: str, form: Form) -> None:
+        @router.post(path)
+        async def pool(body: PoolingBody, request: Request) -> Response:
+            own = "sglang" if path == "/classify" and body.is_sglang else form  # both have the path
+            return await answer(PoolingEncoder(body, own, config.model_name), request.state.caller)
+
+    for path, form in POOLING_ROUTES.items():
+        add_pooling_route(path, form)
+
+    async def tokens_of(
+        prompt: str | Conversation, model: ResolvedModel, add_special_tokens: bool
+    ) -> list[int]:
+        if isinstance(prompt, Conversation):
+            prompt = str(
+                (await service.render(prompt, model, await engine_client.capacity())).prompt
+            )
+        if len(prompt) > MAX_TOKENIZED:
+            raise ApiError(f"the text is longer than {MAX_TOKENIZED:,} characters", "prompt")
+        encode = partial(model.tokenizer.encode, prompt, add_special_tokens)
+        return await service.threads.by_size(len(prompt), encode)
+
+    @router.post("/v1/messages/count_tokens")
+    async def count_tokens(body: CountTokensBody) -> JSONResponse:
+        chat, model = body.as_chat().conversation(), await service.resolve(body.model)
+        return JSONResponse({"input_tokens": len(await tokens_of(chat, model, False))})
+
     @router.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> JSONResponse:
-        model = await registry.resolve(body.model)
-        capacity = await engine_client.capacity()
-        room, tokenizer = capacity.room(model.adapter), model.tokenizer
-        if (text := body.prompt) is None:
-            text = str((await service.render(body.conversation(), model, capacity)).prompt)
-        if len(text) > MAX_TOKENIZED:
-            raise ApiError(f"the text is longer than {MAX_TOKENIZED:,} characters", "prompt")
+        model, special = await service.resolve(body.model), body.add_special_tokens
+        room = (await engine_client.capacity()).room(model.adapter)
+        prompt = body.conversation() if body.prompt is None else body.prompt
+        tokens = await tokens_of(prompt, model, not body.messages if special is None else special)
 
         def encode() -> JSONResponse:
-            special = body.add_special_tokens
-            tokens = tokenizer.encode(text, not body.messages if special is None else special)
-            spelt = tokenizer.spellings(tokens) if body.return_token_strs else None
+            spelt = model.tokenizer.spellings(tokens) if body.return_token_strs else None
             return JSONResponse(
                 {"count": len(tokens), "max_model_len": room, "tokens": tokens, "token_strs": spelt}
             )
 
-        return await service.threads.by_size(len(text), encode)
+        return await service.threads.by_size(len(tokens), encode)
 
     @router.post("/detokenize")
     async def detokenize(body: DetokenizeBody) -> JSONResponse:
-        model = await registry.resolve(body.model)
+        model = await service.resolve(body.model)
 
         def decode() -> JSONResponse:
             check_tokens(body.tokens, model, "tokens")

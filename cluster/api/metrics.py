@@ -31,6 +31,16 @@ FROM_STATS: dict[str, tuple[str, Callable[[SchedulerStats], float]]] = {
     "polyrank_preemptions_total": ("Sequences stopped to free pages.", lambda s: s.preemptions),
 }
 
+# Metric families that are also served under vLLM's names, for its dashboards and autoscalers.
+VLLM_NAMES = {
+    "polyrank_time_to_first_token_seconds": ["time_to_first_token_seconds"],
+    "polyrank_inter_token_latency_seconds": ["inter_token_latency_seconds"],
+    "polyrank_prompt_tokens": ["prompt_tokens", "prefix_cache_queries"],
+    "polyrank_cached_tokens": ["prefix_cache_hits"],
+    "polyrank_generated_tokens": ["generation_tokens"],
+    "polyrank_preemptions": ["num_preemptions"],
+}
+
 Series = Iterable[tuple[dict[str, str], float]]
 
 
@@ -61,7 +71,16 @@ class GatewayCollector:
 
 def _cache_labels(overview: ClusterOverview) -> dict[str, str]:
     pages = sum(info.capacity.pages for info in overview.replicas)
-    return {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(pages)}
+    sizes = {"block_size": BLOCK_TOKENS, "num_gpu_blocks": pages}
+    return {k: str(v) for k, v in (sizes | {"kv_cache_size_tokens": pages * BLOCK_TOKENS}).items()}
+
+
+def _renamed(metric: Metric, name: str) -> Metric:
+    copy = Metric(name, metric.documentation, metric.type)
+    copy.samples = [
+        s._replace(name=name + s.name.removeprefix(metric.name)) for s in metric.samples
+    ]
+    return copy
 
 
 @dataclass(frozen=True)
@@ -73,7 +92,9 @@ class ClusterCollector:
     names: Mapping[str, list[str]]  # digest -> the adapter's names
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._of_replicas()
+        for metric in self._of_replicas():
+            yield metric
+            yield from (_renamed(metric, f"vllm:{n}") for n in VLLM_NAMES.get(metric.name, ()))
         yield from self._of_cluster()
         yield from self._for_gateways()
 

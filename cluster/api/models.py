@@ -32,13 +32,13 @@ def model_routes(
     @router.get("")
     async def list_models() -> JSONResponse:
         limit = (await engine_client.capacity()).max_model_len
-        records = {base.source: base} | (await registry.names()).records
+        records = dict.fromkeys(config.served_names, base) | (await registry.names()).records
         cards = [card(name, record, limit) for name, record in records.items()]
         return JSONResponse({"object": "list", "data": cards})
 
     @router.get("/{name:path}")
     async def get_model(name: str) -> JSONResponse:
-        record = base if name == base.source else (await registry.names()).record(name)
+        record = base if name in config.served_names else (await registry.names()).record(name)
         return JSONResponse(card(name, record, (await engine_client.capacity()).max_model_len))
 
     return router

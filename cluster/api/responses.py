@@ -9,9 +9,8 @@ from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
 from cluster.api.encoder import Encoder
-from cluster.api.errors import describe
-from cluster.generation.events import Events, Started, TokenDelta
-from cluster.generation.limits import token_bytes
+from cluster.generation.events import Events, Pooled, Started, TokenDelta
+from cluster.generation.limits import VALUE_BYTES, token_bytes
 from cluster.generation.request import GenerationRequest
 from cluster.generation.service import GenerationService
 from cluster.generation.thread_pools import LARGE_BYTES
@@ -66,7 +65,7 @@ async def _server_sent_events(
 
     async def encode(events: Events) -> bytes:
         def work() -> bytes:
-            return b"".join(map(_frame, encoder.chunks(events)))
+            return _frames(encoder, encoder.chunks(events))
 
         size = _estimated_bytes(encoder.request, events)
         return work() if size <= LARGE_BYTES else await service.threads.by_size(size, work)
@@ -82,15 +81,19 @@ async def _server_sent_events(
             if sent <= limit * tokens / (tokens + HALF_SPENT_TOKENS):
                 yield (data := await encode(unsent))
                 sent, unsent = sent + len(data), {}
-        last = await encode(unsent) + b"".join(map(_frame, encoder.last_chunks()))
+        last = await encode(unsent) + _frames(encoder, encoder.last_chunks())
     except Exception as error:  # it is too late for a status code, so the error goes in the stream
-        last = _frame(describe(error)[1])
-    yield last + b"data: [DONE]\n\n"
+        last = _frames(encoder, [encoder.error_chunk(error)])
+    yield last if encoder.names_events else last + b"data: [DONE]\n\n"
 
 
-def _frame(data: Json) -> bytes:
-    # Some clients split lines at U+2028 and U+0085, so nothing but ASCII goes into a stream.
-    return b"data: " + dump_json(data, ensure_ascii=True) + b"\n\n"
+def _frames(encoder: Encoder, chunks: list[Json]) -> bytes:
+    def frame(chunk: Json) -> bytes:
+        name = f"event: {chunk['type']}\n".encode() if encoder.names_events else b""
+        # Some clients split lines at U+2028 and U+0085, so nothing but ASCII goes into a stream.
+        return name + b"data: " + dump_json(chunk, ensure_ascii=True) + b"\n\n"
+
+    return b"".join(map(frame, chunks))
 
 
 def _headers(request: GenerationRequest, first: Events) -> dict[str, str]:
@@ -104,6 +107,8 @@ def _headers(request: GenerationRequest, first: Events) -> dict[str, str]:
 def _estimated_bytes(request: GenerationRequest, events: Events) -> int:
     scored = sum(len(started.prompt_logprobs or ()) for started in _starts(events))
     of_prompts = scored * token_bytes(request.prompt_logprobs)
+    pooled = (event for own in events.values() for event in own if isinstance(event, Pooled))
+    of_prompts += VALUE_BYTES * sum(event.values.size for event in pooled)
     return of_prompts + _token_count(events) * token_bytes(request.logprobs)
 
 

@@ -12,12 +12,14 @@ from cluster.api.fields import (
     Alternatives,
     Body,
     List,
+    LoraPath,
     Priority,
     SamplingFields,
     Seed,
     Token,
     TokenCount,
 )
+from cluster.api.neutral_fields import DropsNeutralFields
 from cluster.generation.events import ChoiceOutput, Events
 from cluster.generation.request import GenerationRequest
 from cluster.types import Json
@@ -45,18 +47,17 @@ class SglangSampling(SamplingFields):
         return None if self._has_no_limit else DEFAULT_TOKENS
 
 
-class GenerateBody(Body):
+class GenerateBody(Body, DropsNeutralFields):
     text: str | List[str] | None = None
     input_ids: List[Token] | List[List[Token]] | None = None
     sampling_params: SglangSampling = SglangSampling()
-    lora_path: str | List[str | None] | None = None
+    lora_path: LoraPath = None
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: Annotated[int, Field(ge=-1)] = -1
     top_logprobs_num: Alternatives = 0
     return_text_in_logprobs: bool = False
     priority: Priority = 0
-    rid: str | List[str] | None = None  # it does not bear on the answer
 
     @model_validator(mode="after")
     def _has_one_prompt(self) -> Self:

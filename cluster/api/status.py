@@ -15,6 +15,7 @@ from cluster.config import ServiceConfig
 from cluster.control.messages import ReplicaInfo, ReplicaStatus, UnavailableError
 from cluster.transport.client import ClusterOverview, EngineClient
 
+HEALTH_PATHS = "/health", "/ping", "/health_generate"  # the last two are vLLM's and SGLang's
 GATEWAY_METRICS = "/metrics/gateway"
 # Static files: URL path -> file name in the `page` folder.
 STATIC_FILES = {
@@ -34,11 +35,13 @@ def status_routes(
 ) -> APIRouter:
     router = APIRouter()
 
-    @router.get("/health")
     async def health() -> Response:
         if not engine_client.ready:
             raise UnavailableError("no replica is ready")
         return Response()
+
+    for path in HEALTH_PATHS:
+        router.add_api_route(path, health)
 
     async def survey() -> tuple[ClusterOverview, dict[str, list[str]]]:
         """A fresh overview of the cluster, and a map from each digest to its adapter names."""

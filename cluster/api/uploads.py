@@ -14,13 +14,21 @@ from python_multipart.multipart import Field, File, FormParser, parse_options_he
 
 from cluster.api.errors import ApiError
 from cluster.api.fields import Body, Source
-from lora.checkpoint.folder import CONFIG, KNOWN_FILES, SHARD, WEIGHT_FILES, WEIGHTS
+from lora.checkpoint.folder import (
+    CONFIG,
+    KNOWN_FILES,
+    MODEL_CONFIG,
+    POOLING_CONFIG,
+    SHARD,
+    WEIGHT_FILES,
+    WEIGHTS,
+)
 
 UPLOADED = "upload"  # the source that is recorded for an uploaded adapter
 BUFFERED_BYTES = 256 << 20  # of all uploads together, that have arrived and are not yet on disk
 MAX_PARTS = 1000
 # Each known file's path in an adapter's folder, by its bare name, since a part has no folder.
-PLACES = {Path(name).name: name for name in KNOWN_FILES}
+PLACES = {Path(name).name: name for name in KNOWN_FILES if name != POOLING_CONFIG}
 
 
 class SourceBody(Body):
@@ -136,7 +144,11 @@ class _FormWriter:
         names = (PureWindowsPath(name.decode(errors="replace")).name for name in given)
         if name := next((name for name in names if name in PLACES or SHARD.fullmatch(name)), None):
             target = self._folder / PLACES.get(name, name)
-            if target.exists():
+            if name == MODEL_CONFIG:  # two files have this bare name, and others may
+                with written.open("rb") as text:
+                    is_pooling = b'"pooling_mode' in text.read(1 << 16)
+                target = self._folder / POOLING_CONFIG if is_pooling else target
+            elif target.exists():
                 raise ApiError(f"the upload holds {name} twice")
             target.parent.mkdir(exist_ok=True)
             written.rename(target)

@@ -45,6 +45,14 @@ class ReplicaStatus:
     state: State
     stats: SchedulerStats
     others: ReplicaLoad  # the load that other ingresses add to the receiving ingress's own
+    paused: bool = False
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Sets `ReplicaStatus.paused`. Every ingress holds new requests while any replica has it."""
+
+    paused: bool
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class ReplicaCore(Generic[Ingress]):
     ) -> None:
         self.info, self.stats, self.assignment = info, stats, AdapterAssignment()
         self.state: State = "ready"
+        self.paused = False
         self.open: dict[str, tuple[Ingress, Adapter | None]] = {}  # by request id
         self.ingresses: dict[Ingress, LoadCounter] = {}  # the load from each connected ingress
         self.epoch = 0  # of the last `HeartbeatReply` that was applied
@@ -93,7 +94,8 @@ class ReplicaCore(Generic[Ingress]):
         return grouped
 
     def status(self, ingress: Ingress) -> ReplicaStatus:
-        return ReplicaStatus(self.state, self.stats, self._total.minus(self.ingresses[ingress]))
+        others = self._total.minus(self.ingresses[ingress])
+        return ReplicaStatus(self.state, self.stats, others, self.paused)
 
     def heartbeat(self) -> Heartbeat:
         """Build the next heartbeat, and reset the usage counts that it reports."""

@@ -7,6 +7,9 @@ and tool calls are defined beside the parsers that make them.
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from cluster.text.output_events import (
     ParsedEvent,
     ReasoningDelta,
@@ -54,7 +57,15 @@ class Finished:
     matched: str | int | None  # the request's own stop string or stop token, if one ended it
 
 
-Event = Started | TokenDelta | ParsedEvent | Finished
+@dataclass(frozen=True)
+class Pooled:
+    """The whole result of a pooling request's prompt."""
+
+    values: NDArray[np.float32]  # a vector, or one for each token
+    label: str | None = None  # a sequence classifier's best
+
+
+Event = Started | TokenDelta | ParsedEvent | Pooled | Finished
 Events = dict[int, list[Event]]  # by the index of the choice
 
 
@@ -70,6 +81,7 @@ class ChoiceOutput:
     reasoning: str = ""
     call_starts: dict[int, ToolCallStart] = field(default_factory=dict)  # by the call's index
     call_arguments: dict[int, str] = field(default_factory=dict)  # of each call that has news
+    pooled: Pooled | None = None
     finished: Finished | None = None
 
 
@@ -92,6 +104,8 @@ def collect(events: list[Event]) -> ChoiceOutput:
             case ToolCallDelta():
                 so_far = output.call_arguments.get(event.index, "")
                 output.call_arguments[event.index] = so_far + event.arguments
+            case Pooled():
+                output.pooled = event
             case Finished():
                 output.finished = event
     return output

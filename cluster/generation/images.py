@@ -17,9 +17,8 @@ from cluster.text.chat import Conversation
 from cluster.text.tokenizer import Tokenizer
 from worker.images.processor import ImageProcessor
 from worker.messages import Capacity, Image
-from worker.models.families import read_spec
-from worker.models.files import locate
 from worker.models.vision import Grid, Text, VisionSpec
+from worker.rank_plan import RankPlan
 
 THREADS = 2  # each may hold a decoded image of the largest size
 CACHED_GRIDS = 4096  # a chat sends its earlier images again in each turn
@@ -96,7 +95,7 @@ class ChatImages:
 
     @cached_property
     def _spec(self) -> VisionSpec:
-        spec = read_spec(locate(self._config.engine.model)).vision
+        spec = RankPlan(self._config.engine).spec.vision
         assert spec is not None
         return spec
 

@@ -8,7 +8,7 @@ from cluster.errors import InvalidRequestError
 from cluster.generation.request import GenerationRequest
 from worker.messages import BLOCK_TOKENS, Capacity, Request
 
-TOKEN_BYTES, LOGPROB_BYTES = 16, 80  # roughly, in a response's JSON
+TOKEN_BYTES, LOGPROB_BYTES, VALUE_BYTES = 16, 80, 12  # roughly, in a response's JSON
 QUOTA_SHARE = 0.5  # of the batch, of the queue and of the arena
 PREFILL_STEPS = 2  # the most steps of one request's prompts that another request may wait behind
 EXPECTED_OUTPUT = 512  # tokens; `max_tokens` is no estimate, since it is often the whole context
@@ -32,6 +32,11 @@ class ResponseSize:
         samplings = (choice.sampling for choice in choices)
         least = sum(own.max_tokens if runs_to_end else own.min_tokens for own in samplings)
         self._check(self._size + least * self._token_bytes)
+
+    def add_values(self, count: int) -> None:
+        """Count the numbers in a pooling request's result, before it runs."""
+        self._size += count * VALUE_BYTES
+        self._check(self._size)
 
     def add_token(self) -> None:
         self._size += self._token_bytes

@@ -1,17 +1,18 @@
 """From a `GenerationRequest` to one engine request for each choice."""
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from cluster.adapters.registry import ResolvedModel
 from cluster.config import ServiceConfig
-from cluster.errors import InvalidRequestError
+from cluster.errors import ContextLengthError, InvalidRequestError
 from cluster.generation.constraints import grammar_for
 from cluster.generation.events import Echo
 from cluster.generation.output_format import AnswerFormat, answer_format
+from cluster.generation.prompt import Rendered, cache_salt, check_tokens, tokenized
 from cluster.generation.request import GenerationRequest, Prompt
+from cluster.generation.token_filters import with_filters
 from cluster.text.chat import Conversation
 from cluster.text.detokenizer import Detokenizer, StopString
 from cluster.text.generation_config import GenerationConfig, SamplingDefaults
@@ -19,14 +20,7 @@ from cluster.text.grammar import Grammar
 from cluster.text.output_parser import OutputFormat
 from cluster.text.tokenizer import Tokenizer
 from cluster.types import Json
-from worker.messages import Capacity, Image, Request, SamplingParams
-
-
-class Rendered(NamedTuple):
-    """A prompt as text or tokens, with a function that finds its images in its tokens."""
-
-    prompt: str | list[int]
-    images: Callable[[list[int]], tuple[Image, ...]] = lambda _: ()
+from worker.messages import Capacity, Request, SamplingParams
 
 
 @dataclass(frozen=True)
@@ -52,22 +46,16 @@ def prepare(
 
     It blocks, to tokenize and to try a grammar. Raises `InvalidRequestError`.
     """
+    for param in "logprobs", "prompt_logprobs":
+        if (getattr(request, param) or 0) > config.max_logprobs:
+            message = f"{param}: the most alternatives are {config.max_logprobs}, by --max-logprobs"
+            raise InvalidRequestError(message, param)
     stops = list(map(StopString, request.stop))
     preparers = {own: _Preparer(request, own, capacity, config, stops) for own in set(models)}
     prepared: list[PreparedRequest] = []
     for prompt, text, model in zip(request.prompts, rendered, models, strict=True):
         prepared += preparers[model].choices(prompt, text, first_index=len(prepared))
     return prepared
-
-
-def check_tokens(tokens: Iterable[int], model: ResolvedModel, param: str) -> None:
-    """Raises `InvalidRequestError` for a token that has no embedding row."""
-    if (highest := max(tokens, default=0)) >= model.vocabulary_size:
-        is_known = highest < model.tokenizer.size
-        spelt = f", {model.tokenizer.piece(highest)!r:.80}," if is_known else ""
-        message = f"token {highest}{spelt} is outside the vocabulary of {model.vocabulary_size}"
-        cause = "; the weights have no row for it" * is_known
-        raise InvalidRequestError(f"{param}: {message}{cause}", param)
 
 
 class _Preparer:
@@ -85,7 +73,12 @@ class _Preparer:
         self._room = capacity.room(model.adapter)  # tokens of prompt and output together
         uses_defaults = config.defaults.from_generation_config and request.use_model_defaults
         self._defaults = model.tokenizer.generation if uses_defaults else GenerationConfig()
+        if overrides := config.defaults.generation_overrides:
+            samples = {"do_sample": True} if "temperature" in overrides else {}
+            self._defaults = self._defaults.updated(samples | overrides)
         self._sampling, self._parsers = _sampling(request, model, self._defaults), config.parsers
+        if config.defaults.logprobs_mode == "processed_logprobs":
+            self._sampling = replace(self._sampling, processed_logprobs=True)
         model_stops = [] if request.ignore_eos else self._defaults.stops
         self._stops = stops + list(map(StopString, model_stops))
         self._lark: str | None = None
@@ -94,21 +87,24 @@ class _Preparer:
         self, prompt: Prompt, rendered: Rendered, first_index: int
     ) -> Iterator[PreparedRequest]:
         request, continues, echo = self._request, True, None
+        tokens, images = tokenized(rendered, request, self._model, self._room)
         output_format: AnswerFormat = OutputFormat()
         if isinstance(prompt, Conversation):
-            tokens = self._tokens(rendered.prompt, False, "messages")
             template = prompt.template(self._tokenizer)
             output_format = answer_format(
                 request, prompt, str(rendered.prompt), template, self._parsers
             )
             continues = prompt.continue_final_message or not prompt.add_generation_prompt
         else:
-            tokens = self._tokens(prompt, request.add_special_tokens, "prompt")
-            echo = self._echo(prompt) if request.echo else None
+            is_cut = request.truncate_prompt_tokens is not None
+            echo = self._echo(tokens if is_cut else prompt) if request.echo else None
         self._lark = self._lark or grammar_for(request, output_format, self._tokenizer)
         most, least = self._max_tokens(len(tokens)), self._min_tokens(len(tokens))
-        sampling = replace(self._sampling, stop_tokens=self._stop_tokens(output_format))
-        images = rendered.images(tokens)
+        stop_tokens = self._stop_tokens(output_format)
+        sampling = replace(
+            self._sampling, max_tokens=most, min_tokens=least, stop_tokens=stop_tokens
+        )
+        sampling = with_filters(sampling, request, self._model)
         for copy in range(request.n):
             # The bits above a request's own 64 tell its copies apart.
             seed = secrets.randbits(63) if request.seed is None else request.seed + (copy << 65)
@@ -116,10 +112,9 @@ class _Preparer:
                 f"{request.id}-{first_index + copy}",
                 tokens,
                 self._model.adapter,
-                replace(sampling, max_tokens=most, min_tokens=least, seed=seed),
+                replace(sampling, seed=seed),
                 request.priority,
-                # Without the tenant, `cached_tokens` would tell one caller what another has asked.
-                cache_salt=f"{request.tenant}:{request.cache_salt}",
+                cache_salt=cache_salt(request),
                 constraint=Grammar(self._lark, self._model.tokens) if self._lark else None,
                 images=images,
             )
@@ -135,20 +130,6 @@ class _Preparer:
         eos = frozenset() if self._request.ignore_eos else eos | tokens(output_format.stops)
         wanted = eos.union(self._request.stop_token_ids)
         return frozenset(token for token in wanted if token < self._model.vocabulary_size)
-
-    def _tokens(self, prompt: str | list[int], add_special_tokens: bool, param: str) -> list[int]:
-        if isinstance(prompt, str):
-            if len(prompt) > self._room * self._tokenizer.longest_token:  # not worth tokenizing
-                message = f"the prompt is longer than the limit of {self._room} tokens"
-                raise InvalidRequestError(message, param)
-            prompt = self._tokenizer.encode(prompt, add_special_tokens)
-        if not prompt:
-            raise InvalidRequestError("the prompt is empty", param)
-        if len(prompt) >= self._room:
-            message = f"the prompt has {len(prompt)} tokens, and the limit with the output is "
-            raise InvalidRequestError(message + str(self._room), param)
-        check_tokens(prompt, self._model, param)
-        return prompt
 
     def _echo(self, prompt: str | list[int]) -> Echo:
         if isinstance(prompt, str):  # as it came, with none of the tokens that were put before it
@@ -166,8 +147,8 @@ class _Preparer:
             by_model = max(self._defaults.max_tokens(prompt_length) or left, least)
             wanted = min(request.default_max_tokens or left, by_model, left)
         if wanted > left:
-            message = f"{prompt_length} prompt tokens and {wanted} more pass the limit of "
-            raise InvalidRequestError(message + str(self._room), "max_tokens")
+            cause = f"The request has {prompt_length} prompt tokens, and asks for {wanted} more."
+            raise ContextLengthError(self._room, cause, "max_tokens")
         if least > wanted:
             message = f"min_tokens is above the {wanted} tokens allowed"
             raise InvalidRequestError(message, "min_tokens")

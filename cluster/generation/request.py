@@ -15,6 +15,18 @@ class StructuredOutput(NamedTuple):
     value: Any  # a JSON schema, a regex, a list of texts, or a GBNF or Lark grammar
 
 
+PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
+
+
+class Pooling(NamedTuple):
+    """Asks for vectors in place of text. `None` leaves a field to the model or the adapter."""
+
+    task: PoolingTask | None = None
+    use_activation: bool | None = None  # of a classifier: softmax or sigmoid
+    normalize: bool | None = None  # an embedding
+    dimensions: int | None = None  # an embedding is cut to so many before it is normalized
+
+
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
     """It has `n` choices for each prompt. The decoder has checked each value's range."""
@@ -24,6 +36,9 @@ class GenerationRequest:
     n: int = 1
     stream: bool = False  # whether events are wanted as they happen, or all at the end
     add_special_tokens: bool = True  # to a prompt that is text
+    truncate_prompt_tokens: int | None = None  # the most to keep; -1 is all that fit
+    truncation_side: Literal["left", "right"] = "left"  # where they are cut off
+    pooling: Pooling | None = None  # if set, the fields of sampling and of the answer have no use
 
     # Which adapter answers
     model: str  # the base model's name, or an adapter's
@@ -40,6 +55,8 @@ class GenerationRequest:
     presence_penalty: float = 0
     frequency_penalty: float = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
     seed: int | None = None
 
     # When to stop

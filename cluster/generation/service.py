@@ -2,8 +2,8 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 
 from cluster.adapters.registry import AdapterRegistry, ResolvedModel
 from cluster.adapters.validation import check_room
@@ -14,9 +14,13 @@ from cluster.generation.choice import Choice
 from cluster.generation.events import Events
 from cluster.generation.images import ChatImages
 from cluster.generation.limits import RequestQuota, ResponseSize
-from cluster.generation.prepare import PreparedRequest, Rendered, prepare
+from cluster.generation.pause import PauseGate
+from cluster.generation.pooling import PoolingChoice, check_task
+from cluster.generation.prepare import prepare
+from cluster.generation.prompt import Rendered
 from cluster.generation.request import GenerationRequest
-from cluster.generation.stream import ChoiceRunner
+from cluster.generation.resolver import AdapterResolver
+from cluster.generation.stream import AnyChoice, ChoiceRunner
 from cluster.generation.thread_pools import LARGE_BYTES, ThreadPools
 from cluster.logs import logger
 from cluster.text.chat import Conversation
@@ -28,16 +32,15 @@ GRAMMAR_THREADS = 32
 MANY_MESSAGES = 256  # longer conversations are rendered apart from the others
 
 
-@dataclass(frozen=True)
 class GenerationService:
-    config: ServiceConfig
-    engine_client: EngineClient
-    registry: AdapterRegistry
-    threads: ThreadPools = field(default_factory=ThreadPools)
-
-    @cached_property
-    def _images(self) -> ChatImages:
-        return ChatImages(self.config, self.threads)
+    def __init__(
+        self, config: ServiceConfig, engine_client: EngineClient, registry: AdapterRegistry
+    ) -> None:
+        self.config, self.engine_client, self.registry = config, engine_client, registry
+        self.threads = ThreadPools()
+        self._images = ChatImages(config, self.threads)
+        self._resolver = AdapterResolver(config, registry, engine_client)
+        self._gate = PauseGate(engine_client, config.engine.max_queued_requests)
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Events]:
         """Yields events in batches, so that a slow reader gets fewer and larger chunks.
@@ -46,13 +49,16 @@ class GenerationService:
         refused, or for which no replica has room, raises before the first batch. Closing this
         generator aborts the request.
         """
+        await self._gate.wait()
         models, capacity = await self._resolve(request), await self.engine_client.capacity()
         for adapter in {model.adapter for model in models if model.adapter}:
             check_room(adapter.pages, capacity)  # a server with a larger arena may have stored it
-        prepared = await self._prepare(request, models, capacity)
-        choices = [Choice(index, own, request) for index, own in enumerate(prepared)]
+        for model in set(models):
+            check_task(request, model, capacity)
+        choices = await self._choices(request, models, capacity)
         limit = self.config.access.max_response_bytes
         size = ResponseSize(request, [choice.engine_request for choice in choices], limit)
+        size.add_values(sum(own.size for own in choices if isinstance(own, PoolingChoice)))
         quota = RequestQuota(self.config, capacity, request.n)
         runner = ChoiceRunner(choices, self.engine_client, quota, size)
         try:
@@ -77,18 +83,24 @@ class GenerationService:
     ) -> Rendered:
         """Each template has its own threads, so one that loops delays only its own requests."""
         tokenizer, images = model.tokenizer, await self._images.load(chat, model, capacity, choices)
+        chat = replace(chat, variables=self.config.defaults.chat_template_kwargs | chat.variables)
         pool = chat.template(tokenizer), len(chat.messages) > MANY_MESSAGES
         text = await self.threads.run(pool, RENDER_THREADS, partial(chat.render, tokenizer))
         if not images:
-            return Rendered(text)
-        return Rendered(
-            self._images.expand(text, images, tokenizer), partial(self._images.place, images=images)
-        )
+            return Rendered(text, is_chat=True)
+        find_images = partial(self._images.place, images=images)
+        return Rendered(self._images.expand(text, images, tokenizer), True, find_images)
+
+    async def resolve(self, name: str | None) -> ResolvedModel:
+        """Like `AdapterRegistry.resolve`, but it also looks in `--lora-resolver-dir`."""
+        if name is not None:
+            await self._resolver.ensure(name)
+        return await self.registry.resolve(name)
 
     async def _resolve(self, request: GenerationRequest) -> list[ResolvedModel]:
         """The model or adapter of each prompt. Names are resolved here once, for good."""
         count, names = len(request.prompts), request.lora_paths
-        named = await self.registry.resolve(request.model)
+        named = await self.resolve(request.model)
         if request.mixture:
             if named.adapter or any(names or ()):
                 message = "with lora, give the base model's name and no lora_path"
@@ -99,28 +111,36 @@ class GenerationService:
         if len(names) != count:
             message = f"lora_path has {len(names)} names for {count} prompts"
             raise InvalidRequestError(message, "lora_path")
-        found = {name: await self.registry.resolve(name) for name in set(names)}
+        found = {name: await self.resolve(name) for name in set(names)}
         if named.adapter and any(model.adapter != named.adapter for model in found.values()):
             raise InvalidRequestError("model and lora_path name different adapters", "lora_path")
         return [found[name] for name in names]
 
-    async def _prepare(
+    async def _choices(
         self, request: GenerationRequest, models: list[ResolvedModel], capacity: Capacity
-    ) -> list[PreparedRequest]:
+    ) -> list[AnyChoice]:
+        def work() -> list[AnyChoice]:
+            if request.pooling:
+                each = enumerate(zip(rendered, models, strict=True))
+                return [PoolingChoice(index, request, *own, capacity) for index, own in each]
+            prepared = prepare(request, rendered, models, capacity, self.config)
+            return [Choice(index, own, request) for index, own in enumerate(prepared)]
+
         rendered = [
             await self.render(own, model, capacity, request.n)
             if isinstance(own, Conversation)
             else Rendered(own)
             for own, model in zip(request.prompts, models, strict=True)
         ]
-        work = partial(prepare, request, rendered, models, capacity, self.config)
         size = sum(len(own.prompt) for own in rendered)
+        size += len(rendered) * sum(map(len, request.bad_words))
+        size += len(rendered) * len(request.allowed_token_ids or ())
         if request.is_constrained and size <= LARGE_BYTES:
             return await self.threads.run("grammar", GRAMMAR_THREADS, work)
         return await self.threads.by_size(size, work)
 
 
-def _log(request: GenerationRequest, choices: list[Choice]) -> None:
+def _log(request: GenerationRequest, choices: list[AnyChoice]) -> None:
     logger.info(
         "Request %s for %r %s: %d prompt tokens and %d more",
         request.id,

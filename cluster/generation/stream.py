@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -10,15 +10,22 @@ from cluster.control.messages import OverloadedError
 from cluster.generation.choice import Choice
 from cluster.generation.events import Events
 from cluster.generation.limits import RequestQuota, ResponseSize
+from cluster.generation.pooling import PoolingChoice
 from cluster.transport.client import EngineClient
 from worker.messages import EngineCoreOutput
+
+AnyChoice = Choice | PoolingChoice
 
 
 class ChoiceRunner:
     """Has a task for each choice that is with the engines, and starts more as the quota allows."""
 
     def __init__(
-        self, choices: list[Choice], client: EngineClient, quota: RequestQuota, size: ResponseSize
+        self,
+        choices: Sequence[AnyChoice],
+        client: EngineClient,
+        quota: RequestQuota,
+        size: ResponseSize,
     ) -> None:
         self._choices, self._client, self._quota, self._size = choices, client, quota, size
         self._unstarted, self._tasks = deque(choices), set[asyncio.Task[None]]()
@@ -52,7 +59,7 @@ class ChoiceRunner:
             self._tasks.add(task := asyncio.create_task(self._run_choice(waiting.popleft())))
             task.add_done_callback(self._on_task_done)
 
-    async def _run_choice(self, choice: Choice) -> None:
+    async def _run_choice(self, choice: AnyChoice) -> None:
         # Once the answer has begun it is too late for a 429, so a full queue must take the rest.
         request = replace(choice.engine_request, accepted=self._has_begun)
         try:
@@ -66,7 +73,7 @@ class ChoiceRunner:
                 raise
             await self._run_choice(choice)
 
-    def _on_output(self, choice: Choice, replica: str, output: EngineCoreOutput) -> None:
+    def _on_output(self, choice: AnyChoice, replica: str, output: EngineCoreOutput) -> None:
         self._size.add_token()
         choice.add(replica, output)
         self._has_begun = True

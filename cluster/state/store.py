@@ -48,6 +48,7 @@ class Manifest(BaseModel):
     # the adapter saves neither, or if release 0.1 wrote the manifest.
     tables_digest: str = ""
     config_digest: str = ""  # the SHA-256 of the adapter's config; empty if release 0.1 wrote it
+    pooler_files: list[str] = []  # like `text_files`, for the files that say how it pools
 
 
 class Store:

@@ -88,6 +88,21 @@ class Tokenizer:
         tokens = self._hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return list(tokens[: len(tokens) - self._appended * add_special_tokens])
 
+    def encode_whole(
+        self, text: str, add_special_tokens: bool, most: int | None, side: str
+    ) -> list[int]:
+        """Tokenize a text to pool, with any special tokens after it too, as in its training.
+
+        Tokens past `most` are cut from that `side` of the text, and the special ones stay.
+        """
+        tokens = list(self._hf.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        if most is None or (excess := len(tokens) - most) <= 0:
+            return tokens
+        special = self._hf.num_special_tokens_to_add() * add_special_tokens
+        after = self._appended * add_special_tokens
+        start = special - after if side == "left" else most - after
+        return (tokens[:start] + tokens[start + excess :])[:most]
+
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """The character offset in `text` at which each of `encode`'s tokens begins."""
         options = {"add_special_tokens": add_special_tokens, "verbose": False}

@@ -6,12 +6,13 @@ from typing import Protocol
 
 from cluster.control.messages import (
     MetricsReport,
+    Pause,
     ReplicaInfo,
     ReplicaOutput,
     ReplicaStatus,
     Routes,
 )
-from worker.messages import Capacity, Request
+from worker.messages import Capacity, Request, ResetPrefixCache
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,13 @@ class EngineClient(Protocol):
     @property
     def ready(self) -> bool:
         """Whether at least one replica takes requests."""
+
+    @property
+    def paused(self) -> bool:
+        """Whether new requests should wait."""
+
+    async def broadcast(self, message: Pause | ResetPrefixCache) -> None:
+        """Send a message to every replica, and wait a short time until each has acted on it."""
 
     async def capacity(self) -> Capacity:
         """The capacity of the replica with the fewest pages.

@@ -10,6 +10,7 @@ from cluster.control.dispatch import Dispatcher, DispatchLimits
 from cluster.control.messages import (
     STATUS_S,
     MetricsReport,
+    Pause,
     ReplicaFailure,
     ReplicaInfo,
     ReplicaOutput,
@@ -21,7 +22,7 @@ from cluster.control.routing import ByPlacement, LeastLoaded, Router
 from cluster.logs import logger
 from cluster.transport.channel import Channel, dial
 from cluster.transport.client import ClusterOverview
-from worker.messages import Abort, Capacity, Ping, Request
+from worker.messages import Abort, Capacity, Ping, Request, ResetPrefixCache
 
 STATUS_TIMEOUT_S = 2  # seconds that `refresh` waits for a status; a replica may be in a long step
 
@@ -75,6 +76,16 @@ class ClusterClient:
     @property
     def ready(self) -> bool:
         return bool(self.dispatcher.serving)
+
+    @property
+    def paused(self) -> bool:
+        return any(r.status and r.status.paused for r in self.dispatcher.replicas.values())
+
+    async def broadcast(self, message: Pause | ResetPrefixCache) -> None:
+        for channel in self._channels.values():
+            channel.send(message)
+        for _ in range(2):  # the first may be ended by a status that was already on its way
+            await self.refresh()
 
     async def capacity(self) -> Capacity:
         if self._capacity is None:

@@ -2,11 +2,18 @@
 
 from collections.abc import Callable
 
-from cluster.control.messages import ReplicaFailure, ReplicaInfo
+from cluster.control.messages import Pause, ReplicaFailure, ReplicaInfo
 from cluster.control.replica_core import ReplicaCore
 from cluster.transport.channel import Channel, listen
 from cluster.transport.request_metrics import RequestMetrics
-from worker.messages import Abort, AdapterAssignment, Ping, Request, SchedulerStats
+from worker.messages import (
+    Abort,
+    AdapterAssignment,
+    Ping,
+    Request,
+    ResetPrefixCache,
+    SchedulerStats,
+)
 
 
 class ReplicaServer:
@@ -55,6 +62,12 @@ class ReplicaServer:
                 if isinstance(message, Ping):
                     ingress.send(self._metrics.read())
                     self._awaiting_status.add(ingress)
+                    self._engine.send(message)
+                elif isinstance(message, Pause):
+                    self.core.paused = message.paused
+                    for each in self.core.ingresses:
+                        self._send_status(each)
+                elif isinstance(message, ResetPrefixCache):
                     self._engine.send(message)
                 else:
                     self.core.receive(ingress, message)

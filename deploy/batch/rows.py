@@ -15,6 +15,7 @@ from cluster.api.errors import ApiError, describe
 from cluster.api.fields import validated
 from cluster.api.openai.encode import encoder_for
 from cluster.api.openai.schema import ChatBody, CompletionBody
+from cluster.api.pooling import Form, PoolingBody, PoolingEncoder
 from cluster.config import ServiceConfig
 from cluster.control.messages import UnavailableError
 from cluster.errors import EngineError, InvalidRequestError
@@ -25,6 +26,9 @@ from cluster.types import Json
 from deploy.batch.files import Line, dump_row
 from worker.models.files import whole_digest
 
+POOLING_FORMS: dict[str, Form] = {
+    "/v1/embeddings": "embedding", "/classify": "classify", "/pooling": "pooling",
+}  # fmt: skip
 BODIES: dict[str, type[CompletionBody | ChatBody]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
@@ -38,7 +42,7 @@ class RowIds:
     """Makes a row's id from its line and all else that decides its answer, for `resume`."""
 
     def __init__(self, config: ServiceConfig, registry: AdapterRegistry) -> None:
-        engine, self._registry = config.engine, registry
+        engine, self._config, self._registry = config.engine, config, registry
         self._settings: tuple[object, ...] = (
             whole_digest(engine.model), engine.device, engine.dtype, engine.max_model_len,
             config.chat_template, tuple(config.parsers), config.defaults, config.runner,
@@ -47,7 +51,7 @@ class RowIds:
         )  # fmt: skip
 
     async def of_line(self, line: Line) -> str:
-        return await self.of(line, _parse(line)[1])
+        return await self.of(line, _parse(line, self._config)[1])
 
     async def of(self, line: Line, encoder: Encoder | Exception) -> str:
         versions = []
@@ -82,7 +86,7 @@ class BatchRunner:
                 task.cancel()
 
     def _start(self, window: list[Line]) -> list[asyncio.Task[bytes]]:
-        parsed = {line: _parse(line) for line in window}
+        parsed = {line: _parse(line, self._service.config) for line in window}
         by_adapter = sorted(window, key=lambda line: _names_in(parsed[line][1]))
         tasks = {line: asyncio.create_task(self._row(line, *parsed[line])) for line in by_adapter}
         return [tasks[line] for line in window]
@@ -129,12 +133,12 @@ def _names_in(encoder: Encoder | Exception) -> list[str]:
     return [request.model, *filter(None, request.lora_paths or ()), *mixed]
 
 
-def _parse(line: Line) -> tuple[Any, Encoder | Exception]:
+def _parse(line: Line, config: ServiceConfig) -> tuple[Any, Encoder | Exception]:
     """A line's `custom_id`, and an encoder with its request, or else what is wrong with it."""
     fields: Any = None
     try:
         fields = _fields(line)
-        return fields.get("custom_id"), encoder_for(_body(fields))
+        return fields.get("custom_id"), _encoder(fields, config)
     except InvalidRequestError as error:
         return fields and fields.get("custom_id"), error
 
@@ -153,10 +157,13 @@ def _fields(line: Line) -> Json:
     return fields
 
 
-def _body(fields: Json) -> CompletionBody | ChatBody:
-    if fields.get("method", "POST") != "POST" or str(fields.get("url")) not in BODIES:
-        raise ApiError(f"a line must POST to {' or '.join(BODIES)}", "url")
-    body = validated(BODIES[fields["url"]], fields.get("body"))
+def _encoder(fields: Json, config: ServiceConfig) -> Encoder:
+    url, urls = str(fields.get("url")), [*BODIES, *POOLING_FORMS]
+    if fields.get("method", "POST") != "POST" or url not in urls:
+        raise ApiError(f"a line must POST to one of {', '.join(urls)}", "url")
+    if form := POOLING_FORMS.get(url):
+        return PoolingEncoder(validated(PoolingBody, fields.get("body")), form, config.model_name)
+    body = validated(BODIES[url], fields.get("body"))
     if body.stream:
         raise ApiError("a batch cannot stream", "stream")
-    return body
+    return encoder_for(body, config)

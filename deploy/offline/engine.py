@@ -76,7 +76,7 @@ class OfflineEngine:
             return [choice | about_prompt for choice in reply["choices"]]
 
         async def run_all() -> list[Json]:
-            encoders = [encoder_for(_parse(fields, config.model_name)) for fields in bodies]
+            encoders = [encoder_for(_parse(fields, config.model_name), config) for fields in bodies]
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(run_one(encoder)) for encoder in encoders]
             return [choice for task in tasks for choice in task.result()]
@@ -87,7 +87,7 @@ class OfflineEngine:
         """Add or replace the adapter called `name`, from a folder or a Hub id."""
 
         async def load() -> None:
-            locate = partial(locate_adapter, source, Path.cwd())
+            locate = partial(locate_adapter, source, Path.cwd(), None)
             capacity = await self._service.engine_client.capacity()
             await self._service.registry.load(name, source, locate, capacity, replace=True)
 

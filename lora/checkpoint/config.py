@@ -13,6 +13,7 @@ from typing import Any
 
 import regex
 
+from lora.checkpoint.folder import POOLING_TASKS
 from lora.checkpoint.refusal import RefusedError
 
 MAX_RANK = 512
@@ -82,7 +83,10 @@ def _is_pattern(is_value: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 # For each validated field: a test of its value, and the text that describes a valid value.
 EXPECTED: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "task_type": (lambda value: value in GENERATING_TASKS, "CAUSAL_LM"),
+    "task_type": (
+        lambda value: value in (*GENERATING_TASKS, *POOLING_TASKS),
+        f"CAUSAL_LM, {', '.join(POOLING_TASKS)} or none",
+    ),
     "bias": (lambda value: value in ("none", "all", "lora_only"), "none, all or lora_only"),
     "peft_version": (lambda value: isinstance(value, str), "text"),
     "modules_to_save": (lambda value: _is_list_of(str, value), "a list of names"),

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from lora.checkpoint.refusal import RefusedError
+from lora.layout import Task
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -23,16 +24,19 @@ TEXT_FILES = (
     "tokenizer_config.json", "vocab.json", f"{NAMED_TEMPLATES}/default.jinja",
     f"{NAMED_TEMPLATES}/tool_use.jinja",
 )  # fmt: skip
-# The files that `pooler.py` reads. They count only for an adapter with one of `POOLING_TASKS`.
+# The files that `pooler.py` reads.
 POOLER_FILES = MODEL_CONFIG, MODULES, POOLING_CONFIG = (
     "config.json", "modules.json", "1_Pooling/config.json",
 )  # fmt: skip
-POOLING_TASKS = "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"
+# By PEFT's `task_type`.
+POOLING_TASKS: dict[str, Task] = {
+    "SEQ_CLS": "classify", "TOKEN_CLS": "token_classify", "FEATURE_EXTRACTION": "embed",
+}  # fmt: skip
 KNOWN_FILES = CONFIG, *WEIGHT_FILES, *TEXT_FILES, *POOLER_FILES
 
 
 def adapter_files(folder: Path) -> list[Path]:
-    """Return an adapter's config, weights and tokenizer files, in the order of its digest.
+    """Return an adapter's config, weights, tokenizer and pooler files, in the order of its digest.
 
     Raises `FileNotFoundError` if there is no such folder, and `RefusedError` if the config or the
     weights are missing.
@@ -41,7 +45,7 @@ def adapter_files(folder: Path) -> list[Path]:
         raise FileNotFoundError(f"there is no adapter folder at {folder}")
     if not (folder / CONFIG).is_file():
         raise RefusedError(f"{folder} has no {CONFIG}{checkpoint_hint(folder)}")
-    return [folder / CONFIG, *weight_files(folder), *text_files(folder)]
+    return [folder / CONFIG, *weight_files(folder), *text_files(folder), *pooler_files(folder)]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -57,6 +61,21 @@ def weight_files(folder: Path) -> list[Path]:
 
 def text_files(folder: Path) -> list[Path]:
     return [folder / name for name in TEXT_FILES if (folder / name).is_file()]
+
+
+def pooler_files(folder: Path) -> list[Path]:
+    """Return those of `POOLER_FILES` that are part of the adapter.
+
+    For one that generates they have no effect, and must not change its digest.
+    """
+    if not (found := [folder / name for name in POOLER_FILES if (folder / name).is_file()]):
+        return []
+    try:
+        task_type = json.loads((folder / CONFIG).read_bytes()).get("task_type")
+        is_embedder = task_type is None and folder / MODULES in found
+        return found if is_embedder or task_type in POOLING_TASKS else []
+    except (ValueError, AttributeError, TypeError, RecursionError):  # validation names the fault
+        return []
 
 
 def shard_names(weights: Path) -> list[str]:

@@ -32,6 +32,7 @@ def check_plain(name: str, plan: LoadPlan, lora_targets: LoraTargets) -> None:
     """
     updates = plan.updates.values()
     traits = {
+        f"has the task {plan.task}": plan.task != "generate",
         "uses DoRA": any(update.magnitude for update in updates),
         "changes biases or norms": any(update.lora_bias or update.vector for update in updates),
         "has its own vocabulary": plan.vocabulary != lora_targets.vocabulary.width,

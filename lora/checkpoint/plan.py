@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lora.layout import Task
+
 
 class Factor(NamedTuple):
     """Where to find an A or B matrix: a whole tensor, or one expert's slice of a stacked tensor."""
@@ -52,6 +54,14 @@ class ModuleUpdate:
         return sorted({*self.table_rows, *self.tokens})
 
 
+class Head(NamedTuple):
+    """A classifier's linear head: the keys of its tensors, and the number of its outputs."""
+
+    weight: str
+    bias: str | None
+    labels: int
+
+
 @dataclass(frozen=True)
 class TowerPlan:
     """What an adapter changes in the vision tower and the projector."""
@@ -74,3 +84,5 @@ class LoadPlan:
     base_model: str = ""  # `base_model_name_or_path` in adapter_config.json
     notices: tuple[str, ...] = ()  # Warnings for the user that do not prevent serving the adapter
     tower: TowerPlan | None = None
+    task: Task = "generate"
+    head: Head | None = None  # A classifier that has none uses the base model's

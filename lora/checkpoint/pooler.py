@@ -28,10 +28,14 @@ class Pooler:
     problem_type: str | None = None
     pad_token_id: int | None = None  # a sequence is classified at its last other token
 
-    def with_files(self, folder: Path) -> "Pooler":
-        """A copy with whatever the folder's files state. Raises `RefusedError`."""
+    def with_files(self, folder: Path, edits: Mapping[str, Any] | None = None) -> "Pooler":
+        """A copy with what the folder's files state. Raises `RefusedError`.
+
+        `edits` replace fields of its `config.json`.
+        """
         try:
-            return replace(self, **_classifier_fields(folder), **_embedder_fields(folder))
+            config = (_read(folder / MODEL_CONFIG) or {}) | dict(edits or {})
+            return replace(self, **_classifier_fields(config), **_embedder_fields(folder))
         except RefusedError:
             raise
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -47,7 +51,7 @@ class Pooler:
             elif name == "normalize" and isinstance(value, bool):
                 fields["normalize"] = value
             elif name in ("use_activation", "activation", "softmax") and isinstance(value, bool):
-                fields["use_activation"] = value
+                fields = {"normalize": value} | fields | {"use_activation": value}  # as in vLLM
             else:
                 raise ValueError(
                     f"--pooler-config sets {name} to {value!r}, which is not supported"
@@ -55,8 +59,7 @@ class Pooler:
         return replace(self, **fields)
 
 
-def _classifier_fields(folder: Path) -> dict[str, Any]:
-    config = _read(folder / MODEL_CONFIG) or {}
+def _classifier_fields(config: dict[str, Any]) -> dict[str, Any]:
     config = (config.get("text_config") or {}) | config
     fields = {name: config[name] for name in ("problem_type", "pad_token_id") if name in config}
     if labels := config.get("id2label"):

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lora.checkpoint.plan import LowRank, ModuleUpdate
 from lora.checkpoint.update_values import UpdateValues
 from lora.directory import AFFINE, NO_RECORD, RANK, ROW_ALIGN, SCALE, LoraSite, SiteModule
+from lora.layout import SCORE
 from lora.memory.page_plan import PagePlan, Part, Table
 
 # Elements of A and B packed at a time; few enough to stay in the CPU cache.
@@ -151,13 +153,33 @@ class _Packer:
         self.packed.needs |= KernelNeeds(affine=bit)
 
     def add_table(self, name: str, part: Part, table: Table) -> None:
-        """Write this TP rank's rows of one matrix of the embedding or the LM head."""
+        """Write this TP rank's rows of one matrix of the embedding or of a head."""
+        held = slice(table.held.start, table.held.stop)
+        if name == SCORE:
+            rows, gain = self._score_matrix(part)[held], 1.0
+        else:
+            rows, gain = self._vocabulary_rows(name, part, held, table.width)
+        for page, page_values in zip(table.pages, rows.split(table.page_rows), strict=False):
+            start = page * self.layout.page_elements
+            self.pages.as_strided(page_values.shape, (table.stride, 1), start).copy_(page_values)
+        self.packed.tables[name, part] = table, gain
+
+    def _score_matrix(self, part: Part) -> Tensor:
+        head, read = self.plan.head, self.values.tensors.read
+        assert head is not None
+        if part == "affine" and head.bias:
+            return pad(read(head.bias)[:, None], (1, 0))  # a shift, with no change of scale
+        return read(head.weight)
+
+    def _vocabulary_rows(
+        self, name: str, part: Part, held: slice, width: int
+    ) -> tuple[Tensor, float]:
         update, lora_targets = self.plan.updates[name], self.layout.lora_targets
-        held, gain = slice(table.held.start, table.held.stop), 1.0
+        gain = 1.0
         if part == "rows":
             tokens = update.replaced_tokens
             self.packed.replaced_tokens[name] = torch.tensor(tokens, dtype=torch.int32)
-            rows = self.values.replaced_rows(update, tokens[held], table.width)
+            rows = self.values.replaced_rows(update, tokens[held], width)
         elif part == "affine":
             rows = self.values.vocabulary_affine(
                 lora_targets, name, update, self.plan.vocabulary
@@ -169,10 +191,7 @@ class _Packer:
             (b_gain,) = _balance(a, b)
             whole, gain = (a[0], 1.0) if part == "a" else (b[0], b_gain * pair.scale)
             rows = (whole.T if (name, part) == (lora_targets.embedding, "a") else whole)[held]
-        for page, page_values in zip(table.pages, rows.split(table.page_rows), strict=False):
-            start = page * self.layout.page_elements
-            self.pages.as_strided(page_values.shape, (table.stride, 1), start).copy_(page_values)
-        self.packed.tables[name, part] = table, gain
+        return rows, gain
 
     def _write(self, targets: list[SiteModule], part: Part, *pieces: Tensor) -> None:
         """Cut one matrix per target into strips, and copy the strips into the pages.

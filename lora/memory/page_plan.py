@@ -18,10 +18,10 @@ from lora.directory import (
     LoraSite,
     SiteModule,
 )
-from lora.layout import Axis, Rule
+from lora.layout import SCORE, Axis, Rule
 
 HashableHeader = tuple[tuple[str, TensorInfo], ...]
-# The kinds of matrix stored for a module. "rows" are replaced rows of the embedding or LM head.
+# The kinds of matrix stored for a module. "rows" are rows of the embedding or of a head.
 Part = Literal["a", "b", "affine", "rows"]
 
 
@@ -62,7 +62,7 @@ class Table(NamedTuple):
 class PagePlan:
     """The position of each of an adapter's matrices within its pages, on one TP rank.
 
-    `strips` (for projections and norms) and `tables` (for the embedding and LM head) are keyed by
+    `strips` (for projections and norms) and `tables` (for the embedding and the heads) are keyed by
     module name and `Part`. `pages` is the page count, which is the same on every TP rank because
     shards are equally large. Raises `RefusedError` if a row or a record is longer than a page.
     """
@@ -92,6 +92,10 @@ class PagePlan:
                 self._add_table(name, "b", outputs, rank)
             if update.affine:
                 self._add_table(name, "affine", outputs, 2)
+        if plan.head:
+            self._add_table(SCORE, "rows", plan.head.labels, lora_targets.hidden.width)
+            if plan.head.bias:
+                self._add_table(SCORE, "affine", plan.head.labels, 2)
         self.pages = max(self.pages, 1)
 
     def origin(self, site: LoraSite, target: SiteModule) -> int:

@@ -22,6 +22,7 @@ from lora.directory import (
 )
 from lora.group import TPGroup
 from lora.kernels import LoraKernels, Outputs, SiteTables
+from lora.layout import SCORE
 from lora.memory.packing import KernelNeeds, PackedAdapter
 from lora.memory.tiling import tile_rows
 from lora.memory.vocabulary import PagedTable, TableUpdate, VocabularyUpdate
@@ -75,7 +76,7 @@ class AdapterPool:
         if packed.tables or packed.vocabulary != lora_targets.vocabulary.width:
             updates = (
                 self._table_update(name, packed, pages)
-                for name in (lora_targets.embedding, lora_targets.head)
+                for name in (lora_targets.embedding, lora_targets.head, SCORE)
             )
             self._vocabularies[slot] = VocabularyUpdate(packed.vocabulary, *updates)
 

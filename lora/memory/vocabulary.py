@@ -76,11 +76,19 @@ class TableUpdate:
 
 @dataclass(frozen=True)
 class VocabularyUpdate:
-    """One adapter's vocabulary size, and its updates of the embedding and the LM head."""
+    """One adapter's vocabulary size, and its updates of the embedding and the heads."""
 
     size: int
     embedding: TableUpdate
     head: TableUpdate
+    score: TableUpdate = TableUpdate()  # A classifier's head: all its `rows`, and any bias
+
+    def scores(self, hidden: Tensor) -> Tensor | None:
+        """Return the `[rows, labels]` output of the adapter's own classifier, if it has one."""
+        if not self.score.rows:
+            return None
+        self.score.finish(scores := self.score.rows.project(hidden), None, hidden.dtype)
+        return scores
 
     def adapt_embedding(self, x: Tensor, tokens: Tensor) -> None:
         """Apply the adapter in place to `x`, the base `[rows, hidden]` embeddings of `tokens`."""

@@ -10,7 +10,7 @@ class RecordingEngines:
     def __init__(self, pages=100):
         self.requests, self.pages = [], pages
 
-    ready = True
+    ready, paused = True, False
 
     async def refresh(self): ...
 

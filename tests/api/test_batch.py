@@ -59,7 +59,7 @@ def run(zoo, tmp_path):
 def test_a_bad_line_becomes_an_error_row_and_the_rest_go_on(run):
     cases = [
         (line("first"), "first", 200, None), ("{oops", None, 400, "line 3 is not valid JSON"),
-        ("[1]", None, 400, "an object"), (line("a", "/v1/embeddings"), "a", 400, "must POST"),
+        ("[1]", None, 400, "an object"), (line("a", "/v1/moderations"), "a", 400, "must POST"),
         (line("b", model="lost"), "b", 404, "lost"), (line("c", n=0), "c", 400, "n:"),
         (line("d", stream=True), "d", 400, "stream"),
         (line("e", prompt="x" * 5000), None, 413, "long"),

@@ -15,8 +15,12 @@ from pydantic import ValidationError
 
 from cluster.api import uploads
 from cluster.api.adapters import LoadBody
+from cluster.api.anthropic.schema import MessagesBody
 from cluster.api.openai import schema
+from cluster.api.openai_responses.schema import ResponsesBody
+from cluster.api.pooling import PoolingBody
 from cluster.api.sglang import GenerateBody
+from cluster.api.token_ids import TokenIdsBody
 from cluster.generation.thread_pools import ThreadPools
 from cluster.text import chat_template, grammar_check
 from cluster.text.sandbox import Sandbox
@@ -129,7 +133,7 @@ def test_a_template_that_fills_memory_is_ended():
 
 BODIES = [
     schema.CompletionBody, schema.ChatBody, schema.TokenizeBody, schema.DetokenizeBody,
-    LoadBody, GenerateBody,
+    LoadBody, GenerateBody, PoolingBody, TokenIdsBody, ResponsesBody, MessagesBody,
 ]  # fmt: skip
 
 

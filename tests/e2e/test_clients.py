@@ -111,7 +111,7 @@ def test_schemathesis_finds_no_5xx(live, model, adapter, run, tmp_path):
     run(Path(sys.executable).with_name("schemathesis"), "run", f"{live.url[:-3]}/openapi.json",
         "--checks", "not_a_server_error", "--seed", 1, "--max-examples", 40,
         "--request-timeout", 120, "--generation-database", "none",
-        "--suppress-health-check", "all")  # fmt: skip
+        "--suppress-health-check", "all", "--exclude-path", "/pause")  # fmt: skip
     assert live.metric("polyrank_sequences_total") > before + 20
     assert live.load("after", "a")[0] == 200
     assert_parity(live.complete("after", prompt := [5, 6, 7]), model, adapter, prompt)

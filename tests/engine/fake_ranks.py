@@ -6,6 +6,7 @@ that is given away too early, or a wrong prefix hit, shows as a wrong read.
 
 from collections import Counter
 from functools import reduce
+from itertools import accumulate
 
 from lora.directory import NO_ADAPTER
 from worker.messages import Logprobs
@@ -46,9 +47,15 @@ def expected_tokens(request, long_rope_after=0):
     return tokens
 
 
+def expected_states(request, long_rope_after):
+    start = start_state(request.adapter, long_rope_after * (len(request.prompt) > long_rope_after))
+    states = list(accumulate(embedded(request), fold, initial=start))[1:]
+    return [states[at] for at in request.pooling.positions]
+
+
 class FakeRanks:
     def __init__(self, groups):
-        self.groups, self.images = groups, {}
+        self.groups, self.admitted = groups, {}
         self.memory, self.slots, self.sequences, self.tables, self.loading = {}, {}, {}, {}, {}
 
     def run(self, step):
@@ -67,7 +74,7 @@ class FakeRanks:
                 new_sequence.state_pages,
                 new_sequence.rope_offset,
             )
-            self.images[new_sequence.req_index] = new_sequence.images
+            self.admitted[new_sequence.req_index] = new_sequence
         for chunk in step.chunks:
             self.embed_images(chunk, step.features)
         assert len({edit[:3] for edit in step.page_edits}) == len(step.page_edits)
@@ -75,11 +82,15 @@ class FakeRanks:
         # As in a real layer, all of a step's KV is written before any is read.
         states = {chunk.req_index: self.write(chunk) for chunk in step.chunks}
         outcome = ModelRunnerOutput()
-        for req_index, start, rows, samples, logprob_rows in step.chunks:
+        for req_index, start, rows, samples, logprob_rows, pools in step.chunks:
             for index, (page_tokens, window, _) in enumerate(self.groups):
                 for position in range(max(0, start + 1 - window) if window else 0, start + rows):
                     page = self.memory[self.tables[index, req_index, position // page_tokens]]
                     assert page[index, position] == states[req_index][position]
+            if pools:
+                wanted = self.admitted[req_index].pooling.positions
+                positions = range(max(start, wanted.start), min(start + rows, wanted.stop))
+                outcome.pooled[req_index] = [states[req_index][at] for at in positions]
             if samples:
                 outcome.tokens[req_index] = states[req_index][-1] % 40
                 self.sequences[req_index][1][start + rows :] = [outcome.tokens[req_index]]
@@ -94,7 +105,8 @@ class FakeRanks:
         """A chunk's images take the step's features. Earlier ones must be right in the KV."""
         tokens, load = self.sequences[chunk.req_index][1], self.load_of(chunk)
         end = chunk.start + chunk.rows
-        for image in (image for image in self.images[chunk.req_index] if image.start < end):
+        images = self.admitted[chunk.req_index].images
+        for image in (image for image in images if image.start < end):
             if image.end <= chunk.start:
                 value = features_of(image, load and load.adapter)
             else:

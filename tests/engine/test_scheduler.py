@@ -2,6 +2,8 @@
 
 import random
 from collections import Counter, deque
+from dataclasses import replace
+from itertools import chain
 
 import pytest
 
@@ -10,6 +12,7 @@ from tests.engine.fake_ranks import (
     STOP,
     FakeRanks,
     check_conservation,
+    expected_states,
     expected_tokens,
     features_of,
 )
@@ -20,6 +23,7 @@ from worker.messages import (
     Capacity,
     Image,
     KVGroup,
+    PoolingParams,
     Request,
     SamplingParams,
 )
@@ -80,6 +84,10 @@ class Simulation:
         request = Request(
             str(len(self.requests)), prompt, adapter, sampling, priority, images=images
         )
+        if draw.random() < 0.15:
+            first = draw.choice([0, len(prompt) - 1, draw.randrange(len(prompt))])
+            pooling = PoolingParams(range(first, draw.randint(first + 1, len(prompt))))
+            request = replace(request, sampling=SamplingParams(), pooling=pooling)
         self.requests[request.id], self.updates[request.id] = request, []
         self.scheduler.add(request)
 
@@ -88,6 +96,8 @@ class Simulation:
         if faults and scheduler.sequences and draw.random() < self.rates["abort"]:
             self.aborted.add(victim := draw.choice(list(scheduler.sequences)))
             scheduler.abort(victim)
+        if faults and draw.random() < self.rates["plan"] / 10:
+            scheduler.pages.withdraw_all()
         if faults and draw.random() < self.rates["plan"]:
             planned = draw.sample(self.adapters[1:], draw.randint(0, 5))
             scheduler.adapters.assign(
@@ -144,6 +154,12 @@ def test_simulation():
         seen["preemptions"] += simulation.scheduler.stats().preemptions
         for name, updates in simulation.updates.items():
             request, endings = simulation.requests[name], [u.finish for u in updates if u.finish]
+            if request.pooling and endings == ["stop"]:
+                ((*chunks,),) = (update.pooled for update in updates)
+                states = expected_states(request, simulation.capacity.long_rope_after)
+                assert list(chain(*chunks)) == states
+                seen["pooled in chunks"] += len(chunks) > 1
+                continue
             tokens = [u.token for u in updates if not u.error]
             expected = expected_tokens(request, limit := simulation.capacity.long_rope_after)
             assert len(endings) == (name not in simulation.aborted)
@@ -162,7 +178,7 @@ def test_simulation():
             seen["image hits"] += has_hit and bool(request.images)
             seen["changes of RoPE"] += 0 <= limit - len(request.prompt) < len(tokens) - 1
             seen.update(endings)
-    assert len(seen) == 9
+    assert len(seen) == 10
     assert min(seen.values()) > 30, seen
 
 

@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
-from lora.layout import Module
+from lora.layout import SCORE, Axis, Module
 from lora.memory.vocabulary import VocabularyUpdate
 from worker.layers.builder import LayerBuilder
 
@@ -31,7 +31,12 @@ class Vocabulary:
         # Tied weights have one stored name, so they are read only once.
         stored = {build.weights.stored_name(f"{m.name}.weight") for m in (embedding, head)}
         (weight,) = [self.embedding] if len(stored) == 1 else build.matrices((head,), spec.hidden)
-        self.head = build.kernels.pack(weight)
+        self.head, self.generates = build.kernels.pack(weight), spec.tied or len(stored) == 2
+        self.score: tuple[Tensor, ...] = ()  # a classifier's weight, and any bias
+        if spec.labels:
+            score = Module(SCORE, (Axis("labels", spec.labels),))
+            self.score = (build.vector(score, ".weight", spec.hidden.width),)
+            self.score += (build.vector(score, ".bias"),) if spec.score_bias else ()
 
     def embed(self, tokens: Tensor, adapted: Adapted) -> Tensor:
         """The decoder's input for `[rows]` token ids, the same on every rank."""
@@ -44,6 +49,11 @@ class Vocabulary:
         if self.per_layer is not None:
             return torch.cat([x, self._look_up(self.per_layer, tokens)], dim=1)
         return x if x.shape[1] == self.input_width else pad(x, (0, self.input_width - x.shape[1]))
+
+    def scores(self, hidden: Tensor, adapted: Adapted) -> Tensor:
+        """The `[rows, labels]` float32 output of a classifier, for rows of one adapter or none."""
+        own = adapted[0][1].scores(hidden) if adapted else None
+        return linear(hidden.float(), *self.score) if own is None else own
 
     def _look_up(self, table: Tensor, tokens: Tensor) -> Tensor:
         local = tokens - self.first

@@ -1,13 +1,16 @@
 """The registry of model families: for each `model_type`, a function from config to `ModelSpec`."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import AutoConfig
 
+from lora.checkpoint.folder import MODULES
 from worker.models import (
     deepseek,
     gemma,
@@ -20,6 +23,7 @@ from worker.models import (
     vision,
 )
 from worker.models.files import CONFIG, INDEX, MODELOPT_CONFIG, SINGLE, read_json
+from worker.models.overrides import overridden
 from worker.models.spec import ModelSpec
 from worker.models.spec_builder import require
 
@@ -73,16 +77,18 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
 PER_LAYER_CONFIGS = {gemma.gemma4}  # the families whose layers obey `per_layer_config`
 
 
-def read_spec(folder: Path) -> ModelSpec:
+def read_spec(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
     """Read the spec of the model in `folder`. Raises `ValueError` if the model is not supported."""
     # Check the type before transformers does, since it would offer to run an unknown model's code.
-    stated = read_json(folder / CONFIG)
+    stated = overridden(read_json(folder / CONFIG), overrides or {})
     require("model_type", stated.get("model_type"), *FAMILIES)
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with TemporaryDirectory(prefix="polyrank-") as edited:
+            Path(edited, CONFIG).write_text(json.dumps(stated))
+            config = AutoConfig.from_pretrained(edited, trust_remote_code=False)
     except Exception as error:  # transformers' validators raise many exception types
         raise ValueError(f"transformers rejects the model's config.json: {error}") from error
-    spec = spec_of(config)
+    spec = _with_task(spec_of(config), config, (folder / MODULES).is_file())
     # A multimodal class may default to tied tables, as Mistral 3's does, but transformers unties
     # them once it finds that the checkpoint has a head of its own.
     in_text = getattr(config.get_text_config(), "tie_word_embeddings", True)
@@ -112,6 +118,19 @@ def spec_of(config: Any) -> ModelSpec:
                 spec, quantization=quantization.parse(fields, config.transformers_version)
             )
     return replace(spec, dtype=str(config.dtype).removeprefix("torch.")) if config.dtype else spec
+
+
+def _with_task(spec: ModelSpec, config: Any, has_pooler: bool) -> ModelSpec:
+    """As in vLLM, the class that saved the model, or sentence-transformers' files, decide."""
+    spec = replace(spec, pad_token_id=getattr(config.get_text_config(), "pad_token_id", None))
+    architecture = "".join((config.architectures or [])[:1])
+    if architecture.endswith("ForSequenceClassification"):
+        return replace(spec, task="classify", labels=config.num_labels)
+    if architecture.endswith("ForTokenClassification"):
+        has_bias = getattr(config, "token_classification_bias", True)
+        return replace(spec, task="token_classify", labels=config.num_labels, score_bias=has_bias)
+    is_bare = architecture.endswith("Model") and not architecture.endswith("RewardModel")
+    return replace(spec, task="embed") if is_bare or has_pooler else spec
 
 
 def _check_common_fields(config: Any) -> None:

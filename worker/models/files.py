@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lora.checkpoint.folder import CONFIG as ADAPTER_CONFIG
-from lora.checkpoint.folder import TEXT_FILES
+from lora.checkpoint.folder import MODULES, POOLING_CONFIG, TEXT_FILES
 from lora.layout import text_name
 from worker.models.hub import Snapshot
 
@@ -22,7 +22,8 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
-SMALL_FILES = MODELOPT_CONFIG, "tekken.json", *PROCESSOR_FILES, *TEXT_FILES  # all optional
+# All of these are optional.
+SMALL_FILES = MODELOPT_CONFIG, "tekken.json", MODULES, POOLING_CONFIG, *PROCESSOR_FILES, *TEXT_FILES
 SAMPLES, SAMPLE_BYTES = 1024, 4096  # blocks that `sampled_digest` reads from each file; their size
 THREADS = 8
 

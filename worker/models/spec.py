@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from lora.layout import Axis, LoraTargets, Projection
+from lora.layout import SCORE, Axis, LoraTargets, Projection, Task
 from worker.models.blocks import (
     CacheSpec,
     LayerSpec,
@@ -57,6 +57,10 @@ class ModelSpec:
     logit_cap: float | None = None  # soft cap on the final logits
     multimodal: bool = False  # its adapters may contain towers' tensors
     vision: VisionSpec | None = None  # if images are served
+    task: Task = "generate"
+    labels: int = 0  # the outputs of a classifier's head
+    pad_token_id: int | None = None  # a sequence classifier passes over it
+    score_bias: bool = False  # whether that head has a bias
     renames: tuple[tuple[str, str], ...] = ()  # as in `LoraTargets`
     unused: tuple[str, ...] = ()  # as in `LoraTargets`
     quantization: Quantization | None = None
@@ -81,6 +85,8 @@ class ModelSpec:
             unused=self.unused,
             fixed=frozenset([*tables, *(parameter.name for parameter in self.parts(Parameter))]),
             resizable=not tables,
+            task=self.task,
+            labels=self.labels,
             tower=(lambda: vision.tower_shapes) if vision else None,
         )
 
@@ -138,6 +144,9 @@ class ModelSpec:
             module for projection in lora_targets.projections for module in projection.modules
         )
         shapes |= {f"{module.name}.bias": (module.width,) for module in modules if module.bias}
+        if self.labels:
+            shapes[f"{SCORE}.weight"] = self.labels, self.hidden.width
+            shapes |= {f"{SCORE}.bias": (self.labels,)} if self.score_bias else {}
         return shapes | {p.name: (p.module.width, *p.trailing) for p in self.parts(Parameter)}
 
     @property

@@ -54,6 +54,7 @@ class Readback:
     tokens: tuple[list[int], Tensor] | None = None
     logprobs: tuple[list[int], LogprobsTensors] | None = None
     prompt_logprobs: list[tuple[int, LogprobsTensors]] = field(default_factory=list)
+    pooled: dict[int, Tensor] = field(default_factory=dict)
     fence: torch.cuda.Event | None = None  # completes when the copies to the host are done
 
     def wait(self) -> ModelRunnerOutput:
@@ -67,4 +68,6 @@ class Readback:
             output.logprobs = dict(zip(self.logprobs[0], self.logprobs[1].read(), strict=True))
         for req_index, scores in self.prompt_logprobs:
             output.prompt_logprobs.setdefault(req_index, []).extend(scores.read())
+        for req_index, values in self.pooled.items():
+            output.pooled[req_index] = values.numpy() if values.isfinite().all() else None
         return output

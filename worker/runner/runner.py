@@ -68,6 +68,8 @@ class ModelRunner:
             if chunk.logprob_rows:
                 scored = slice(first, first + chunk.logprob_rows)
                 self._score_prompt(hidden[scored], rows.slots[scored], chunk, readback)
+            if chunk.pools:
+                self._pool(hidden[first:], rows.slots[first:], chunk, readback)
         if sampled_chunks := [chunk for chunk in chunks if chunk.samples]:
             last = (rows.firsts + rows.counts - 1)[[chunk.samples for chunk in chunks]]
             logits = self._logits(hidden[self.backend.upload(last)], rows.slots[last])
@@ -128,6 +130,20 @@ class ModelRunner:
                 scores = LogprobsTensors(logits, following[some], [alternatives] * len(logits))
                 readback.prompt_logprobs.append((chunk.req_index, scores))
 
+    def _pool(self, hidden: Tensor, slots: Column, chunk: Chunk, readback: Readback) -> None:
+        """Start reading back a chunk's pooled rows. `hidden` and `slots` begin at its first row."""
+        pooling = self.input_batch.new_sequences[chunk.req_index].pooling
+        assert pooling is not None
+        bounds = np.array([pooling.positions.start, pooling.positions.stop]) - chunk.start
+        rows = slice(*bounds.clip(0, chunk.rows).tolist())
+        values = hidden[rows]
+        if pooling.scored and len(values):  # a collective, so every rank runs it
+            values = self.model.vocabulary.scores(values, self.pool.vocabularies(slots[rows]))
+        if self.is_leader:
+            values = values.to(torch.float32, copy=True)  # the next step may overwrite `hidden`
+            summed = values.sum(0, keepdim=True) if pooling.summed else values
+            readback.pooled[chunk.req_index] = to_host(summed)
+
     def _sample(self, logits: Tensor, sample_rows: list[SampleRow], readback: Readback) -> None:
         """Sample a token for each row, and write it to every rank's `InputBatch.tokens`."""
         # Only rank 0 samples, and it broadcasts the tokens, so that the ranks cannot diverge.
@@ -154,6 +170,7 @@ class ModelRunner:
         tokens = self.sampler(logits, sample_rows)
         readback.tokens = req_indices, to_host(torch.where(finite, tokens, NOT_FINITE))
         if asked:
+            self.sampler.process_logprobs(raw_logits, logits, tokens, sample_rows, list(asked))
             scores = LogprobsTensors(raw_logits, tokens[index], list(asked.values()))
             readback.logprobs = [req_indices[i] for i in asked], scores
         return tokens

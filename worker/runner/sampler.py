@@ -16,6 +16,7 @@ GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
 # Penalties, sampling and logprobs take several copies of a row's logits. To bound that memory, they
 # work on about this many logits at a time.
 VALUES_AT_ONCE = 1 << 23
+RULED_OUT = -9999.0  # the processed logprob of a token that cannot be sampled, as vLLM reports it
 
 
 def rows_at_once(logits: Tensor) -> int:
@@ -56,6 +57,7 @@ class Sampler:
         for first in range(0, len(logits), step):
             self._penalise(logits[first : first + step], sample_rows[first : first + step])
         self._bias(logits, sample_rows)
+        self._ban_words(logits, sample_rows)
         self._mask(logits, sample_rows)
         tokens, by_candidates = _argmax(logits), defaultdict(list)
         for row, sample_row in enumerate(sample_rows):
@@ -66,6 +68,42 @@ class Sampler:
                 index, chosen = self._upload(some), [sample_rows[row] for row in some]
                 tokens[index] = self._sample(logits[index], chosen, candidates)
         return tokens.int()
+
+    def process_logprobs(
+        self, raw: Tensor, logits: Tensor, tokens: Tensor, sample_rows: list[SampleRow],
+        rows: list[int],
+    ) -> None:  # fmt: skip
+        """Where a request asks for it, replace `raw` by the logprobs that were sampled from.
+
+        `raw` has the model's logits of `rows`. `logits` and `tokens` are as `__call__` left them.
+        """
+        asked = [at for at, row in enumerate(rows) if sample_rows[row].sampling.processed_logprobs]
+        for first in range(0, len(asked), step := rows_at_once(logits)):
+            at = self._upload(some := asked[first : first + step])
+            index = self._upload([rows[own] for own in some])
+            samplings = [sample_rows[rows[own]].sampling for own in some]
+            kept = self._truncated(logits[index], tokens[index, None].long(), samplings)
+            logprobs = kept.log_softmax(1).clamp(min=RULED_OUT)
+            raw[at] = logprobs.masked_fill(raw[at].isneginf(), -torch.inf)
+
+    def _truncated(self, logits: Tensor, tokens: Tensor, samplings: list[SamplingParams]) -> Tensor:
+        """The logits after temperature, top-k, top-p and min-p. A greedy row's are unchanged."""
+        size = logits.shape[1]
+        temperature, top_k, top_p, min_p = self._columns([
+            (s.temperature, min(s.top_k or size, size), s.top_p, s.min_p)
+            if s.temperature >= GREEDY_BELOW else (1, size, 1, 0)
+            for s in samplings
+        ])  # fmt: skip
+        logits = logits / temperature
+        if not any(s.top_k or s.top_p < 1 or s.min_p for s in samplings):
+            return logits
+        ranked, order = logits.sort(descending=True, stable=True)
+        is_cut = ranked < ranked.gather(1, top_k.long() - 1)
+        shares = ranked.masked_fill(is_cut, -torch.inf).softmax(1)
+        is_cut |= (shares.cumsum(1) - shares >= top_p) & (top_p < 1)
+        is_cut |= shares < min_p * shares[:, :1]
+        is_cut &= order != tokens  # at a boundary, the sampling kernel may round the other way
+        return logits.masked_fill(is_cut.scatter(1, order, is_cut), -torch.inf)
 
     def _columns(self, rows: list[tuple[float, ...]]) -> tuple[Tensor, ...]:
         """Upload one tuple for each row, and return each field as a `[rows, 1]` tensor."""
@@ -119,9 +157,24 @@ class Sampler:
             rows, tokens = self._upload(list(biases)).T
             logits[rows, tokens] += self._upload(list(biases.values()), torch.float32)
 
+    def _ban_words(self, logits: Tensor, sample_rows: list[SampleRow]) -> None:
+        """Ban the last token of each bad word whose other tokens end the output."""
+        by_length = defaultdict(list)
+        for row, (sequence, position, _) in enumerate(sample_rows):
+            for word in sequence.sampling.bad_words:
+                if (start := position + 1 - len(word)) >= sequence.prompt_length:
+                    by_length[len(word)].append((row, sequence.req_index, start, *word))
+        for length, entries in by_length.items():
+            table = self._upload(entries, torch.int64)
+            positions = table[:, 2:3] + torch.arange(length - 1, device=logits.device)
+            matches = (self._history[table[:, 1:2], positions] == table[:, 3:-1]).all(1)
+            bans = torch.where(matches, -torch.inf, 0.0)
+            logits.index_put_((table[:, 0], table[:, -1]), bans, accumulate=True)
+
     def _mask(self, logits: Tensor, sample_rows: list[SampleRow]) -> None:
-        """Ban the tokens that a row's grammar mask forbids, including any past the mask's end."""
-        masks = {row: own.mask for row, own in enumerate(sample_rows) if own.mask}
+        """Ban the tokens that a row's grammar or `allowed` forbids, and any past its end."""
+        each = (own.mask or own.sampling.allowed for own in sample_rows)
+        masks = {row: mask for row, mask in enumerate(each) if mask}
         if not masks:
             return
         size = logits.shape[1]

@@ -69,7 +69,10 @@ class Worker:
         if self.pipelined and not (config.enforce_eager or has_twins):
             self._capture_graphs(capacity)
         self.capacity = replace(
-            capacity, fallbacks=tuple(self.failures), image_refusal=image_refusal
+            capacity,
+            fallbacks=tuple(self.failures),
+            image_refusal=image_refusal,
+            generates=self.runner.model.vocabulary.generates,
         )
         self.loader = AdapterLoader(self.runner.pool, weights, self._backend, config, reports)
 

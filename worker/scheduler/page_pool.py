@@ -66,6 +66,9 @@ class PagePool:
                 del self._idle[page]
                 self._free.append(page)
 
+    def withdraw_all(self) -> None:
+        self.withdraw(list(self._pages))
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of `keys`, up to the first key that is not published. Adds no references."""
         return [self._pages[key] for key in takewhile(self._pages.__contains__, keys)]

@@ -35,10 +35,7 @@ def miss(capacity: Capacity) -> PrefixHit:
 def find_prefix(pool: PagePool, sequence: Sequence, capacity: Capacity) -> PrefixHit:
     """Find the longest cached prefix of a sequence. The caller must retain its pages."""
     step = math.lcm(*(group.page_tokens for group in capacity.kv_groups))
-    # The last token must run, to produce logits. With prompt logprobs, every token must.
-    longest = reusable = (
-        0 if sequence.needs_prompt_logprobs else (sequence.length - 1) // step * step
-    )
+    longest = reusable = sequence.skippable // step * step
     for table in (table for table in _empty_tables(capacity, 0) if not table.group.window):
         size = table.group.page_tokens
         found = pool.find(sequence.page_keys(table, range(longest // size)))

@@ -74,24 +74,25 @@ class Scheduler:
         self._preemptions = self._batch_adapters = 0
         self._unready = 0  # waiting sequences that lack only their adapter or a grammar mask
         # State of the step that is being scheduled:
-        self._step, self._budget = SchedulerOutput(), 0
+        self._step, self._budget, self._time = SchedulerOutput(), 0, 0.0
         self._batch: list[tuple[Sequence, Chunk]] = []
 
-    def add(self, request: Request) -> None:
-        """Queue a request, whose id must not be in use.
+    def add(self, request: Request, time: float = 0) -> None:
+        """Queue a request, whose id must not be in use. `time`, in seconds, is only for metrics.
 
         Raises `ValueError` if the prompt is empty, `max_tokens` is not positive, or the request
         could not fit even with the whole arena to itself. So every queued request can finish.
         """
-        needed = len(request.prompt) + request.sampling.max_tokens
+        outputs = 0 if request.pooling else request.sampling.max_tokens
         room = self.capacity.room(request.adapter)
-        if not 0 < len(request.prompt) < needed <= room:
+        has_result = request.pooling or outputs > 0
+        if not (request.prompt and has_result and len(request.prompt) + outputs <= room):
             raise ValueError(
                 f"a request needs a prompt, an output, and at most {room} tokens in all"
             )
         if request.images and self.capacity.image_refusal:
             raise ValueError(self.capacity.image_refusal)
-        sequence = Sequence(request, self._now, self.waiting.key_for(request))
+        sequence = Sequence(request, self._now, self.waiting.key_for(request), time)
         self.sequences[request.id] = sequence
         self.waiting.add(sequence)
 
@@ -150,14 +151,14 @@ class Scheduler:
             sequence.mask = allowed
         return []
 
-    def schedule(self) -> SchedulerOutput:
+    def schedule(self, time: float = 0) -> SchedulerOutput:
         """Plan the next step: decodes, then prefill chunks, then admissions, then a prefetch.
 
         If the step has chunks, the caller must pass its result to `complete`. Several steps may be
         in flight, and they must complete in order.
         """
         self._step, self._batch, self._budget = SchedulerOutput(), [], self.token_budget
-        self._now += 1
+        self._now, self._time = self._now + 1, time
         preemptions = self._preemptions
         self._kv.slide_windows(self.running)
         self._restart_for_long_rope()
@@ -197,17 +198,22 @@ class Scheduler:
             if chunk.logprob_rows:
                 scores = runner_output.prompt_logprobs[chunk.req_index]
                 sequence.prompt_logprobs[chunk.start :] = scores
-            if not chunk.samples:
-                continue
-            if (token := runner_output.tokens[chunk.req_index]) == NOT_FINITE:
-                # In a tiled kernel, an infinity can spread to the KV of earlier positions, so
-                # remove all of the sequence's pages from the prefix cache.
-                prefix_cache.withdraw(self.pages, sequence, self.capacity)
-                outputs.append(self._fail(sequence, OVERFLOWED))
-                continue
-            outputs.append(sequence.append(token, runner_output.logprobs.get(chunk.req_index)))
-            if outputs[-1].finish:
-                self._end(sequence)
+            output = None
+            if chunk.pools:
+                values = runner_output.pooled[chunk.req_index]
+                if values is None:
+                    output = self._overflow(sequence)
+                else:
+                    output = sequence.add_pooled(chunk, values)
+            elif chunk.samples:
+                if (token := runner_output.tokens[chunk.req_index]) == NOT_FINITE:
+                    output = self._overflow(sequence)
+                else:
+                    output = sequence.append(token, runner_output.logprobs.get(chunk.req_index))
+            if output:
+                outputs.append(output)
+                if output.finish:
+                    self._end(sequence)
         return outputs
 
     def stats(self) -> SchedulerStats:
@@ -294,6 +300,7 @@ class Scheduler:
         self._kv.start(sequence, hit, self._step)
         if sequence.generated == 0:
             sequence.cached_tokens = sequence.computed
+            sequence.queued_s = sequence.queued_s or self._time - sequence.arrival_time
         self._step.new_sequences.append(sequence.new_sequence(req_index))
 
     def _restart_for_long_rope(self) -> None:
@@ -338,16 +345,17 @@ class Scheduler:
             rows = max(rows // 2, sequence.covered - start)
         if sequence.images:
             rows = self.images.add_to_chunk(sequence, rows, self._step)
-        samples = start + rows == sequence.length
+        is_last, pools = start + rows == sequence.length, sequence.request.pooling is not None
+        samples = is_last and not pools
         logprob_rows = rows - samples if rows > samples and sequence.needs_prompt_logprobs else 0
         self._batch.append(
-            (sequence, Chunk(sequence.req_index, start, rows, samples, logprob_rows))
+            (sequence, Chunk(sequence.req_index, start, rows, samples, logprob_rows, pools))
         )
         if samples and sequence.mask:
             self._step.masks[sequence.req_index], sequence.mask = sequence.mask, b""
         self._budget = max(0, self._budget - rows)
         sequence.computed += rows
-        sequence.length += samples
+        sequence.length += is_last
         if sequence.computed >= sequence.publish_at:
             prefix_cache.publish(self.pages, sequence)
 
@@ -371,6 +379,12 @@ class Scheduler:
             self._release(sequence)
         sequence.done = True
         del self.sequences[sequence.request.id]
+
+    def _overflow(self, sequence: Sequence) -> EngineCoreOutput:
+        # In a tiled kernel, an infinity can spread to the KV of earlier positions, so remove all of
+        # the sequence's pages from the prefix cache.
+        prefix_cache.withdraw(self.pages, sequence, self.capacity)
+        return EngineCoreOutput(sequence.request.id, finish="error", error=OVERFLOWED)
 
     def _fail(self, sequence: Sequence, error: str) -> EngineCoreOutput:
         self._end(sequence)

@@ -4,14 +4,14 @@ import hashlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lora.directory import NO_ADAPTER
 from worker.messages import BLOCK_TOKENS, EngineCoreOutput, Finish, Image, Logprobs, Request
 from worker.scheduler.adapter_cache import ResidentAdapter
 from worker.scheduler.encoder_cache import EncodedImage
 from worker.scheduler.page_table import PageTable
-from worker.scheduler.step import NewSequence
+from worker.scheduler.step import Chunk, NewSequence
 
 NEVER = 2**31 - 1  # a `first_adapted` past every position; the largest int32
 
@@ -27,14 +27,18 @@ class QueueKey(NamedTuple):
 class Sequence:
     """A request's tokens and progress, and the resources that it holds while it runs."""
 
-    def __init__(self, request: Request, now: int, order: QueueKey) -> None:
+    def __init__(self, request: Request, now: int, order: QueueKey, time: float = 0) -> None:
         self.request = request
         self.arrival = now  # in scheduler steps
+        self.arrival_time, self.queued_s = time, 0.0  # in seconds, only for metrics
         self.order = order
         self.accepted = request.accepted  # if true, a full queue may not reject the sequence
         self.tokens = [*request.prompt, *request.output]  # the tokens known on the host
         self.length = len(self.tokens)  # also counts `pending` tokens
-        self.full_length = len(request.prompt) + request.sampling.max_tokens
+        self.full_length = len(request.prompt) + (
+            1 if request.pooling else request.sampling.max_tokens
+        )
+        self._pooled: dict[int, Any] = {}  # by the first position of each chunk's pooled rows
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0  # prompt tokens that hit the prefix cache
         self.done = False
@@ -88,6 +92,13 @@ class Sequence:
         """Whether the request's prompt logprobs still have to be computed."""
         return self.request.sampling.prompt_logprobs is not None and self.generated == 0
 
+    @property
+    def skippable(self) -> int:
+        """The most positions that a prefix hit may cover, since no result comes from them."""
+        if self.request.pooling:
+            return self.request.pooling.positions.start
+        return 0 if self.needs_prompt_logprobs else self.length - 1
+
     def image_around(self, position: int) -> Image | None:
         """The image that a chunk or a prefix hit would cut, if it ended before `position`."""
         return next((own for own in self.request.images if own.start < position < own.end), None)
@@ -119,6 +130,7 @@ class Sequence:
             tuple(self.state),
             self.rope_offset,
             tuple(replace(image, data=b"") for image in self.request.images),
+            self.request.pooling,
         )
 
     def append(self, token: int, logprobs: Logprobs | None) -> EngineCoreOutput:
@@ -133,8 +145,22 @@ class Sequence:
             self.prompt_logprobs if count == 1 and sampling.prompt_logprobs is not None else None
         )
         return EngineCoreOutput(
-            self.request.id, token, finish, logprobs, scores, self.cached_tokens
-        )
+            self.request.id, token, finish, logprobs, scores, self.cached_tokens,
+            queued_s=self.queued_s,
+        )  # fmt: skip
+
+    def add_pooled(self, chunk: Chunk, values: Any) -> EngineCoreOutput | None:
+        """Record a chunk's pooled rows. After the last chunk, returns the request's one output."""
+        assert self.request.pooling is not None
+        # After a preemption the rows come again, perhaps in other chunks.
+        first = max(chunk.start, self.request.pooling.positions.start)
+        self._pooled = {at: own for at, own in self._pooled.items() if at < first} | {first: values}
+        if chunk.start + chunk.rows < len(self.tokens):
+            return None
+        return EngineCoreOutput(
+            self.request.id, finish="stop", cached_tokens=self.cached_tokens,
+            queued_s=self.queued_s, pooled=list(self._pooled.values()),
+        )  # fmt: skip
 
     def _hash(self, tokens: int) -> bytes:
         """The hash of the first `tokens`, which are whole blocks, like vLLM's block hash.

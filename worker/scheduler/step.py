@@ -6,7 +6,7 @@ A plan carries only what changed. Each rank keeps the rest in its `InputBatch`, 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from worker.messages import Adapter, Image, Logprobs, SamplingParams
+from worker.messages import Adapter, Image, Logprobs, PoolingParams, SamplingParams
 from worker.scheduler.encoder_cache import EncodedImage
 
 NOT_FINITE = -1  # reported in place of a token when the logits were not finite
@@ -39,6 +39,7 @@ class NewSequence(NamedTuple):
     state_pages: tuple[int, ...] = ()  # the pages that hold its recurrent state
     rope_offset: int = 0  # the row of position 0 in the RoPE tables
     images: tuple[Image, ...] = ()  # without their files
+    pooling: PoolingParams | None = None
 
 
 class Chunk(NamedTuple):
@@ -49,6 +50,7 @@ class Chunk(NamedTuple):
     rows: int  # the number of positions; each is one row of the batch
     samples: bool  # whether a token is sampled from the last row
     logprob_rows: int  # how many leading rows report the logprob of the next prompt token
+    pools: bool = False  # whether its sequence is a pooling request
 
 
 @dataclass
@@ -81,3 +83,4 @@ class ModelRunnerOutput:
     tokens: dict[int, int] = field(default_factory=dict)
     logprobs: dict[int, Logprobs] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    pooled: dict[int, Any] = field(default_factory=dict)  # `None` if the values are not finite

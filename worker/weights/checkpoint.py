@@ -162,7 +162,9 @@ def _open(model: str, lora_targets: LoraTargets, prefixes: tuple[str, ...]) -> T
         renamed(name, TOWER_RENAMES if VISION.match(name) else lora_targets.renames): place
         for name, place in files.places.items()
     }
-    if lora_targets.tied:  # a tied checkpoint may hold either table, or both
+    # A tied checkpoint may hold either table, or both. One that pools may have no LM head; the
+    # embedding then stands in for it, and `Capacity.generates` is false.
+    if lora_targets.tied or lora_targets.task != "generate":
         tables = f"{lora_targets.embedding}.", f"{lora_targets.head}."
         held = [{n: places[n] for n in places if n.startswith(table)} for table in tables]
         for own, other in (0, 1), (1, 0):

@@ -6,20 +6,26 @@ from collections.abc import Collection
 
 from cluster.api.encoder import Encoder
 from cluster.api.openai.schema import ChatBody, CompletionBody
+from cluster.config import ServiceConfig
 from cluster.generation.events import ChoiceOutput, Events
+from cluster.text.chat_template import plain_message
 from cluster.text.tokenizer import Tokenizer
 from cluster.types import Json
 from worker.messages import Logprobs
 
 
-def encoder_for(body: CompletionBody | ChatBody) -> Encoder:
+def encoder_for(body: CompletionBody | ChatBody, config: ServiceConfig) -> Encoder:
     """Decodes the body too: the encoder's `request` is the one to run."""
-    return ChatEncoder(body) if isinstance(body, ChatBody) else CompletionEncoder(body)
+    return (
+        ChatEncoder(body, config) if isinstance(body, ChatBody) else CompletionEncoder(body, config)
+    )
 
 
 class OpenAiEncoder(Encoder):
-    def __init__(self, body: CompletionBody | ChatBody, kind: str) -> None:
+    def __init__(self, body: CompletionBody | ChatBody, kind: str, config: ServiceConfig) -> None:
         super().__init__(body.decode())
+        as_ids = body.return_tokens_as_token_ids
+        self._as_ids = config.defaults.tokens_as_ids if as_ids is None else as_ids
         self._body, created = body, int(time.time())
         self._head = Json(id=self.request.id, object=kind, created=created, model=body.model)
 
@@ -89,13 +95,12 @@ class OpenAiEncoder(Encoder):
         }
 
     def _spell(self, tokenizer: Tokenizer, token: int) -> str:
-        as_id = self._body.return_tokens_as_token_ids
-        return f"token_id:{token}" if as_id else tokenizer.piece(token)
+        return f"token_id:{token}" if self._as_ids else tokenizer.piece(token)
 
 
 class CompletionEncoder(OpenAiEncoder):
-    def __init__(self, body: CompletionBody) -> None:
-        super().__init__(body, "text_completion")
+    def __init__(self, body: CompletionBody, config: ServiceConfig) -> None:
+        super().__init__(body, "text_completion", config)
 
     def _choice(self, index: int, output: ChoiceOutput) -> Json:
         """With `echo`, the prompt goes before the output, and shifts its offsets."""
@@ -133,7 +138,7 @@ class CompletionEncoder(OpenAiEncoder):
     def _key(self, tokenizer: Tokenizer, token: int) -> str:
         """A token that is part of a character is spelled by its bytes, as OpenAI spells it."""
         data = tokenizer.piece_bytes(token)
-        if self._body.return_tokens_as_token_ids or not data:
+        if self._as_ids or not data:
             return f"token_id:{token}"
         try:
             return data.decode()
@@ -142,8 +147,10 @@ class CompletionEncoder(OpenAiEncoder):
 
 
 class ChatEncoder(OpenAiEncoder):
-    def __init__(self, body: ChatBody) -> None:
-        super().__init__(body, "chat.completion" + ".chunk" * body.stream)
+    def __init__(self, body: ChatBody, config: ServiceConfig) -> None:
+        super().__init__(body, "chat.completion" + ".chunk" * body.stream, config)
+        is_echoed = body.echo and body.messages[-1].role == "assistant"
+        self._echo = plain_message(body.messages[-1].decode())["content"] if is_echoed else ""
         self._include_reasoning = body.include_reasoning
 
     def _response(self, outputs: dict[int, ChoiceOutput]) -> Json:
@@ -168,7 +175,8 @@ class ChatEncoder(OpenAiEncoder):
 
     def _message(self, output: ChoiceOutput) -> Json:
         message: Json = {"role": "assistant"} if output.started else {}
-        message["content"] = output.text or (None if output.call_arguments else "")
+        text = (self._echo if output.started else "") + output.text
+        message["content"] = text or (None if output.call_arguments else "")
         if output.reasoning and self._include_reasoning:  # under vLLM's name and SGLang's
             message["reasoning"] = message["reasoning_content"] = output.reasoning
         if output.call_arguments:

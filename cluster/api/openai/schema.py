@@ -4,7 +4,6 @@ import uuid
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AliasChoices,
     BaseModel,
     ConfigDict,
     Field,
@@ -15,19 +14,21 @@ from pydantic import (
 )
 
 from cluster.api.fields import (
-    MAX_CHOICES,
     Alternatives,
     Body,
+    CacheSalt,
     JsonObject,
     List,
+    LoraPath,
     Priority,
+    Prompts,
     SamplingFields,
     Seed,
     Structure,
     Token,
     TokenCount,
+    Truncation,
     from_json_text,
-    listed,
     without_nulls,
 )
 from cluster.generation.request import GenerationRequest
@@ -100,27 +101,21 @@ class GenerationBody(SamplingFields):
     """What a completion and a chat completion have in common."""
 
     model: str
-    lora_path: str | List[str | None] | None = None
+    lora_path: LoraPath = None
     lora: Annotated[List[ScaledAdapter], Field(max_length=MAX_MIXED)] = []
     max_tokens: TokenCount | None = None
     min_tokens: TokenCount | None = None
     seed: Seed | None = None
     prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
     priority: Priority = 0
-    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    cache_salt: CacheSalt = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
-    # These do not bear on the answer.
-    user: str | None = None
-    metadata: dict[str, Any] | None = None
-    store: bool = False
-    request_id: str | None = Field(default=None, validation_alias=AliasChoices("request_id", "rid"))
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    service_tier: str | None = None
+    truncate_prompt_tokens: Truncation | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     def _request(self, id_prefix: str, prompts: list[Any], **fields: Any) -> GenerationRequest:
         common: Json = {
@@ -129,7 +124,7 @@ class GenerationBody(SamplingFields):
         }
         same_name = {
             "model", "max_tokens", "min_tokens", "seed", "prompt_logprobs", "return_token_ids",
-            "priority", "cache_salt", "stream",
+            "priority", "cache_salt", "stream", "truncate_prompt_tokens", "truncation_side",
         }  # fmt: skip
         shared = self.request_fields(prompts, self.lora_path) | self.model_dump(include=same_name)
         return GenerationRequest(**shared | common | fields)
@@ -145,11 +140,10 @@ class GenerationBody(SamplingFields):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[List[str] | List[List[Token]], Field(min_length=1)]
+    prompt: Prompts
     logprobs: Alternatives | None = None
     echo: bool = False
     add_special_tokens: bool = True
-    best_of: Literal[1] = 1
 
     def decode(self) -> GenerationRequest:
         prompt_logprobs = self.prompt_logprobs
@@ -164,18 +158,6 @@ class CompletionBody(GenerationBody):
             logprobs=self.logprobs,
             prompt_logprobs=prompt_logprobs,
         )
-
-    @field_validator(
-        "prompt",
-        mode="before",
-        json_schema_input_type=str | list[str] | list[Token] | list[list[Token]],
-    )
-    @classmethod
-    def _as_batch(cls, prompt: Any) -> Any:
-        is_tokens = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
-        if isinstance(prompt, list) and not is_tokens and len(prompt) > MAX_CHOICES:
-            raise ValueError(f"prompts times n may be at most {MAX_CHOICES}")
-        return [prompt] if is_tokens else listed(prompt)
 
 
 class Function(TemplateInput):
@@ -258,8 +240,10 @@ class Message(TemplateInput):
     @field_validator("content")
     @classmethod
     def _has_text_and_images(cls, content: Any) -> Any:
-        for part in content if isinstance(content, list) else ():
-            if _image_url(part) is None and not isinstance(part.get("text"), str):
+        for index, part in enumerate(content if isinstance(content, list) else ()):
+            if part.get("type") == "refusal" and isinstance(part.get("refusal"), str):
+                content[index] = {"type": "text", "text": part["refusal"]}
+            elif _image_url(part) is None and not isinstance(part.get("text"), str):
                 raise ValueError(
                     "only text and image_url parts are supported, and not video or audio"
                 )
@@ -272,6 +256,20 @@ class Message(TemplateInput):
         return self
 
 
+def check_length(messages: Any) -> Any:
+    """A validator of a conversation's size. It runs before the messages are validated."""
+
+    def count(value: Any) -> int:
+        return len(value) if isinstance(value, list) else 0
+
+    if count(messages) > MAX_MESSAGES:
+        raise ValueError(f"there may be at most {MAX_MESSAGES} messages")
+    given = [own for own in messages if isinstance(own, dict)] if count(messages) else []
+    if sum(count(m.get("content")) + count(m.get("tool_calls")) for m in given) > MAX_MESSAGES:
+        raise ValueError(f"there may be at most {MAX_MESSAGES} parts and tool calls in all")
+    return messages
+
+
 class ConversationFields(Body):
     """All that a chat template is given."""
 
@@ -281,7 +279,9 @@ class ConversationFields(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
 
     def conversation(self) -> Conversation:
         effort = self.reasoning_effort
@@ -299,15 +299,19 @@ class ConversationFields(Body):
     @field_validator("messages", mode="before")
     @classmethod
     def _is_not_too_long(cls, messages: Any) -> Any:
-        def count(value: Any) -> int:
-            return len(value) if isinstance(value, list) else 0
+        return check_length(messages)
 
-        if count(messages) > MAX_MESSAGES:
-            raise ValueError(f"there may be at most {MAX_MESSAGES} messages")
-        given = [own for own in messages if isinstance(own, dict)] if count(messages) else []
-        if sum(count(m.get("content")) + count(m.get("tool_calls")) for m in given) > MAX_MESSAGES:
-            raise ValueError(f"there may be at most {MAX_MESSAGES} parts and tool calls in all")
-        return messages
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Annotated[List[ToolParam], Field(max_length=MAX_TOOLS)]
+
+
+class AllowedToolsChoice(Body):
+    """The model sees all the tools, and may call only these."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class ChatBody(GenerationBody, ConversationFields):
@@ -315,33 +319,42 @@ class ChatBody(GenerationBody, ConversationFields):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tool_choice: Literal["none", "auto", "required"] | ToolParam = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ToolParam | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     separate_reasoning: bool = True
+    echo: bool = False  # begin with the last message, if that is the assistant's
 
     def decode(self) -> GenerationRequest:
-        choice, tools = self.tool_choice, [tool.function.decode() for tool in self.tools]
-        if isinstance(choice, ToolParam):
-            tools = [tool for tool in tools if tool.name == choice.function.name]
+        requires_call, names = self._callable()
         return self._request(
             "chatcmpl",
             [self.conversation()],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
-            tools=[] if choice == "none" else tools,
-            requires_tool_call=choice not in ("auto", "none"),
-            parallel_tool_calls=self.parallel_tool_calls and isinstance(choice, str),
+            tools=[own.function.decode() for own in self.tools if own.function.name in names],
+            requires_tool_call=requires_call,
+            parallel_tool_calls=self.parallel_tool_calls
+            and not isinstance(self.tool_choice, ToolParam),
             separate_reasoning=self.separate_reasoning,
         )
+
+    def _callable(self) -> tuple[bool, set[str]]:
+        """By `tool_choice`: whether a call is required, and the tools that may be called."""
+        if isinstance(choice := self.tool_choice, ToolParam):
+            return True, {choice.function.name}
+        if isinstance(choice, str):
+            mode, tools = choice, [] if choice == "none" else self.tools
+        else:
+            mode, tools = choice.allowed_tools.mode, choice.allowed_tools.tools
+        return mode == "required", {tool.function.name for tool in tools}
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
-        choice, names = self.tool_choice, {tool.function.name for tool in self.tools}
-        is_unknown = isinstance(choice, ToolParam) and choice.function.name not in names
-        if is_unknown or (choice == "required" and not names):
+        requires_call, names = self._callable()
+        if names - {tool.function.name for tool in self.tools} or (requires_call and not names):
             raise ValueError("tool_choice asks for a tool that is not in tools")
         return self
 

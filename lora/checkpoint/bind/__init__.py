@@ -6,6 +6,7 @@ Every tensor in the file is either used, known to have no effect, or a reason to
 from collections.abc import Collection, Mapping
 
 from lora.checkpoint.bind.claims import WRAPPERS, TensorClaims, TensorInfo
+from lora.checkpoint.bind.head import bind_head
 from lora.checkpoint.bind.projections import bind_projections
 from lora.checkpoint.bind.tower import bind_tower
 from lora.checkpoint.bind.vocabulary import bind_vocabulary
@@ -31,6 +32,7 @@ def bind(
     Raises `RefusedError` with every reason found.
     """
     claims = TensorClaims(config, header, lora_targets)
+    task, head = bind_head(claims, lora_targets)
     updates = bind_projections(claims, lora_targets.projections)
     for module in (module for group in lora_targets.vectors for module in group):
         name, width = module.name, module.width
@@ -38,7 +40,9 @@ def bind(
             claims.take(name, "bias", width) if module.bias else claims.saved_weight(name, width)
         )
         updates[name] = ModuleUpdate(vector=vector)
-    vocabulary, vocabulary_updates = bind_vocabulary(claims, lora_targets, copies or ())
+    vocabulary, vocabulary_updates = bind_vocabulary(
+        claims, lora_targets, copies or (), task == "generate"
+    )
     updates = {
         module: update
         for module, update in (updates | vocabulary_updates).items()
@@ -83,7 +87,7 @@ def bind(
             claims.notice(f"its requests with images are refused: {tower.refusal}")
         elif tower.refusal:
             reasons.append(tower.refusal)
-    if not (reasons or updates or tower):
+    if not (reasons or updates or tower or head):
         found = "only tensors that do not affect text" if header else "no tensors"
         reasons = [f"the weights file holds {found}, so it would answer as the base model"]
     if reasons:
@@ -96,5 +100,5 @@ def bind(
         )
     base_model = str(config.extra_fields.get("base_model_name_or_path", ""))
     return LoadPlan(
-        updates, vocabulary, invocation, inert, base_model, tuple(claims.notices), tower
+        updates, vocabulary, invocation, inert, base_model, tuple(claims.notices), tower, task, head
     )

@@ -15,6 +15,7 @@ from lora.layout import NOT_TEXT, LoraTargets, renamed, text_name
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # Parts of a key that PEFT's wrappers, torch.compile and activation checkpointing add.
 WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|base_model\.model)\.|\.default\b")
+BARE = re.compile(r"(layers|embed_tokens|embeddings|norm|norm_f)\b")  # The decoder's own modules
 KEY = re.compile(
     r"(?P<module>.+?)(\.token_adapter)?\.(?P<role>lora_[AB]\.(weight|bias)|lora_embedding_[AB]"
     r"|lora_magnitude_vector|trainable_tokens_delta"
@@ -48,6 +49,8 @@ class TensorClaims:
         self._decoder_prefix = "model."  # The decoder's prefix in the trainer's model class
         self._head_prefix = ""  # The LM head's prefix in that class
         self._paths: dict[str, str] = {}  # By module, where the trainer's model had another name
+        self.is_headless = False  # Whether the trainer's model was the decoder alone
+        may_lack_head = config.task_type in (None, "FEATURE_EXTRACTION")
         for key in header:
             bare = WRAPPERS.sub("", key)
             is_tower = lora_targets.multimodal and NOT_TEXT.match(bare)
@@ -55,6 +58,8 @@ class TensorClaims:
                 self.inert.append(key)
             elif found := KEY.fullmatch(bare):
                 name = text_name(found["module"])
+                if may_lack_head and BARE.match(name):
+                    name, self.is_headless = f"model.{name}", True
                 if (module := renamed(f"{name}.", lora_targets.renames)[:-1]) != name:
                     self._paths[module] = found["module"]
                 parsed = module, found["role"].removeprefix("base_layer.")

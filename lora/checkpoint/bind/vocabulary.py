@@ -13,12 +13,13 @@ EMBEDDING_ROLES = "lora_embedding_A", "lora_embedding_B"
 
 
 def bind_vocabulary(
-    claims: TensorClaims, lora_targets: LoraTargets, copies: Collection[str]
+    claims: TensorClaims, lora_targets: LoraTargets, copies: Collection[str], generates: bool
 ) -> tuple[int, dict[str, ModuleUpdate]]:
     """Claim the embedding's and LM head's tensors. Return the vocabulary size and both updates.
 
     The config does not record a resized vocabulary, so the size is the row count of a saved weight,
-    or else the base model's size. `copies` is as in `bind`.
+    or else the base model's size. `copies` is as in `bind`. Unless the adapter `generates`, its LM
+    head is never run.
     """
     config = claims.config
     hidden = lora_targets.hidden.width
@@ -52,7 +53,7 @@ def bind_vocabulary(
         update.table = tables[name]
         if update.table:
             update.table_rows = range(min(size, base_size) if update.table in copies else 0, size)
-        elif size != base_size:
+        elif size != base_size and (generates or name == embedding):
             claims.refuse(
                 f"the vocabulary is resized to {size}, but the file has no weight for {name}"
             )
@@ -80,7 +81,7 @@ def bind_vocabulary(
     for name in names:
         if updates[name].tokens and not updates[name].token_rows:
             claims.refuse(f"trainable_token_indices names {name}, but the file has no rows for it")
-    return size, updates
+    return size, updates if generates else updates | {head: ModuleUpdate()}
 
 
 def _bind_tokens(
