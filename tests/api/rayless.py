@@ -30,7 +30,7 @@ def ingress(config, engines, peer="127.0.0.1", portal=None):
     app = create_app(config, engines, AdapterRegistry(config))
     with nullcontext(portal) if portal else start_blocking_portal() as portal:
         client = TestClient(app, "http://localhost", client=(peer, 1))
-        client.portal, client.config = portal, config
+        client.portal, client.config, client.engines = portal, config, engines
         client.openai = openai.OpenAI(
             base_url=f"{client.base_url}/v1", api_key="none", max_retries=0, http_client=client
         )

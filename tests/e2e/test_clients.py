@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.api.rayless import serving_without_ray
 from tests.e2e.live import KEY, assert_parity, needs, serving
-from tests.tiny import TOLERANCE, byte_tokenizer, save_adapter, save_model
+from tests.tiny import TOLERANCE, byte_tokenizer, reference_logprobs, save_adapter, save_model
 
 pytestmark = pytest.mark.slow
 
@@ -115,3 +116,21 @@ def test_schemathesis_finds_no_5xx(live, model, adapter, run, tmp_path):
     assert live.metric("polyrank_sequences_total") > before + 20
     assert live.load("after", "a")[0] == 200
     assert_parity(live.complete("after", prompt := [5, 6, 7]), model, adapter, prompt)
+
+
+@needs("trl")
+def test_each_of_trls_rollouts_has_the_logprobs_of_its_version(model, run, tmp_path):
+    versions = [save_adapter(tmp_path / f"v{seed}", model, seed) for seed in range(3)]
+    python = Path(shutil.which("trl")).with_name("python")
+    with serving_without_ray(model, logprobs_mode="processed_logprobs") as live:
+        script = Path(__file__).with_name("trl_rollouts.py")
+        report = json.loads(run(python, script, live.url[:-3], *versions).splitlines()[-1])
+        assert [card.id for card in live.client.models.list()][1:] == [
+            f"trl-policy-v{version}" for version in (2, 3)
+        ]
+    assert report["dtype"] == "torch.float32"
+    for version, rollouts in zip(versions, report["rollouts"], strict=True):
+        for tokens, logprobs in rollouts:
+            rows = (reference_logprobs(model, version, [5, 6, 7, *tokens])[2:] / 0.7).log_softmax(1)
+            expected = rows[range(len(tokens)), tokens].tolist()
+            assert logprobs == pytest.approx(expected, abs=TOLERANCE)
