@@ -4,6 +4,7 @@ The checks run before any rank starts, so that a bad flag, model or adapter fail
 """
 
 import os
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Self
@@ -12,6 +13,7 @@ import torch
 from jinja2 import TemplateSyntaxError
 from pydantic import SecretStr
 
+from cluster.adapters.registry import PINNED_SHARE
 from cluster.adapters.sources import locate_adapter
 from cluster.adapters.startup import Source, refusal, register_startup_adapters
 from cluster.adapters.validation import AdapterValidator, check_name
@@ -39,7 +41,9 @@ from lora.checkpoint.refusal import RefusedError
 from worker.config import Device, EngineConfig
 from worker.distributed.gpu_check import check_gpus_apart
 from worker.images.processor import ImageProcessor
+from worker.messages import Capacity
 from worker.models.files import fetch_weights, has_weights, locate, pinned, sampled_digest
+from worker.models.hub import Snapshot
 from worker.rank_plan import RankPlan
 from worker.runner.memory import check_weights_fit
 from worker.weights.checkpoint import Checkpoint, fingerprint
@@ -53,13 +57,54 @@ def engine_config(settings: Settings, device: Device) -> EngineConfig:
     """Build the `EngineConfig` from the settings that have the same names as its fields.
 
     The model becomes an absolute path, or a Hub id pinned to one commit, so that every node loads
-    the same files.
+    the same files. From here on, this process downloads into `--download-dir`.
     """
-    model = Path(settings.model).expanduser()
+    Snapshot.cache_dir = settings.download_dir and settings.download_dir.expanduser().absolute()
+    if settings.download_dir and settings.cluster:
+        logger.warning("--download-dir holds for this command; each node uses its HF_HUB_CACHE")
     shared = settings.model_dump(include={field.name for field in fields(EngineConfig)})
-    shared["model"] = str(model.absolute()) if model.exists() else pinned(settings.model)
+    shared["model"] = _model(settings.model, settings.revision)
     shared["device"] = device
     return EngineConfig(**shared, fetch=local_copy)
+
+
+def _model(given: str, revision: str | None) -> str:
+    if (folder := Path(given).expanduser()).exists():
+        if revision:
+            logger.info("--revision is not needed: the model is a folder")
+        return str(folder.absolute())
+    repository, _, own = given.partition("@")
+    if revision and own not in ("", revision):
+        raise ValueError(f"{given} names a revision, and --revision names another")
+    return pinned(f"{repository}@{revision}" if revision else given)
+
+
+def read_chat_template(settings: Settings) -> str | None:
+    """The text of `--chat-template`. Raises `ValueError` or `OSError`."""
+    path = settings.chat_template
+    template = path.expanduser().read_text("utf-8-sig") if path else None
+    if template:
+        try:
+            check_template(template)
+        except TemplateSyntaxError as error:
+            raise ValueError(f"{path}, line {error.lineno}: {error}") from error
+    return template
+
+
+def check_image_options(rank_plan: RankPlan) -> None:
+    """Raise `ValueError` if the model's image processor cannot obey `--mm-processor-kwargs`."""
+    if rank_plan.config.mm_processor_kwargs and (vision := rank_plan.spec.vision):
+        ImageProcessor(rank_plan.config, vision)
+
+
+def check_pins(settings: Settings, pages: Mapping[str, int], capacity: Capacity | None) -> None:
+    """Raise `ValueError` if the pinned adapters pass their limit. `pages` is by adapter name."""
+    total = sum(pages[name] for name in pages.keys() & settings.pinned_adapters)
+    if capacity and total > (limit := int(capacity.adapter_pages * PINNED_SHARE)):
+        raise ValueError(
+            f"pinned adapters would take {total * capacity.page_bytes:,} bytes on each rank, and "
+            f"the limit is {limit * capacity.page_bytes:,}; pin fewer or raise --cache-memory"
+        )
 
 
 def check_generation_config(settings: Settings, tokenizer: Tokenizer) -> None:
@@ -92,19 +137,12 @@ class Preflight:
         self._settings, self._working_dir = settings, Path.cwd()
         self.engine = engine_config(settings, device)
         self._model_name = next(iter(settings.served_model_name), settings.model)
-        template = settings.chat_template
-        self._template = template.expanduser().read_text("utf-8-sig") if template else None
-        if self._template:
-            try:
-                check_template(self._template)
-            except TemplateSyntaxError as error:
-                raise ValueError(f"{template}, line {error.lineno}: {error}") from error
+        self._template = read_chat_template(settings)
         self._access, self._defaults = _access(settings), request_defaults(settings)
-        named = _named_adapters(settings)
+        named = named_adapters(settings)
         logger.info("Checking %s and %d adapters", settings.model, len(named))
         self._rank_plan = RankPlan(self.engine)
-        if settings.mm_processor_kwargs and (vision := self._rank_plan.spec.vision):
-            ImageProcessor(self.engine, vision)  # checks the options
+        check_image_options(self._rank_plan)
         self._capacity = self._rank_plan.known_capacity()
         check_generation_config(settings, tokenizer := Tokenizer(self.engine.model))
         self._validator = AdapterValidator(
@@ -180,6 +218,7 @@ class Preflight:
                 self._capacity,
                 settings.state_grace,
                 is_server,
+                settings.pinned_adapters,
             ),
             working_dir=self._working_dir,
             home=Path.home(),
@@ -192,16 +231,18 @@ class Preflight:
 
     def _checked(self, named: dict[str, str]) -> dict[str, Source]:
         """Locate each start-up adapter and check its shapes. A `ValueError` lists all failures."""
-        sources, problems = {}, []
+        sources, pages, problems = {}, {}, []
         for name, given in named.items():
             try:
                 check_name(name, self._model_name)
                 sources[name] = Source(given, locate_adapter(given, self._working_dir))
-                self._validator.validate_shapes(sources[name].folder, self._capacity)
+                fit = self._validator.validate_shapes(sources[name].folder, self._capacity)
+                pages[name] = fit.pages
             except (RefusedError, OSError) as error:
                 problems.append(refusal(name, error))
         if problems:
             raise ValueError("\n".join(problems))
+        check_pins(self._settings, pages, self._capacity)
         return sources
 
 
@@ -289,7 +330,7 @@ def _default_state_dir(identity: str) -> str:
     return str(folder)
 
 
-def _named_adapters(settings: Settings) -> dict[str, str]:
+def named_adapters(settings: Settings) -> dict[str, str]:
     """The start-up adapters from `--lora-dir` and `--lora-modules`, as name -> path or Hub id."""
     pairs = _adapters_in(settings.lora_dir.expanduser()) if settings.lora_dir else []
     for entry in settings.lora_modules:
@@ -302,6 +343,8 @@ def _named_adapters(settings: Settings) -> dict[str, str]:
         if name in adapters:
             raise ValueError(f"two adapters are named {name!r}")
         adapters[name] = source
+    if unknown := [name for name in settings.pinned_adapters if name not in adapters]:
+        raise ValueError(f"--pinned-adapters names {unknown[0]!r}, which is no start-up adapter")
     return adapters
 
 

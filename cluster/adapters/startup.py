@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -47,6 +47,7 @@ def register_startup_adapters(
     capacity: Capacity | None,
     grace: float,
     is_server: bool,
+    pinned: Collection[str] = (),
 ) -> str:
     """Store `sources`, which are by name, and register them as one `StartupSet`. Returns its key.
 
@@ -55,6 +56,7 @@ def register_startup_adapters(
 
     A server restarts with the same flags, so with `is_server` the adapters that were replaced or
     removed over HTTP are left out. A batch job or a script gets every adapter that it names.
+    A server also pins the names in `pinned`, in the same change.
 
     Raises `ValueError` that lists every refused adapter, or `StateError`.
     """
@@ -107,9 +109,10 @@ def register_startup_adapters(
     _report(names, in_force, snapshot)
     startup_set = StartupSet(in_force, time.time() + max(grace, START_SECONDS))
     reinstated = tuple(sorted({name for name, _ in overruled} & in_force.keys()))
+    pins = {name: True for name in pinned if is_server and name in in_force}
     while True:
         try:
-            return _register(journal, snapshot, startup_set, reinstated)
+            return _register(journal, snapshot, startup_set, reinstated, pins)
         # A server must be able to start on a full disk, so that adapters can be removed through it.
         except FullError:
             if key := _equal_set_key(snapshot, startup_set):
@@ -138,6 +141,7 @@ def _register(
     snapshot: RegistrySnapshot,
     startup_set: StartupSet,
     reinstated: tuple[str, ...],
+    pins: Mapping[str, bool],
 ) -> str:
     """Commit a start-up set to the registry, and return its key.
 
@@ -153,7 +157,7 @@ def _register(
             r for r in startup_set.names.values() if not r.stamp.endswith(UNSEEN)
         )
         launches = {key: replace(startup_set, expires=expires)}
-        return Change(launches=launches, mended=mended, reinstated=reinstated)
+        return Change(launches=launches, mended=mended, reinstated=reinstated, pins=pins)
 
     journal.commit(snapshot, decide)
     return keys[-1]

@@ -13,12 +13,20 @@ from pathlib import Path
 from pydantic import ByteSize
 
 from cluster.adapters.sources import locate_adapter
-from cluster.adapters.validation import AdapterFit, AdapterValidator
+from cluster.adapters.validation import AdapterFit, AdapterValidator, check_name
 from cluster.text.tokenizer import NoTokenizerError, Tokenizer
 from cluster.types import Json
 from deploy.cli.sizing import smallest_fit
 from deploy.config.settings import Settings
-from deploy.preflight import check_generation_config, engine_config
+from deploy.preflight import (
+    check_generation_config,
+    check_image_options,
+    check_pins,
+    engine_config,
+    named_adapters,
+    read_chat_template,
+    request_defaults,
+)
 from lora.checkpoint.files import checked_digest
 from lora.checkpoint.plan import ModuleUpdate
 from worker.messages import BLOCK_TOKENS
@@ -31,26 +39,35 @@ from worker.weights.checkpoint import Checkpoint
 def check(
     settings: Settings, sources: list[str], as_json: bool, gpu_memory: int | None, lora_rank: int
 ) -> int:
-    """Print the report for the adapters in `sources`. Returns 1 if anything is refused, else 0."""
-    report = _report(settings, sources, gpu_memory, lora_rank)
+    """Print the report for `sources` and the start-up adapters. Returns 1 for a refusal, else 0."""
+    return _print(_report(settings, sources, gpu_memory, lora_rank), as_json)
+
+
+def refuse_flags(model: str, cause: str, as_json: bool) -> int:
+    """Print the report of a command whose flags are refused. Returns 1."""
+    return _print(_empty_report(model) | {"ok": False, "error": cause}, as_json)
+
+
+def _print(report: Json, as_json: bool) -> int:
     print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
     return 0 if report["ok"] else 1
 
 
+def _empty_report(model: str) -> Json:
+    return {"version": 1, "model": model, "error": None, "memory": None, "adapters": []}
+
+
 def _report(settings: Settings, sources: list[str], gpu_memory: int | None, lora_rank: int) -> Json:
     """The report as `--json` prints it. A refusal goes in an `error` field and is not raised."""
-    report: Json = {
-        "version": 1,
-        "model": settings.model,
-        "error": None,
-        "memory": None,
-        "adapters": [],
-    }
+    report = _empty_report(settings.model)
     try:
+        read_chat_template(settings)
+        request_defaults(settings)
+        named = named_adapters(settings)
         # Plan for GPUs unless `--device cpu` is given, because the check often runs on a machine
         # without the GPUs that will serve the model.
         engine = engine_config(settings, "cpu" if settings.device == "cpu" else "cuda")
-        rank_plan = RankPlan(engine)
+        check_image_options(rank_plan := RankPlan(engine))
         if gpu_memory:
             is_fixed = "tensor_parallel_size" in settings.model_fields_set
             size = settings.tensor_parallel_size if is_fixed else None
@@ -64,16 +81,25 @@ def _report(settings: Settings, sources: list[str], gpu_memory: int | None, lora
             Checkpoint.checked(engine.model, rank_plan.spec)  # reads only the safetensors headers
     except (ValueError, OSError) as error:
         return report | {"ok": False, "error": str(error)}
-    validator = AdapterValidator(rank_plan, tokenizer, [settings.model])
-    for source in sources:
+    model_name = next(iter(settings.served_model_name), settings.model)
+    validator = AdapterValidator(rank_plan, tokenizer, [settings.model, model_name])
+    pages = {}
+    for name, source in [*named.items(), *((None, source) for source in sources)]:
         try:
+            if name is not None:
+                check_name(name, model_name)
             fit = validator.validate_shapes(folder := locate_adapter(source, Path.cwd()), capacity)
             found = {"digest": checked_digest(folder)} | _summary(fit, rank_plan)
             found["notices"] = validator.notices(folder, fit)
+            pages[name or ""] = fit.pages
         except (ValueError, OSError) as error:
             found = {"error": str(error)}
-        report["adapters"].append({"source": source, "error": None} | found)
-    ok = not any(adapter["error"] for adapter in report["adapters"])
+        report["adapters"].append({"name": name, "source": source, "error": None} | found)
+    try:
+        check_pins(settings, pages, capacity)
+    except ValueError as error:
+        report["error"] = str(error)
+    ok = not any(part["error"] for part in [report, *report["adapters"]])
     return report | {"ok": ok, "memory": _memory(rank_plan)}
 
 
@@ -111,6 +137,8 @@ def _summary(fit: AdapterFit, rank_plan: RankPlan) -> Json:
         special.add("changes to the vision tower or the projector")
     if plan.invocation:
         special.add("activated LoRA")
+    if (task := getattr(plan, "task", "generate")) != "generate":
+        special.add(f"the task {task}")
     if plan.vocabulary != rank_plan.spec.vocabulary.width:
         special.add(f"a vocabulary of {plan.vocabulary}")
     return {
@@ -176,10 +204,11 @@ def _lines(report: Json) -> Iterator[str]:
             + counted(gpu["sequences_beside_adapters"], "sequence")
         )
     for adapter in report["adapters"]:
+        label = "=".join(filter(None, (adapter["name"], adapter["source"])))
         if adapter["error"]:
-            yield f"\n{adapter['source']}: refused: {adapter['error']}"
+            yield f"\n{label}: refused: {adapter['error']}"
             continue
-        yield f"\n{adapter['source']}: served, in {size(adapter['bytes_per_rank'])} on each rank"
+        yield f"\n{label}: served, in {size(adapter['bytes_per_rank'])} on each rank"
         for name, found in adapter["modules"].items():
             yield f"  {name:<26}{found['count']:>6} at rank {', '.join(map(str, found['ranks']))}"
         yield from (f"  with {term}" for term in adapter["special_terms"])

@@ -4,10 +4,9 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,18 +15,18 @@ from setproctitle import setproctitle
 
 from cluster.logs import log_to_stderr, logger
 from deploy.bench.flags import add_bench_command
-from deploy.config import compat_flags
-from deploy.config.settings import NO_KEYS, Settings
+from deploy.cli.launch_command import environment, split_quoted, unwrap
+from deploy.cli.launch_flags import SECRET_FLAGS, UsageError, is_flag, read_flag, read_launch
+from deploy.config.flag_rules import SWITCH, VALUES
+from deploy.config.settings import NO_KEYS, Settings, arguments_of
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-# The settings that `polyrank check` accepts as flags.
-CHECK_SETTINGS = (
-    "device", "dtype", "quantization", "kv_cache_dtype", "tensor_parallel_size",
-    "fully_sharded_loras", "max_model_len", "max_num_seqs", "max_num_batched_tokens",
-    "cache_memory", "generation_config", "gpu_memory_utilization", "enforce_eager",
-    "language_model_only",
-)  # fmt: skip
-KEY_FLAGS = "--api-key", "--admin-key", "--admin-api-key"
+# The commands that take launch flags. Each has options of its own, with their numbers of values.
+OWN_OPTIONS = {
+    "serve": {},
+    "batch": {"-i": 1, "--input-file": 1, "-o": 1, "--output-file": 1},
+    "check": {"--json": 0, "--gpu-memory": 1, "--lora-rank": 1},
+}
 KEY_VARIABLES = "POLYRANK_ADMIN_KEY", "POLYRANK_API_KEY", "VLLM_API_KEY"
 
 
@@ -35,13 +34,13 @@ def run(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status. Errors are logged, not raised.
 
     The status is 2 for an invalid setting, 130 after an interrupt and 1 for any other error.
-    argparse itself exits for `--help` and for an unknown flag.
+    argparse itself exits for `--help`, and with 2 for an unknown flag.
     """
     if argv is None:
         _hide_keys()
-    arguments = vars(_parser().parse_args(map(_hyphenated, sys.argv[1:] if argv is None else argv)))
     log_to_stderr()
     try:
+        arguments = _arguments(sys.argv[1:] if argv is None else argv)
         return arguments.pop("run")(**arguments) or 0
     except KeyboardInterrupt:
         return 130
@@ -61,14 +60,73 @@ def run(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
+def _arguments(words: Sequence[str]) -> dict[str, Any]:
+    """The subcommand's function, under `run`, and its arguments."""
+    parser = _parser()
+    if not words or words[0] not in OWN_OPTIONS:
+        return vars(parser.parse_args(map(_hyphenated, words)))
+    command, *rest = words
+    try:
+        own, rest = _own_options(command, split_quoted(rest) if command == "check" else rest)
+        arguments = vars(parser.parse_args([command, *own]))
+        if command == "check":
+            arguments["variables"], rest = unwrap(rest)
+        with environment(arguments.get("variables", {})):
+            flags, positionals = read_launch(rest)
+        if command == "check":
+            arguments["sources"] = positionals
+        elif positionals:
+            raise UsageError(f"{positionals[0]} belongs to no flag, and MODEL is given already")
+    except UsageError as error:
+        parser.exit(2, f"polyrank {command}: error: {error}\n")
+    return arguments | flags
+
+
+def _own_options(command: str, words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Separate the command's own options, which argparse reads, from the launch flags."""
+    counts = {"-h": 0, "--help": 0} | OWN_OPTIONS[command]
+    own, rest, left = list[str](), list[str](), list(words)
+    while left:
+        flag, equals, value = _hyphenated(left[0]).partition("=")
+        # vLLM reads `--gpu-memory 0.9` as a prefix of --gpu-memory-utilization.
+        is_share = flag == "--gpu-memory" and re.fullmatch(r"0?\.\d+", value or "".join(left[1:2]))
+        if flag in counts and not is_share:
+            count = 0 if equals else counts[flag]
+            own += [flag + equals + value, *left[1 : count + 1]]
+            del left[: count + 1]
+        else:
+            rest.append(left.pop(0))
+    return own, rest
+
+
+def masked(words: Sequence[str]) -> list[str]:
+    """The words with each key or token as `*`, also within a command that is one quoted word."""
+    shown, is_secret, is_first = [], False, False
+    for word in (word for word in " ".join(words).split() if word != "\\"):
+        head, equals, _ = word.partition("=")
+        if is_first or (is_secret and not is_flag(word)):  # vLLM's --api-key takes a list
+            shown.append("*")
+            is_first = False
+            continue
+        is_secret = _names_secret(head.strip("\"'"))
+        is_first = is_secret and not equals
+        shown.append(f"{head}=*" if is_secret and equals else word)
+        is_secret = is_first
+    return shown
+
+
+def _names_secret(word: str) -> bool:
+    if re.fullmatch(r"[A-Z_]*_(KEY|TOKEN)", word):
+        return True
+    try:
+        return is_flag(word) and read_flag(word).name in SECRET_FLAGS
+    except UsageError:
+        return False
+
+
 def _hide_keys() -> None:
     """Mask API keys in the process title, which every user of the machine can read with `ps`."""
-    words, shown = list(map(_hyphenated, sys.orig_argv)), []
-    for before, word in pairwise(["", *words]):
-        flag = word.partition("=")[0]
-        is_joined = flag in KEY_FLAGS and flag != word
-        shown.append("*" if before in KEY_FLAGS else f"{flag}=*" if is_joined else word)
-    if shown != words:
+    if (shown := masked(sys.orig_argv)) != " ".join(sys.orig_argv).split():
         os.environ["SPT_NOENV"] = "1"  # or setproctitle would also overwrite /proc/PID/environ
         setproctitle(" ".join(shown))
 
@@ -91,20 +149,33 @@ def _batch(source: Path, target: Path, **flags: Any) -> int:
 
 
 def _check(
-    sources: Sequence[str] = (),
+    sources: list[str],
+    variables: dict[str, str],
     json: bool = False,
     gpu_memory: int | None = None,
     lora_rank: int | None = None,
     **flags: Any,
 ) -> int:
-    settings = Settings(**NO_KEYS | flags)
     if lora_rank and not gpu_memory:
         raise ValueError("--lora-rank needs --gpu-memory")
-    if gpu_memory and settings.device == "cpu":
-        raise ValueError("--gpu-memory has no use with --device cpu")
-    from deploy.cli.check import check
+    if "admin_api_key" in flags:
+        flags["admin_key"] = flags.pop("admin_api_key")
+    with environment(variables):  # before the import, since the hub's client reads its own then
+        try:
+            settings = Settings(**NO_KEYS | flags)
+        except ValidationError:
+            raise
+        except ValueError as error:
+            from deploy.cli.check import refuse_flags
 
-    return check(settings, list(sources), json, gpu_memory, lora_rank or 16)
+            return refuse_flags(
+                flags.get("model", flags.get("model_path", "MODEL")), str(error), json
+            )
+        if gpu_memory and settings.device == "cpu":
+            raise ValueError("--gpu-memory has no use with --device cpu")
+        from deploy.cli.check import check
+
+        return check(settings, sources, json, gpu_memory, lora_rank or 16)
 
 
 def _doctor(**flags: Any) -> int:
@@ -150,7 +221,7 @@ def _parser() -> argparse.ArgumentParser:
     serve = add("serve", _serve, "serve a model and its adapters")
     serve.epilog = (
         "Each setting can also come from a variable, such as POLYRANK_CACHE_MEMORY. "
-        "Some flags of vLLM and SGLang are understood too."
+        "The flags of vLLM and SGLang are understood too."
     )
     batch = add("batch", _batch, "answer a file of requests in OpenAI's Batch format")
     for flags, name, meaning in [
@@ -162,11 +233,16 @@ def _parser() -> argparse.ArgumentParser:
         )
     for command in serve, batch:
         command.add_argument("model", metavar="MODEL", nargs="?", help="a folder or a hub id")
-        _add_settings(command, (name for name in Settings.model_fields if name != "model"))
-        _add_compat_flags(command)
+        _add_settings(command)
 
     check = add("check", _check, "judge adapters and plan memory, without reading base weights")
-    check.add_argument("model", metavar="MODEL", help="a folder with config.json, or a hub id")
+    check.epilog = (
+        "It takes every flag of serve. In place of MODEL it takes a whole launch command, such as "
+        "vllm serve MODEL ... or python -m sglang.launch_server ..., also as one quoted string."
+    )
+    check.add_argument(
+        "model", metavar="MODEL", nargs="?", help="a folder with config.json, or a hub id"
+    )
     check.add_argument("sources", metavar="ADAPTER", nargs="*", help="folders or hub ids")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
     check.add_argument(
@@ -177,7 +253,6 @@ def _parser() -> argparse.ArgumentParser:
         "--lora-rank", metavar="N", type=_checked(Annotated[int, Field(ge=1, le=512)]),
         help="of the adapters that --gpu-memory counts (16)",
     )  # fmt: skip
-    _add_settings(check, CHECK_SETTINGS)
 
     doctor = add("doctor", _doctor, "check this machine's GPUs, and print a report for a bug")
     doctor.add_argument("--device", choices=["cuda", "cpu"], help="what to check (cuda)")
@@ -222,32 +297,19 @@ def _add_remote_commands(commands: Any) -> None:
         parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
 
 
-def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
-    """Add a flag for each named field of `Settings`, whose attribute docstring is the help text."""
-    for name in names:
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    """List the fields of `Settings` in --help, with their docstrings. `read_launch` reads them."""
+    for name in (name for name in Settings.model_fields if name != "model"):
         field = Settings.model_fields[name]
         options: dict[str, Any] = {"help": field.description}
-        if field.annotation is bool:
+        if arguments_of(name) == SWITCH:
             options["action"] = argparse.BooleanOptionalAction
-        elif field.default == []:
+        elif arguments_of(name) == VALUES:
             metavar = "NAME=PATH" if name == "lora_modules" else "NAME"
             options |= {"action": "extend", "nargs": "+", "metavar": metavar}
         elif field.default is not None:
             options["help"] += f" Default: {field.default}."
         parser.add_argument(_flag(name), **options)
-
-
-def _add_compat_flags(parser: argparse.ArgumentParser) -> None:
-    """Accept vLLM's and SGLang's flags, hidden from --help. `Settings` translates them."""
-    parser.add_argument("--model", dest="model_path", help=argparse.SUPPRESS)
-    for name, rule in compat_flags.FLAGS.items():
-        flags = [_flag(name), f"-{name}"] if len(name) <= 2 else [_flag(name)]  # as in -tp 2
-        options: dict[Any, dict[str, Any]] = {
-            compat_flags.SWITCH: {"action": argparse.BooleanOptionalAction},
-            compat_flags.VALUE: {},
-            compat_flags.VALUES: {"action": "extend", "nargs": "+"},
-        }
-        parser.add_argument(*flags, help=argparse.SUPPRESS, **options[rule.takes])
 
 
 def _hyphenated(argument: str) -> str:

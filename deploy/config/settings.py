@@ -8,7 +8,8 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
@@ -37,6 +38,8 @@ from cluster.config import (
 )
 from deploy.config import compat_flags
 from deploy.config.config_file import read_config
+from deploy.config.flag_rules import SWITCH, VALUE, VALUES
+from deploy.config.honoured_flags import parse_bool
 from worker.config import Device, Dtype, EngineConfig, KvCacheDtype, QuantizationFlag
 
 KEYS = "api_key", "admin_key", "api_key_file", "admin_key_file"
@@ -61,12 +64,18 @@ class Settings(BaseSettings):
 
     model: Annotated[str, Field(min_length=1)]
     """The base model: a folder or a hub id."""
+    revision: Annotated[str, Field(min_length=1)] | None = None
+    """The branch, tag or commit of a hub model. MODEL@REVISION says the same."""
+    download_dir: Path | None = None
+    """Where the model and start-up adapters are downloaded. By default HF_HUB_CACHE."""
     config: Path | None = None
     """A YAML file of settings, named as the flags are. Flags and variables win over it."""
     lora_modules: Annotated[list[str], NoDecode] = []
     """Adapters to start with, each as NAME=PATH. PATH may be a hub id."""
     lora_dir: Path | None = None
     """Start with every adapter folder in this one, named after its folder."""
+    pinned_adapters: Annotated[list[str], NoDecode] = []
+    """The names of start-up adapters to pin, so that they stay resident."""
     lora_resolver_dir: Annotated[str, Field(min_length=1)] | None = None
     """A folder or a bucket's URI, from which an adapter is loaded when a request names it."""
     load_replaces: bool = False
@@ -286,7 +295,9 @@ class Settings(BaseSettings):
                 raise ValueError(f"give --{name}-key or --{name}-key-file, and not both")
         return self
 
-    @field_validator("lora_modules", "allowed_hosts", "allowed_media_domains", mode="before")
+    @field_validator(
+        "lora_modules", "pinned_adapters", "allowed_hosts", "allowed_media_domains", mode="before"
+    )
     @classmethod
     def _listed(cls, value: Any) -> Any:
         """Accept a list as a shell-quoted string, or as a YAML mapping from names to paths."""
@@ -326,23 +337,41 @@ def _by_field(given: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
     """Rename the keys of `given` to field names. Raises `ValueError` if unknown or repeated.
 
     A key may have leading dashes, hyphens for underscores or a `no-` prefix on a boolean, or be
-    vLLM's or SGLang's name for the setting.
+    vLLM's or SGLang's name for the setting. `name.key` gives one field of a JSON setting.
     """
     named: dict[str, Any] = {}
+    dotted = []
     for key, value in given.items():
-        field = key.lstrip("-").replace("-", "_")
-        if _is_switch(positive := field.removeprefix("no_")) and positive != field:
-            field, value = positive, not compat_flags.parse_bool(key, value)
+        field, dot, path = key.lstrip("-").partition(".")
+        field = field.replace("-", "_")
+        if (positive := field.removeprefix("no_")) != field and arguments_of(positive) == SWITCH:
+            with _naming(key):
+                field, value = positive, not parse_bool(value)
         if field not in fields and field not in compat_flags.FLAGS:
             near = [name.replace("_", "-") for name in get_close_matches(field, fields, n=1)]
             raise ValueError(f"{key} is not a setting" + "".join(f"; {name} is" for name in near))
-        if field in named:
+        if dot:
+            dotted.append((key, field, compat_flags.nested(path, value)))
+        elif field in named:
             raise ValueError(f"{key} is given twice")
-        named[field] = value
+        else:
+            named[field] = value
+    for key, field, value in dotted:
+        with _naming(key):
+            named[field] = compat_flags.merged(named.get(field, {}), value)
     return compat_flags.translate(named)
 
 
-def _is_switch(field: str) -> bool:
-    if info := Settings.model_fields.get(field):
-        return info.annotation is bool
-    return field in compat_flags.FLAGS and compat_flags.FLAGS[field].takes == compat_flags.SWITCH
+@contextmanager
+def _naming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{key}: {error}") from error
+
+
+def arguments_of(name: str) -> str:
+    """What the flag of a setting, or one of vLLM or SGLang, takes."""
+    if info := Settings.model_fields.get(name):
+        return SWITCH if info.annotation is bool else VALUES if info.default == [] else VALUE
+    return compat_flags.FLAGS[name].takes if name in compat_flags.FLAGS else VALUE

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import ClassVar
 
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
@@ -26,6 +27,9 @@ class Snapshot:
     `FileNotFoundError` if the repository, the revision or that file does not exist.
     """
 
+    # `--download-dir`, in the process that read the flags. `None` leaves it to `HF_HUB_CACHE`.
+    cache_dir: ClassVar[Path | None] = None
+
     def __init__(self, repository: str, revision: str, marker: str, subfolder: str = "") -> None:
         self.repository, self._revision, self._subfolder = repository, revision, Path(subfolder)
         if (path := self.fetch(marker)) is None:
@@ -45,11 +49,11 @@ class Snapshot:
         """
         place = self.repository, (self._subfolder / name).as_posix()
         if COMMIT.fullmatch(self._revision):  # a commit never changes, so the cache cannot be stale
-            known = try_to_load_from_cache(*place, revision=self._revision)
+            known = try_to_load_from_cache(*place, self.cache_dir, revision=self._revision)
             if known is not None:
                 return Path(known) if isinstance(known, str) else None
         try:
-            return Path(hf_hub_download(*place, revision=self._revision))
+            return Path(hf_hub_download(*place, revision=self._revision, cache_dir=self.cache_dir))
         except Exception as error:  # huggingface_hub also raises its HTTP library's errors
             return self._absent_or_raise(place[1], error)
 
