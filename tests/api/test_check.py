@@ -1,6 +1,7 @@
 """`polyrank check`, on configs with the dimensions of real models and no weights."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -155,6 +156,62 @@ def test_verdicts_in_words(zoo, check, tmp_path):
         "8 attention heads"
         in check(model, "--tensor-parallel-size", 3, "--json", status=1)["error"]
     )
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vllm serve {model} --enable-lora --lora-modules a={adapter} -tp 2 --gpu-memory 0.8",
+        "python -m sglang.launch_server --model-path {model} --tp 2 --lora-paths a={adapter}",
+        "python3 -m vllm.entrypoints.openai.api_server --model {model} --lora-dir {folder} -tp 2",
+        "POLYRANK_TENSOR_PARALLEL_SIZE=2 VLLM_API_KEY=k polyrank serve {model} \\\n"
+        "  --lora-modules a={adapter} --admin-api-key k > log 2>&1 &",
+        "docker run --gpus all -e M={model} vllm/vllm-openai:latest $M -tp 2 --lora-dir {folder}",
+        "{model} --tensor-parallel 2 --lora-modules a={adapter}",
+    ],
+)
+def test_a_whole_launch_command(zoo, check, tmp_path, command):
+    model, adapter = zoo.model("llama"), shutil.copytree(zoo.adapter("llama", "o"), tmp_path / "a")
+    expected = check(model, adapter, "--tensor-parallel-size", 2, "--json")
+    expected["adapters"][0]["name"] = "a"
+    command, before = (
+        command.format(model=model, adapter=adapter, folder=tmp_path),
+        dict(os.environ),
+    )
+    assert check("--json", command) == expected
+    assert check("--json", *command.replace("\\", "").split()) == expected
+    assert dict(os.environ) == before
+
+
+def test_what_a_launch_command_would_be_refused_for(zoo, check, tmp_path):
+    model, other = zoo.model("llama"), zoo.adapter("qwen3.5", "in_proj_z")
+    report = check(f"vllm serve {model} --uds /tmp/s -pp 2", "--json", status=1)
+    assert [line.split()[0] for line in report["error"].splitlines()] == [
+        "--uds",
+        "--pipeline-parallel-size",
+    ]
+    assert f"b={other}: refused" in check(f"vllm serve {model} --lora-modules b={other}", status=1)
+    for flags, cause in [
+        (f"--chat-template {tmp_path}/lost.jinja", "lost.jinja"),
+        ("--override-generation-config.num_beams 4", "num_beams"),
+        ("--lora-modules nameless", "NAME=PATH"),
+        (f"--served-model-name a --lora-modules a={zoo.adapter('llama', 'o')}", "base model"),
+    ]:
+        assert cause in check(f"vllm serve {model} {flags}", status=1)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("vllm serve m --enable-lroa", "--enable-lora is"),
+        ("vllm serve m --hf-overrides '{", "cannot be split"),
+        ("trl vllm-serve --model m", "merged weights"),
+    ],
+)
+def test_a_command_that_cannot_be_read(capsys, command, cause):
+    with pytest.raises(SystemExit, match="2"):
+        polyrank.main(["check", command])
+    assert cause in capsys.readouterr().err
 
 
 def test_an_adapter_that_names_another_base_gets_a_notice(

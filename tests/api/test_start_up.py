@@ -5,17 +5,22 @@ import shutil
 import socket
 
 import pytest
+from huggingface_hub import constants
 from ray._private import ray_constants
 
 import polyrank
 from cluster.serve import http_address as listener
 from cluster.serve.application import SETUP_HOOK_VARIABLE
 from cluster.serve.http_address import HttpAddress
+from cluster.state.journal import Journal
+from cluster.state.storage import open_storage
 from deploy import session
 from deploy.config.settings import Settings
 from tests.api.engineless import RecordingEngines
+from tests.api.rayless import service_config
 from tests.e2e.live import free_port
 from tests.tiny import CHAT_TEMPLATE
+from worker.models.hub import Snapshot
 
 
 @pytest.fixture
@@ -65,6 +70,7 @@ def test_every_bad_adapter_is_named(zoo, weightless, refusal, tmp_path):
         (["--replicas", "0:2"], 2, "--replicas"),
         (["--lora-modules", "nameless"], 1, "NAME=PATH"),
         (["--lora-modules", "a=x", "a=y"], 1, "two adapters are named 'a'"),
+        (["--pinned-adapters", "a"], 1, "'a', which is no start-up adapter"),
         (["--lora-dir", "/no/such/folder"], 1, "/no/such/folder"),
         (["--chat-template", "/no/such/file"], 1, "/no/such/file"),
         (["--device", "cuda", "--replicas", 99], 1, "99 GPUs"),
@@ -72,6 +78,39 @@ def test_every_bad_adapter_is_named(zoo, weightless, refusal, tmp_path):
 )
 def test_a_bad_flag(weightless, refusal, arguments, status, cause):
     assert cause in refusal(weightless, *arguments, status=status)
+
+
+def test_a_start_up_adapter_is_pinned_within_the_limit(zoo, model, tmp_path):
+    def pins(adapter, is_server=True, **settings):
+        entries = [{"lora_name": "a", "lora_path": str(adapter), "pinned": True}, f"b={adapter}"]
+        config = service_config(
+            model, is_server, lora_paths=entries, state_dir=str(tmp_path / "state"), **settings
+        )
+        return Journal(open_storage(config.state_dir)).read().pinned
+
+    assert pins(zoo.adapter("llama", "o"), is_server=False) == set()
+    assert pins(zoo.adapter("llama", "o")) == {"a"}
+    size = ((big := zoo.adapter("llama", "r512")) / "adapter_model.safetensors").stat().st_size
+    with pytest.raises(ValueError, match="pin fewer"):
+        pins(big, cache_memory=int(1.8 * size), dtype="float32")
+
+
+def test_a_revision_is_taken_from_the_download_dir(model, tmp_path, monkeypatch):
+    """The hub is a cache folder, offline."""
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(Snapshot, "cache_dir", None)  # so that it is restored after the test
+    repository, commit = tmp_path / "downloads" / "models--owner--name", "1" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "v2").write_text(commit)
+    shutil.copytree(model, repository / "snapshots" / commit)
+    given = {"download_dir": tmp_path / "downloads", "served_model_name": None}
+    config = service_config("owner/name", revision="v2", **given)
+    assert (config.engine.model, config.model_name) == (f"owner/name@{commit}", "owner/name")
+    with pytest.raises(FileNotFoundError, match="nor a model on the hub"):
+        service_config("owner/name", **given)
+    with pytest.raises(ValueError, match="--revision names another"):
+        service_config("owner/name@v1", revision="v2")
+    assert service_config(model, revision="v2").engine.model == str(model)
 
 
 def test_the_gpus_are_checked_before_any_download(refusal, monkeypatch, weightless):
