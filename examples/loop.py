@@ -1,8 +1,8 @@
 """One server samples from a policy adapter and scores with a reward adapter, as the policy learns.
 
 Start a server of SmolLM2 with `make serve`, then run `python examples/loop.py [URL]`. This script
-is the trainer. The reward adapter learns to prefer short answers, and each round trains the policy
-on the best sample for each question.
+is the trainer. Its reward adapter learns to prefer a pirate's answers. Its policy begins as a weak
+pirate, and each round trains it on the best sample for each question.
 """
 
 import sys
@@ -13,19 +13,20 @@ from typing import Any
 
 import torch
 from openai import OpenAI
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = "What is a cat?", "Why is the sea salty?", "What do bees make?"
-SAMPLES, MAX_TOKENS, ROUNDS = 6, 32, 2
+PIRATE = Path(__file__).parent / "adapters" / "pirate"
+SAMPLES, MAX_TOKENS, ROUNDS = 6, 8, 2
 Rollout = tuple[list[int], list[int]]  # a prompt's tokens, and an answer's
 
 
 def sample(client: OpenAI, model: str) -> list[Rollout]:
     rollouts: list[Rollout] = []
     for question in QUESTIONS:
-        messages: Any = [{"role": "system", "content": ""}, {"role": "user", "content": question}]
+        messages: Any = [{"role": "user", "content": question}]
         answer = client.chat.completions.create(
             model=model, messages=messages, n=SAMPLES, max_tokens=MAX_TOKENS, temperature=1, seed=0,
             extra_body={"return_token_ids": True},
@@ -36,9 +37,10 @@ def sample(client: OpenAI, model: str) -> list[Rollout]:
 
 def score(client: OpenAI, rollouts: list[Rollout]) -> list[float]:
     tokens = [prompt + answer for prompt, answer in rollouts]
-    body = {"model": "reward", "input": tokens, "use_activation": False}
-    answer: Any = client.post("/classify", body=body, cast_to=object)
-    return [item["probs"][0] for item in answer["data"]]
+    answer: Any = client.post(
+        "/classify", body={"model": "reward", "input": tokens}, cast_to=object
+    )
+    return [item["probs"][1] for item in answer["data"]]
 
 
 def upload(client: OpenAI, name: str, adapter: Any) -> str:
@@ -51,41 +53,40 @@ def upload(client: OpenAI, name: str, adapter: Any) -> str:
     return str(card["digest"])
 
 
-def with_lora(base: Any, task: str) -> tuple[Any, torch.optim.Optimizer]:
-    config = LoraConfig(task_type=task, target_modules=["o_proj"], layers_to_transform=[27, 28, 29])
-    adapter = get_peft_model(base, config)
-    return adapter, torch.optim.Adam([p for p in adapter.parameters() if p.requires_grad], 5e-3)
-
-
-def train_reward(rollouts: list[Rollout]) -> Any:
-    """A stand-in for a reward model that was trained on preferences."""
-    base = AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=1, dtype="float32")
-    reward, optimizer = with_lora(base, "SEQ_CLS")
-    for prompt, answer in rollouts:
-        brevity = torch.tensor([1 - len(answer) / MAX_TOKENS])
-        reward(input_ids=torch.tensor([prompt + answer]), labels=brevity).loss.backward()
+def train(adapter: Any, examples: list[tuple[list[int], list[int]]], rate: float) -> None:
+    """One step for each pair of tokens and labels."""
+    optimizer = torch.optim.Adam([own for own in adapter.parameters() if own.requires_grad], rate)
+    for tokens, labels in examples:
+        adapter(input_ids=torch.tensor([tokens]), labels=torch.tensor([labels])).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+def reward_adapter(chosen: list[Rollout], rejected: list[Rollout]) -> Any:
+    base = AutoModelForSequenceClassification.from_pretrained(MODEL, dtype="float32")
+    config = LoraConfig(task_type="SEQ_CLS", target_modules=["o_proj"], layers_to_transform=[29])
+    reward = get_peft_model(base, config)
+    pairs = zip(rejected, chosen, strict=True)
+    train(reward, [(p + a, [label]) for pair in pairs for label, (p, a) in enumerate(pair)], 1e-3)
     return reward
 
 
 def main(url: str = "http://127.0.0.1:8000") -> None:
     torch.manual_seed(0)
     client = OpenAI(base_url=f"{url}/v1", api_key="none")
-    upload(client, "reward", train_reward(sample(client, MODEL)))
+    upload(client, "reward", reward_adapter(sample(client, "pirate"), sample(client, MODEL)))
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-    policy, optimizer = with_lora(base, "CAUSAL_LM")
+    policy = PeftModel.from_pretrained(base, PIRATE, is_trainable=True)
+    for name, weight in policy.named_parameters():
+        weight.data *= 0.5 if "lora_B" in name else 1
     for version in range(ROUNDS + 1):
         digest = upload(client, "policy", policy)
         rewards = score(client, rollouts := sample(client, "policy"))
-        length = mean(len(answer) for _, answer in rollouts)
-        print(f"version {version} ({digest[:12]}): reward {mean(rewards):.2f}, {length:.1f} tokens")
-        for first in range(0, len(rollouts), SAMPLES) if version < ROUNDS else ():
-            prompt, answer = rollouts[max(range(first, first + SAMPLES), key=rewards.__getitem__)]
-            labels = torch.tensor([[-100] * len(prompt) + answer])
-            policy(input_ids=torch.tensor([prompt + answer]), labels=labels).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        print(f"version {version} ({digest[:12]}): mean reward {mean(rewards):.2f}")
+        if version < ROUNDS:
+            groups = (range(first, first + SAMPLES) for first in range(0, len(rewards), SAMPLES))
+            best = (rollouts[max(group, key=rewards.__getitem__)] for group in groups)
+            train(policy, [(p + a, [-100] * len(p) + a) for p, a in best], 2e-3)
 
 
 if __name__ == "__main__":

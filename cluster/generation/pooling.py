@@ -86,7 +86,7 @@ class PoolingChoice:
             request.prompt, self._model.tokenizer, replica, request.digest, output.cached_tokens,
             None, None,
         )  # fmt: skip
-        rows = torch.from_numpy(np.concatenate(output.pooled))
+        rows = torch.from_numpy(np.concatenate([own for own in output.pooled if len(own)]))
         self._events = [started, self._result(rows), Finished("stop", None)]
 
     def take_events(self) -> list[Event]:

@@ -137,8 +137,8 @@ def _summary(fit: AdapterFit, rank_plan: RankPlan) -> Json:
         special.add("changes to the vision tower or the projector")
     if plan.invocation:
         special.add("activated LoRA")
-    if (task := getattr(plan, "task", "generate")) != "generate":
-        special.add(f"the task {task}")
+    if plan.task != "generate":
+        special.add(f"the task {plan.task}")
     if plan.vocabulary != rank_plan.spec.vocabulary.width:
         special.add(f"a vocabulary of {plan.vocabulary}")
     return {

@@ -20,9 +20,8 @@ def add(client: ApiClient, name: str, source: str, replace: bool, pin: bool) -> 
     with ExitStack() as opened:
         body: Json = {"json": {"source": source}}
         if folder.exists():
-            body = {
-                "data": {f.name: opened.enter_context(f.open("rb")) for f in adapter_files(folder)}
-            }
+            paths = {str(path.relative_to(folder)): path for path in adapter_files(folder)}
+            body = {"data": {k: opened.enter_context(v.open("rb")) for k, v in paths.items()}}
         card = client.call("PUT", "adapters", name, params=query, **body)
     print(f"{name} is served, with digest {card['digest']}")
     for notice in card["notices"]:

@@ -13,6 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import polyrank
+from cluster.api.generation import POOLING_ROUTES
 from cluster.control.messages import ReplicaInfo, ReplicaLoad, ReplicaStatus
 from cluster.transport.client import ClusterOverview
 from deploy.config.settings import Settings
@@ -71,11 +72,15 @@ def test_who_may_ask_and_who_may_change(application, model, settings, asking, ch
 
 def test_every_route_but_generation_that_is_not_a_get_needs_the_admin_key(application, model):
     client = application(model, **KEYS)
+    asking = (
+        "completions", "/generate", "tokenize", "/responses", "/messages", "/count_tokens",
+        *POOLING_ROUTES,
+    )  # fmt: skip
     changes = [
         (method, path.replace("{name}", "a"))
         for path, methods in client.app.openapi()["paths"].items()
         for method in methods
-        if method != "get" and not path.endswith(("completions", "/generate", "tokenize"))
+        if method != "get" and not path.endswith(asking)
     ]
     assert len(changes) >= 5
     for change in changes:
@@ -255,11 +260,12 @@ def test_a_gateway_gets_one_series_for_the_cluster_and_no_name(application, zoo,
     assert 'running_lora_adapters="hush"' in client.get("/metrics", headers=bearer("user")).text
     text = client.get("/metrics/gateway").text
     families = text_string_to_metric_families(text)
+    sizes = {"block_size": "16", "num_gpu_blocks": "400", "kv_cache_size_tokens": "6400"}
     assert [(s.name, s.labels, s.value) for family in families for s in family.samples] == [
         ("vllm:num_requests_running", {}, 4),
         ("vllm:num_requests_waiting", {}, 40),
         ("vllm:kv_cache_usage_perc", {}, 0.25),
-        ("vllm:cache_config_info", {"block_size": "16", "num_gpu_blocks": "400"}, 1),
+        ("vllm:cache_config_info", sizes, 1),
     ]
     assert "hush" not in text
 

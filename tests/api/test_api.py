@@ -311,7 +311,7 @@ def test_refused_loads_harm_no_stream_and_no_adapter(live, model, adapters, tmp_
 
     # This one fits, and leaves less room for KV than the longest request needs.
     assert live.load("huge", huge)[0] == 200
-    with pytest.raises(openai.BadRequestError, match="pass the limit"):
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
         live.complete("huge", PROMPT, 29_000)
     assert_parity(live.complete("huge", PROMPT), model, huge, PROMPT)
     assert live.unload("huge")[0] == 200

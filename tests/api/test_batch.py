@@ -169,7 +169,7 @@ def test_ten_times_the_lines_take_no_more_memory(run, tmp_path, monkeypatch):
 def test_rows_that_were_made_with_other_quantization_have_other_ids(zoo):
     def identity(**settings):
         config = service_config(zoo.model("llama"), is_server=False, **settings)
-        return RowIds(config, AdapterRegistry(config))._settings
+        return repr(RowIds(config, AdapterRegistry(config))._settings)
 
     flags = {}, {"quantization": "nf4"}, {"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}
     assert len({identity(**own) for own in flags}) == len(flags)

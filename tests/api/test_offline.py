@@ -70,7 +70,7 @@ def test_chat_inside_a_running_loop(llm, zoo):
     ("arguments", "cause"),
     [
         ({"adapter": "lost"}, "no model or adapter named 'lost'"), ({"top_q": 1}, "top_q"),
-        ({"adapter": ["a"]}, "1 adapters for 2"), ({"max_tokens": 511}, "pass the limit"),
+        ({"adapter": ["a"]}, "1 adapters for 2"), ({"max_tokens": 511}, "maximum context length"),
     ],
 )  # fmt: skip
 def test_bad_input_names_its_cause_and_harms_no_later_call(llm, arguments, cause):

@@ -67,7 +67,7 @@ def check_each_task_beside_a_stream(client, model, adapters, generator):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "ranks"), [("qwen3", 2), ("qwen3.5", 1)])
+@pytest.mark.parametrize(("family", "ranks"), [("qwen3", 2), ("qwen3.5-vision", 1)])
 def test_on_two_ranks_and_with_recurrent_state(zoo, tmp_path, family, ranks):
     model, generator = zoo.model(family), zoo.adapter(family, "all-r3")
     adapters = {name: save_head(tmp_path / name, model, task) for name, task in TASKS.items()}

@@ -184,7 +184,7 @@ def test_processed_logprobs_are_transformers_scores(client, model, params, steps
 
 def test_allowed_tokens_and_bad_words_are_transformers_greedy_choice(client, model):
     encode, reference = byte_tokenizer().encode, reference_model(model)
-    allowed, words, tokens = encode("abcd"), ["aa", "bb", "cc", "dd", "abc", "cb"], []
+    allowed, words, tokens = encode("abcd"), ["aa", "bb", "cc", "da", "db", "abc", "cb"], []
     ban = NoBadWordsLogitsProcessor(list(map(encode, words)))
     while len(tokens) < 30:
         scores = reference(torch.tensor([PROMPT + tokens])).logits[:, -1].detach()

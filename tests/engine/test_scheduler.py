@@ -146,7 +146,7 @@ def simulate(seed):
 
 def test_simulation():
     seen = Counter()
-    for seed in range(300):
+    for seed in range(350):
         print("seed", seed)
         simulation = simulate(seed)
         assert simulation.scheduler.stats().kv_pages == len(simulation.scheduler.sequences) == 0
