@@ -19,7 +19,7 @@ from cluster.state.store import DamagedError, Manifest, digest_in
 from cluster.text.tokenizer import Tokenizer
 from lora.checkpoint.bind.claims import TensorInfo
 from lora.checkpoint.files import checked_digest, digest_of, is_intact, open_tensors
-from lora.checkpoint.folder import CONFIG, pooler_files, text_files
+from lora.checkpoint.folder import CONFIG, MODEL_CONFIG, pooler_files, text_files
 from lora.checkpoint.mixture import check_plain, mixed_plan
 from lora.checkpoint.plan import LoadPlan
 from lora.checkpoint.pooler import Pooler
@@ -170,7 +170,14 @@ class AdapterValidator:
             return fit.notices
         digest = digest_of(files) if (files := text_files(folder)) else ""
         tokenizer = self.known_tokenizer(digest) or self._load_tokenizer(digest, folder)
-        return *fit.notices, *tokenizer.notices, *self._token_notices(tokenizer, fit.plan)
+        notices = [*fit.notices, *tokenizer.notices, *self._token_notices(tokenizer, fit.plan)]
+        may_differ = fit.plan.task == "classify" and not (folder / MODEL_CONFIG).is_file()
+        if may_differ and tokenizer.pads_with_eos not in (None, self._rank_plan.spec.pad_token_id):
+            notices.append(
+                "its tokenizer pads with EOS, and the model's config does not; if its trainer "
+                f"scored the token before a final EOS, add a {MODEL_CONFIG} with that pad_token_id"
+            )
+        return tuple(notices)
 
     def known_tokenizer(self, text_digest: str) -> Tokenizer | None:
         """A cached tokenizer or `None`, with no I/O. An empty digest gives the base model's."""

@@ -55,6 +55,8 @@ def is_local(request: Request, access: Access) -> bool:
         return False
     if any(name.startswith(PROXY_HEADERS) for name in headers):
         return False
+    if headers.get("sec-fetch-site") == "cross-site":  # a page's GET has no `Origin`
+        return False
     urls = [f"//{headers.get('host', 'localhost')}", *headers.getlist("origin")]
     with suppress(ValueError):
         hosts = [urlsplit(url).hostname or "" for url in urls]

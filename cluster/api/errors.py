@@ -108,7 +108,8 @@ def report_errors(app: FastAPI) -> None:
 
 def first_problem(problems: Sequence[Any], skip: int = 0) -> InvalidRequestError:
     """The first of pydantic's errors. `skip` leading items of its path are left out."""
-    problem = problems[0]
+    # Where a field takes a text or a list, that a list is not a text says nothing.
+    problem = next((own for own in problems if own["loc"][-1:] != ("str",)), problems[0])
     path, message = problem["loc"][skip:], problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "json_invalid":
         path, message = (), f"the body is not valid JSON: {problem['ctx']['error']}"
@@ -116,6 +117,7 @@ def first_problem(problems: Sequence[Any], skip: int = 0) -> InvalidRequestError
         message = "the body must be a JSON object, sent as Content-Type: application/json"
     elif problem["type"] == "extra_forbidden":
         message = "this field is not supported"
+    path = [name for name in path if not str(name).startswith("list[")]  # a union's member
     if not path:
         return InvalidRequestError(message)
     return InvalidRequestError(f"{'.'.join(map(str, path))[:200]}: {message}", str(path[0])[:200])

@@ -48,6 +48,7 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+BadWord = Annotated[str, Field(max_length=128, pattern=r"\S")]
 Source = Annotated[str, Field(min_length=1, max_length=4096, pattern="^[^\\x00]*$")]
 LoraPath = str | List[str | None] | None
 
@@ -163,7 +164,7 @@ class SamplingFields(Body, DropsNeutralFields, SamplingDefaults):
     ] = []
     stop_token_ids: Annotated[List[Token], Field(max_length=1024)] = []
     allowed_token_ids: Annotated[List[Token], Field(min_length=1, max_length=1 << 18)] | None = None
-    bad_words: Annotated[List[Annotated[str, Field(max_length=128)]], Field(max_length=128)] = []
+    bad_words: Annotated[List[BadWord], Field(max_length=128)] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = Field(
         default=False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")

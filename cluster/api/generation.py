@@ -1,5 +1,6 @@
 """The routes that generate or pool, and those that only tokenize."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -86,9 +87,9 @@ def generation_routes(
         prompt: str | Conversation, model: ResolvedModel, add_special_tokens: bool
     ) -> list[int]:
         if isinstance(prompt, Conversation):
-            prompt = str(
-                (await service.render(prompt, model, await engine_client.capacity())).prompt
-            )
+            capacity = await engine_client.capacity()
+            with ExitStack() as held:
+                prompt = str((await service.render(prompt, model, capacity, held)).prompt)
         if len(prompt) > MAX_TOKENIZED:
             raise ApiError(f"the text is longer than {MAX_TOKENIZED:,} characters", "prompt")
         encode = partial(model.tokenizer.encode, prompt, add_special_tokens)

@@ -1,5 +1,6 @@
 """The dialect of vLLM's `/inference/v1/generate`, which takes and gives token ids."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -30,6 +31,7 @@ class TokenIdsEncoder(OpenAiEncoder):
         fields |= {"model": body.model or config.model_name, "prompt": body.token_ids}
         fields |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         super().__init__(validated(CompletionBody, body.sampling_params | fields), "", config)
+        self.request = replace(self.request, default_max_tokens=None)  # a rollout runs to its end
         self._head = {"request_id": self.request.id}
 
     def _response(self, outputs: dict[int, ChoiceOutput]) -> Json:

@@ -1,6 +1,7 @@
 """The body of a `PUT`: an adapter's files, or where the server can find them."""
 
 import asyncio
+import filecmp
 import tempfile
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from lora.checkpoint.folder import (
     SHARD,
     WEIGHT_FILES,
     WEIGHTS,
+    pooler_files,
 )
 
 UPLOADED = "upload"  # the source that is recorded for an uploaded adapter
@@ -98,6 +100,7 @@ class _FormWriter:
     def __init__(self, request: Request, folder: Path) -> None:
         self.error: BaseException | None = None
         self._folder, self._parts = folder, 0
+        self._has_doubt = False  # whether two different files claim to be one config
         _, options = parse_options_header(request.headers["content-type"])
         if not (boundary := options.get(b"boundary")):
             raise ApiError("the Content-Type of a multipart/form-data body needs a boundary")
@@ -128,6 +131,8 @@ class _FormWriter:
         for names, wanted in ((CONFIG,), CONFIG), (WEIGHT_FILES, WEIGHTS):
             if not any((self._folder / name).is_file() for name in names):
                 raise ApiError(f"the upload has no file named {wanted}")
+        if self._has_doubt and pooler_files(self._folder):
+            raise ApiError(f"the upload holds {MODEL_CONFIG} twice")
 
     def _on_field(self, field: Field) -> None:
         name = (field.field_name or b"").decode(errors="replace")
@@ -148,6 +153,9 @@ class _FormWriter:
                 with written.open("rb") as text:
                     is_pooling = b'"pooling_mode' in text.read(1 << 16)
                 target = self._folder / POOLING_CONFIG if is_pooling else target
+                self._has_doubt |= target.exists() and not filecmp.cmp(
+                    written, target, shallow=False
+                )
             elif target.exists():
                 raise ApiError(f"the upload holds {name} twice")
             target.parent.mkdir(exist_ok=True)

@@ -118,7 +118,7 @@ class Dispatcher:
             self._parked[inflight] = None
             room = self._limits.queue * self._limits.replicas
             if len(self._parked) > room and not request.accepted:
-                self._end(inflight, OverloadedError(self._limits.queue))
+                self._end(inflight, OverloadedError.of_queue(self._limits.queue))
 
     def cancel(self, request_id: str) -> None:
         """Abort a request, with nothing more delivered. An unknown or ended id is ignored."""
@@ -218,7 +218,7 @@ class Dispatcher:
             if len(inflight.refused_by) < MAX_REFUSALS and self._send(inflight):
                 return
             if output.finish == "full":
-                self._end(inflight, OverloadedError(self._limits.queue))
+                self._end(inflight, OverloadedError.of_queue(self._limits.queue))
                 return
         inflight.output.append(output.token)
         if not output.error and (digest := inflight.request.digest):

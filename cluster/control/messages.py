@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from worker.distributed.link import Address
 from worker.messages import Adapter, AdapterAssignment, Capacity, EngineCoreOutput, SchedulerStats
@@ -123,10 +123,14 @@ class UnavailableError(RuntimeError):
 
 
 class OverloadedError(UnavailableError):
-    """A request was rejected because the queues are full. The caller may retry."""
+    """A request was rejected because a queue or a buffer is full. The caller may retry."""
 
-    def __init__(self, limit: int) -> None:
-        super().__init__(f"the queue is full, at {limit} for each replica; try again shortly")
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}; try again shortly")
+
+    @classmethod
+    def of_queue(cls, limit: int) -> Self:
+        return cls(f"the queue is full, at {limit} for each replica")
 
 
 class ReplicaOutput(NamedTuple):

@@ -19,7 +19,7 @@ class PauseGate:
         if not self._engine_client.paused:
             return
         if self._waiting >= self._limit:
-            raise OverloadedError(self._limit)
+            raise OverloadedError(f"the server is paused, and {self._limit} requests wait")
         self._waiting += 1
         try:
             while self._engine_client.paused:

@@ -1,7 +1,7 @@
 """The entry point below all HTTP: a `GenerationRequest` in, and events out."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from dataclasses import replace
 from functools import partial
 
@@ -49,13 +49,21 @@ class GenerationService:
         refused, or for which no replica has room, raises before the first batch. Closing this
         generator aborts the request.
         """
+        with ExitStack() as held:
+            async with aclosing(self._generate(request, held)) as batches:
+                async for events in batches:
+                    yield events
+
+    async def _generate(
+        self, request: GenerationRequest, held: ExitStack
+    ) -> AsyncGenerator[Events]:
         await self._gate.wait()
         models, capacity = await self._resolve(request), await self.engine_client.capacity()
         for adapter in {model.adapter for model in models if model.adapter}:
             check_room(adapter.pages, capacity)  # a server with a larger arena may have stored it
         for model in set(models):
             check_task(request, model, capacity)
-        choices = await self._choices(request, models, capacity)
+        choices = await self._choices(request, models, capacity, held)
         limit = self.config.access.max_response_bytes
         size = ResponseSize(request, [choice.engine_request for choice in choices], limit)
         size.add_values(sum(own.size for own in choices if isinstance(own, PoolingChoice)))
@@ -79,10 +87,21 @@ class GenerationService:
         return events
 
     async def render(
-        self, chat: Conversation, model: ResolvedModel, capacity: Capacity, choices: int = 1
+        self,
+        chat: Conversation,
+        model: ResolvedModel,
+        capacity: Capacity,
+        held: ExitStack,
+        choices: int = 1,
     ) -> Rendered:
-        """Each template has its own threads, so one that loops delays only its own requests."""
-        tokenizer, images = model.tokenizer, await self._images.load(chat, model, capacity, choices)
+        """Each template has its own threads, so one that loops delays only its own requests.
+
+        The chat's images count as in use until `held` closes.
+        """
+        tokenizer, images = (
+            model.tokenizer,
+            await self._images.load(chat, model, capacity, choices, held),
+        )
         chat = replace(chat, variables=self.config.defaults.chat_template_kwargs | chat.variables)
         pool = chat.template(tokenizer), len(chat.messages) > MANY_MESSAGES
         text = await self.threads.run(pool, RENDER_THREADS, partial(chat.render, tokenizer))
@@ -105,6 +124,8 @@ class GenerationService:
             if named.adapter or any(names or ()):
                 message = "with lora, give the base model's name and no lora_path"
                 raise InvalidRequestError(message, "lora")
+            for name, _ in request.mixture:
+                await self._resolver.ensure(name)
             return [await self.registry.mix(list(request.mixture))] * count
         if names is None:
             return [named] * count
@@ -117,7 +138,11 @@ class GenerationService:
         return [found[name] for name in names]
 
     async def _choices(
-        self, request: GenerationRequest, models: list[ResolvedModel], capacity: Capacity
+        self,
+        request: GenerationRequest,
+        models: list[ResolvedModel],
+        capacity: Capacity,
+        held: ExitStack,
     ) -> list[AnyChoice]:
         def work() -> list[AnyChoice]:
             if request.pooling:
@@ -127,7 +152,7 @@ class GenerationService:
             return [Choice(index, own, request) for index, own in enumerate(prepared)]
 
         rendered = [
-            await self.render(own, model, capacity, request.n)
+            await self.render(own, model, capacity, held, request.n)
             if isinstance(own, Conversation)
             else Rendered(own)
             for own, model in zip(request.prompts, models, strict=True)

@@ -10,6 +10,8 @@ from cluster.generation.prompt import check_tokens
 from cluster.generation.request import GenerationRequest
 from worker.messages import SamplingParams
 
+MAX_WORD_TOKENS = 32
+
 
 def with_filters(
     sampling: SamplingParams, request: GenerationRequest, model: ResolvedModel
@@ -24,6 +26,8 @@ def with_filters(
     # As in vLLM, a word is banned both at the start of a text and after a space.
     spellings = {space + word.lstrip() for word in request.bad_words for space in ("", " ")}
     words = {tuple(model.tokenizer.encode(text, False)) for text in spellings} - {()}
+    if max(map(len, words), default=0) > MAX_WORD_TOKENS:
+        raise InvalidRequestError(f"bad_words: one has over {MAX_WORD_TOKENS} tokens", "bad_words")
     check_tokens((token for word in words for token in word), model, "bad_words")
     suppressed = sampling.suppressed.union(word[0] for word in words if len(word) == 1)
     sampling = replace(

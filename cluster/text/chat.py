@@ -2,11 +2,12 @@
 
 import inspect
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from transformers import PreTrainedTokenizerBase
 
 from cluster.errors import InvalidRequestError
+from cluster.text.chat_template import plain_message
 from cluster.text.harmony import is_harmony
 from cluster.text.harmony_chat import harmony_messages, harmony_variables
 from cluster.text.tokenizer import Tokenizer
@@ -20,6 +21,7 @@ RENDERER_ARGUMENTS = {
     "messages",
 } - {"documents"}
 # Matches a template that handles `developer`, OpenAI's newer name for the `system` role.
+SYSTEM_ROLES = "system", "developer"
 DEVELOPER_ROLE = re.compile(r"""['"]developer['"]""")
 
 
@@ -39,6 +41,8 @@ class Conversation:
     # Extra template variables: `chat_template_kwargs`.
     variables: Json = field(default_factory=dict)
     image_urls: list[str] = field(default_factory=list)
+    # Whether system messages may be joined into one at the start, if the template refuses them.
+    may_join_system: bool = False
 
     @property
     def prefill(self) -> str:
@@ -78,4 +82,12 @@ class Conversation:
         try:
             return tokenizer.render_chat(messages, variables)
         except ValueError as error:
+            if self.may_join_system and any(m["role"] in SYSTEM_ROLES for m in self.messages[1:]):
+                return replace(self, messages=_with_one_system(self.messages)).render(tokenizer)
             raise InvalidRequestError(str(error), "messages") from error
+
+
+def _with_one_system(messages: list[Json]) -> list[Json]:
+    texts = (plain_message(m)["content"] for m in messages if m["role"] in SYSTEM_ROLES)
+    others = (m for m in messages if m["role"] not in SYSTEM_ROLES)
+    return [{"role": "system", "content": "\n\n".join(texts)}, *others]

@@ -17,7 +17,7 @@ from cluster.text.sandbox import LimitError, Sandbox, run_fork_server
 
 # transformers' `{% generation %}` tag, which plain Jinja cannot parse.
 GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
-MARK = re.compile(r"polyrank-mark-\d+\.")  # replaces a content part's text in a trial rendering
+MARK = re.compile(r"polyrank-mark-\d+-\d+\.")  # replaces a content part's text in a trial rendering
 # Matches when a template printed the Python repr of a list of parts instead of their text.
 PRINTED_MARK = re.compile(r"'text': 'polyrank-mark-")
 ARGUMENTS_MARK = '{"polyrank-mark":0}'  # replaces a tool call's JSON arguments in a trial rendering
@@ -101,25 +101,34 @@ def _with_readable_content(messages: list[Message], apply: Render) -> list[Messa
 
     A template does not handle them if it fails, prints the list's repr, or leaves out their text.
     """
-    parts = (part for m in messages if isinstance(m.get("content"), list) for part in m["content"])
-    has_image = any("text" not in part for part in parts)
-    if has_image or (plain := list(map(plain_message, messages))) == messages:
+    if (plain := list(map(_joined, messages))) == messages:
         return messages
     with suppress(ValueError):
         probe = [_marked(message, index) for index, message in enumerate(messages)]
         shown, expected = apply(probe), list[str]()
         with suppress(ValueError):
-            expected = MARK.findall(apply(list(map(plain_message, probe))))
+            expected = MARK.findall(apply(list(map(_joined, probe))))
         if not PRINTED_MARK.search(shown) and set(MARK.findall(shown)) >= set(expected):
             return messages
     return plain
 
 
+def _joined(message: Message) -> Message:
+    """Like `plain_message`, but a message with an image keeps its parts."""
+    content = message.get("content")
+    has_image = isinstance(content, list) and any("text" not in part for part in content)
+    return message if has_image else plain_message(message)
+
+
 def _marked(message: Message, index: int) -> Message:
-    """A copy of the message in which each content part's text is a marker with `index`."""
+    """A copy of the message in which each part's text is a marker of its own."""
     if not isinstance(parts := message.get("content"), list):
         return message
-    return message | {"content": [part | {"text": f"polyrank-mark-{index}."} for part in parts]}
+    marked = [
+        part | {"text": f"polyrank-mark-{index}-{place}."} if "text" in part else part
+        for place, part in enumerate(parts)
+    ]
+    return message | {"content": marked}
 
 
 def plain_message(message: Message) -> Message:

@@ -125,6 +125,12 @@ class Tokenizer:
         """The id of the added token whose text is `marker`, or `None` if there is none."""
         return self._added_token_ids.get(marker)
 
+    @property
+    def pads_with_eos(self) -> int | None:
+        """The EOS token, if it is also the pad token."""
+        pad, eos = (self._named_tokens.get(name) for name in ("pad_token", "eos_token"))
+        return self.token_for(pad) if pad and pad == eos else None
+
     def for_grammars(self) -> LLTokenizer:
         """Build llguidance's form of this tokenizer. This is slow, so callers cache the result."""
         return from_tokenizer(self._hf, eos_token=min(self.stop_tokens, default=None))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from lora.checkpoint.refusal import RefusedError
-from lora.layout import Task
+from lora.layout import SCORE, Task
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -32,6 +32,7 @@ POOLER_FILES = MODEL_CONFIG, MODULES, POOLING_CONFIG = (
 POOLING_TASKS: dict[str, Task] = {
     "SEQ_CLS": "classify", "TOKEN_CLS": "token_classify", "FEATURE_EXTRACTION": "embed",
 }  # fmt: skip
+HEAD_NAMES = SCORE, "classifier"
 KNOWN_FILES = CONFIG, *WEIGHT_FILES, *TEXT_FILES, *POOLER_FILES
 
 
@@ -71,9 +72,11 @@ def pooler_files(folder: Path) -> list[Path]:
     if not (found := [folder / name for name in POOLER_FILES if (folder / name).is_file()]):
         return []
     try:
-        task_type = json.loads((folder / CONFIG).read_bytes()).get("task_type")
-        is_embedder = task_type is None and folder / MODULES in found
-        return found if is_embedder or task_type in POOLING_TASKS else []
+        config = json.loads((folder / CONFIG).read_bytes())
+        if config.get("task_type") is not None:
+            return found if config["task_type"] in POOLING_TASKS else []
+        saves_head = not set(config.get("modules_to_save") or ()).isdisjoint(HEAD_NAMES)
+        return found if saves_head or folder / MODULES in found else []
     except (ValueError, AttributeError, TypeError, RecursionError):  # validation names the fault
         return []
 

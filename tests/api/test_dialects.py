@@ -116,6 +116,7 @@ def test_responses_are_valid_by_openais_own_types(client):
         ({"previous_response_id": "resp_1"}, "not stored"),
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
+        ({"tools": [{"type": "custom", "name": "apply_patch"}]}, "'custom' is not supported"),
         ({"n": 2}, "n: this field"),
         ({"input": [{"type": "item_reference"}]}, "input"),
         ({"input": [{"content": [{"type": "input_file"}]}]}, "only text and image"),
@@ -246,3 +247,47 @@ def test_an_image_and_a_schema_give_what_they_give_in_a_chat(tmp_path):
             )  # fmt: skip
             assert response.output_text == message.content[0].text == expected != ""
     assert json.loads(expected) in ({"a": 1}, {"a": 2})
+
+
+def test_agents_system_messages_reach_templates_that_take_only_one(application, zoo, tmp_path):
+    def prompt(template, route, **body):
+        folder = tmp_path / str(len(template))
+        model, tokenizer = marked_up(zoo.model("llama"), "qwen3", folder, template)
+        answer = (client := application(model)).post(route, json={"model": "base"} | body)
+        assert answer.status_code == 200, answer.text
+        return tokenizer.decode(last_prompt(client))
+
+    as_qwen = """{% for m in messages %}{% if m.role == 'system' and not loop.first %}
+        {{- raise_exception('System message must be at the beginning.') }}{% endif %}
+        {{- m.content }}|{% endfor %}"""
+    items = [{"role": "developer", "content": "Two"}, {"role": "user", "content": "Hi"}]
+    assert prompt(as_qwen, "/v1/responses", instructions="One", input=items) == "One\n\nTwo|Hi|"
+    as_gemma = (
+        "{% for m in messages %}{{ m.content if m.content is string else m.content[0].text }}"
+    )
+    system = [{"type": "text", "text": text} for text in ("One", "Two")]
+    body = {"system": system, "messages": items[1:], "max_tokens": 5}
+    assert prompt(as_gemma + "|{% endfor %}", "/v1/messages", **body) == "One\nTwo|Hi|"
+
+
+def test_a_namespaces_call_names_it_and_a_cut_off_call_can_be_sent_back(client):
+    ask = {"model": "base", "tools": [{"type": "namespace", "name": "sky", "tools": FLAT_TOOLS}]}
+    assert client.openai.responses.create(input="Hi", **ask).output[2].namespace == "sky"
+    client.write(SCRIPT.partition("days")[0])
+    cut = len(client.engines.script)
+    *_, last = client.openai.responses.create(input="Hi", stream=True, max_output_tokens=cut, **ask)
+    assert (last.response.status, last.response.output[-1].type) == ("incomplete", "function_call")
+    assert client.openai.responses.create(input=last.response.output, **ask).output
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "needs an input_schema"),
+        ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "content.0.type"),
+    ],
+)
+def test_messages_that_are_refused(client, fields, cause):
+    body = {"model": "base", "max_tokens": 5, "messages": [{"role": "user", "content": "Hi"}]}
+    answer = client.post("/v1/messages", json=body | fields)
+    assert (answer.status_code, cause in answer.text) == (400, True), answer.text

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 import polyrank
 from cluster.generation import image_sources
+from cluster.text.chat_template import render
 from lora.checkpoint.folder import WEIGHTS
 from tests.api.rayless import service_config, with_ranks
 from tests.engine.test_families import with_tensors
@@ -225,6 +226,23 @@ def test_other_requests_that_are_refused(client):
     assert "cannot be scaled" in refusal(with_image, lora=[{"name": "all", "scale": 0.5}])
     assert "blocks.9" in refusal(with_image, model="odd")
     assert "times n pass" in refusal(chat(data_url(FILES[0] + bytes(3 << 20))), n=100)
+
+
+def test_open_requests_images_have_a_budget(client, monkeypatch):
+    monkeypatch.setattr("cluster.generation.images.MAX_HELD_BYTES", len(FILES[0]))
+    with pytest.raises(openai.RateLimitError, match="bytes of images"):
+        ask(client, "base", *[data_url(FILES[0])] * 2)
+    for _ in "ab":
+        assert ask(client, "base", data_url(FILES[0])).choices
+
+
+def test_an_image_leaves_other_messages_parts_readable():
+    template = """{% for m in messages %}{% if m.role == 'user' %}
+        {%- for part in m.content %}{{ part.type }}{% endfor %}{% else %}{{ m.content }}{% endif %}
+        {%- endfor %}"""
+    messages = [{"role": "user", "content": [{"type": "image"}]}]
+    messages += [{"role": "tool", "content": [{"type": "text", "text": " sun"}]}]
+    assert render(template, messages, {}) == "image sun"
 
 
 def test_tower_tensors_that_do_not_fit_leave_text_as_it_was(client):

@@ -89,7 +89,10 @@ def adapters(zoo, model, tmp_path_factory):
     made = {name: save_head(root / name, model, task) for name, task in TASKS.items()}
     made["reward"] = save_head(root / "reward", model, "SEQ_CLS", 1, 304, use_dora=True)
     config = {"id2label": {"0": "no", "1": "yes", "2": "é"}, "pad_token_id": 1}
-    made["labelled"] = with_files(made["class"], root / "labelled", config=config)
+    as_trl = json.loads((made["class"] / CONFIG).read_text()) | {"task_type": None}
+    made["labelled"] = with_files(
+        made["class"], root / "labelled", config=config, adapter_config=as_trl
+    )
     mean = {"pooling_mode_mean_tokens": True, "pooling_mode_lasttoken": False}
     made["mean"] = with_files(made["embed"], root / "mean", modules=modules(), pooling=mean)
     (tokenizer := byte_tokenizer()).backend_tokenizer.post_processor = TemplateProcessing(
@@ -168,6 +171,20 @@ def test_an_upload_keeps_the_files_that_say_how_to_pool(client, adapters):
         files = [("file", (path.name, path.read_bytes())) for path in paths]
         card = client.put(f"/v1/adapters/{name}2", files=files).json()
         assert card["digest"] == checked_digest(adapters[name])
+    assert (
+        "twice"
+        in client.put("/v1/adapters/x", files=[*files, ("file", ("config.json", b"{}"))]).text
+    )
+
+
+def test_a_classifier_whose_trainer_may_have_changed_the_pad_token_gets_a_notice(
+    client, adapters, tmp_path
+):
+    (tokenizer := byte_tokenizer()).pad_token = "</s>"
+    for name, count in ("class", 1), ("labelled", 0):
+        tokenizer.save_pretrained(folder := with_files(adapters[name], tmp_path / name))
+        notices = client.put("/v1/adapters/padded", json={"source": str(folder)}).json()["notices"]
+        assert sum("pads with EOS" in notice for notice in notices) == count
 
 
 @pytest.mark.parametrize(

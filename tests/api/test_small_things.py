@@ -35,6 +35,13 @@ def test_small_routes_and_who_may_call_them(application, model):
     for call in "POST /pause", "POST /resume", "GET /flush_cache", "POST /reset_prefix_cache":
         assert client.request(*call.split(), headers=user).status_code == 403
         assert application(model, peer="10.0.0.1").request(*call.split()).status_code == 403
+    from_a_page = {"Sec-Fetch-Site": "cross-site"}
+    assert application(model).get("/flush_cache", headers=from_a_page).status_code == 403
+
+
+def test_a_rollout_with_no_limit_runs_to_the_end_of_the_context(application, model):
+    request = sent(application(model), "/inference/v1/generate", {"token_ids": [5, 6]})
+    assert request.sampling.max_tokens == 510
 
 
 def test_cors_is_off_until_origins_are_given(application, model):

@@ -1,6 +1,8 @@
 """From an image file's bytes to the vision tower's inputs."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import PIL.Image
@@ -9,26 +11,37 @@ from transformers import AutoImageProcessor
 
 from worker.config import EngineConfig
 from worker.models.files import PROCESSOR_FILES, locate
-from worker.models.vision import VisionSpec
+from worker.models.vision import Grid, VisionSpec
 
 FORMATS = "PNG", "JPEG", "WEBP", "GIF"
 MAX_PIXELS = 50_000_000
 
 
+def count_pixels(data: bytes) -> int:
+    """By the file's header alone. Raises `ValueError` with the cause."""
+    with _opened(data) as image:
+        return image.width * image.height
+
+
 def decode(data: bytes) -> PIL.Image.Image:
     """The image as transformers' `load_image` gives it. Raises `ValueError` with the cause."""
-    too_large = ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+    with _opened(data) as image:
+        return PIL.ImageOps.exif_transpose(image).convert("RGB")
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[PIL.Image.Image]:
     try:
-        image = PIL.Image.open(io.BytesIO(data), formats=FORMATS)  # reads only the header
-        if image.width * image.height <= MAX_PIXELS:
-            return PIL.ImageOps.exif_transpose(image).convert("RGB")
+        image = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise PIL.Image.DecompressionBombError
+        yield image
     except PIL.UnidentifiedImageError:
         raise ValueError("it is not a PNG, JPEG, WebP or GIF file") from None
     except PIL.Image.DecompressionBombError:
-        raise too_large from None
+        raise ValueError(f"it has more than {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise ValueError(f"it is cut off or damaged: {error!s:.200}") from error
-    raise too_large
 
 
 class ImageProcessor:
@@ -41,7 +54,7 @@ class ImageProcessor:
         folder, options = locate(config.model), config.mm_processor_kwargs
         if not any((folder / name).is_file() for name in PROCESSOR_FILES):
             raise ValueError(f"the model has no {PROCESSOR_FILES[0]}")
-        self._fixed = spec.processor_options
+        self._spec, self._fixed = spec, spec.processor_options
         self._processor = AutoImageProcessor.from_pretrained(
             folder, backend="pil", trust_remote_code=False, **options
         )
@@ -52,3 +65,8 @@ class ImageProcessor:
     def __call__(self, data: bytes) -> Any:
         """The processor's output for one image. Raises `ValueError` with the cause."""
         return self._processor([decode(data)], return_tensors="pt", **self._fixed)
+
+    def grid(self, data: bytes) -> Grid:
+        """The grid of the image's tokens. This skips the slow arithmetic on pixels."""
+        options = {"do_rescale": False, "do_normalize": False, **self._fixed}
+        return self._spec.grid(self._processor([decode(data)], return_tensors="pt", **options))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import defaultdict
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
 # Penalties, sampling and logprobs take several copies of a row's logits. To bound that memory, they
 # work on about this many logits at a time.
 VALUES_AT_ONCE = 1 << 23
+ANY_TOKEN = -1  # pads a bad word
 RULED_OUT = -9999.0  # the processed logprob of a token that cannot be sampled, as vLLM reports it
 
 
@@ -50,6 +52,7 @@ class Sampler:
     def __init__(self, backend: Backend, history: Tensor) -> None:
         self._upload, self._kernels = backend.upload, backend.kernels
         self._history = history  # `InputBatch.tokens`: [max_num_seqs, max_model_len]
+        self._word_table = lru_cache(len(history))(self._upload_words)
 
     def __call__(self, logits: Tensor, sample_rows: list[SampleRow]) -> Tensor:
         """Sample `[rows]` int32 tokens from `[rows, vocabulary]` logits, which are overwritten."""
@@ -159,17 +162,24 @@ class Sampler:
 
     def _ban_words(self, logits: Tensor, sample_rows: list[SampleRow]) -> None:
         """Ban the last token of each bad word whose other tokens end the output."""
-        by_length = defaultdict(list)
+        by_words = defaultdict(list)
         for row, (sequence, position, _) in enumerate(sample_rows):
-            for word in sequence.sampling.bad_words:
-                if (start := position + 1 - len(word)) >= sequence.prompt_length:
-                    by_length[len(word)].append((row, sequence.req_index, start, *word))
-        for length, entries in by_length.items():
-            table = self._upload(entries, torch.int64)
-            positions = table[:, 2:3] + torch.arange(length - 1, device=logits.device)
-            matches = (self._history[table[:, 1:2], positions] == table[:, 3:-1]).all(1)
+            if words := sequence.sampling.bad_words:
+                by_words[words].append((row, sequence.req_index, sequence.prompt_length, position))
+        for words, entries in by_words.items():
+            table = self._word_table(words)
+            rows, req_indices, first, end = self._upload(entries, torch.int64)[:, :, None].unbind(1)
+            positions = end + torch.arange(1 - table.shape[1], 0, device=logits.device)
+            latest = self._history[req_indices, positions.clamp(min=0)]
+            latest = latest.masked_fill(positions < first, ANY_TOKEN)[:, None]
+            matches = ((latest == table[:, :-1]) | (table[:, :-1] == ANY_TOKEN)).all(2)
             bans = torch.where(matches, -torch.inf, 0.0)
-            logits.index_put_((table[:, 0], table[:, -1]), bans, accumulate=True)
+            logits.index_put_((rows, table[:, -1]), bans, accumulate=True)
+
+    def _upload_words(self, words: tuple[tuple[int, ...], ...]) -> Tensor:
+        """`[words, longest]`, with shorter words padded at their start."""
+        longest = max(map(len, words))
+        return self._upload([(ANY_TOKEN,) * (longest - len(w)) + w for w in words], torch.int64)
 
     def _mask(self, logits: Tensor, sample_rows: list[SampleRow]) -> None:
         """Ban the tokens that a row's grammar or `allowed` forbids, and any past its end."""

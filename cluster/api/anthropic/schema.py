@@ -2,17 +2,24 @@
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from cluster.api.fields import Body, List, validated
 from cluster.api.neutral_fields import DropsNeutralFields
-from cluster.api.openai.schema import MAX_MESSAGES, MAX_TOOLS, ChatBody, check_length
+from cluster.api.openai.schema import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    ChatBody,
+    TranslatedChatBody,
+    check_length,
+)
 from cluster.types import Json
 
 # Claude Code begins with such a system block. It varies, and so would spoil the prefix cache.
 BILLING_HEADER = "x-anthropic-billing-header"
+HOSTED_TOOLS = "web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset"
 TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -73,12 +80,19 @@ class Turn(BaseModel):
 
 
 class ToolDefinition(BaseModel):
-    """A tool that Anthropic hosts has no `input_schema`, and is left out."""
+    """A tool that Anthropic hosts is left out."""
 
+    type: str = "custom"
     name: str = ""
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+
+    @model_validator(mode="after")
+    def _is_defined(self) -> Self:
+        if self.input_schema is None and not self.type.startswith(HOSTED_TOOLS):
+            raise ValueError("a tool that the client runs needs an input_schema")
+        return self
 
     def as_chat(self) -> Json:
         function = Json(name=self.name, description=self.description, parameters=self.input_schema)
@@ -145,7 +159,7 @@ class CountTokensBody(Body, DropsNeutralFields):
             "chat_template_kwargs": thinks | self.chat_template_kwargs,
             "structured_outputs": form and {"json": form.schema_},
         }
-        return validated(ChatBody, self.model_dump(include=same_name) | fields)
+        return validated(TranslatedChatBody, self.model_dump(include=same_name) | fields)
 
 
 class MessagesBody(CountTokensBody):

@@ -1,6 +1,7 @@
 """The bodies of OpenAI's routes, with vLLM's additions. Each decodes to a `GenerationRequest`."""
 
 import uuid
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -357,6 +358,13 @@ class ChatBody(GenerationBody, ConversationFields):
         if names - {tool.function.name for tool in self.tools} or (requires_call and not names):
             raise ValueError("tool_choice asks for a tool that is not in tools")
         return self
+
+
+class TranslatedChatBody(ChatBody):
+    """A chat that another dialect's body amounts to. Those allow several system messages."""
+
+    def conversation(self) -> Conversation:
+        return replace(super().conversation(), may_join_system=True)
 
 
 class TokenizeBody(ConversationFields):

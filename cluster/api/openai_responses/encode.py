@@ -21,6 +21,7 @@ ECHOED = {
 class ResponsesEncoder(BlockEncoder):
     def __init__(self, body: ResponsesBody) -> None:
         super().__init__(body.as_chat().decode())
+        self._namespaces = body.namespaces()
         self._id, self._numbers = self.request.id.rpartition("-")[2], count()
         self._head = {
             "id": f"resp_{self._id}",
@@ -74,7 +75,13 @@ class ResponsesEncoder(BlockEncoder):
         item = Json(id=self._item_id(block), status="incomplete" if is_cut else "completed")
         if block.kind == "call":
             call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-            return item | {"type": "function_call"} | call
+            namespace = self._namespaces.get(block.name)
+            return (
+                item
+                | {"type": "function_call"}
+                | call
+                | ({"namespace": namespace} if namespace else {})
+            )
         part = Json(type=EVENTS[block.kind], text=block.text)
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [part]}

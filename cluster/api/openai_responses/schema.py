@@ -1,17 +1,28 @@
 """The body of `/v1/responses`. It is read as the chat completion that says the same."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from cluster.api.fields import Body, List, validated
+from cluster.api.fields import Body, List, from_json_text, validated
 from cluster.api.neutral_fields import DropsNeutralFields
-from cluster.api.openai.schema import MAX_MESSAGES, MAX_TOOLS, ChatBody, check_length
+from cluster.api.openai.schema import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    ChatBody,
+    TranslatedChatBody,
+    check_length,
+)
 from cluster.errors import InvalidRequestError
 from cluster.types import Json
 
 Parts = Annotated[List[dict[str, Any]], Field(max_length=MAX_MESSAGES)]
 FUNCTION_FIELDS = "name", "description", "parameters", "strict"
+HOSTED_TOOLS = (
+    "web_search", "file_search", "code_interpreter", "image_generation", "mcp", "tool_search",
+    "clock", "programmatic_tool_calling",
+)  # fmt: skip
 # Chat's fields that vLLM also takes here. `ChatBody` validates them.
 CHAT_FIELDS = frozenset({
     "cache_salt", "chat_template_kwargs", "frequency_penalty", "ignore_eos", "logit_bias", "min_p",
@@ -87,7 +98,15 @@ class ResponsesBody(Body, DropsNeutralFields):
             "reasoning_effort": self.reasoning.effort,
             "response_format": {"type": kind, "json_schema": form or None},
         }
-        return validated(ChatBody, extra | fields)
+        return validated(TranslatedChatBody, extra | fields)
+
+    def namespaces(self) -> dict[str, Any]:
+        """By a function's name, which is all that the model sees. Raises `InvalidRequestError`."""
+        found: dict[str, Any] = {}
+        for tool, namespace in _flattened(self.tools):
+            if found.setdefault(name := str(tool.get("name")), namespace) != namespace:
+                raise InvalidRequestError(f"tools: two namespaces have {name!r:.80}", "tools")
+        return found
 
     def _messages(self) -> list[Json]:
         messages: list[Json] = []
@@ -111,6 +130,10 @@ def _add_to_turn(messages: list[Json], item: Item) -> None:
         messages.append(turn := {"role": "assistant", "content": None})
     if item.type == "function_call":
         function = {"name": item.name, "arguments": item.arguments}
+        try:
+            from_json_text(item.arguments)
+        except ValueError:  # a stream may have cut the call off, and its items come back as sent
+            function["arguments"] = "{}"
         call = {"id": item.call_id, "type": "function", "function": function}
         turn.setdefault("tool_calls", []).append(call)
     elif item.type == "reasoning":
@@ -136,12 +159,30 @@ def _content(content: str | list[Json] | None) -> Any:
 
 
 def _functions(tools: Any) -> list[Json]:
-    """The function tools, in chat's form. Hosted ones, such as `web_search`, are left out."""
-    return [
-        {"type": "function", "function": {k: v for k, v in tool.items() if k in FUNCTION_FIELDS}}
-        for tool in (tools if isinstance(tools, list) else ())
-        if isinstance(tool, dict) and tool.get("type") == "function"
-    ]
+    """The function tools in chat's form, with those of namespaces. Hosted ones are left out."""
+    functions = []
+    for tool, _ in _flattened(tools):
+        if (kind := str(tool.get("type"))) == "function":
+            function = {name: value for name, value in tool.items() if name in FUNCTION_FIELDS}
+            functions.append({"type": "function", "function": function})
+        elif not kind.startswith(HOSTED_TOOLS):
+            raise InvalidRequestError(
+                f"tools: {kind!r:.80} is not supported; use a function", "tools"
+            )
+    return functions
+
+
+def _flattened(tools: Any) -> Iterator[tuple[Json, Any]]:
+    """Each tool, with the name of its namespace if it is in one."""
+
+    def objects(value: Any) -> Iterator[Json]:
+        return (own for own in (value if isinstance(value, list) else ()) if isinstance(own, dict))
+
+    for tool in objects(tools):
+        if tool.get("type") == "namespace":
+            yield from ((own, tool.get("name")) for own in objects(tool.get("tools")))
+        else:
+            yield tool, None
 
 
 def _tool_choice(choice: str | Json) -> Any:

@@ -1,11 +1,9 @@
 """Finding an adapter's task, and binding a classifier's head."""
 
 from lora.checkpoint.bind.claims import TensorClaims
-from lora.checkpoint.folder import POOLING_TASKS
+from lora.checkpoint.folder import HEAD_NAMES, POOLING_TASKS
 from lora.checkpoint.plan import Head
 from lora.layout import SCORE, LoraTargets, Task
-
-HEAD_NAMES = SCORE, "classifier"
 
 
 def bind_head(claims: TensorClaims, lora_targets: LoraTargets) -> tuple[Task, Head | None]:
