@@ -19,7 +19,8 @@ from typing import NamedTuple
 import torch
 from transformers import AutoConfig
 
-from lora.checkpoint.files import digest_of, read_plan
+from lora.checkpoint.digest import digest_of
+from lora.checkpoint.files import read_plan
 from lora.checkpoint.folder import CONFIG, WEIGHTS, adapter_files
 from lora.memory.page_plan import PagePlan
 from worker.config import EngineConfig

@@ -19,7 +19,7 @@ from cluster.state.reserve import release_reserve
 from cluster.state.snapshot import AdapterRecord, Change, RegistrySnapshot, StartupSet
 from cluster.state.storage import FullError, StateError, Storage, is_remote
 from cluster.state.store import MANIFEST, Store
-from lora.checkpoint.files import stamp_of
+from lora.checkpoint.digest import stamp_of
 from lora.checkpoint.folder import adapter_files
 from lora.checkpoint.refusal import RefusedError
 from worker.messages import Capacity

@@ -18,7 +18,8 @@ from cluster.state.storage import local_copy
 from cluster.state.store import DamagedError, Manifest, digest_in
 from cluster.text.tokenizer import Tokenizer
 from lora.checkpoint.bind.claims import TensorInfo
-from lora.checkpoint.files import checked_digest, digest_of, is_intact, open_tensors
+from lora.checkpoint.digest import digest_of, is_intact
+from lora.checkpoint.files import checked_digest, open_tensors
 from lora.checkpoint.folder import CONFIG, MODEL_CONFIG, pooler_files, text_files
 from lora.checkpoint.mixture import check_plain, mixed_plan
 from lora.checkpoint.plan import LoadPlan

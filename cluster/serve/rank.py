@@ -15,7 +15,6 @@ from cluster.serve.rank_errors import summarize
 from cluster.serve.runtime import is_private
 from cluster.state.header import check_shared
 from cluster.state.storage import open_storage
-from cluster.text.grammar import base_vocabulary
 from cluster.transport.cores import usable_cores
 from worker.distributed.link import Address, RankListener
 
@@ -66,6 +65,7 @@ class RankActor:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         # Imported late, because CUDA reads `CUDA_VISIBLE_DEVICES` only once, and because the
         # replica's process imports this module and must not load torch.
+        from cluster.text.grammar import base_vocabulary
         from worker.distributed import rank as loops
         from worker.models.files import sampled_digest
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from cluster.state.storage import STAGING, FullError, StateError, Storage, is_full, local_copy
-from lora.checkpoint.files import is_intact
+from lora.checkpoint.digest import is_intact
 from lora.checkpoint.folder import CONFIG, adapter_files
 
 FILES = "files"  # the store's folder in the state dir

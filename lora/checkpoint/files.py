@@ -1,18 +1,16 @@
-"""Opening a PEFT adapter folder, and computing the digest that identifies its contents."""
+"""Opening a PEFT adapter folder, and checking its tensors."""
 
-import hashlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from lora.checkpoint.bind import bind
 from lora.checkpoint.config import AdapterConfig
+from lora.checkpoint.digest import digest_of
 from lora.checkpoint.folder import CONFIG, INDEX, adapter_files, weight_files
 from lora.checkpoint.plan import LoadPlan
 from lora.checkpoint.refusal import RefusedError
 from lora.checkpoint.tensors import Tensors
 from lora.layout import LoraTargets
-
-HASHED_BYTES = 1 << 20  # Bytes hashed between two calls of `pause`
 
 
 def open_tensors(folder: Path) -> Tensors:
@@ -40,37 +38,3 @@ def checked_digest(folder: Path) -> str:
     if broken := [key for key in tensors.header if not tensors.is_finite(key)]:
         raise RefusedError(*(f"{key} holds NaN or infinite values" for key in broken))
     return digest_of(adapter_files(folder))
-
-
-def digest_of(files: Iterable[Path], pause: Callable[[], None] = lambda: None) -> str:
-    """Return a SHA-256 hex digest of the files' names and contents, in the order given.
-
-    `pause` is called after each block, so that a background thread can yield the CPU.
-    """
-    digest = hashlib.sha256()
-    for path in files:
-        content = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(HASHED_BYTES):
-                content.update(block)
-                pause()
-        digest.update(path.name.encode() + content.digest())
-    return digest.hexdigest()
-
-
-def is_intact(folder: Path, digest: str, pause: Callable[[], None] = lambda: None) -> bool:
-    """Return whether the adapter in a folder has this digest. False if files are missing."""
-    try:
-        return digest_of(adapter_files(folder), pause) == digest
-    except (RefusedError, FileNotFoundError):
-        return False
-
-
-def stamp_of(files: Iterable[Path]) -> str:
-    """Return a hash of the files' metadata, to detect changes without reading their contents.
-
-    The hash includes ctime, which every write updates and no program can set.
-    """
-    stats = [(file.name, file.stat()) for file in files]
-    facts = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

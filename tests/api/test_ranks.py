@@ -3,12 +3,14 @@
 import os
 import pickle
 import socket
+import subprocess
+import sys
 
 import pytest
 import torch
 from ray._private.utils import _get_docker_cpus
 
-from cluster.config import ReplicaRange
+from cluster.config import INSTALL_ROOT, ReplicaRange
 from cluster.serve.gpu_room import GpuRoom
 from cluster.serve.rank import interface_with
 from cluster.serve.rank_errors import group_failure, likeliest_cause, summarize
@@ -83,3 +85,15 @@ def test_cores_are_the_affinity_or_the_quota_as_ray_reads_it(tmp_path, monkeypat
 def test_gloo_gets_the_interface_of_the_nodes_address():
     assert interface_with("127.0.0.1") == socket.if_indextoname(1)
     assert interface_with("no address") is None
+
+
+@pytest.mark.parametrize(
+    ("modules", "heavy"),
+    [
+        ("cluster.serve.controller, cluster.serve.replica", "torch"),
+        ("cluster.serve.ingress, worker.engine", "transformers.modeling_utils"),
+    ],
+)
+def test_a_process_imports_nothing_slow_that_it_does_not_use(modules, heavy):
+    code = f"import sys, {modules}; sys.exit({heavy!r} in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=INSTALL_ROOT, check=True)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from lora.checkpoint.bind.claims import WRAPPERS
-from lora.checkpoint.files import is_intact, open_tensors, read_plan
+from lora.checkpoint.digest import is_intact
+from lora.checkpoint.files import open_tensors, read_plan
 from lora.checkpoint.plan import TowerPlan
 from lora.checkpoint.tensors import Tensors
 from lora.layout import VISION

@@ -7,7 +7,7 @@ from typing import Any
 
 import PIL.Image
 import PIL.ImageOps
-from transformers import AutoImageProcessor
+import transformers
 
 from worker.config import EngineConfig
 from worker.models.files import PROCESSOR_FILES, locate
@@ -55,7 +55,8 @@ class ImageProcessor:
         if not any((folder / name).is_file() for name in PROCESSOR_FILES):
             raise ValueError(f"the model has no {PROCESSOR_FILES[0]}")
         self._spec, self._fixed = spec, spec.processor_options
-        self._processor = AutoImageProcessor.from_pretrained(
+        # Named only here, since importing it takes seconds, which a text model should not pay.
+        self._processor = transformers.AutoImageProcessor.from_pretrained(
             folder, backend="pil", trust_remote_code=False, **options
         )
         allowed = self._processor.valid_kwargs.__annotations__.keys() - self._fixed.keys()

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import torch
-from transformers import AutoModel
+import transformers
 
 from lora.layout import TowerShapes
 
@@ -39,7 +39,7 @@ class VisionSpec:
     def empty_tower(self) -> Any:
         """transformers' model without its decoder and its audio parts, on the meta device."""
         with torch.device("meta"):
-            model = AutoModel.from_config(self.config)
+            model = transformers.AutoModel.from_config(self.config)
         for name in "language_model", "audio_tower", "embed_audio":
             setattr(model, name, None)
         return model.eval()

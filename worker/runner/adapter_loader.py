@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 
-from lora.checkpoint.files import is_intact, open_tensors
+from lora.checkpoint.digest import is_intact
+from lora.checkpoint.files import open_tensors
 from lora.checkpoint.folder import CONFIG
 from lora.checkpoint.mixture import MixturePart, mixed_plan, mixed_tensors
 from lora.checkpoint.tensors import Tensors
