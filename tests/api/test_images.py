@@ -10,16 +10,22 @@ import openai
 import PIL.Image
 import pytest
 import torch
+from openai.types.chat import ChatCompletion
 from safetensors.torch import load_file
 
 import polyrank
+from cluster.adapters.registry import AdapterRegistry
 from cluster.generation import image_sources
+from cluster.generation.service import GenerationService
 from cluster.text.chat_template import render
+from deploy.batch.files import read_lines
+from deploy.batch.rows import BatchRunner, RowIds
 from lora.checkpoint.folder import WEIGHTS
 from tests.api.rayless import service_config, with_ranks
 from tests.engine.test_families import with_tensors
 from tests.tiny import TOLERANCE, save_adapter
 from tests.vision import (
+    ASK,
     MODELS,
     ask,
     assert_right,
@@ -303,3 +309,21 @@ def test_a_script(model, adapters, tmp_path):
         (answer,) = llm.chat(chat(data_url(FILES[0])), "all", temperature=0, max_tokens=1)
     _, rows = expected(model, adapters["all"], FILES[:1], answer.token_ids)
     assert answer.logprobs == pytest.approx([rows.max().item()], abs=TOLERANCE)
+
+
+def test_a_batch_reads_images_from_the_media_path(client, model, adapters, media, tmp_path):
+    async def write(output):
+        service = GenerationService(
+            config := client.config, client.engines, AdapterRegistry(config)
+        )
+        runner = BatchRunner(service, RowIds(config, service.registry), 1)
+        await runner.write(read_lines(tmp_path / "in", 10_000), output)
+
+    body = {"model": "all", "messages": chat((media / "a b.png").as_uri())} | ASK
+    body |= body.pop("extra_body")
+    line = {"custom_id": "1", "url": "/v1/chat/completions", "body": body}
+    (tmp_path / "in").write_text(json.dumps(line))
+    with (tmp_path / "out").open("wb") as output:
+        client.portal.call(write, output)
+    answer = json.loads((tmp_path / "out").read_text())["response"]["body"]
+    assert_right(ChatCompletion.model_validate(answer), model, adapters["all"], FILES[:1])
