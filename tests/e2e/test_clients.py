@@ -110,7 +110,7 @@ def test_schemathesis_finds_no_5xx(live, model, adapter, run, tmp_path):
     )
     before = live.metric("polyrank_sequences_total")
     run(Path(sys.executable).with_name("schemathesis"), "run", f"{live.url[:-3]}/openapi.json",
-        "--checks", "not_a_server_error", "--seed", 1, "--max-examples", 20, "--phases", "fuzzing",
+        "--checks", "not_a_server_error", "--seed", 1, "--max-examples", 40, "--phases", "fuzzing",
         "--request-timeout", 120, "--generation-database", "none",
         "--suppress-health-check", "all", "--exclude-path", "/pause")  # fmt: skip
     assert live.metric("polyrank_sequences_total") > before + 20

@@ -96,8 +96,6 @@ def spilled_bytes(cubin):
 def compiled(architecture, dtype, pattern, *families):
     """Compile the kernels whose names match `pattern`, once for each tiling."""
     target, kernels = GPUTarget("cuda", int(architecture), 32), []
-    # The assembler's optimizer is slow, and only spills depend on it. Those are checked for sm_90.
-    triton.knobs.nvidia.disable_ptxas_opt = architecture != "90"
     with patch.object(card, "generation", return_value=int(architecture) // 10):
         seen = [rehearse(family, dtype, steps={}).start_up for family in families or MODELS]
     launches = {tiling(own): own for launches in seen for own in launches if own.kernel}
