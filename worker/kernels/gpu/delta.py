@@ -23,12 +23,14 @@ def convolve(
 ) -> Tensor:
     (taps, channels), block_channels = layer.taps.shape, 128
     out = projected.new_empty(len(projected), channels)
+    # A tile of 32 rows with a bias would spill registers on 4 warps.
+    block_rows, warps = (32, 8) if len(batch.prefill_tiles) else (1, 4)
     _convolve[len(batch.chunks), triton.cdiv(channels, block_channels)](
         out, projected[:, layer.first_channel :], projected.stride(0), layer.taps, bias,
         channels if bias is not None and len(bias) > 1 else 0, batch.chunks,
         *_paging(layer, batch, layer.conv_state_row), channels=channels, taps=taps,
-        block_channels=block_channels, block_rows=32 if len(batch.prefill_tiles) else 1,
-        block_taps=triton.next_power_of_2(taps),
+        block_channels=block_channels, block_rows=block_rows,
+        block_taps=triton.next_power_of_2(taps), num_warps=warps,
     )  # fmt: skip
     return out
 
