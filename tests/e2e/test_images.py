@@ -1,6 +1,5 @@
 """Images on a real Ray."""
 
-
 import psutil
 import pytest
 
