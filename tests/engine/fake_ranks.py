@@ -4,6 +4,7 @@ It writes into each page who wrote it, and reads every page that a real kernel w
 that is given away too early, or a wrong prefix hit, shows as a wrong read.
 """
 
+import zlib
 from collections import Counter
 from functools import reduce
 from itertools import accumulate
@@ -24,7 +25,9 @@ def start_state(adapter, rope_offset):
 
 
 def features_of(image, adapter):
-    return hash((image.digest, adapter.digest if adapter and adapter.adapts_tower else ""))
+    """Python's hash of a string differs by process, so a seed would not replay with it."""
+    tower = adapter.digest if adapter and adapter.adapts_tower else ""
+    return zlib.crc32(f"{image.digest}/{tower}".encode())
 
 
 def embedded(request):

@@ -46,7 +46,7 @@ class Simulation:
         groups = tuple(group._replace(image_tokens=self.uncut) for group in groups)
         self.image_budget, self.encoding = draw.choice([0, 30, 1000]), deque()
         self.capacity = Capacity(
-            draw.randint(6, 60), 1, 120, state_pages=draw.choice([0, 0, 1, 1, 3]), kv_groups=groups,
+            draw.randint(6, 60), 1, 120, state_pages=draw.choice([0, 1, 1, 1, 3]), kv_groups=groups,
             long_rope_after=draw.choice([0, 0, 0, 32, 50]),
         )  # fmt: skip
         most = self.capacity.pages - self.capacity.sequence_pages(2)
