@@ -93,6 +93,7 @@ class Access:
     on_loopback: bool  # whether `--host` is a loopback address
     api_key: KeySource  # `--api-key` or `--api-key-file`
     admin_key: KeySource  # `--admin-key` or `--admin-key-file`
+    tenants: Path | None  # `--tenants`
     adapter_root: Path | None  # if set, an adapter path sent over HTTP must be inside this folder
     max_body_bytes: int
     max_upload_bytes: int
@@ -147,6 +148,7 @@ class ServiceConfig:
     scale_down_delay: float  # seconds of low load before a replica is removed
     state_dir: str  # an absolute path or a URI
     state_grace: float  # seconds for which adapter files are kept after nothing refers to them
+    keep_versions: int  # the most versions that a name keeps, with its current one
     locks_state_dir: bool  # true for a server that uses the default state dir; see `state/lock.py`
     startup_key: str  # the key of this service's `StartupSet` in the registry
     working_dir: Path  # the folder that relative adapter paths are resolved against

@@ -26,6 +26,7 @@ class ApiClient(NamedTuple):
 
     url: str
     key: str | None
+    tenant: str | None = None  # for whom the server's admin key acts
 
     def call(self, method: str, route: str, name: str | None = None, **options: Any) -> Json:
         """Send a request to `/v1/ROUTE` or `/v1/ROUTE/NAME`, and return the JSON response.
@@ -34,6 +35,7 @@ class ApiClient(NamedTuple):
         returns an error, and `OSError` if it cannot be reached.
         """
         base, options["headers"] = root_of(self.url), authorization(self.key)
+        options["headers"] |= {"x-polyrank-tenant": self.tenant} if self.tenant else {}
         path = route if name is None else f"{route}/{quote(name, safe='')}"
         # `encoded` turns off URL normalization, which would resolve an adapter named "..".
         target = URL(f"{URL(base)}/v1/{path}", encoded=True)

@@ -31,6 +31,7 @@ from cluster.config import (
 from cluster.logs import logger
 from cluster.state.header import init_state_dir
 from cluster.state.storage import is_remote, local_copy, open_storage
+from cluster.tenants import read_tenants
 from cluster.text.chat_template import check_template
 from cluster.text.generation_config import check_overrides
 from cluster.text.tokenizer import Tokenizer
@@ -210,6 +211,7 @@ class Preflight:
             scale_down_delay=settings.scale_down_delay,
             state_dir=storage.location,
             state_grace=settings.state_grace,
+            keep_versions=settings.keep_versions,
             locks_state_dir=is_server and not given,
             startup_key=register_startup_adapters(
                 storage,
@@ -280,7 +282,10 @@ def _access(settings: Settings) -> Access:
     api_key = _key_source(settings.api_key, settings.api_key_file)
     admin_key = _key_source(settings.admin_key, settings.admin_key_file)
     on_loopback = is_loopback(settings.host)
-    if not (on_loopback or api_key):
+    if tenants := settings.tenants and settings.tenants.expanduser().absolute():
+        check_outside_job_dir(tenants, "--tenants")
+        read_tenants(tenants)  # so that a bad file stops the start
+    if not (on_loopback or api_key or tenants):
         logger.warning("Without --api-key, anyone who reaches %s can ask", settings.host)
     # vLLM's switch for loading and unloading adapters at run time. Here it only turns off changes
     # without a key, and leaving it unset allows them.
@@ -290,13 +295,14 @@ def _access(settings: Settings) -> Access:
         on_loopback=on_loopback,
         api_key=api_key,
         admin_key=admin_key,
+        tenants=tenants,
         adapter_root=root,
         max_body_bytes=settings.max_body_size,
         max_upload_bytes=settings.max_upload_size,
         max_response_bytes=settings.max_response_size,
         allowed_hosts=frozenset(host.lower() for host in settings.allowed_hosts),
         allowed_origins=tuple(settings.allowed_origins),
-        keyless_changes=not (api_key or admin_key or is_off),
+        keyless_changes=not (api_key or admin_key or tenants or is_off),
         allow_priority=settings.allow_priority,
     )
 

@@ -122,6 +122,9 @@ class Request:
     constraint: Constraint | None = None
     images: tuple[Image, ...] = ()  # in the prompt's order
     pooling: PoolingParams | None = None  # if set, `sampling` has no use
+    tenant: str = ""  # tenants that compete get tokens in proportion to their weights
+    weight: float = 1  # the tenant's
+    name: str = ""  # the adapter's name as it was asked for; used only for metrics
 
     @property
     def digest(self) -> str | None:

@@ -58,9 +58,8 @@ class AdapterImporter:
         except FullError:  # an adapter that is already stored can still be loaded on a full disk
             if not (stored := existing_copy(result := self._validator.validate(folder, capacity))):
                 raise
-        return AdapterRecord(
-            result.digest, stored, source, int(time.time()), notices=result.notices
-        )
+        size, now = self._store.size(stored), int(time.time())
+        return AdapterRecord(result.digest, stored, source, now, notices=result.notices, size=size)
 
     def _restart_grace_period(self, folder: str, known: RegistrySnapshot) -> bool:
         """Protect a stored folder from the sweeper, and return whether it is safe to reuse.

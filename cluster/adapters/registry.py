@@ -6,10 +6,13 @@ adapter; replicas read its weights later, when they need them.
 """
 
 import asyncio
+import copy
+import dataclasses
 import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple, TypeVar
@@ -17,6 +20,7 @@ from typing import NamedTuple, TypeVar
 from async_lru import alru_cache
 
 from cluster.adapters.importer import AdapterImporter
+from cluster.adapters.names import Entry, UnknownModelError, VisibleAdapters, all_entries
 from cluster.adapters.tasks import Abilities
 from cluster.adapters.validation import AdapterFit, AdapterValidator, ValidationResult, check_name
 from cluster.config import ServiceConfig
@@ -28,8 +32,10 @@ from cluster.state.reserve import release_reserve
 from cluster.state.snapshot import AdapterRecord, Change, RegistrySnapshot
 from cluster.state.storage import FullError, open_storage
 from cluster.state.store import Manifest, Store
+from cluster.tenants import NO_TENANT, Tenant
 from cluster.text.grammar import TokenSource
 from cluster.text.tokenizer import Tokenizer
+from lora.checkpoint.folder import adapter_files
 from lora.checkpoint.refusal import RefusedError
 from worker.messages import Adapter, Capacity
 from worker.rank_plan import RankPlan
@@ -43,13 +49,6 @@ PINNED_SHARE = 0.5
 Result = TypeVar("Result")
 
 
-class UnknownModelError(LookupError):
-    """A name is neither the base model's nor a registered adapter's."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(f"there is no model or adapter named {name!r:.300}")
-
-
 @dataclass(frozen=True)
 class ResolvedModel:
     """Everything needed to prepare a request for one model name."""
@@ -59,19 +58,7 @@ class ResolvedModel:
     vocabulary_size: int  # may differ from the base model's, if the adapter resizes it
     tokens: TokenSource  # where other processes load the tokenizer from, for structured output
     abilities: Abilities
-
-
-class VisibleAdapters(NamedTuple):
-    """The adapters that this service serves: its start-up adapters and those loaded at run time."""
-
-    records: dict[str, AdapterRecord]  # by name
-    pinned: frozenset[str]  # names
-
-    def record(self, name: str) -> AdapterRecord:
-        """The record of an adapter's name. Raises `UnknownModelError`."""
-        if name not in self.records:
-            raise UnknownModelError(name)
-        return self.records[name]
+    name: str  # under which its use is counted: the adapter's, or else the base model's
 
 
 class _AdapterMetadata(NamedTuple):
@@ -87,6 +74,8 @@ class _AdapterMetadata(NamedTuple):
 class AdapterRegistry:
     """Resolves and changes adapter names. Use it from one event loop; file I/O runs on threads.
 
+    It sees and changes only the shared adapters. `of` gives the registry as a tenant has it.
+
     A stored adapter's metadata is read on first use, so start-up stays fast with many adapters. Any
     method that needs the state dir may raise `StateError`.
     """
@@ -95,7 +84,7 @@ class AdapterRegistry:
         rank_plan, storage = RankPlan(config.engine), open_storage(config.state_dir)
         check_shared(storage)
         tokenizer = Tokenizer(config.engine.model, config.chat_template)
-        self._config = config
+        self._config, self._tenant = config, NO_TENANT
         self._validator = AdapterValidator(rank_plan, tokenizer, config.model_names)
         self._storage = storage
         self._importer = AdapterImporter(storage, self._validator, config.state_grace)
@@ -105,23 +94,34 @@ class AdapterRegistry:
             rank_plan.spec.vocabulary.width,
             TokenSource(config.engine.model),
             Abilities.of_base(config, rank_plan.spec),
+            config.model_name,
         )
         self._store = Store(storage)
         self._journal = Journal(storage)
         self._registry_cache = RegistryCache(storage)
-        # The last snapshot seen, and the adapters visible in it.
-        self._names = RegistrySnapshot(), VisibleAdapters({}, frozenset())
+        self._size = lru_cache(CACHED_ADAPTERS)(self._read_size)
         self._metadata = alru_cache(CACHED_ADAPTERS)(self._read_metadata)
         self._mixed_pages = alru_cache(CACHED_MIXTURES)(self._fit_mixture)
         # Loads and metadata reads each have a thread pool, separate from asyncio's default one, so
         # that slow loads do not delay requests.
         self._loaders, self._readers = ThreadPoolExecutor(4), ThreadPoolExecutor(16)
 
+    def of(self, tenant: Tenant) -> "AdapterRegistry":
+        """The same registry, which sees this tenant's adapters too, and changes only those."""
+        view = copy.copy(self)
+        view._tenant = tenant
+        return view
+
     async def names(self) -> VisibleAdapters:
         """The adapters served now. This includes every change that any ingress has acknowledged."""
-        if (snapshot := await self._registry_cache.current()) is not self._names[0]:
-            self._names = snapshot, self._visible(snapshot)
-        return self._names[1]
+        return self._visible(await self._registry_cache.current())
+
+    async def entries_of_all_tenants(self) -> list[Entry]:
+        return all_entries(await self._registry_cache.current(), self._config)
+
+    async def size(self, record: AdapterRecord) -> int:
+        """The bytes of a version's files."""
+        return record.size or await _run_in(self._readers, lambda: self._size(record))
 
     async def resolve(self, model: str | None) -> ResolvedModel:
         """Resolve a request's `model`; `None` means the base model.
@@ -129,20 +129,14 @@ class AdapterRegistry:
         The request keeps this version to its end, even if the name is replaced or unloaded. Raises
         `UnknownModelError`, or `RefusedError` if the stored adapter does not suit this service.
         """
-        if model is None or (record := await self.find(model)) is None:
+        if model is None or (entry := (await self.names()).find(model)) is None:
             return self._base
-        return await self._resolve_record(record)
+        return await self._resolve_record(entry.record, entry.name)
 
     async def find(self, model: str) -> AdapterRecord | None:
-        """The record for `name` or `base:name`, or `None` for the base model.
-
-        Raises `UnknownModelError`.
-        """
-        records = (await self.names()).records
-        name = model if model in records else self._config.without_base(model)
-        if name not in records and name not in self._config.served_names:
-            raise UnknownModelError(model)
-        return records.get(name)
+        """The version that `model` names, or `None` for the base. Raises `UnknownModelError`."""
+        entry = (await self.names()).find(model)
+        return entry.record if entry else None
 
     async def mix(self, weighted: list[tuple[str, float]]) -> ResolvedModel:
         """Resolve a mixture: a weighted sum of adapters, given as pairs of name and weight.
@@ -152,7 +146,8 @@ class AdapterRegistry:
         """
         chosen = [(await self._record(name), weight, name) for name, weight in weighted]
         chosen.sort(key=lambda choice: (choice[0].digest, choice[1]))
-        models = [await self._resolve_record(record) for record, _, _ in chosen]
+        base = self._config.model_name  # a request for a mixture names the base model
+        models = [await self._resolve_record(record, base) for record, _, _ in chosen]
         if [weight for _, weight in weighted] == [1]:
             return models[0]
         pages = await self._mixed_pages(tuple((name, record.folder) for record, _, name in chosen))
@@ -168,10 +163,11 @@ class AdapterRegistry:
         mixture = Adapter(digest, "", pages, parts=parts, image_refusal=refusal)
         return replace(models[0], adapter=mixture)
 
-    async def pinned_adapters(self, excluding: str = "") -> list[Adapter]:
-        """The pinned adapters, except the one named `excluding` and any that cannot be read."""
-        names = await self.names()
-        records = [names.records[name] for name in sorted(names.pinned - {excluding})]
+    async def pinned_adapters(self, excluding: Entry | None = None) -> list[Adapter]:
+        """Every tenant's pinned adapters, except `excluding` and any that cannot be read."""
+        snapshot = await self._registry_cache.current()
+        entries = all_entries(snapshot, self._config, only_pinned=True)
+        records = [entry.record for entry in entries if entry != excluding]
         found = await asyncio.gather(
             *(self._metadata(record.digest, record.folder) for record in records),
             return_exceptions=True,  # requests for a broken adapter report its error instead
@@ -199,36 +195,36 @@ class AdapterRegistry:
         """
 
         def check_name_is_free(names: VisibleAdapters) -> None:
-            if name in names.records and not replace:
+            if names.own(name) and not replace:
                 raise RefusedError(
                     f"{name!r} is already loaded; to replace it, set load_inplace or replace, or "
                     "start the server with --load-replaces"
                 )
 
-        def check_pins(result: ValidationResult) -> None:
-            if pins:
-                _check_pins(result.digest, result.fit.pages, other_pins, capacity)
-
         def store_files() -> AdapterRecord:
-            with TemporaryDirectory(prefix="polyrank-") as scratch:
-                folder, snapshot, present = (
-                    locate(Path(scratch)),
-                    self._names[0],
-                    self._store.folders(),
+            def check_limits(result: ValidationResult) -> None:
+                if pins:
+                    _check_pins(result.digest, result.fit.pages, other_pins, capacity)
+                size = sum(file.stat().st_size for file in adapter_files(folder))
+                names.load(
+                    name, AdapterRecord(result.digest, "", "", 0, size=size), pins, self._size
                 )
-                return self._importer.store(source, folder, capacity, snapshot, present, check_pins)
+
+            with TemporaryDirectory(prefix="polyrank-") as scratch:
+                folder, present = locate(Path(scratch)), self._store.folders()
+                return self._importer.store(source, folder, capacity, known, present, check_limits)
 
         def decide(snapshot: RegistrySnapshot) -> Change:
             check_name_is_free(now := self._visible(snapshot))
-            ousted = {name: now.records[name].digest} if name in now.records else {}
-            mended = snapshot.folder_replacements([record])
-            return Change(names={name: record}, ousted=ousted, pins={name: pins}, mended=mended)
+            change = now.load(name, record, pins, self._size)
+            return dataclasses.replace(change, mended=snapshot.folder_replacements([record]))
 
         for base in self._config.served_names:
             check_name(name, base)
-        check_name_is_free(names := await self.names())
-        pins = name in names.pinned if pinned is None else pinned
-        other_pins = await self.pinned_adapters(excluding=name) if pins else []
+        check_name_is_free(names := self._visible(known := await self._registry_cache.current()))
+        replaced = names.own(name)
+        pins = bool(replaced and replaced.pinned) if pinned is None else pinned
+        other_pins = await self.pinned_adapters(excluding=replaced) if pins else []
         record = await _run_in(self._loaders, store_files)
         await self._registry_cache.commit(decide)
         for notice in record.notices:
@@ -236,14 +232,13 @@ class AdapterRegistry:
         return record
 
     async def unload(self, name: str) -> None:
-        """Remove a name, even on a full disk. Raises `UnknownModelError`.
+        """Remove a name, even on a full disk. Raises `UnknownModelError` or `SharedAdapterError`.
 
         The sweeper normally deletes the files later, so open requests can finish.
         """
 
         def decide(snapshot: RegistrySnapshot) -> Change:
-            ousted = {name: self._visible(snapshot).record(name).digest}
-            return Change(names={name: None}, ousted=ousted, pins={name: False})
+            return self._visible(snapshot).unload(name)
 
         def make_room() -> bool:
             """Free disk space to record the change, and return whether any was freed.
@@ -264,20 +259,27 @@ class AdapterRegistry:
                 if not await _run_in(self._loaders, make_room):
                     raise
 
-    async def pin(self, name: str, pinned: bool, capacity: Capacity) -> None:
-        """Pin or unpin a name. A pinned adapter stays loaded on a replica even with no traffic.
+    async def update(
+        self, name: str, capacity: Capacity, pinned: bool | None = None, digest: str | None = None
+    ) -> None:
+        """Pin or unpin a name, make its kept version `digest` the current one, or both at once.
 
-        Raises `UnknownModelError`, or `RefusedError` if the pinned adapters would be too large.
+        A pinned adapter stays loaded on a replica even with no traffic. Raises `UnknownModelError`,
+        `SharedAdapterError`, or `RefusedError` if the pinned adapters would be too large.
         """
 
         def decide(snapshot: RegistrySnapshot) -> Change:
-            self._visible(snapshot).record(name)  # it may have been unloaded meanwhile
-            return Change(pins={name: pinned})
+            now = self._visible(snapshot)  # the name may have changed meanwhile
+            return now.pin(name, pins) if digest is None else now.roll_back(name, digest, pins)
 
-        record = (await self.names()).record(name)
-        if pinned:
+        entry = (names := await self.names()).changeable(name)
+        pins = entry.pinned if pinned is None else pinned
+        if (record := entry.record if digest is None else names.version(name, digest)) is None:
+            raise UnknownModelError(f"{name}@{digest}")
+        if pins or digest:  # a version that cannot be served must not become the current one
             pages = (await self._metadata(record.digest, record.folder)).adapter.pages
-            _check_pins(record.digest, pages, await self.pinned_adapters(excluding=name), capacity)
+        if pins:
+            _check_pins(record.digest, pages, await self.pinned_adapters(excluding=entry), capacity)
         await self._registry_cache.commit(decide)
 
     async def _record(self, model: str) -> AdapterRecord:
@@ -285,7 +287,7 @@ class AdapterRegistry:
             raise UnknownModelError(model)
         return record
 
-    async def _resolve_record(self, record: AdapterRecord) -> ResolvedModel:
+    async def _resolve_record(self, record: AdapterRecord, name: str) -> ResolvedModel:
         adapter, vocabulary_size, digest, files, abilities = await self._metadata(
             record.digest, record.folder
         )
@@ -295,7 +297,7 @@ class AdapterRegistry:
         tokens = self._base.tokens
         if tokenizer.added:
             tokens = TokenSource(tokens.model, digest, adapter.folder, tuple(files))
-        return ResolvedModel(adapter, tokenizer, vocabulary_size, tokens, abilities)
+        return ResolvedModel(adapter, tokenizer, vocabulary_size, tokens, abilities, name)
 
     async def _fit_mixture(self, folders: tuple[tuple[str, str], ...]) -> int:
         """The pages that a mixture takes. `folders` has each part's name and stored folder."""
@@ -307,12 +309,10 @@ class AdapterRegistry:
         return await _run_in(self._readers, fit)
 
     def _visible(self, snapshot: RegistrySnapshot) -> VisibleAdapters:
-        records = snapshot.visible(self._config.startup_key)
-        # Another cluster on this state dir may serve the base model under another name, and may
-        # have given this service's model name to an adapter.
-        for name in self._config.served_names:
-            records.pop(name, None)
-        return VisibleAdapters(records, snapshot.pinned.intersection(records))
+        return VisibleAdapters(snapshot, self._config, self._tenant)
+
+    def _read_size(self, record: AdapterRecord) -> int:
+        return record.size or self._store.size(record.folder)
 
     async def _read_metadata(self, digest: str, folder: str) -> _AdapterMetadata:
         def read() -> _AdapterMetadata:
@@ -334,11 +334,12 @@ class AdapterRegistry:
 
 def _check_pins(digest: str, pages: int, others: list[Adapter], capacity: Capacity) -> None:
     """Raise `RefusedError` if pinning this adapter with `others` would exceed `PINNED_SHARE`."""
-    pages += sum(adapter.pages for adapter in set(others) if adapter.digest != digest)
-    if pages > (limit := int(capacity.adapter_pages * PINNED_SHARE)):
-        raise RefusedError(
-            f"pinned adapters would take {pages * capacity.page_bytes:,} bytes on each rank, and "
-            f"the limit is {limit * capacity.page_bytes:,}; unpin one or raise --cache-memory"
+    total = pages + sum(adapter.pages for adapter in set(others) if adapter.digest != digest)
+    if total > (limit := int(capacity.adapter_pages * PINNED_SHARE)):
+        raise RefusedError(  # the total is not shown, since it includes other tenants' adapters
+            f"pinned adapters would pass their limit of {limit * capacity.page_bytes:,} bytes on "
+            f"each rank, and this takes {pages * capacity.page_bytes:,}; unpin one or raise "
+            "--cache-memory"
         )
 
 

@@ -4,17 +4,19 @@ The key and `Content-Length` are checked before any of the body is read.
 """
 
 from contextlib import suppress
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from fastapi import HTTPException, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from cluster.api.caller import ANYONE, Caller
 from cluster.api.errors import error_response, route_path
-from cluster.api.keys import KeyRing
-from cluster.api.status import GATEWAY_METRICS, HEALTH_PATHS, STATIC_FILES
+from cluster.api.keys import KeyRing, TenantFile
+from cluster.api.pages import STATIC_FILES
+from cluster.api.status import GATEWAY_METRICS, HEALTH_PATHS
 from cluster.api.uploads import is_upload
 from cluster.config import Access, is_loopback, key_digest
+from cluster.tenants import TenantKey
 
 # Paths that need no key. The HTML pages and their assets are static and hold no data.
 PUBLIC_PATHS = {*HEALTH_PATHS, "/openapi.json", GATEWAY_METRICS, *STATIC_FILES}
@@ -26,21 +28,12 @@ ADMIN_PREFIXES = (
 )  # fmt: skip
 # Routes that affect every caller, by any method. They are guarded as changes to adapters are.
 CONTROL_PREFIXES = "/pause", "/resume", "/flush_cache", "/reset_prefix_cache"
+TENANT_HEADER = "x-polyrank-tenant"
 PROXY_HEADERS = "forwarded", "via", "x-real-ip", "x-forwarded-"  # header name prefixes
 # Limits on the number of JSON punctuation characters in a body. Parsing blocks the event loop for a
 # time that depends more on the number of values than on the number of bytes. Characters inside
 # strings count too, so that counting needs no parsing.
 MAX_PUNCTUATION = {b",": 5_000_000, b":": 500_000, b"[{": 500_000}
-
-
-class Caller(NamedTuple):
-    """Who sent a request. `AccessMiddleware` stores it in `request.state.caller`."""
-
-    tenant: str  # the prefix cache is shared only within a tenant; each API key is one tenant
-    is_admin: bool = False
-
-
-ANYONE = Caller("anyone")
 
 
 def is_local(request: Request, access: Access) -> bool:
@@ -70,8 +63,11 @@ class AccessMiddleware:
     The body is also measured as it arrives, since `Content-Length` may be absent.
     """
 
-    def __init__(self, app: ASGIApp, access: Access, users: KeyRing, admins: KeyRing) -> None:
+    def __init__(
+        self, app: ASGIApp, access: Access, users: KeyRing, admins: KeyRing, tenants: TenantFile
+    ) -> None:
         self._app, self._access, self._users, self._admins = app, access, users, admins
+        self._tenants = tenants
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -102,15 +98,24 @@ class AccessMiddleware:
         key = key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
         presented = key_digest(key.strip().encode("latin-1"))
         is_admin, is_user = self._admins.accepts(presented), self._users.accepts(presented)
-        caller = Caller(presented.hex(), is_admin) if is_admin or is_user else ANYONE
-        if is_admin or path in PUBLIC_PATHS:
-            return caller
+        if path in PUBLIC_PATHS:
+            return ANYONE
+        if is_admin:
+            return self._admin(request, presented.hex())
         is_change = request.method not in ("GET", "HEAD") and path.startswith(ADMIN_PREFIXES)
         is_change |= path.startswith(CONTROL_PREFIXES)
+        tenant_key = self._tenants.current().by_key.get(presented)
+        if tenant_key:
+            _check_own_header(request, tenant_key.tenant.name)
+            if is_change:
+                _check_tenants_change(request, tenant_key)
+            return Caller.of(tenant_key.tenant)
         action = "this route" if path.startswith(CONTROL_PREFIXES) else "changing adapters"
-        if not is_user and (access.api_key or (is_change and access.admin_key)):
+        if not is_user and (access.api_key or access.tenants or (is_change and access.admin_key)):
             message = "the key is missing or wrong; send it as Authorization: Bearer KEY"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        if access.tenants:
+            _check_own_header(request, "")
         if is_change and not access.keyless_changes:
             raise HTTPException(403, f"{action} needs the server's --admin-key")
         if is_change and not is_local(request, access):
@@ -119,7 +124,19 @@ class AccessMiddleware:
                 f"{action} needs --admin-key, except from this machine, through no proxy, "
                 "and by the name localhost or one in --allowed-hosts",
             )
-        return caller
+        return Caller(presented.hex()) if is_user else ANYONE
+
+    def _admin(self, request: Request, cache_scope: str) -> Caller:
+        """The server's admin, who acts for the tenant that the header names, or else sees all."""
+        tenants, name = self._tenants.current().by_name, request.headers.get(TENANT_HEADER)
+        if not (self._access.tenants and name):
+            sees_all = self._access.tenants is not None
+            return Caller(
+                cache_scope, is_admin=True, all_tenants=tuple(tenants) if sees_all else None
+            )
+        if name not in tenants:
+            raise HTTPException(404, f"--tenants has no tenant named {name!r:.80}")
+        return Caller.of(tenants[name])._replace(is_admin=True)
 
     def _check_size(self, request: Request, size: int) -> None:
         flag, limit = "--max-body-size", self._access.max_body_bytes
@@ -127,6 +144,28 @@ class AccessMiddleware:
             flag, limit = "--max-upload-size", self._access.max_upload_bytes
         if size > limit:
             raise HTTPException(413, f"the body is larger than {flag}, {limit:,} bytes")
+
+
+def _check_own_header(request: Request, tenant: str) -> None:
+    """The answer is the same for any other name, so it does not show which tenants exist."""
+    if request.headers.get(TENANT_HEADER, "") not in ("", tenant):
+        raise HTTPException(403, f"{TENANT_HEADER} needs the server's --admin-key")
+
+
+def _check_tenants_change(request: Request, key: TenantKey) -> None:
+    """A tenant's admin key may upload, edit and remove adapters, and make no other change."""
+    path = route_path(request.scope)
+    if path.startswith(CONTROL_PREFIXES):
+        raise HTTPException(403, "this route needs the server's --admin-key")
+    if not key.is_admin:
+        raise HTTPException(403, "changing adapters needs one of the tenant's admin_keys")
+    is_unload = path.removeprefix("/v1").startswith("/unload_lora_adapter")
+    if not (is_unload or request.method in ("PATCH", "DELETE") or _carries_files(request)):
+        raise HTTPException(
+            403,
+            "a tenant's key names no path, URI or hub id for the server to read; upload the files "
+            "with PUT /v1/adapters/NAME, or with polyrank adapters add",
+        )
 
 
 def _carries_files(request: Request) -> bool:

@@ -1,20 +1,21 @@
-"""Routes that list, load, pin and unload adapters: `/v1/adapters`, and vLLM's and SGLang's."""
+"""Routes that list and change adapters: `/v1/adapters`, and vLLM's and SGLang's."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, PlainTextResponse
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from cluster.adapters.registry import AdapterRegistry, UnknownModelError
+from cluster.adapters.names import SHORTEST_DIGEST, Entry, UnknownModelError
 from cluster.adapters.sources import OutOfBoundsError, locate_adapter, locate_within
 from cluster.api.access import is_local
+from cluster.api.caller import CallerView, View
 from cluster.api.errors import ApiError, describe
 from cluster.api.fields import Body, Source
-from cluster.api.uploads import Uploads
+from cluster.api.uploads import OPENAPI_BODY, Uploads
 from cluster.config import ServiceConfig
 from cluster.state.snapshot import AdapterRecord
 from cluster.state.storage import StateError
@@ -32,13 +33,18 @@ class LoadBody(UnloadBody):
     pinned: bool | None = None
 
 
-class PinBody(Body):
-    pinned: bool
+class UpdateBody(Body):
+    pinned: bool | None = None
+    digest: Annotated[str, Field(min_length=SHORTEST_DIGEST, max_length=64)] | None = None
+
+    @model_validator(mode="after")
+    def _is_not_empty(self) -> Self:
+        if self.pinned is None and self.digest is None:
+            raise ValueError("give pinned, or the digest of a kept version")
+        return self
 
 
-def adapter_routes(
-    config: ServiceConfig, engine_client: EngineClient, registry: AdapterRegistry
-) -> APIRouter:
+def adapter_routes(config: ServiceConfig, engine_client: EngineClient) -> APIRouter:
     """Build the router. `AccessMiddleware`, not these routes, checks who may make changes."""
     router, uploads = APIRouter(), Uploads()
 
@@ -54,11 +60,16 @@ def adapter_routes(
         return partial(locate_within, source, root)
 
     async def load(
-        name: str, source: str, locate: Callable[[Path], Path], param: str, **options: Any
+        view: CallerView,
+        name: str,
+        source: str,
+        locate: Callable[[Path], Path],
+        param: str,
+        **options: Any,
     ) -> AdapterRecord:
         """Register an adapter. A bad source becomes an `ApiError` about the field `param`."""
         try:
-            return await registry.load(
+            return await view.registry.load(
                 name, source, locate, await engine_client.capacity(), **options
             )
         except StateError:
@@ -69,90 +80,100 @@ def adapter_routes(
             status = 404 if isinstance(error, FileNotFoundError) else 400
             raise ApiError(str(error), param, status) from error
 
-    async def load_by_path(body: LoadBody, request: Request) -> AdapterRecord:
+    async def load_by_path(body: LoadBody, request: Request, view: CallerView) -> AdapterRecord:
         name, source = body.lora_name, body.lora_path
         options = {"replace": body.load_inplace or config.load_replaces, "pinned": body.pinned}
-        return await load(name, source, locator(source, request), "lora_path", **options)
+        return await load(view, name, source, locator(source, request), "lora_path", **options)
 
-    async def as_sglang(change: Awaitable[AdapterRecord | None]) -> JSONResponse:
+    async def as_sglang(change: Awaitable[AdapterRecord | None], view: CallerView) -> JSONResponse:
         """Await a load or an unload, and report its result in SGLang's response format."""
         status, message, changed = 200, "", None
         try:
             changed = await change
         except (ApiError, RefusedError, UnknownModelError) as error:
             status, message = 400, describe(error)[1]["error"]["message"]
-        loaded = {name: record.source for name, record in (await registry.names()).records.items()}
+        loaded = {e.name: e.record.source for e in (await view.registry.names()).entries()}
         answer = {"success": status == 200, "error_message": message, "loaded_adapters": loaded}
         notices = {"notices": changed.notices} if changed and changed.notices else {}
         return JSONResponse(answer | notices, status)
 
-    async def one_card(name: str, record: AdapterRecord, status: int = 200) -> JSONResponse:
-        pinned = name in (await registry.names()).pinned
-        return JSONResponse(_card(name, record, pinned, engine_client.overview()), status)
+    async def one_card(name: str, view: CallerView) -> JSONResponse:
+        entry, size = (names := await view.registry.names()).entry(name), view.registry.size
+        versions = [_version(own) | {"bytes": await size(own)} for own in names.versions(name)]
+        details = {"bytes": await size(entry.record), "versions": versions}
+        return JSONResponse(_card(entry, engine_client.overview()) | details)
 
     @router.get("/v1/adapters")
-    async def list_adapters() -> JSONResponse:
-        names, overview = await registry.names(), engine_client.overview()
-        cards = [_card(n, r, n in names.pinned, overview) for n, r in names.records.items()]
-        return JSONResponse({"object": "list", "data": cards})
+    async def list_adapters(view: View) -> JSONResponse:
+        entries, overview = await view.entries(), engine_client.overview()
+        return JSONResponse({"object": "list", "data": [_card(own, overview) for own in entries]})
 
     @router.get("/v1/adapters/{name:path}")
-    async def get_adapter(name: str) -> JSONResponse:
-        return await one_card(name, (await registry.names()).record(name))
+    async def get_adapter(name: str, view: View) -> JSONResponse:
+        return await one_card(name, view)
 
-    @router.put("/v1/adapters/{name:path}")
+    @router.put("/v1/adapters/{name:path}", openapi_extra=OPENAPI_BODY)
     async def put_adapter(
-        name: str, request: Request, pinned: bool | None = None, replace: bool = True
+        name: str, request: Request, view: View, pinned: bool | None = None, replace: bool = True
     ) -> JSONResponse:
-        status = 200 if name in (await registry.names()).records else 201
+        status = 200 if (await view.registry.names()).own(name) else 201
         async with uploads.sent_adapter(request) as (source, uploaded):
             locate = (lambda _: Path(uploaded)) if uploaded else locator(source, request)
-            record = await load(name, source, locate, "source", replace=replace, pinned=pinned)
-        return await one_card(name, record, status)
+            record = await load(
+                view, name, source, locate, "source", replace=replace, pinned=pinned
+            )
+        # Another change may have followed, and the answer is about this one.
+        entry = Entry(view.caller.tenant.name, name, record, bool(pinned))
+        now = (await view.registry.names()).own(name) or entry
+        return JSONResponse(_card(now._replace(record=record), engine_client.overview()), status)
 
     @router.patch("/v1/adapters/{name:path}")
-    async def pin_adapter(name: str, body: PinBody) -> JSONResponse:
-        await registry.pin(name, body.pinned, await engine_client.capacity())
-        return await get_adapter(name)
+    async def update_adapter(name: str, body: UpdateBody, view: View) -> JSONResponse:
+        """Pin or unpin an adapter, or roll it back to a kept version."""
+        await view.registry.update(name, await engine_client.capacity(), body.pinned, body.digest)
+        return await one_card(name, view)
 
     @router.delete("/v1/adapters/{name:path}")
-    async def delete_adapter(name: str) -> JSONResponse:
-        await registry.unload(name)
+    async def delete_adapter(name: str, view: View) -> JSONResponse:
+        await view.registry.unload(name)
         return JSONResponse({"name": name, "object": "adapter", "deleted": True})
 
     @router.post("/v1/load_lora_adapter")
-    async def load_as_vllm(body: LoadBody, request: Request) -> PlainTextResponse:
-        notices = (f". Notice: {notice}" for notice in (await load_by_path(body, request)).notices)
+    async def load_as_vllm(body: LoadBody, request: Request, view: View) -> PlainTextResponse:
+        record = await load_by_path(body, request, view)
+        notices = (f". Notice: {notice}" for notice in record.notices)
         return PlainTextResponse(f"Success: loaded {body.lora_name}{''.join(notices)}")
 
     @router.post("/v1/unload_lora_adapter")
-    async def unload_as_vllm(body: UnloadBody) -> PlainTextResponse:
-        await registry.unload(body.lora_name)
+    async def unload_as_vllm(body: UnloadBody, view: View) -> PlainTextResponse:
+        await view.registry.unload(body.lora_name)
         return PlainTextResponse(f"Success: unloaded {body.lora_name}")
 
     @router.post("/load_lora_adapter")
-    async def load_as_sglang(body: LoadBody, request: Request) -> JSONResponse:
-        return await as_sglang(load_by_path(body, request))
+    async def load_as_sglang(body: LoadBody, request: Request, view: View) -> JSONResponse:
+        return await as_sglang(load_by_path(body, request, view), view)
 
     @router.post("/unload_lora_adapter")
-    async def unload_as_sglang(body: UnloadBody) -> JSONResponse:
-        return await as_sglang(registry.unload(body.lora_name))
+    async def unload_as_sglang(body: UnloadBody, view: View) -> JSONResponse:
+        return await as_sglang(view.registry.unload(body.lora_name), view)
 
     return router
 
 
-def _card(
-    name: str, record: AdapterRecord, pinned: bool, overview: ClusterOverview
-) -> dict[str, Any]:
+def _version(record: AdapterRecord) -> dict[str, Any]:
+    return {"digest": record.digest, "source": record.source, "created": record.created}
+
+
+def _card(entry: Entry, overview: ClusterOverview) -> dict[str, Any]:
     """An adapter's JSON description. `replicas` lists the replicas on which it is resident."""
-    replicas = overview.replicas.items()
+    replicas, record = overview.replicas.items(), entry.record
     return {
-        "name": name,
+        "name": entry.name,
         "object": "adapter",
-        "digest": record.digest,
-        "source": record.source,
-        "created": record.created,
-        "pinned": pinned,
+        "tenant": entry.tenant or None,
+        **_version(record),
+        "bytes": record.size or None,
+        "pinned": entry.pinned,
         "notices": record.notices,
         "replicas": [
             info.id for info, status in replicas if record.digest in status.stats.resident

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from cluster.adapters.registry import UnknownModelError
-from cluster.control.messages import OverloadedError, UnavailableError
+from cluster.adapters.names import SharedAdapterError, UnknownModelError
+from cluster.control.messages import OverloadedError, RateLimitError, UnavailableError
 from cluster.errors import ContextLengthError, EngineError, InvalidRequestError
 from cluster.state.storage import StateError
 from lora.checkpoint.refusal import RefusedError
@@ -58,6 +58,10 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, code, message = 400, "adapter_refused", f"the adapter is refused: {error}"
         case UnknownModelError():
             status, code = 404, "model_not_found"
+        case SharedAdapterError():
+            status = 403
+        case RateLimitError():
+            status, code = 429, "rate_limit_exceeded"
         case OverloadedError():
             status, code = 429, "queue_full"
         case UnavailableError() | StateError():
@@ -91,7 +95,8 @@ def error_response(error: Exception, scope: Scope) -> Response:
     is_anthropic = route_path(scope).startswith("/v1/messages")
     status, body = (describe_as_anthropic if is_anthropic else describe)(error)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
-    headers |= {"Retry-After": str(RETRY_AFTER_S)} if status == 429 else {}
+    wait_s = error.retry_after_s if isinstance(error, RateLimitError) else RETRY_AFTER_S
+    headers |= {"Retry-After": str(wait_s)} if status == 429 else {}
     return Response(json.dumps(body), status, headers, media_type="application/json")
 
 
@@ -101,7 +106,7 @@ def report_errors(app: FastAPI) -> None:
 
     for kind in (
         RefusedError, UnknownModelError, UnavailableError, StateError, HTTPException,
-        RequestValidationError, InvalidRequestError, EngineError, Exception,
+        RequestValidationError, InvalidRequestError, EngineError, SharedAdapterError, Exception,
     ):  # fmt: skip
         app.add_exception_handler(kind, respond)
 

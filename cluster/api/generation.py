@@ -1,16 +1,15 @@
 """The routes that generate or pool, and those that only tokenize."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
-from cluster.adapters.registry import AdapterRegistry, ResolvedModel
-from cluster.api.access import Caller
+from cluster.adapters.registry import ResolvedModel
 from cluster.api.anthropic.encode import MessagesEncoder
 from cluster.api.anthropic.schema import CountTokensBody, MessagesBody
+from cluster.api.caller import CallerView, View
 from cluster.api.encoder import Encoder
 from cluster.api.errors import ApiError
 from cluster.api.openai.encode import ChatEncoder, CompletionEncoder
@@ -27,11 +26,9 @@ from cluster.api.pooling import Form, PoolingBody, PoolingEncoder
 from cluster.api.responses import respond
 from cluster.api.sglang import GenerateBody, GenerateEncoder
 from cluster.api.token_ids import TokenIdsBody, TokenIdsEncoder
-from cluster.config import ServiceConfig
 from cluster.generation.prompt import check_tokens
 from cluster.generation.service import GenerationService
 from cluster.text.chat import Conversation
-from cluster.transport.client import EngineClient
 
 POOLING_ROUTES: dict[str, Form] = {
     "/v1/embeddings": "embedding", "/classify": "classify", "/v1/classify": "classify",
@@ -39,46 +36,41 @@ POOLING_ROUTES: dict[str, Form] = {
 }  # fmt: skip
 
 
-def generation_routes(
-    config: ServiceConfig, engine_client: EngineClient, registry: AdapterRegistry
-) -> APIRouter:
-    router, service = APIRouter(), GenerationService(config, engine_client, registry)
+def generation_routes(service: GenerationService) -> APIRouter:
+    router, config, engine_client = APIRouter(), service.config, service.engine_client
 
-    async def answer(encoder: Encoder, caller: Caller) -> Response:
-        if encoder.request.priority < 0 and not (caller.is_admin or config.access.allow_priority):
-            remedy = "send the admin key; or the server needs --allow-priority"
-            raise ApiError(f"to go ahead of others, {remedy}", "priority", 403)
-        return await respond(service, replace(encoder.request, tenant=caller.tenant), encoder)
+    async def answer(encoder: Encoder, view: CallerView) -> Response:
+        return await respond(service, view.as_own(encoder.request), encoder)
 
     @router.post("/v1/completions")
-    async def completions(body: CompletionBody, request: Request) -> Response:
-        return await answer(CompletionEncoder(body, config), request.state.caller)
+    async def completions(body: CompletionBody, view: View) -> Response:
+        return await answer(CompletionEncoder(body, config), view)
 
     @router.post("/v1/chat/completions")
-    async def chat_completions(body: ChatBody, request: Request) -> Response:
-        return await answer(ChatEncoder(body, config), request.state.caller)
+    async def chat_completions(body: ChatBody, view: View) -> Response:
+        return await answer(ChatEncoder(body, config), view)
 
     @router.post("/generate")
-    async def generate_as_sglang(body: GenerateBody, request: Request) -> Response:
-        return await answer(GenerateEncoder(body, config.model_name), request.state.caller)
+    async def generate_as_sglang(body: GenerateBody, view: View) -> Response:
+        return await answer(GenerateEncoder(body, config.model_name), view)
 
     @router.post("/inference/v1/generate")
-    async def generate_token_ids(body: TokenIdsBody, request: Request) -> Response:
-        return await answer(TokenIdsEncoder(body, config), request.state.caller)
+    async def generate_token_ids(body: TokenIdsBody, view: View) -> Response:
+        return await answer(TokenIdsEncoder(body, config), view)
 
     @router.post("/v1/responses")
-    async def responses(body: ResponsesBody, request: Request) -> Response:
-        return await answer(ResponsesEncoder(body), request.state.caller)
+    async def responses(body: ResponsesBody, view: View) -> Response:
+        return await answer(ResponsesEncoder(body), view)
 
     @router.post("/v1/messages")
-    async def messages(body: MessagesBody, request: Request) -> Response:
-        return await answer(MessagesEncoder(body), request.state.caller)
+    async def messages(body: MessagesBody, view: View) -> Response:
+        return await answer(MessagesEncoder(body), view)
 
     def add_pooling_route(path: str, form: Form) -> None:
         @router.post(path)
-        async def pool(body: PoolingBody, request: Request) -> Response:
+        async def pool(body: PoolingBody, view: View) -> Response:
             own = "sglang" if path == "/classify" and body.is_sglang else form  # both have the path
-            return await answer(PoolingEncoder(body, own, config.model_name), request.state.caller)
+            return await answer(PoolingEncoder(body, own, config.model_name), view)
 
     for path, form in POOLING_ROUTES.items():
         add_pooling_route(path, form)
@@ -96,13 +88,19 @@ def generation_routes(
         return await service.threads.by_size(len(prompt), encode)
 
     @router.post("/v1/messages/count_tokens")
-    async def count_tokens(body: CountTokensBody) -> JSONResponse:
-        chat, model = body.as_chat().conversation(), await service.resolve(body.model)
+    async def count_tokens(body: CountTokensBody, view: View) -> JSONResponse:
+        chat, model = (
+            body.as_chat().conversation(),
+            await service.resolve(body.model, view.caller.tenant),
+        )
         return JSONResponse({"input_tokens": len(await tokens_of(chat, model, False))})
 
     @router.post("/tokenize")
-    async def tokenize(body: TokenizeBody) -> JSONResponse:
-        model, special = await service.resolve(body.model), body.add_special_tokens
+    async def tokenize(body: TokenizeBody, view: View) -> JSONResponse:
+        model, special = (
+            await service.resolve(body.model, view.caller.tenant),
+            body.add_special_tokens,
+        )
         room = (await engine_client.capacity()).room(model.adapter)
         prompt = body.conversation() if body.prompt is None else body.prompt
         tokens = await tokens_of(prompt, model, not body.messages if special is None else special)
@@ -116,8 +114,8 @@ def generation_routes(
         return await service.threads.by_size(len(tokens), encode)
 
     @router.post("/detokenize")
-    async def detokenize(body: DetokenizeBody) -> JSONResponse:
-        model = await service.resolve(body.model)
+    async def detokenize(body: DetokenizeBody, view: View) -> JSONResponse:
+        model = await service.resolve(body.model, view.caller.tenant)
 
         def decode() -> JSONResponse:
             check_tokens(body.tokens, model, "tokens")

@@ -1,10 +1,12 @@
-"""The keys that an ingress accepts, which may change in a file while it runs."""
+"""The keys and the tenants that an ingress accepts, whose files may change while it runs."""
 
 import hmac
 import time
+from pathlib import Path
 
 from cluster.config import KeySource, read_keys
 from cluster.logs import logger
+from cluster.tenants import Tenants, parse_tenants
 
 REREAD_S = 1  # seconds for which a key file's content is trusted
 
@@ -33,3 +35,32 @@ class KeyRing:
             if self._digests:
                 logger.error("No key of this file is accepted until it is mended: %s", error)
             self._digests = frozenset()
+
+
+class TenantFile:
+    """The tenants of `--tenants`, or none. The constructor raises as `read_tenants` does.
+
+    A broken edit leaves the last good one in force, so that one typo locks no team out.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self._path, self._read_at, self._problem = path, time.monotonic(), ""
+        self._data = path.read_bytes() if path else b""
+        self._tenants = parse_tenants(self._data, path) if path else Tenants({}, {})
+
+    def current(self) -> Tenants:
+        if self._path and time.monotonic() > self._read_at + REREAD_S:
+            self._reread(self._path)
+        return self._tenants
+
+    def _reread(self, path: Path) -> None:
+        self._read_at = time.monotonic()
+        try:
+            if (data := path.read_bytes()) != self._data:
+                self._data = data
+                self._tenants, self._problem = parse_tenants(data, path), ""
+                logger.info("%s now has %d tenants", path, len(self._tenants.by_name))
+        except (OSError, ValueError) as error:
+            if str(error) != self._problem:
+                logger.error("The tenants stay as they were, because %s", error)
+            self._problem = str(error)

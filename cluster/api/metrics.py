@@ -90,9 +90,13 @@ class ClusterCollector:
     overview: ClusterOverview
     model_name: str
     names: Mapping[str, list[str]]  # digest -> the adapter's names
+    traffic: Mapping[str, float]  # by name
+    # Whether to leave out the replicas' own metrics. They count every tenant's tokens, and would
+    # show the length of another tenant's prompts.
+    for_tenant: bool
 
     def collect(self) -> Iterator[Metric]:
-        for metric in self._of_replicas():
+        for metric in () if self.for_tenant else self._of_replicas():
             yield metric
             yield from (_renamed(metric, f"vllm:{n}") for n in VLLM_NAMES.get(metric.name, ()))
         yield from self._of_cluster()
@@ -134,7 +138,7 @@ class ClusterCollector:
         yield self._metric(
             "polyrank_adapter_requests_per_second",
             "Sequences a second, smoothed, of the busiest adapters.",
-            (({"adapter": name}, rate) for name, rate in overview.traffic_by(self.names).items()),
+            (({"adapter": name}, rate) for name, rate in self.traffic.items()),
         )
 
     def _for_gateways(self) -> Iterator[Metric]:

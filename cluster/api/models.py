@@ -6,15 +6,13 @@ from typing import Any
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
-from cluster.adapters.registry import AdapterRegistry
+from cluster.api.caller import View
 from cluster.config import ServiceConfig
 from cluster.state.snapshot import AdapterRecord
 from cluster.transport.client import EngineClient
 
 
-def model_routes(
-    config: ServiceConfig, engine_client: EngineClient, registry: AdapterRegistry
-) -> APIRouter:
+def model_routes(config: ServiceConfig, engine_client: EngineClient) -> APIRouter:
     router = APIRouter(prefix="/v1/models")
     base = AdapterRecord(digest="", folder="", source=config.model_name, created=int(time.time()))
 
@@ -30,15 +28,16 @@ def model_routes(
         }
 
     @router.get("")
-    async def list_models() -> JSONResponse:
+    async def list_models(view: View) -> JSONResponse:
         limit = (await engine_client.capacity()).max_model_len
-        records = dict.fromkeys(config.served_names, base) | (await registry.names()).records
+        adapters = {entry.name: entry.record for entry in (await view.registry.names()).entries()}
+        records = dict.fromkeys(config.served_names, base) | adapters
         cards = [card(name, record, limit) for name, record in records.items()]
         return JSONResponse({"object": "list", "data": cards})
 
     @router.get("/{name:path}")
-    async def get_model(name: str) -> JSONResponse:
-        record = base if name in config.served_names else (await registry.names()).record(name)
+    async def get_model(name: str, view: View) -> JSONResponse:
+        record = await view.registry.find(name) or base
         return JSONResponse(card(name, record, (await engine_client.capacity()).max_model_len))
 
     return router

@@ -17,6 +17,7 @@ from cluster.generation.thread_pools import LARGE_BYTES
 from cluster.types import Json
 
 HALF_SPENT_TOKENS = 4096  # by this many, a stream may have sent half of --max-response-size
+DONE = b"data: [DONE]\n\n"
 
 
 async def respond(
@@ -29,7 +30,7 @@ async def respond(
         headers = _headers(request, first)
         if request.stream:
             chunks = _server_sent_events(service, encoder, first, batches)
-            return _ClosingStream(chunks, headers, held.pop_all())
+            return ClosingStream(chunks, headers, held.pop_all())
         size = _estimated_bytes(request, first)
         whole = await service.threads.by_size(size, lambda: dump_json(encoder.whole(first)))
         return Response(whole, headers=headers, media_type="application/json")
@@ -40,7 +41,7 @@ def dump_json(data: object, ensure_ascii: bool = False) -> bytes:
     return to_json(data, inf_nan_mode="null", ensure_ascii=ensure_ascii)
 
 
-class _ClosingStream(StreamingResponse):
+class ClosingStream(StreamingResponse):
     """Aborts the request however the response ends, even if the client left before it began."""
 
     def __init__(
@@ -84,16 +85,18 @@ async def _server_sent_events(
         last = await encode(unsent) + _frames(encoder, encoder.last_chunks())
     except Exception as error:  # it is too late for a status code, so the error goes in the stream
         last = _frames(encoder, [encoder.error_chunk(error)])
-    yield last if encoder.names_events else last + b"data: [DONE]\n\n"
+    yield last if encoder.names_events else last + DONE
+
+
+def frame(chunk: Json, is_named: bool = False) -> bytes:
+    """One server-sent event. With `is_named`, the event's name is the chunk's `type`."""
+    name = f"event: {chunk['type']}\n".encode() if is_named else b""
+    # Some clients split lines at U+2028 and U+0085, so nothing but ASCII goes into a stream.
+    return name + b"data: " + dump_json(chunk, ensure_ascii=True) + b"\n\n"
 
 
 def _frames(encoder: Encoder, chunks: list[Json]) -> bytes:
-    def frame(chunk: Json) -> bytes:
-        name = f"event: {chunk['type']}\n".encode() if encoder.names_events else b""
-        # Some clients split lines at U+2028 and U+0085, so nothing but ASCII goes into a stream.
-        return name + b"data: " + dump_json(chunk, ensure_ascii=True) + b"\n\n"
-
-    return b"".join(map(frame, chunks))
+    return b"".join(frame(chunk, encoder.names_events) for chunk in chunks)
 
 
 def _headers(request: GenerationRequest, first: Events) -> dict[str, str]:

@@ -1,15 +1,15 @@
-"""Monitoring routes: `/health`, `/metrics`, `/v1/cluster`, and the status and docs pages."""
+"""Monitoring routes: `/health`, `/metrics`, `/v1/cluster`."""
 
+import hashlib
 import os
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Response
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from cluster.adapters.registry import AdapterRegistry
+from cluster.adapters.names import Entry
+from cluster.api.caller import CallerView, View
 from cluster.api.metrics import ClusterCollector, GatewayCollector
 from cluster.config import ServiceConfig
 from cluster.control.messages import ReplicaInfo, ReplicaStatus, UnavailableError
@@ -17,22 +17,9 @@ from cluster.transport.client import ClusterOverview, EngineClient
 
 HEALTH_PATHS = "/health", "/ping", "/health_generate"  # the last two are vLLM's and SGLang's
 GATEWAY_METRICS = "/metrics/gateway"
-# Static files: URL path -> file name in the `page` folder.
-STATIC_FILES = {
-    "/": "index.html",
-    "/status.css": "status.css",
-    "/status.js": "status.js",
-    "/docs": "docs.html",
-}
-# Content-Security-Policy headers.
-POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
-# The docs page loads third-party files, which it pins by integrity hash.
-DOCS_POLICY = "connect-src 'self'; frame-ancestors 'none'"
 
 
-def status_routes(
-    config: ServiceConfig, engine_client: EngineClient, registry: AdapterRegistry
-) -> APIRouter:
+def status_routes(config: ServiceConfig, engine_client: EngineClient) -> APIRouter:
     router = APIRouter()
 
     async def health() -> Response:
@@ -43,22 +30,20 @@ def status_routes(
     for path in HEALTH_PATHS:
         router.add_api_route(path, health)
 
-    async def survey() -> tuple[ClusterOverview, dict[str, list[str]]]:
-        """A fresh overview of the cluster, and a map from each digest to its adapter names."""
+    async def survey(view: CallerView) -> tuple[ClusterOverview, list[Entry], dict[str, list[str]]]:
+        """A fresh overview of the cluster, the caller's adapters, and their labels by digest."""
         await engine_client.refresh()
-        names: dict[str, list[str]] = {}
-        for name, record in (await registry.names()).records.items():
-            names.setdefault(record.digest, []).append(name)
-        return engine_client.overview(), names
-
-    for path, file in STATIC_FILES.items():
-        router.add_api_route(path, _file_route(file), include_in_schema=False)
+        entries, names = await view.entries(), dict[str, list[str]]()
+        for entry in entries:
+            names.setdefault(entry.record.digest, []).append(view.label(entry))
+        return engine_client.overview(), entries, names
 
     @router.get("/metrics")
-    async def metrics() -> Response:
-        overview, names = await survey()
-        text = generate_latest(ClusterCollector(overview, config.model_name, names))
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+    async def metrics(view: View) -> Response:
+        overview, entries, names = await survey(view)
+        traffic, for_tenant = view.traffic(overview.traffic, entries), bool(view.caller.tenant.name)
+        collector = ClusterCollector(overview, config.model_name, names, traffic, for_tenant)
+        return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
     @router.get(GATEWAY_METRICS)
     async def gateway_metrics() -> Response:
@@ -67,18 +52,24 @@ def status_routes(
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/v1/cluster")
-    async def cluster() -> JSONResponse:
-        overview, names = await survey()
-        routes = overview.routes
+    async def cluster(view: View) -> JSONResponse:
+        overview, entries, names = await survey(view)
+        live = {info.id for info in overview.replicas}
+        routes = {d: [own for own in ids if own in live] for d, ids in overview.routes.items()}
         return JSONResponse(
             {
                 "model": config.model_name,
+                "tenant": view.caller.tenant.name or None,
+                "tenants": view.caller.all_tenants or [],
                 "replicas": [_replica(*item, names) for item in overview.replicas.items()],
-                "adapter_count": sum(map(len, names.values())),
+                "wanted_replicas": config.replicas.least,
+                "starting_replicas": overview.starting,
+                "adapter_count": len(entries),
+                "registry": _fingerprint(entries),
                 "placement": {
-                    name: routes[digest] for digest in routes for name in names.get(digest, ())
+                    name: ids for d, ids in routes.items() if ids for name in names.get(d, ())
                 },
-                "traffic": overview.traffic_by(names),
+                "traffic": view.traffic(overview.traffic, entries),
                 "controller": overview.controller_pid
                 and {"pid": overview.controller_pid, "moves": overview.moves},
                 "ingress": {"pid": os.getpid(), "failovers": overview.failovers},
@@ -88,9 +79,10 @@ def status_routes(
     return router
 
 
-def _file_route(name: str) -> Callable[[], Response]:
-    headers = {"Content-Security-Policy": DOCS_POLICY if name == STATIC_FILES["/docs"] else POLICY}
-    return lambda: FileResponse(Path(__file__).with_name("page") / name, headers=headers)
+def _fingerprint(entries: list[Entry]) -> str:
+    """It changes with the caller's adapters, and not with another tenant's."""
+    facts = [(e.tenant, e.name, e.record.digest, e.record.created, e.pinned) for e in entries]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def _replica(

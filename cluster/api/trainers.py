@@ -8,7 +8,6 @@ from typing import Literal
 from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 
-from cluster.adapters.registry import AdapterRegistry
 from cluster.api.errors import ApiError
 from cluster.config import ServiceConfig
 from cluster.control.messages import STATUS_S, Pause, UnavailableError
@@ -28,9 +27,7 @@ REFUSED |= dict.fromkeys((
 ), FIXED_BASE)  # fmt: skip
 
 
-def trainer_routes(
-    config: ServiceConfig, engine_client: EngineClient, registry: AdapterRegistry
-) -> APIRouter:
+def trainer_routes(config: ServiceConfig, engine_client: EngineClient) -> APIRouter:
     router, dtype = APIRouter(), RankPlan(config.engine).dtype
 
     @router.get("/version")

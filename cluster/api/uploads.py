@@ -37,6 +37,21 @@ class SourceBody(Body):
     source: Source
 
 
+# The route reads its body itself, so the OpenAPI document needs this description of it.
+FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
+OPENAPI_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {
+            "multipart/form-data": {
+                "schema": {"type": "object", "properties": {"files": FILES}, "required": ["files"]}
+            },
+            "application/json": {"schema": SourceBody.model_json_schema()},
+        },
+    }
+}
+
+
 def is_upload(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
 

@@ -8,14 +8,21 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from cluster.control.demand import DemandTracker
-from cluster.control.messages import ROUND_S, SILENCE_S, Heartbeat, HeartbeatReply, RoutingTable
+from cluster.control.messages import (
+    ROUND_S,
+    SILENCE_S,
+    Asked,
+    Heartbeat,
+    HeartbeatReply,
+    RoutingTable,
+)
 from cluster.control.placement import Placement, ReplicaBudget
+from cluster.control.traffic import TrafficMeter
 from worker.messages import Adapter, AdapterAssignment
 
 # A new controller only collects heartbeats for this many rounds, and leaves the previous
 # controller's plan in force.
 LISTENING_ROUNDS = 3
-REPORTED_ADAPTERS = 20  # how many of the busiest adapters `RoutingTable.traffic` lists
 # The fraction of a replica's adapter pages that the plan may fill. The rest is for adapters that
 # are loaded on demand.
 PLANNED_SHARE = 0.8
@@ -36,7 +43,7 @@ class PlacementController:
         self._pinned: list[Adapter] = []
         self._routes: dict[str, tuple[str, ...]] = {}  # replica ids by adapter digest
         self._assignments: dict[str, AdapterAssignment] = {}  # by replica id
-        self._traffic: dict[str, float] = {}
+        self._meter, self._traffic = TrafficMeter(), dict[Asked, float]()
         self._round = self._epoch = 0
 
     @property
@@ -54,6 +61,7 @@ class PlacementController:
         if last is None or beat.epoch >= last.epoch:
             self._heartbeats[replica_id], self._last_heard[replica_id] = beat, self._round
             self._demand.add(beat.usage)
+            self._meter.add(beat.asked)
         relieved = beat.state != "ready" and any(
             other.state == "ready" and name != replica_id
             for name, other in self._heartbeats.items()
@@ -86,7 +94,8 @@ class PlacementController:
                 )
         if self._round > LISTENING_ROUNDS:
             self._plan()
-        self._traffic = self._demand.busiest(REPORTED_ADAPTERS)
+        self._traffic = self._meter.busiest()
+        self._meter.tick()
         self._demand.tick()
 
     def _adopt_assignment(self, replica_id: str, assignment: AdapterAssignment) -> None:

@@ -7,7 +7,6 @@ traffic quickly and ignores random variation.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from heapq import nlargest
 from typing import NamedTuple
 
 from cluster.control.messages import ROUND_S, Usage
@@ -75,15 +74,6 @@ class DemandTracker:
             for digest, record in self._records.items()
             if record.lasting > FORGOTTEN or record.fast > 1
         }
-
-    def busiest(self, count: int) -> dict[str, float]:
-        """Requests per second of the `count` busiest adapters, by digest.
-
-        Mixtures are left out, because they have no name to be reported under.
-        """
-        named = [(r.adapter, r) for r in self._records.values() if r.adapter]
-        rates = {a.digest: r.requests * (1 - SLOW) / ROUND_S for a, r in named if not a.parts}
-        return {d: rates[d] for d in nlargest(count, rates, key=rates.__getitem__) if rates[d]}
 
     def demands(self) -> dict[str, AdapterDemand]:
         """The current estimate for each tracked adapter, by digest."""

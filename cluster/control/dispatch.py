@@ -184,6 +184,7 @@ class Dispatcher:
         inflight.attempt, inflight.waited_s, replica.chosen = f"{request.id}/{serial}", 0, serial
         self._attempts[inflight.attempt] = inflight
         replica.own.add(request.adapter)
+        replica.tenants[request.tenant] += 1
         if inflight.suspect:
             self._suspect_on[replica] = inflight
         sent = replace(request, id=inflight.attempt, output=tuple(inflight.output))
@@ -269,6 +270,7 @@ class Dispatcher:
         self._end_isolation(inflight)
         if inflight.replica:
             inflight.replica.own.remove(inflight.request.adapter)
+            inflight.replica.tenants[inflight.request.tenant] -= 1
             del self._attempts[inflight.attempt]
             inflight.replica = None
 

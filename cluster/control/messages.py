@@ -16,6 +16,7 @@ SILENCE_S = 10  # seconds without a message after which a replica counts as lost
 # "draining": it only finishes its open requests.
 State = Literal["ready", "leaving", "draining"]
 Routes = Mapping[str, tuple[str, ...]]  # ids of the preferred replicas, by adapter digest
+Asked = tuple[str, str]  # a tenant's name, and the name by which it asked for an adapter
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Heartbeat:
     # request is listed, even with no traffic, so that its files are not deleted.
     usage: Mapping[Adapter | None, Usage]
     epoch: int  # of the last `HeartbeatReply` that the replica applied
+    asked: Mapping[Asked, int] = field(default_factory=dict)  # sequences since the last heartbeat
 
 
 @dataclass(frozen=True)
@@ -114,8 +116,8 @@ class RoutingTable:
     # routes.
     routes: Routes | None = None
     moves: int = 0  # how many adapter loads this controller's placement has caused
-    # Requests per second of the busiest adapters, by digest.
-    traffic: Mapping[str, float] = field(default_factory=dict)
+    # Sequences per second of each tenant's busiest adapters.
+    traffic: Mapping[Asked, float] = field(default_factory=dict)
 
 
 class UnavailableError(RuntimeError):
@@ -131,6 +133,14 @@ class OverloadedError(UnavailableError):
     @classmethod
     def of_queue(cls, limit: int) -> Self:
         return cls(f"the queue is full, at {limit} for each replica")
+
+
+class RateLimitError(OverloadedError):
+    """A request would pass a limit of its tenant."""
+
+    def __init__(self, cause: str, retry_after_s: int) -> None:
+        UnavailableError.__init__(self, cause)
+        self.retry_after_s = retry_after_s
 
 
 class ReplicaOutput(NamedTuple):

@@ -1,11 +1,12 @@
 """A replica's logic: it shares one engine among the ingresses, and reports load and usage."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 from cluster.control.load_counter import LoadCounter
 from cluster.control.messages import (
+    Asked,
     Heartbeat,
     HeartbeatReply,
     ReplicaInfo,
@@ -47,6 +48,7 @@ class ReplicaCore(Generic[Ingress]):
         self._relieved = False  # as that reply said
         self._to_engine, self._total = to_engine, LoadCounter()
         self._usage: defaultdict[Adapter | None, Usage] = defaultdict(Usage)
+        self._asked = Counter[Asked]()
 
     @property
     def is_needed(self) -> bool:
@@ -73,6 +75,8 @@ class ReplicaCore(Generic[Ingress]):
             usage = self._usage[message.adapter]
             usage.requests += 1
             usage.tokens += PROMPT_TOKEN_WEIGHT * len(message.prompt)
+            if message.adapter and not message.adapter.parts:
+                self._asked[message.tenant, message.name] += 1
         elif message.id in self.open:
             self._close(message.id)
         self._to_engine(message)
@@ -101,7 +105,10 @@ class ReplicaCore(Generic[Ingress]):
         """Build the next heartbeat, and reset the usage counts that it reports."""
         usage = {adapter: Usage() for _, adapter in self.open.values()} | self._usage
         self._usage.clear()
-        return Heartbeat(self.info, self.state, self.stats, self.assignment, usage, self.epoch)
+        asked, self._asked = self._asked, Counter()
+        return Heartbeat(
+            self.info, self.state, self.stats, self.assignment, usage, self.epoch, asked
+        )
 
     def apply(self, reply: HeartbeatReply) -> None:
         """Pass the controller's assignment to the engine, unless the reply is stale."""

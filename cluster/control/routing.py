@@ -1,6 +1,6 @@
 """Routing policies: how an ingress chooses a replica for each request."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -31,6 +31,7 @@ class ReplicaState:
     info: ReplicaInfo
     status: ReplicaStatus | None = None  # the latest; `None` until the first arrives
     own: LoadCounter = field(default_factory=LoadCounter)  # the load from this ingress
+    tenants: Counter[str] = field(default_factory=Counter)  # each one's sequences in `own`
     resident: set[str] = field(default_factory=set)  # digests of the loaded adapters
     chosen: int = 0  # the serial number of the last request sent to it; breaks ties round-robin
     silent_ticks: int = 0  # dispatcher ticks since its last message
@@ -84,7 +85,7 @@ class ByPlacement:
         # full batch.
         self._stray_cost = min(OFF_ROUTE_COST, max_num_seqs)
         self._load_cost = min(LOAD_COST, 2 * max_num_seqs)
-        self._prefixes = PrefixIndex()
+        self._max_num_seqs, self._prefixes = max_num_seqs, PrefixIndex()
 
     def choose(
         self, request: Request, replicas: Sequence[ReplicaState], routes: Routes
@@ -100,7 +101,12 @@ class ByPlacement:
                 price += self._stray_cost * (replica.info.id not in adapter_routes)
                 price += (self._load_cost - self._stray_cost) * (not replica.holds(adapter.digest))
             price -= gain * (replica.info.id == cached_at)
-            return replica.sequences + pages / SEQUENCE_PAGES + price, replica.chosen
+            load = replica.sequences
+            if request.tenant and load > self._max_num_seqs:
+                # In a fair queue it waits behind its own tenant's sequences. Each tenant must also
+                # reach every full replica, to get its share of each.
+                load = self._max_num_seqs + replica.tenants[request.tenant]
+            return load + pages / SEQUENCE_PAGES + price, replica.chosen
 
         best = min(replicas, key=cost)
         self._prefixes.note(keys, best.info.id)

@@ -7,14 +7,13 @@ from torch import Tensor
 from cluster.adapters.registry import ResolvedModel
 from cluster.errors import EngineError, InvalidRequestError
 from cluster.generation.events import Event, Finished, Pooled, Started
-from cluster.generation.prompt import Rendered, cache_salt, tokenized
+from cluster.generation.prompt import Rendered, engine_request, tokenized
 from cluster.generation.request import GenerationRequest, PoolingTask
 from worker.messages import (
     Capacity,
     EngineCoreOutput,
     Finish,
     PoolingParams,
-    Request,
     SamplingParams,
 )
 
@@ -66,10 +65,9 @@ class PoolingChoice:
         self._task: PoolingTask = request.pooling.task or model.abilities.task
         tokens, images = tokenized(rendered, request, model, capacity.room(model.adapter))
         self._params = params = self._pooling_params(tokens)
-        self.engine_request = Request(
-            f"{request.id}-{index}", tokens, model.adapter, SamplingParams(max_tokens=0),
-            request.priority, cache_salt(request), images=images, pooling=params,
-        )  # fmt: skip
+        self.engine_request = engine_request(
+            request, index, tokens, model, SamplingParams(0), images=images, pooling=params
+        )
         width = model.abilities.labels if params.scored else model.abilities.hidden_size
         if (dimensions := request.pooling.dimensions) and (params.scored or dimensions > width):
             message = f"dimensions can only shorten an embedding, and this has {width} values"

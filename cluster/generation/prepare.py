@@ -10,7 +10,7 @@ from cluster.errors import ContextLengthError, InvalidRequestError
 from cluster.generation.constraints import grammar_for
 from cluster.generation.events import Echo
 from cluster.generation.output_format import AnswerFormat, answer_format
-from cluster.generation.prompt import Rendered, cache_salt, check_tokens, tokenized
+from cluster.generation.prompt import Rendered, check_tokens, engine_request, tokenized
 from cluster.generation.request import GenerationRequest, Prompt
 from cluster.generation.token_filters import with_filters
 from cluster.text.chat import Conversation
@@ -108,18 +108,17 @@ class _Preparer:
         for copy in range(request.n):
             # The bits above a request's own 64 tell its copies apart.
             seed = secrets.randbits(63) if request.seed is None else request.seed + (copy << 65)
-            engine_request = Request(
-                f"{request.id}-{first_index + copy}",
+            for_engine = engine_request(
+                request,
+                first_index + copy,
                 tokens,
-                self._model.adapter,
+                self._model,
                 replace(sampling, seed=seed),
-                request.priority,
-                cache_salt=cache_salt(request),
                 constraint=Grammar(self._lark, self._model.tokens) if self._lark else None,
                 images=images,
             )
             yield PreparedRequest(
-                engine_request, self._tokenizer, output_format, self._stops, continues, echo
+                for_engine, self._tokenizer, output_format, self._stops, continues, echo
             )
 
     def _stop_tokens(self, output_format: AnswerFormat) -> frozenset[int]:

@@ -1,12 +1,12 @@
 """From a rendered prompt to its tokens and images, within the model's limits."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cluster.adapters.registry import ResolvedModel
 from cluster.errors import ContextLengthError, InvalidRequestError
 from cluster.generation.request import GenerationRequest
-from worker.messages import Image
+from worker.messages import Image, Request, SamplingParams
 
 MAX_TRUNCATED = 4_000_000  # characters of a text that is tokenized only to be truncated
 
@@ -51,9 +51,17 @@ def tokenized(
     return prompt, rendered.find_images(prompt) if rendered.find_images else ()
 
 
-def cache_salt(request: GenerationRequest) -> str:
-    """Without the tenant, `cached_tokens` would tell one caller what another has asked."""
-    return f"{request.tenant}:{request.cache_salt}"
+def engine_request(
+    request: GenerationRequest, index: int, tokens: list[int], model: ResolvedModel,
+    sampling: SamplingParams, **fields: Any,
+) -> Request:  # fmt: skip
+    """What the engine is asked for one choice. `fields` are further ones of `Request`."""
+    # Without the scope, `cached_tokens` would tell one caller what another has asked.
+    salt, tenant = f"{request.cache_scope}:{request.cache_salt}", request.tenant
+    return Request(
+        f"{request.id}-{index}", tokens, model.adapter, sampling, request.priority, salt,
+        tenant=tenant.name, weight=tenant.weight, name=model.name, **fields,
+    )  # fmt: skip
 
 
 def check_tokens(tokens: Iterable[int], model: ResolvedModel, param: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from cluster.tenants import NO_TENANT, Tenant
 from cluster.text.chat import Conversation
 from cluster.text.tools import Tool
 
@@ -84,7 +85,8 @@ class GenerationRequest:
 
     # Scheduling
     priority: int = 0  # lower goes first
-    tenant: str = ""  # requests share cached prefixes only with the same tenant and salt
+    tenant: Tenant = NO_TENANT  # whose adapters, share and limits it has
+    cache_scope: str = ""  # requests share cached prefixes only with the same scope and salt
     cache_salt: str = ""
 
     @property

@@ -10,6 +10,7 @@ from cluster.adapters.validation import LONGEST_NAME
 from cluster.config import ServiceConfig
 from cluster.control.messages import UnavailableError
 from cluster.state.storage import StateError, is_remote
+from cluster.tenants import Tenant
 from cluster.transport.client import EngineClient
 
 
@@ -26,19 +27,21 @@ class AdapterResolver:
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._current: set[str] = set()  # the stored names that this process has looked up
 
-    async def ensure(self, model: str) -> None:
+    async def ensure(self, model: str, tenant: Tenant) -> None:
         """Load `model` if the folder has it, and no adapter from elsewhere has its name.
 
-        Raises `RefusedError` if the adapter there cannot be served.
+        It becomes a shared adapter. Raises `RefusedError` if the adapter there cannot be served.
         """
         root, name = self._config.lora_resolver_dir, self._config.without_base(model)
         if root is None or name in self._config.served_names or not _is_plain(name):
             return
-        record = (await self._registry.names()).records.get(name)
-        if record and (name in self._current or record.source != f"{root}/{name}"):
+        entry = (await self._registry.of(tenant).names()).get(name)
+        if entry and (
+            name in self._current or entry.tenant or entry.record.source != f"{root}/{name}"
+        ):
             return
         if name not in self._loading:
-            self._loading[name] = task = asyncio.create_task(self._load(root, name, bool(record)))
+            self._loading[name] = task = asyncio.create_task(self._load(root, name, bool(entry)))
             task.add_done_callback(lambda _: self._loading.pop(name))
         await asyncio.shield(self._loading[name])  # one caller's hang-up must not end the others'
 

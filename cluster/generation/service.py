@@ -8,12 +8,13 @@ from functools import partial
 from cluster.adapters.registry import AdapterRegistry, ResolvedModel
 from cluster.adapters.validation import check_room
 from cluster.config import ServiceConfig
-from cluster.control.messages import OverloadedError
+from cluster.control.messages import OverloadedError, UnavailableError
 from cluster.errors import InvalidRequestError
 from cluster.generation.choice import Choice
 from cluster.generation.events import Events
 from cluster.generation.images import ChatImages
 from cluster.generation.limits import RequestQuota, ResponseSize
+from cluster.generation.metering import Metering, RequestMeter
 from cluster.generation.pause import PauseGate
 from cluster.generation.pooling import PoolingChoice, check_task
 from cluster.generation.prepare import prepare
@@ -23,6 +24,7 @@ from cluster.generation.resolver import AdapterResolver
 from cluster.generation.stream import AnyChoice, ChoiceRunner
 from cluster.generation.thread_pools import LARGE_BYTES, ThreadPools
 from cluster.logs import logger
+from cluster.tenants import Tenant
 from cluster.text.chat import Conversation
 from cluster.transport.client import EngineClient
 from worker.messages import Capacity
@@ -34,8 +36,14 @@ MANY_MESSAGES = 256  # longer conversations are rendered apart from the others
 
 class GenerationService:
     def __init__(
-        self, config: ServiceConfig, engine_client: EngineClient, registry: AdapterRegistry
+        self,
+        config: ServiceConfig,
+        engine_client: EngineClient,
+        registry: AdapterRegistry,
+        metering: Metering | None = None,
     ) -> None:
+        """Without `metering`, no usage is recorded and tenants' limits do not apply."""
+        self._metering = metering
         self.config, self.engine_client, self.registry = config, engine_client, registry
         self.threads = ThreadPools()
         self._images = ChatImages(config, self.threads)
@@ -65,15 +73,20 @@ class GenerationService:
             check_task(request, model, capacity)
         choices = await self._choices(request, models, capacity, held)
         limit = self.config.access.max_response_bytes
-        size = ResponseSize(request, [choice.engine_request for choice in choices], limit)
+        for_engines = [choice.engine_request for choice in choices]
+        size = ResponseSize(request, for_engines, limit)
         size.add_values(sum(own.size for own in choices if isinstance(own, PoolingChoice)))
         quota = RequestQuota(self.config, capacity, request.n)
-        runner = ChoiceRunner(choices, self.engine_client, quota, size)
+        if meter := self._metering and RequestMeter(self._metering, request, for_engines):
+            await meter.admit(held)
+        runner = ChoiceRunner(choices, self.engine_client, quota, size, meter)
         try:
             async with aclosing(runner.run(request.stream)) as batches:
                 async for events in batches:
                     yield events
         except Exception as error:
+            if meter and isinstance(error, UnavailableError):
+                meter.refund_if_unstarted()
             if self.config.log_requests or not isinstance(error, OverloadedError):
                 logger.warning("Request %s failed: %r", request.id, error)
             raise
@@ -110,29 +123,29 @@ class GenerationService:
         find_images = partial(self._images.place, images=images)
         return Rendered(self._images.expand(text, images, tokenizer), True, find_images)
 
-    async def resolve(self, name: str | None) -> ResolvedModel:
+    async def resolve(self, name: str | None, tenant: Tenant) -> ResolvedModel:
         """Like `AdapterRegistry.resolve`, but it also looks in `--lora-resolver-dir`."""
         if name is not None:
-            await self._resolver.ensure(name)
-        return await self.registry.resolve(name)
+            await self._resolver.ensure(name, tenant)
+        return await self.registry.of(tenant).resolve(name)
 
     async def _resolve(self, request: GenerationRequest) -> list[ResolvedModel]:
         """The model or adapter of each prompt. Names are resolved here once, for good."""
-        count, names = len(request.prompts), request.lora_paths
-        named = await self.resolve(request.model)
+        count, names, tenant = len(request.prompts), request.lora_paths, request.tenant
+        named = await self.resolve(request.model, tenant)
         if request.mixture:
             if named.adapter or any(names or ()):
                 message = "with lora, give the base model's name and no lora_path"
                 raise InvalidRequestError(message, "lora")
             for name, _ in request.mixture:
-                await self._resolver.ensure(name)
-            return [await self.registry.mix(list(request.mixture))] * count
+                await self._resolver.ensure(name, tenant)
+            return [await self.registry.of(tenant).mix(list(request.mixture))] * count
         if names is None:
             return [named] * count
         if len(names) != count:
             message = f"lora_path has {len(names)} names for {count} prompts"
             raise InvalidRequestError(message, "lora_path")
-        found = {name: await self.resolve(name) for name in set(names)}
+        found = {name: await self.resolve(name, tenant) for name in set(names)}
         if named.adapter and any(model.adapter != named.adapter for model in found.values()):
             raise InvalidRequestError("model and lora_path name different adapters", "lora_path")
         return [found[name] for name in names]

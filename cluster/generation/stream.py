@@ -10,6 +10,7 @@ from cluster.control.messages import OverloadedError
 from cluster.generation.choice import Choice
 from cluster.generation.events import Events
 from cluster.generation.limits import RequestQuota, ResponseSize
+from cluster.generation.metering import RequestMeter
 from cluster.generation.pooling import PoolingChoice
 from cluster.transport.client import EngineClient
 from worker.messages import EngineCoreOutput
@@ -26,7 +27,9 @@ class ChoiceRunner:
         client: EngineClient,
         quota: RequestQuota,
         size: ResponseSize,
+        meter: RequestMeter | None,
     ) -> None:
+        self._meter = meter
         self._choices, self._client, self._quota, self._size = choices, client, quota, size
         self._unstarted, self._tasks = deque(choices), set[asyncio.Task[None]]()
         self._unfinished, self._unreported = len(choices), set[int]()
@@ -76,6 +79,8 @@ class ChoiceRunner:
     def _on_output(self, choice: AnyChoice, replica: str, output: EngineCoreOutput) -> None:
         self._size.add_token()
         choice.add(replica, output)
+        if self._meter:
+            self._meter.count(choice.index, output)
         self._has_begun = True
         self._unreported.add(choice.index)
         if choice.finish:

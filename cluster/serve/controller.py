@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import time
 from collections import defaultdict
 from collections.abc import MutableMapping
 from typing import Any
@@ -14,6 +15,7 @@ from ray.serve.exceptions import RayServeException
 from cluster.config import ServiceConfig
 from cluster.control.controller import LISTENING_ROUNDS, PlacementController
 from cluster.control.messages import ROUND_S, SILENCE_S, Heartbeat, HeartbeatReply, RoutingTable
+from cluster.control.rate_limits import LimitReport, RateLimiter, Refusal
 from cluster.serve.runtime import lock_default_state_dir
 from cluster.state.header import check_shared
 from cluster.state.storage import open_storage
@@ -24,7 +26,7 @@ CALL_TIMEOUT_S = 3  # seconds that `call_controller` waits for the controller's 
 
 
 class Controller:
-    """Runs a `PlacementController` on a timer, and the state dir's `Sweeper`.
+    """Runs a `PlacementController` on a timer, the state dir's `Sweeper` and a `RateLimiter`.
 
     This is Polyrank's controller, which is unrelated to Serve's own controller actor.
 
@@ -38,6 +40,7 @@ class Controller:
         self._by_signature = defaultdict[str, PlacementController](PlacementController)
         # The start-up sets of the ingresses that have polled lately. The values are unused.
         self._startup_keys: MutableMapping[str, None] = TTLCache(math.inf, SILENCE_S)
+        self._limiter = RateLimiter()
         self._background_tasks = asyncio.gather(self._plan(), self._sweep(Sweeper.of(config)))
 
     def reconfigure(self, _: dict[str, str]) -> None:
@@ -52,6 +55,9 @@ class Controller:
         """Answer an ingress with its routing table and this process's id."""
         self._startup_keys[startup_key] = None
         return self._by_signature[signature].routing_table(epoch, pinned), os.getpid()
+
+    async def check_limits(self, report: LimitReport) -> list[Refusal | None]:
+        return self._limiter.decide(report, time.monotonic())
 
     async def check_health(self) -> None:
         """Raise if a background task has failed, so that Serve restarts the controller."""

@@ -4,20 +4,28 @@ An ingress has no state that a replacement could not get from the controller and
 """
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
 from cluster.adapters.registry import AdapterRegistry
 from cluster.api.app import create_app
 from cluster.api.drain import Drain
 from cluster.config import ServiceConfig
 from cluster.control.messages import ROUND_S
+from cluster.control.rate_limits import LimitReport
+from cluster.generation.admission import Admission
+from cluster.generation.metering import Metering
 from cluster.logs import log_to_stderr
 from cluster.serve.controller import call_controller
 from cluster.serve.http_address import check_not_exposed
 from cluster.serve.runtime import lock_default_state_dir
 from cluster.serve.update import running_replicas
+from cluster.state.storage import open_storage
+from cluster.state.usage import UsageLedger
 from cluster.text.chat_template import RENDERERS
 from cluster.transport.cluster_client import ClusterClient
 from worker.messages import Adapter
@@ -38,9 +46,17 @@ class Ingress:
         self._registry = AdapterRegistry(config)
         self._cluster_client = ClusterClient.for_service(config)
         self._lock, self._drain = lock_default_state_dir(config), Drain()
-        self._app = create_app(config, self._cluster_client, self._registry, self._drain)
-        self._follower = asyncio.create_task(
-            poll_controller(config, controller, self._cluster_client, self._registry)
+        self._controller, self._ledger = controller, UsageLedger(open_storage(config.state_dir))
+        admission = Admission(
+            self._check_limits if config.ingresses > 1 else None, config.ingresses
+        )
+        self._app = create_app(
+            config, self._cluster_client, self._registry, self._drain,
+            Metering(self._ledger, admission),
+        )  # fmt: skip
+        self._follower = asyncio.gather(
+            poll_controller(config, controller, self._cluster_client, self._registry),
+            self._count_starting(config.replicas.least),
         )
         # Serve stops an old ingress once this constructor returns. In an update, the old ingresses
         # must go on serving until at least half of the running replicas are usable from here.
@@ -57,6 +73,12 @@ class Ingress:
     async def drain(self) -> None:
         """Stop accepting requests, and return once the open ones have finished."""
         await self._drain.finish()
+        await self._ledger.flush()
+
+    async def __del__(self) -> None:
+        """Serve calls this once a stopping ingress has finished its requests."""
+        if hasattr(self, "_ledger"):  # the constructor may have failed
+            await self._ledger.flush()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         """Serve's hook for an ASGI app that is built in the constructor."""
@@ -66,6 +88,21 @@ class Ingress:
         """Raise if polling the controller has failed, so that Serve restarts this ingress."""
         if self._follower.done():
             self._follower.result()
+
+    async def _check_limits(self, report: LimitReport) -> Any:
+        """Requests do not wait for a controller that did not answer the last poll."""
+        is_up = self._cluster_client.controller_pid is not None
+        return await call_controller(self._controller.check_limits, report) if is_up else None
+
+    async def _count_starting(self, wanted: int) -> None:
+        """Serve is asked only while replicas are missing."""
+        while True:
+            starting = 0
+            if len(self._cluster_client.dispatcher.ready) < wanted:
+                with suppress(RayError, RayServeException):
+                    starting = await running_replicas(["STARTING"])
+            self._cluster_client.starting = starting
+            await asyncio.sleep(ROUND_S)
 
 
 async def poll_controller(

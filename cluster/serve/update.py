@@ -5,6 +5,7 @@ for each other, so that requests always have a path from an ingress to a replica
 """
 
 import asyncio
+from collections.abc import Collection
 
 from ray import serve
 
@@ -15,17 +16,17 @@ from cluster.serve.http_address import user_config
 RUNNING = "RUNNING", "UPDATING", "PENDING_MIGRATION"
 
 
-def count_running(application: str) -> int:
-    """How many replicas of any signature the named Serve application has running. This blocks."""
+def count_running(application: str, wanted: Collection[str] = RUNNING) -> int:
+    """How many replicas of any signature a Serve application has in these states. This blocks."""
     found = serve.status().applications.get(application)
     deployment = found and found.deployments.get("Replica")
     states = deployment.replica_states.items() if deployment else ()
-    return sum(count for state, count in states if state in RUNNING)
+    return sum(count for state, count in states if state in wanted)
 
 
-async def running_replicas() -> int:
+async def running_replicas(wanted: Collection[str] = RUNNING) -> int:
     """`count_running` for the caller's own application."""
-    return await asyncio.to_thread(count_running, serve.get_replica_context().app_name)
+    return await asyncio.to_thread(count_running, serve.get_replica_context().app_name, wanted)
 
 
 async def is_superseded(config: ServiceConfig) -> bool:

@@ -10,25 +10,18 @@ written to a spare file.
 
 import re
 import secrets
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from pydantic import TypeAdapter, ValidationError
-from pydantic_core import from_json
-
 from cluster.logs import logger
-from cluster.state.snapshot import AdapterRecord, Change, RegistrySnapshot
+from cluster.state.encoding import decode_change, decode_snapshot, encode, salvage_names
+from cluster.state.snapshot import Change, RegistrySnapshot
 from cluster.state.storage import StateError, Storage
 
 FOLDER = "catalogue"  # the registry's folder in the state dir; the name is part of the format
 FILE = re.compile(r"(?P<number>\d{12})\.(?P<kind>change|snapshot|spare)\.json")
-SEAL = re.compile(rb'\{"crc32":"\w{8}",')  # the checksum field at the start of a file
 WHOLE = "snapshot", "spare"  # the kinds of file that contain the whole registry
-CHANGES = TypeAdapter(Change)
-SNAPSHOTS = TypeAdapter(RegistrySnapshot)
-RECORDS = TypeAdapter(AdapterRecord)
 
 
 class _LostError(StateError):
@@ -81,9 +74,9 @@ class Journal:
             if (change := decide(snapshot)) == Change():
                 return snapshot
             is_large = bool(change.launches)
-            data = CHANGES.dump_json(replace(change, ticket=ticket), exclude_defaults=True)
+            data = encode(replace(change, ticket=ticket))
             with suppress(FileExistsError):
-                self._storage.create(_path(snapshot.number + 1, "change"), _with_checksum(data))
+                self._storage.create(_path(snapshot.number + 1, "change"), data)
             snapshot = self.read(snapshot)
         if is_large or snapshot.number - snapshot.base >= self._changes_per_snapshot:
             with suppress(OSError):  # the change stands, and the next writer will try again
@@ -116,9 +109,7 @@ class Journal:
         for number in range(snapshot.number + 1, last + 1):
             path = _path(number, "change")
             try:
-                snapshot = snapshot.after(
-                    CHANGES.validate_json(_verify_checksum(self._read(path, is_listing_stable)))
-                )
+                snapshot = snapshot.after(decode_change(self._read(path, is_listing_stable)))
             except ValueError:
                 self._report(path, "the one change that it held is lost")
                 snapshot = replace(snapshot, number=number, damaged=snapshot.damaged | {path})
@@ -130,11 +121,11 @@ class Journal:
         for kind in WHOLE:
             copies.append(self._read(_path(number, kind), is_listing_stable))
             with suppress(ValueError):
-                snapshot = SNAPSHOTS.validate_json(_verify_checksum(copies[-1]))
+                snapshot = decode_snapshot(copies[-1])
                 if kind == "spare":
                     self._report(path, "its spare copy is used, and nothing is lost")
                 return replace(snapshot, number=number, base=number)
-        names = _salvaged(max(copies, key=len))
+        names = salvage_names(max(copies, key=len))
         self._report(path, f"{len(names)} stored adapters could be read from it")
         return RegistrySnapshot(number, number, names, damaged=frozenset([path]))
 
@@ -149,7 +140,7 @@ class Journal:
     def _compact(self, snapshot: RegistrySnapshot) -> RegistrySnapshot:
         """Write `snapshot` and its spare, and delete the files that they replace."""
         compacted = replace(snapshot, base=snapshot.number)
-        data = _with_checksum(SNAPSHOTS.dump_json(compacted))
+        data = encode(compacted)
         self._storage.create(_path(compacted.base, "snapshot"), data)
         covered = [file for file in self._files() if file < (compacted.base, "snapshot")]
         self._storage.remove([_path(*file) for file in sorted(covered)])
@@ -163,31 +154,6 @@ class Journal:
 
     def _report(self, path: str, outcome: str) -> None:
         logger.warning("%s/%s is damaged or missing; %s", self._storage.location, path, outcome)
-
-
-def _with_checksum(data: bytes) -> bytes:
-    """Insert a first field into a JSON object, with the CRC-32 of the rest."""
-    return b'{"crc32":"%08x",%s' % (zlib.crc32(data[1:]), data[1:])
-
-
-def _verify_checksum(data: bytes) -> bytes:
-    """Return `data`, or raise `ValueError` if its checksum is wrong.
-
-    A file with no checksum passes, because release 0.1 wrote none.
-    """
-    if (seal := SEAL.match(data)) and _with_checksum(b"{" + data[seal.end() :]) != data:
-        raise ValueError("the checksum differs")
-    return data
-
-
-def _salvaged(data: bytes) -> dict[str, AdapterRecord]:
-    """Recover the records in `names` that precede the point where a snapshot file is truncated."""
-    names = {}
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        for name, fields in from_json(data.rstrip(b"\0"), allow_partial=True)["names"].items():
-            with suppress(ValidationError):
-                names[name] = RECORDS.validate_python(fields)
-    return names
 
 
 def _path(number: int, kind: str) -> str:

@@ -1,13 +1,17 @@
 """The registry's data: a `RegistrySnapshot`, and the `Change` that leads to the next one.
 
-`journal.py` stores these dataclasses as JSON, so their field names must not change.
+`encoding.py` stores these dataclasses as JSON, so their field names must not change.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import TypeVar
 
 MAX_TICKETS = 1000  # the length limit of `RegistrySnapshot.tickets`
+# A name in the registry is a shared adapter's name, or a tenant's name, this character and the name
+# of the tenant's adapter. An adapter's own name is printable, so it cannot hold a tab.
+SEPARATOR = "\t"
 
 Value = TypeVar("Value")
 
@@ -24,6 +28,7 @@ class AdapterRecord:
     # are the same at the next start, the files are not copied or hashed again.
     stamp: str = ""
     notices: tuple[str, ...] = ()  # warnings from validation, which do not prevent serving it
+    size: int = 0  # the bytes of its files; 0 if release 0.1 wrote the record
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class Change:
     # digest is removed from every start-up set, and added to `RegistrySnapshot.overruled`.
     ousted: Mapping[str, str] = field(default_factory=dict)
     pins: Mapping[str, bool] = field(default_factory=dict)  # names to pin or unpin
+    # Edits to `RegistrySnapshot.versions`.
+    versions: Mapping[str, tuple[AdapterRecord, ...] | None] = field(default_factory=dict)
     # Start-up sets to add or remove, by key.
     launches: Mapping[str, StartupSet | None] = field(default_factory=dict)
     # New expiry times of start-up sets, by key.
@@ -82,6 +89,8 @@ class RegistrySnapshot:
     # Paths of registry files that could not be read, so that adapter names may have been lost. The
     # sweeper then keeps unreferenced folders for longer.
     damaged: frozenset[str] = frozenset()
+    # The kept versions of each name that was loaded at run time, newest first.
+    versions: dict[str, tuple[AdapterRecord, ...]] = field(default_factory=dict)
 
     def visible(self, startup_key: str) -> dict[str, AdapterRecord]:
         """The adapters, by name, of the service whose start-up set has this key."""
@@ -90,8 +99,9 @@ class RegistrySnapshot:
         return names | self.names | names  # start-up adapters are listed first, and take precedence
 
     def records(self) -> Iterator[AdapterRecord]:
-        """Every record, including those of all start-up sets."""
+        """Every record, including kept versions and those of all start-up sets."""
         yield from self.names.values()
+        yield from chain.from_iterable(self.versions.values())
         for startup_set in self.launches.values():
             yield from startup_set.names.values()
 
@@ -120,6 +130,7 @@ class RegistrySnapshot:
             for name in _matching_names(startup_set.names, change.ousted)
         }
         named = [*change.names.values(), *(r for new in starting for r in new.names.values())]
+        named += chain.from_iterable(kept or () for kept in change.versions.values())
         in_use_again = dict.fromkeys(record.folder for record in named if record)
         unpinned = {name for name, pinned in change.pins.items() if not pinned}
         return replace(
@@ -133,6 +144,7 @@ class RegistrySnapshot:
             overruled=frozenset(pair for pair in self.overruled if pair[0] not in change.reinstated)
             | overruled,
             damaged=self.damaged.difference(change.handled_damage),
+            versions=_merged(_mended_versions(self.versions, change.mended), change.versions),
         )
 
 
@@ -153,7 +165,19 @@ def _without(
 def _mended(names: dict[str, AdapterRecord], copies: Mapping[str, str]) -> dict[str, AdapterRecord]:
     if not copies:
         return names
-    return {name: replace(r, folder=copies.get(r.folder, r.folder)) for name, r in names.items()}
+    return {name: _moved(record, copies) for name, record in names.items()}
+
+
+def _mended_versions(
+    versions: dict[str, tuple[AdapterRecord, ...]], copies: Mapping[str, str]
+) -> dict[str, tuple[AdapterRecord, ...]]:
+    if not copies:
+        return versions
+    return {name: tuple(_moved(own, copies) for own in kept) for name, kept in versions.items()}
+
+
+def _moved(record: AdapterRecord, copies: Mapping[str, str]) -> AdapterRecord:
+    return replace(record, folder=copies[record.folder]) if record.folder in copies else record
 
 
 def _merged(old: dict[str, Value], edits: Mapping[str, Value | None]) -> dict[str, Value]:

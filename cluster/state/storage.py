@@ -46,6 +46,9 @@ class Storage(Protocol):
     def children(self, folder: str) -> set[str]:
         """The names directly inside a folder. A missing folder has none."""
 
+    def size(self, folder: str) -> int:
+        """The bytes of all the files under a folder."""
+
     def remove(self, paths: list[str]) -> None:
         """Delete files and whole folders. Missing ones are ignored."""
 
@@ -103,6 +106,10 @@ class Folder:
         with _as_state_error(self.location), suppress(FileNotFoundError):
             return set(os.listdir(self._root / folder))
         return set()
+
+    def size(self, folder: str) -> int:
+        with _as_state_error(self.location):
+            return sum(f.stat().st_size for f in (self._root / folder).rglob("*") if f.is_file())
 
     def remove(self, paths: list[str]) -> None:
         for path in map(self._root.joinpath, paths):
@@ -168,6 +175,10 @@ class Bucket:
             paths = self._fs.ls(f"{self._root}/{folder}".rstrip("/"), detail=False)
             return {path.rstrip("/").rpartition("/")[2] for path in paths}
         return set()
+
+    def size(self, folder: str) -> int:
+        with _as_state_error(self.location):
+            return int(self._fs.du(f"{self._root}/{folder}"))
 
     def remove(self, paths: list[str]) -> None:
         if paths:

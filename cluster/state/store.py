@@ -5,7 +5,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -114,6 +114,13 @@ class Store:
             return False
         with local_copy(self.location(folder)) as copy:
             return is_intact(Path(copy), digest_in(folder))
+
+    def size(self, folder: str) -> int:
+        """The bytes of a stored adapter's own files, or 0 if they are missing."""
+        with suppress(FileNotFoundError):
+            manifest = self._storage.read(f"{FILES}/{folder}/{MANIFEST}")
+            return self._storage.size(f"{FILES}/{folder}") - len(manifest)
+        return 0
 
     def location(self, folder: str) -> str:
         """A stored folder's full path or URI."""

@@ -113,7 +113,14 @@ class Sweeper:
             unnamed=dict.fromkeys(newly_unreferenced, since)
             | dict.fromkeys(sorted(snapshot.unnamed.keys() - unreferenced)),
             handled_damage=tuple(sorted(snapshot.damaged)),
+            versions=dict.fromkeys(sorted(_unloaded(snapshot))),
         )
+
+
+def _unloaded(snapshot: RegistrySnapshot) -> set[str]:
+    """The names that are gone but still have versions, as after an unload by release 0.1."""
+    others = (startup_set.names for startup_set in snapshot.launches.values())
+    return set(snapshot.versions).difference(snapshot.names, *others)
 
 
 def _unreferenced(snapshot: RegistrySnapshot, folders: set[str], in_use: Set[str]) -> set[str]:

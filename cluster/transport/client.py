@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from cluster.control.messages import (
+    Asked,
     MetricsReport,
     Pause,
     ReplicaInfo,
@@ -24,15 +25,9 @@ class ClusterOverview:
     controller_pid: int | None  # `None` if the controller does not answer
     moves: int  # how many adapter loads the controller's placement has caused
     failovers: int  # how often this ingress has retried a request after losing its replica
-    traffic: Mapping[str, float] = field(default_factory=dict)  # requests per second, by digest
+    traffic: Mapping[Asked, float] = field(default_factory=dict)  # sequences per second
     metrics_reports: Mapping[str, MetricsReport] = field(default_factory=dict)  # by replica id
-
-    def traffic_by(self, names: Mapping[str, list[str]]) -> dict[str, float]:
-        """Requests per second by adapter name, given each digest's `names`.
-
-        Names with the same digest cannot be told apart, so their traffic goes under the first.
-        """
-        return {names[digest][0]: rate for digest, rate in self.traffic.items() if digest in names}
+    starting: int = 0  # replicas that Serve is starting in place of missing ones
 
 
 class EngineClient(Protocol):

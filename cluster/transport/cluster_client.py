@@ -38,6 +38,7 @@ class ClusterClient:
         self.dispatcher = Dispatcher(self, router, limits, signature)
         self._wait_s = limits.wait_s
         self.controller_pid: int | None = None
+        self.starting = 0  # as in `ClusterOverview`
         self._routing_table = RoutingTable()
         self._metrics_reports: dict[str, MetricsReport] = {}
         self._capacity: Capacity | None = None
@@ -126,6 +127,7 @@ class ClusterClient:
             dispatcher.failovers,
             self._routing_table.traffic,
             dict(self._metrics_reports),
+            self.starting,
         )
 
     # The dispatcher's `Transport` protocol:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any
 
-from cluster.adapters.registry import AdapterRegistry, UnknownModelError
+from cluster.adapters.names import UnknownModelError
+from cluster.adapters.registry import AdapterRegistry
 from cluster.api.encoder import Encoder
 from cluster.api.errors import ApiError, describe
 from cluster.api.fields import validated

@@ -196,13 +196,15 @@ def _checked(kind: Any) -> Callable[[str], Any]:
     return value
 
 
-def _remote(action: str, url: str, key: str | None = None, **flags: Any) -> int | None:
+def _remote(
+    action: str, url: str, key: str | None = None, tenant: str | None = None, **flags: Any
+) -> int | None:
     """Call the function named `action` in `deploy.cli.remote`, with a client for the server."""
     from deploy.cli import remote
     from deploy.client import ApiClient
 
     key = key or next(filter(None, map(os.environ.get, KEY_VARIABLES)), None)
-    status: int | None = getattr(remote, action)(ApiClient(url, key), **flags)
+    status: int | None = getattr(remote, action)(ApiClient(url, key, tenant), **flags)
     return status
 
 
@@ -276,6 +278,9 @@ def _add_remote_commands(commands: Any) -> None:
             "--api-key", "--admin-key", dest="key", default=argparse.SUPPRESS,
             help="by default POLYRANK_ADMIN_KEY, or POLYRANK_API_KEY",
         )  # fmt: skip
+        parser.add_argument(
+            "--tenant", default=argparse.SUPPRESS, help="act for it, with the server's admin key"
+        )
         return parser
 
     url = os.environ.get("POLYRANK_URL") or DEFAULT_URL
@@ -288,8 +293,13 @@ def _add_remote_commands(commands: Any) -> None:
     remove = command(actions, "remove", "remove an adapter", action="remove")
     pin = command(actions, "pin", "keep an adapter resident", action="pin", pinned=True)
     unpin = command(actions, "unpin", "let an adapter be evicted", action="pin", pinned=False)
-    for parser in add, remove, pin, unpin:
+    versions = command(actions, "versions", "list an adapter's kept versions", action="versions")
+    rollback = command(actions, "rollback", "make a kept version current", action="rollback")
+    for parser in add, remove, pin, unpin, versions, rollback:
         parser.add_argument("name", metavar="NAME")
+    rollback.add_argument(
+        "digest", metavar="DIGEST", nargs="?", help="by default the version before the current one"
+    )
     add.add_argument("source", metavar="SOURCE", help="a folder here or on the server, or a hub id")
     add.add_argument("--replace", action="store_true", help="replace an adapter of that name")
     add.add_argument("--pin", action="store_true", help="keep it resident")

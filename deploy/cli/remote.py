@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from datetime import datetime
 from pathlib import Path
 
 from cluster.types import Json
@@ -38,13 +39,37 @@ def pin(client: ApiClient, name: str, pinned: bool) -> None:
     print(f"{name} is {'pinned' if pinned else 'not pinned'}")
 
 
+def versions(client: ApiClient, name: str) -> None:
+    card = client.call("GET", "adapters", name)
+    rows = (
+        (v["digest"][:12], "yes" * (v["digest"] == card["digest"]),
+         datetime.fromtimestamp(v["created"]), v["source"])
+        for v in card["versions"]
+    )  # fmt: skip
+    print(_table(("DIGEST", "CURRENT", "CREATED", "SOURCE"), rows))
+
+
+def rollback(client: ApiClient, name: str, digest: str | None) -> None:
+    if digest is None:
+        card = client.call("GET", "adapters", name)
+        digests = [version["digest"] for version in card["versions"]]
+        if not (older := digests[digests.index(card["digest"]) + 1 :]):
+            raise ValueError(f"{name} has no kept version before its current one")
+        digest = older[0]
+    card = client.call("PATCH", "adapters", name, json={"digest": digest})
+    print(f"{name} is served, with digest {card['digest']}")
+
+
 def list_adapters(client: ApiClient, as_json: bool) -> None:
     cards = client.call("GET", "adapters")["data"]
-    rows = (
+    rows: list[tuple[str, ...]] = [
         (c["name"], c["digest"][:12], "yes" * c["pinned"], ",".join(c["replicas"]), c["source"])
         for c in cards
-    )
-    heads = "NAME", "DIGEST", "PINNED", "RESIDENT ON", "SOURCE"
+    ]
+    heads: tuple[str, ...] = "NAME", "DIGEST", "PINNED", "RESIDENT ON", "SOURCE"
+    if any(card["tenant"] for card in cards):
+        heads += ("TENANT",)
+        rows = [(*row, card["tenant"] or "") for row, card in zip(rows, cards, strict=True)]
     print(json.dumps(cards, indent=2) if as_json else _table(heads, rows))
 
 

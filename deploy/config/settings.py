@@ -42,7 +42,7 @@ from deploy.config.flag_rules import SWITCH, VALUE, VALUES
 from deploy.config.honoured_flags import parse_bool
 from worker.config import Device, Dtype, EngineConfig, KvCacheDtype, QuantizationFlag
 
-KEYS = "api_key", "admin_key", "api_key_file", "admin_key_file"
+KEYS = "api_key", "admin_key", "api_key_file", "admin_key_file", "tenants"
 # Overrides for commands that serve no HTTP, so that they ignore API keys in the environment.
 NO_KEYS: dict[str, Any] = dict.fromkeys(KEYS)
 
@@ -94,6 +94,8 @@ class Settings(BaseSettings):
     """In place of --api-key: a file with a key on each line. An edit of it needs no restart."""
     admin_key_file: Path | None = None
     """The same, in place of --admin-key."""
+    tenants: Path | None = None
+    """A YAML file of teams, each with its own keys, adapters and share. Edits need no restart."""
     allowed_hosts: Annotated[list[str], NoDecode] = []
     """Names of this machine, beside localhost, by which adapters may be changed with no key."""
     allowed_origins: Annotated[list[str], NoDecode] = []
@@ -154,6 +156,8 @@ class Settings(BaseSettings):
     """Where adapters are kept: a folder that all nodes share, or a URI such as s3://bucket/path."""
     state_grace: Annotated[float, Field(ge=1)] = 3600
     """Seconds for which the state dir keeps files that nothing names any more."""
+    keep_versions: Annotated[int, Field(ge=1, le=100)] = 3
+    """How many versions each adapter's name keeps for a rollback, with its current one."""
     log_requests: bool = False
     """Log each request's id, model and token counts. Its text is never logged."""
     chat_template: Path | None = None
@@ -280,7 +284,7 @@ class Settings(BaseSettings):
     def _trim_key(cls, key: SecretStr | None) -> SecretStr | None:
         return None if key is None else SecretStr(parse_key(key.get_secret_value()))
 
-    @field_validator("api_key_file", "admin_key_file", mode="before")
+    @field_validator("api_key_file", "admin_key_file", "tenants", mode="before")
     @classmethod
     def _refuse_empty_path(cls, path: Any) -> Any:
         if path == "":
@@ -312,7 +316,8 @@ def without_nulls(given: Mapping[str, Any]) -> dict[str, Any]:
     An API key with no value becomes an empty string instead. Validation then refuses it, rather
     than start a server without authentication.
     """
-    filled = {name: "" for name in given if name.replace("-", "_").endswith(("_key", "_key_file"))}
+    guards = "_key", "_key_file", "tenants"
+    filled = {name: "" for name in given if name.replace("-", "_").endswith(guards)}
     return filled | {name: value for name, value in given.items() if value is not None}
 
 
@@ -324,10 +329,11 @@ def _keys_in_environment() -> dict[str, Any]:
     """
     keys = {}
     for variable, value in os.environ.items():
-        if match := re.fullmatch(r"polyrank_(\w*keys?(_?files?)?)", variable.lower()):
+        if match := re.fullmatch(r"polyrank_((\w*keys?|tenants)(_?files?)?)", variable.lower()):
             if variable.lower().removeprefix("polyrank_") not in KEYS:
                 raise ValueError(
-                    f"{variable} is not a setting; POLYRANK_API_KEY and POLYRANK_ADMIN_KEY are"
+                    f"{variable} is not a setting; POLYRANK_API_KEY and POLYRANK_ADMIN_KEY are, "
+                    "and POLYRANK_TENANTS"
                 )
             keys[match[1]] = value
     return keys

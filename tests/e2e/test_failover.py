@@ -1,5 +1,6 @@
 """Two replicas at TP 2 on a real Ray of three nodes, losing parts under streaming load."""
 
+import json
 import os
 import re
 import signal
@@ -72,6 +73,15 @@ def undisturbed(zoo, live):
     return {call: answer(chunks) for call, chunks in streams.items()}
 
 
+def used(live):
+    rows = [
+        row for row in json.loads(live.call("/v1/usage")[1])["data"] if row["model"] in ADAPTERS
+    ]
+    return Counter(
+        {key: sum(row[key] for row in rows) for key in ("requests", "completion_tokens")}
+    )
+
+
 @pytest.fixture
 def under_load(live, undisturbed):
     """Every client streams without a pause, and each answer must be the undisturbed one."""
@@ -86,6 +96,7 @@ def under_load(live, undisturbed):
                 answers[call] += 1
 
         eventually(lambda: len(live.ready_replicas()) == 2, seconds=300)
+        before = used(live)
         with ThreadPoolExecutor(len(CALLS)) as pool:
             clients = [pool.submit(client, call) for call in CALLS]
             try:
@@ -95,6 +106,8 @@ def under_load(live, undisturbed):
                 done.set()
         for ended in clients:
             ended.result()
+        tokens = sum(count * len(undisturbed[call][0]) for call, count in answers.items())
+        assert used(live) - before == Counter(requests=answers.total(), completion_tokens=tokens)
 
     return load
 
@@ -113,6 +126,7 @@ def test_a_rank_is_killed_or_stopped(live, under_load, rank, number):
     assert live.metric("polyrank_failovers_total") > 0
     assert live.healthy()
     eventually(lambda: not alive(ranks))
+    eventually(lambda: live.cluster()["starting_replicas"] == 1)
 
 
 def test_the_controller_is_killed(zoo, live, under_load):

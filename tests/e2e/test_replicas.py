@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import polyrank
+from cluster.state.usage import FLUSH_S
 from lora.checkpoint.files import checked_digest
 from tests.api.bucket import s3_server
 from tests.e2e.live import KEY, alive, assert_parity, eventually, free_port, serving
@@ -46,12 +47,14 @@ def flags(zoo):
 
 
 @pytest.fixture(scope="module")
-def live(zoo, flags, bucket):
+def live(zoo, flags, bucket, tmp_path_factory):
+    tenants = tmp_path_factory.mktemp("tenants") / "tenants.yaml"
+    tenants.write_text("north: {api_keys: [north-key], max_concurrency: 3}")
     modules = [f"{name}={zoo.adapter('llama', 'o', seed)}" for seed, name in enumerate(NAMES)]
     modules.append(f"removable={zoo.adapter('llama', 'q')}")
     with serving(
         *flags, "--state-dir", "s3://state/shared", "--replicas", 2, "--ingresses", 2,
-        "--lora-modules", *modules, env=bucket,
+        "--lora-modules", *modules, "--tenants", tenants, env=bucket,
     ) as live:  # fmt: skip
         eventually(lambda: all(len(live.ready_replicas()) == 2 for _ in range(10)))
         yield live
@@ -132,6 +135,27 @@ def test_a_flood_gets_429s_and_starves_no_other_adapter(live):
     assert list(statuses) == [("1", "queue_full")]
 
 
+def test_a_tenants_limit_usage_and_traffic_span_the_ingresses(live):
+    north = live.client.with_options(api_key="north-key")
+
+    def status(fields):
+        try:
+            return north.completions.create(model="n02", prompt=PROMPT, **fields) and 200
+        except openai.RateLimitError as error:
+            return error.code
+
+    def seen(route):
+        return north.get(route, cast_to=object)
+
+    long = {"max_tokens": 480, "n": 4, "extra_body": {"ignore_eos": True}}
+    with ThreadPoolExecutor(9) as pool:
+        assert Counter(pool.map(status, [long] * 9)) == {200: 3, "rate_limit_exceeded": 6}
+    with ThreadPoolExecutor(3) as pool:  # clients that keep to the limit are never refused
+        assert set(pool.map(status, [{"max_tokens": 2}] * 30)) == {200}
+    eventually(lambda: all(seen("/usage")["data"][0]["requests"] == 33 for _ in range(6)))
+    eventually(lambda: list(seen("/cluster")["traffic"]) == ["n02"])
+
+
 def test_the_commands(zoo, live, capsys, tmp_path):
     def run(*arguments, status=0):
         assert polyrank.main([*map(str, arguments), "--url", live.url, "--api-key", KEY]) == status
@@ -180,12 +204,19 @@ def test_a_killed_ingress_is_replaced_while_the_other_serves(zoo, live):
 def test_the_registry_survives_a_power_cut_and_replicas_follow_the_queue(zoo, flags, bucket):
     adapter, flags = zoo.adapter("llama", "all-r3", 5), (*flags, "--state-dir", "s3://state/cut")
     with serving(*flags, "--lora-modules", f"{NAMES[0]}={adapter}", env=bucket) as live:
-        assert live.load("last", adapter)[0] == 200
+        for version in adapter, zoo.adapter("llama", "o"):
+            assert live.load("last", version, load_inplace=True)[0] == 200
+        live.complete("last", PROMPT)
+        time.sleep(2 * FLUSH_S)
+        assert (
+            live.call("/v1/adapters/last", {"digest": checked_digest(adapter)}, "PATCH")[0] == 200
+        )
         processes = live.descendants()
         kill_tree(live.process.pid)
         eventually(lambda: not alive(processes))
 
     with serving(*flags, "--replicas", "1:2", "--scale-down-delay", 1, env=bucket) as live:
+        assert json.loads(live.call("/v1/usage")[1])["data"][0]["completion_tokens"] == 8
         assert_parity(live.complete("last", PROMPT), zoo.model("llama"), adapter, PROMPT)
         assert not {card.id for card in live.client.models.list()} & set(NAMES)
         assert len(live.ready_replicas()) == 1

@@ -64,6 +64,7 @@ class Simulation:
         self.stems = [draw.choices(range(40), k=80) for _ in range(3)]
         self.ranks, self.in_flight = FakeRanks(groups), deque()
         self.requests, self.updates, self.aborted = {}, {}, set()
+        self.tenants = [("", 1)] if seed % 2 else [("a", 0.1), ("b", 1), ("c", 10)]
 
     def arrive(self):
         draw = self.draw
@@ -84,6 +85,8 @@ class Simulation:
         request = Request(
             str(len(self.requests)), prompt, adapter, sampling, priority, images=images
         )
+        tenant, weight = draw.choice(self.tenants)
+        request = replace(request, tenant=tenant, weight=weight)
         if draw.random() < 0.15:
             first = draw.choice([0, len(prompt) - 1, draw.randrange(len(prompt))])
             pooling = PoolingParams(range(first, draw.randint(first + 1, len(prompt))))

@@ -4,18 +4,18 @@ import math
 
 from worker.messages import Capacity, Image
 from worker.scheduler.encoder_cache import EncoderCache
-from worker.scheduler.queue import WaitingQueue
+from worker.scheduler.fair_queue import FairQueue
 from worker.scheduler.sequence import Sequence
 from worker.scheduler.step import SchedulerOutput
 
 
 class ImageManager:
-    def __init__(self, capacity: Capacity, waiting: WaitingQueue, cached_tokens: int) -> None:
+    def __init__(self, capacity: Capacity, waiting: FairQueue, cached_tokens: int) -> None:
         self.cache, self._keeps_whole = EncoderCache(cached_tokens), capacity.keeps_images_whole
         self._waiting, self._is_blocked = waiting, False
 
     def begin_scan(self) -> None:
-        """Call this before each pass over the waiting sequences, which must be in queue order."""
+        """Call this in each step before `is_ready`, which must be asked in queue order."""
         self._is_blocked = False
 
     def is_ready(self, sequence: Sequence, computed: int, step: SchedulerOutput) -> bool:

@@ -1,4 +1,4 @@
-"""The order in which waiting sequences are admitted."""
+"""The order in which one tenant's waiting sequences are admitted."""
 
 from bisect import insort
 from collections import Counter
@@ -55,16 +55,6 @@ class WaitingQueue:
         self.remove(sequence)
         self._turn = max(self._turn, sequence.order.turn)
         sequence.accepted = True
-
-    def overflow(self, limit: int) -> list[Sequence]:
-        """The sequences to reject so that at most `limit` wait. Accepted ones are never rejected.
-
-        They come from the tail, so the adapter that floods the queue loses its own requests, and a
-        new request for another adapter stays.
-        """
-        if (excess := len(self.sequences) - limit) <= 0:
-            return []
-        return [sequence for sequence in self.sequences if not sequence.accepted][-excess:]
 
 
 def _queue_group(request: Request) -> tuple[str | None, int]:

@@ -9,8 +9,10 @@ cache as soon as the step that writes it is scheduled, and another sequence may 
 step. A page can also be reallocated while the last step that used it is still in flight.
 """
 
+import math
 from bisect import insort
-from collections import deque
+from collections import Counter, deque
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from worker.messages import (
@@ -24,10 +26,10 @@ from worker.scheduler import prefix_cache
 from worker.scheduler.adapter_cache import ASSIGNED
 from worker.scheduler.cache_manager import CacheManager
 from worker.scheduler.encoder_cache import EncodedImage
+from worker.scheduler.fair_queue import FairQueue, TenantQueue
 from worker.scheduler.images import ImageManager
 from worker.scheduler.kv_manager import KVManager
 from worker.scheduler.prefix_cache import PrefixHit
-from worker.scheduler.queue import WaitingQueue
 from worker.scheduler.sequence import Sequence
 from worker.scheduler.step import NOT_FINITE, Chunk, ModelRunnerOutput, SchedulerOutput
 
@@ -39,7 +41,21 @@ EXTRA_LOADS = 3
 # The share of the budget left after decodes that new short prompts may take ahead of running
 # prefills.
 SHORT_PROMPT_SHARE = 0.25
+# The share of the token budget that prefills may take while tenants share the engine. A new request
+# waits for the steps in flight, so one tenant's long steps would delay another's first token.
+SHARED_PREFILL_SHARE = 0.25
 OVERFLOWED = "the model's output overflowed; try another --dtype"
+
+
+@dataclass
+class _Scan:
+    """What one pass over the waiting sequences has found so far, which binds the later ones."""
+
+    is_stopped: bool = False  # no later sequence may start
+    adapters_blocked: bool = False  # no later sequence that has an adapter may start
+    loading: frozenset[str] = frozenset()  # digests of the adapters that sequences wait for
+    # The tenant of each sequence that lacks only its adapter, its images or a grammar mask.
+    unready: Counter[str] = field(default_factory=Counter)
 
 
 class Scheduler:
@@ -65,17 +81,17 @@ class Scheduler:
         self._kv = KVManager(capacity, self.cache, token_budget)
         self.sequences: dict[str, Sequence] = {}  # waiting and running, by request id
         self.running: list[Sequence] = []  # the most urgent first
-        self.waiting = WaitingQueue()
+        self.waiting = FairQueue(token_budget)
         self.images = ImageManager(capacity, self.waiting, image_tokens)
         self._free_req_indices = list(reversed(range(max_num_seqs)))
         # The batches that are scheduled but not yet passed to `complete`, oldest first.
         self._in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
         self._now = 0  # number of calls to `schedule`; the scheduler's only measure of time
         self._preemptions = self._batch_adapters = 0
-        self._unready = 0  # waiting sequences that lack only their adapter or a grammar mask
         # State of the step that is being scheduled:
         self._step, self._budget, self._time = SchedulerOutput(), 0, 0.0
         self._batch: list[tuple[Sequence, Chunk]] = []
+        self._scan = _Scan()
 
     def add(self, request: Request, time: float = 0) -> None:
         """Queue a request, whose id must not be in use. `time`, in seconds, is only for metrics.
@@ -92,9 +108,9 @@ class Scheduler:
             )
         if request.images and self.capacity.image_refusal:
             raise ValueError(self.capacity.image_refusal)
-        sequence = Sequence(request, self._now, self.waiting.key_for(request), time)
+        sequence = Sequence(request, self._now, self.waiting.arrive(request), time)
         self.sequences[request.id] = sequence
-        self.waiting.add(sequence)
+        self.waiting.queue_of(sequence).add(sequence)
 
     def reject_overflow(self, limit: int) -> list[EngineCoreOutput]:
         """Reject the waiting requests beyond `limit`, with the finish reason "full".
@@ -102,7 +118,8 @@ class Scheduler:
         Call this after `schedule` has admitted all it can. A sequence that waits only for its
         adapter or its grammar mask does not count against the limit if a req_index is free for it.
         """
-        overflow = self.waiting.overflow(limit + min(self._unready, len(self._free_req_indices)))
+        unready = min(self._scan.unready.total(), len(self._free_req_indices))
+        overflow = self.waiting.overflow(limit + unready)
         for sequence in overflow:
             self._end(sequence)
         return [EngineCoreOutput(sequence.request.id, finish="full") for sequence in overflow]
@@ -159,9 +176,11 @@ class Scheduler:
         """
         self._step, self._batch, self._budget = SchedulerOutput(), [], self.token_budget
         self._now, self._time = self._now + 1, time
-        preemptions = self._preemptions
         self._kv.slide_windows(self.running)
         self._restart_for_long_rope()
+        self.waiting.begin_step(self.running)
+        self._preempt_for_fair_share()
+        preemptions = self._preemptions
         # Decodes go first, so that a long prompt does not stall streaming. `_grow` may preempt
         # during this loop. That is safe, since it removes sequences only from the end of `running`,
         # where none has been scheduled yet.
@@ -172,14 +191,8 @@ class Scheduler:
         decoded = {sequence for sequence, _ in self._batch}
         prefilling = [s for s in self.running if s not in decoded and s.runnable]
         may_admit = self._preemptions == preemptions  # a preemption means that pages are short
-        if prefilling and may_admit:
-            # Admit short prompts first, or one long prefill would delay all of them.
-            self._admit(short_rows=int(SHORT_PROMPT_SHARE * self._budget))
-        for sequence in prefilling:
-            if self._budget:
-                self._schedule_chunk(sequence)
+        self._schedule_prefills(prefilling, may_admit)
         if may_admit:
-            self._admit()
             self._step.loads += self.cache.prefetch()
         if self._batch:
             # The LoRA kernels work on runs of adjacent rows that use the same adapter.
@@ -232,51 +245,101 @@ class Scheduler:
             queued=self.waiting.digests,
         )
 
-    def _admit(self, short_rows: int | None = None) -> None:
-        """Start waiting sequences in queue order, and start loading the adapters that they need.
+    def _schedule_prefills(self, prefilling: list[Sequence], may_admit: bool) -> None:
+        """Give the rest of the budget to each tenant in turn: to its running prefills, then new."""
+        if self.waiting.is_shared:
+            self._budget = min(self._budget, max(1, int(SHARED_PREFILL_SHARE * self.token_budget)))
+        if may_admit:
+            self._scan = _Scan()
+            self.images.begin_scan()
+        for tenant in self.waiting.in_order():
+            own = [sequence for sequence in prefilling if self.waiting.of(sequence) is tenant]
+            if own and may_admit:
+                # Admit short prompts first, or one long prefill would delay all of them.
+                trial = replace(self._scan, unready=self._scan.unready.copy())
+                self._admit(tenant, trial, short_rows=int(SHORT_PROMPT_SHARE * self._budget))
+            for sequence in own:
+                if self._budget:
+                    self._schedule_chunk(sequence)
+            if may_admit:
+                self._admit(tenant, self._scan)
+
+    def _admit(self, tenant: TenantQueue, scan: _Scan, short_rows: float = math.inf) -> None:
+        """Start a tenant's waiting sequences in queue order, and start loading their adapters.
 
         A sequence that waits for its adapter, its images or its grammar mask is skipped. One that
-        lacks pages stops the scan, so that smaller requests cannot starve it. With `short_rows`,
-        the scan also stops at the first sequence that would take the admitted tokens past that.
+        lacks pages stops the scan, so that smaller requests cannot starve it. So does the first
+        that would take the admitted tokens past `short_rows`.
         """
-        index, loading, adapters_blocked = 0, set[str](), False
-        self._unready = 0
-        self.images.begin_scan()
-        while index < len(self.waiting) and self._free_req_indices and self._budget:
-            sequence = self.waiting.sequences[index]
-            adapter = sequence.request.adapter
-            resident = self.adapters.residents.get(adapter.digest) if adapter else None
-            if sequence.pending:  # preempted, and its last token is not read back yet
+        index, waiting = 0, tenant.waiting.sequences
+        # Each tenant that came first, and has a sequence that is not ready, keeps a req_index.
+        reserved = len(scan.unready) if self.running else 0
+        while index < len(waiting) and len(self._free_req_indices) > reserved and self._budget:
+            sequence = waiting[index]
+            scan.is_stopped |= sequence.pending > 0  # preempted; its last token is not read back
+            if scan.is_stopped:
                 return
-            if adapter and (adapters_blocked or not self.cache.within_adapter_limits(adapter)):
-                # After `MAX_OVERTAKEN_STEPS`, admit no later sequence that has an adapter. The
-                # busy adapters then become idle as their sequences finish, which makes room.
-                adapters_blocked |= self._now - sequence.arrival > MAX_OVERTAKEN_STEPS
-            elif adapter and not (resident and resident.ready):
-                if resident is None and self._may_load(adapter, len(loading)):
-                    if self._kv.hit_if_fits(sequence, not self.running) is None:
-                        return
-                    self._step.loads.append(self.cache.load_adapter(adapter))
-                    sequence.loads += 1
-                loading.add(adapter.digest)
-                self._unready += 1
-                # A second load means that the adapter was evicted for sequences that overtook this
-                # one. Stop the scan so that this cannot happen again.
-                if sequence.loads > 1:
-                    return
-            elif not sequence.runnable:
-                self._unready += 1
-            else:
-                if short_rows is not None and (short_rows := short_rows - sequence.length) < 0:
-                    return
-                if (hit := self._kv.hit_if_fits(sequence, not self.running)) is None:
+            if not self._has_adapter(sequence, scan):
+                index += 1
+                continue
+            if sequence.runnable:
+                short_rows -= sequence.length
+                hit = self._kv.hit_if_fits(sequence, not self.running) if short_rows >= 0 else None
+                if hit is None:
+                    scan.is_stopped = True
                     return
                 if self.images.is_ready(sequence, hit.tokens, self._step):
                     self._start(sequence, hit)
                     self._schedule_chunk(sequence)
                     continue
-                self._unready += 1
+            scan.unready[sequence.request.tenant] += 1
             index += 1
+
+    def _has_adapter(self, sequence: Sequence, scan: _Scan) -> bool:
+        """Whether a waiting sequence may use its adapter now. If not, a load may be started."""
+        if (adapter := sequence.request.adapter) is None:
+            return True
+        if scan.adapters_blocked or not self.cache.within_adapter_limits(adapter):
+            # After `MAX_OVERTAKEN_STEPS`, admit no later sequence that has an adapter. The busy
+            # adapters then become idle as their sequences finish, which makes room.
+            is_overdue = self._now - sequence.arrival > MAX_OVERTAKEN_STEPS
+            scan.adapters_blocked |= is_overdue or sequence.has_preempted
+            return False
+        resident = self.adapters.residents.get(adapter.digest)
+        if resident and resident.ready:
+            return True
+        if resident is None and self._may_load(adapter, len(scan.loading)):
+            if self._kv.hit_if_fits(sequence, not self.running) is None:
+                scan.is_stopped = True
+                return False
+            self._step.loads.append(self.cache.load_adapter(adapter))
+            sequence.loads += 1
+        scan.loading |= {adapter.digest}
+        scan.unready[sequence.request.tenant] += 1
+        # A second load means that the adapter was evicted for sequences that overtook this one.
+        # Stop the scan so that this cannot happen again.
+        scan.is_stopped = sequence.loads > 1
+        return False
+
+    def _preempt_for_fair_share(self) -> None:
+        """Make room for a tenant that has far less than its share, at the cost of the largest."""
+        while claimant := self.waiting.claimant(self.running):
+            adapter, victim = claimant.request.adapter, self.running[-1]
+            if adapter and not self.cache.within_adapter_limits(adapter):
+                # An adapter can be evicted only once all of its sequences have stopped.
+                tenant = victim.request.tenant
+                held = {
+                    s: s.adapter.users
+                    for s in self.running
+                    if s.adapter and s.request.tenant == tenant
+                }
+                if not held:
+                    return
+                victim = min(reversed(held), key=held.__getitem__)
+            elif self._free_req_indices and self._kv.hit_if_fits(claimant, False) is not None:
+                return
+            claimant.has_preempted = True
+            self._preempt(victim)
 
     def _may_load(self, adapter: Adapter, ahead: int) -> bool:
         """Whether to start a load, when earlier sequences already wait for `ahead` other adapters.
@@ -291,13 +354,14 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Admit a waiting sequence: give it a req_index, its adapter and pages for its tokens."""
-        self.waiting.admit(sequence)
+        self.waiting.queue_of(sequence).admit(sequence)
         insort(self.running, sequence)
         if adapter := sequence.request.adapter:
             sequence.adapter = self.adapters.acquire(adapter.digest)
         sequence.loads = 0
         sequence.req_index = req_index = self._free_req_indices.pop()
         self._kv.start(sequence, hit, self._step)
+        sequence.charged = max(sequence.charged, sequence.computed)
         if sequence.generated == 0:
             sequence.cached_tokens = sequence.computed
             sequence.queued_s = sequence.queued_s or self._time - sequence.arrival_time
@@ -308,8 +372,7 @@ class Scheduler:
         if limit := self.capacity.long_rope_after:
             outgrown = [s for s in self.running if s.length > limit and not s.rope_offset]
             for sequence in (s for s in outgrown if s.runnable):
-                self._release(sequence)
-                self.waiting.add(sequence)
+                self._requeue(sequence)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Ensure that a sequence has pages for its next position, preempting if necessary.
@@ -318,13 +381,18 @@ class Scheduler:
         """
         tokens = self.images.least_end(sequence) if sequence.images else sequence.computed + 1
         while tokens > sequence.covered and not self._kv.cover(sequence, tokens, self._step):
-            victim = self.running[-1]
-            self._release(victim)
-            self.waiting.add(victim)
-            self._preemptions += 1
+            self._preempt(victim := self.running[-1])
             if victim is sequence:
                 return False
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        self._preemptions += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self.waiting.queue_of(sequence).add(sequence)
 
     def _schedule_chunk(self, sequence: Sequence) -> None:
         """Add a sequence's next chunk to the step, and advance the sequence as if it had run.
@@ -356,6 +424,7 @@ class Scheduler:
         self._budget = max(0, self._budget - rows)
         sequence.computed += rows
         sequence.length += is_last
+        self.waiting.charge(sequence)
         if sequence.computed >= sequence.publish_at:
             prefix_cache.publish(self.pages, sequence)
 
@@ -373,7 +442,7 @@ class Scheduler:
     def _end(self, sequence: Sequence) -> None:
         """Remove a waiting or running sequence for good."""
         if sequence.req_index is None:
-            self.waiting.remove(sequence)
+            self.waiting.queue_of(sequence).remove(sequence)
             self.images.release(sequence)
         else:
             self._release(sequence)

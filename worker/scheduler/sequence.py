@@ -17,7 +17,7 @@ NEVER = 2**31 - 1  # a `first_adapted` past every position; the largest int32
 
 
 class QueueKey(NamedTuple):
-    """A sequence's sort key among both waiting and running sequences. Lower is more urgent."""
+    """A sequence's sort key among its tenant's waiting and running ones. Lower is more urgent."""
 
     rank: int  # `turn`, offset by the request's priority
     serial: int  # arrival order, which breaks ties
@@ -41,6 +41,8 @@ class Sequence:
         self._pooled: dict[int, Any] = {}  # by the first position of each chunk's pooled rows
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0  # prompt tokens that hit the prefix cache
+        self.charged = 0  # positions that were cached, or are counted in its tenant's share
+        self.has_preempted = False  # whether another tenant's sequences made way for it
         self.done = False
         self.loads = 0  # adapter loads started for this sequence since it was last admitted
         self.first_adapted = _first_adapted(request)
