@@ -61,7 +61,7 @@ function objection(models) {
   if (!models.length) return "Tick at least one model.";
   if (models.length > MOST_MODELS) return `Tick at most ${MOST_MODELS} models; ${models.length} are ticked.`;
   if (!$("prompt").value.trim()) return "Write a prompt first.";
-  return $("max-tokens").validity.valid ? null : "The token limit must be a whole number above 0, or empty.";
+  return $("max-tokens").validity.valid ? null : `The token limit must be a whole number from 1 to ${$("max-tokens").max}.`;
 }
 
 async function ask() {

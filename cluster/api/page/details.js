@@ -36,6 +36,7 @@ async function fetchAnswer(own) {
   try {
     own.answer = await read(adapterPath(own.card.name), { signal, tenant: tenantFor(own.card) });
   } catch (error) {
+    if (signal.aborted) return;
     own.answer = error;
     if (error.status !== 404) own.registry = null; // so that the next poll tries again
   }

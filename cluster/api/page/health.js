@@ -30,9 +30,10 @@ function figures(cluster) {
   const ready = readyCount(cluster);
   const tone = !ready ? "bad" : ready < cluster.wanted_replicas ? "warn" : "good";
   return [
-    figure("Replicas", `${ready} of ${cluster.wanted_replicas} ready`, tone),
+    // Autoscaling may run more replicas than the least that is wanted.
+    figure("Replicas", `${ready} of ${Math.max(cluster.wanted_replicas, ready)} ready`, tone),
     figure("Adapters", number(cluster.adapter_count)),
-    figure("Requests a second", rate(sum(Object.values(cluster.traffic)))),
+    figure("Adapter requests/s", rate(sum(Object.values(cluster.traffic)))),
     figure("Running", total("running")),
     figure("Waiting", total("waiting")),
   ];

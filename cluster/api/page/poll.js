@@ -28,7 +28,9 @@ export async function poll() {
 }
 
 function accept(cluster) {
-  update({ cluster, tenants: cluster.tenants, seenAt: Date.now() / 1000, problem: null });
+  // An answer for one tenant does not name the others, so the last list of them stays.
+  const tenants = state.tenant ? state.tenants : cluster.tenants;
+  update({ cluster, tenants, seenAt: Date.now() / 1000, problem: null });
   if (cluster.registry !== state.registry && !isFetchingCards) fetchCards(cluster.registry);
 }
 

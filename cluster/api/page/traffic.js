@@ -1,4 +1,4 @@
-// The names that are being asked for, busiest first.
+// The adapters that are being asked for, busiest first.
 
 import { showDetails } from "./details.js";
 import { $, h, render } from "./dom.js";
@@ -7,12 +7,12 @@ import { routedTo } from "./placement.js";
 import { onChange, state } from "./state.js";
 import { Pager, bar, link, note, table } from "./widgets.js";
 
-const COLUMNS = { Name: "name", "Requests a second": "", "Routed to": "" };
+const COLUMNS = { Adapter: "name", "Requests a second": "", "Routed to": "" };
 const pager = new Pager(8, draw);
 
 function draw() {
   const traffic = Object.entries(state.cluster?.traffic ?? {}).sort(([, one], [, other]) => other - one);
-  if (!traffic.length) return render($("traffic"), note("No recent requests."));
+  if (!traffic.length) return render($("traffic"), note("No adapter has had a request lately."));
   const [shown, controls] = pager.cut(traffic);
   const rows = shown.map(([label, perSecond]) => {
     const card = state.cards?.find((own) => own.label === label);
