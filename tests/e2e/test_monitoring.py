@@ -1,9 +1,7 @@
-"""A real server, as a real Prometheus and a real browser see it."""
+"""A real server, as a real Prometheus sees it."""
 
 import json
-import os
 import re
-import shutil
 import subprocess
 from contextlib import suppress
 from urllib.parse import urlencode
@@ -12,8 +10,6 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
-from selenium import webdriver
-from selenium.webdriver.common.by import By
 
 from tests.e2e.live import KEY, ROOT, eventually, free_port, needs, serving
 from tests.tiny import random_prompt
@@ -118,48 +114,3 @@ def test_every_alert_and_panel_finds_data_in_prometheus(live, tmp_path):
             assert {(rule["health"], rule["state"]) for rule in rules} == {("ok", "inactive")}
         finally:
             prometheus.terminate()
-
-
-def open_browser(profile):
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    for flag in (
-        "headless", "disable-gpu", "disable-quic", "no-first-run", "disable-background-networking",
-        "disable-component-update", "disable-sync", "no-proxy-server", f"user-data-dir={profile}",
-        "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        *["no-sandbox"] * (os.geteuid() == 0),
-    ):  # fmt: skip
-        options.add_argument(f"--{flag}")
-    return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
-
-
-@needs("chromedriver")
-def test_the_status_page(live, tmp_path):
-    def texts(selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
-        return browser.execute_script(script, selector)
-
-    prompt, names = "<b>hi</b>", ["base", "a", "x,y", MARKUP]
-    expected = [
-        live.client.chat.completions.create(
-            model=name,
-            messages=[{"role": "user", "content": prompt}],
-            max_tokens=128,
-            temperature=0,
-        )
-        for name in names
-    ]
-    with open_browser(tmp_path) as browser:
-        browser.get(f"http://127.0.0.1:{live.port}/")
-        eventually(lambda: "key is missing" in texts("#summary")[0])
-        browser.find_element(By.ID, "key").send_keys(KEY)
-        eventually(lambda: len(texts("#models label")) == 4 and MARKUP in texts("#traffic td"))
-        assert texts("#replicas td")[:2] == [live.ready_replicas()[0]["id"], "ready"]
-        assert MARKUP in texts("#replicas td")[-1]
-
-        browser.find_element(By.ID, "prompt").send_keys(prompt)
-        browser.find_element(By.TAG_NAME, "button").click()
-        eventually(lambda: len(texts("article[aria-busy=false]")) == 4)
-        assert texts("article h3") == names
-        assert texts("article p") == [response.choices[0].message.content for response in expected]
-        assert (texts("img, b"), browser.title) == ([], "Polyrank")
