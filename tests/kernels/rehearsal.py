@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from unittest.mock import patch
 
 import triton
@@ -93,13 +94,27 @@ def spilled_bytes(cubin):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-def compiled(architecture, dtype, pattern, *families):
-    """Compile the kernels whose names match `pattern`, once for each tiling."""
-    target, kernels = GPUTarget("cuda", int(architecture), 32), []
-    with patch.object(card, "generation", return_value=int(architecture) // 10):
-        seen = [rehearse(family, dtype, steps={}).start_up for family in families or MODELS]
-    launches = {tiling(own): own for launches in seen for own in launches if own.kernel}
-    for launch in (own for own in launches.values() if re.fullmatch(pattern, own.name)):
+def compiled(architectures, dtype, pattern, *families):
+    """Compile the kernels whose names match `pattern`, once for each tiling, by architecture."""
+
+    @cache
+    def launches(generation):
+        with patch.object(card, "generation", return_value=generation):
+            seen = [rehearse(family, dtype, steps={}).start_up for family in families or MODELS]
+        distinct = {tiling(own): own for launches in seen for own in launches if own.kernel}
+        return [own for own in distinct.values() if re.fullmatch(pattern, own.name)]
+
+    # Kernels tell apart only the generations that `card` names, so the others count as Ampere.
+    named, report = [own for own in vars(card).values() if isinstance(own, int)], {}
+    for name in architectures.split(","):
+        generation = int(name) // 10 if int(name) // 10 in named else card.AMPERE
+        report[name] = compiled_for(GPUTarget("cuda", int(name), 32), launches(generation))
+    return report
+
+
+def compiled_for(target, launches):
+    kernels = []
+    for launch in launches:
         source, options = specialised(launch, target)
         result = triton.compile(source, target=target, options=options.__dict__)
         ptx = result.asm["ptx"]

@@ -63,7 +63,7 @@ def rehearsal(*arguments, planted=""):
 
 
 def compiled(architecture):
-    return rehearsal("compiled", architecture, "bfloat16", ".*")
+    return rehearsal("compiled", ",".join(SHARED_KIB), "bfloat16", ".*")[architecture]
 
 
 def too_large(kernels, architecture):
@@ -83,7 +83,7 @@ def test_every_kernel_compiles_within_shared_memory(architecture):
     [("89", "float32", ".*"), ("120", "float32", "_prefill"), ("120", "float16", "_prefill")],
 )
 def test_the_widest_heads_fit_the_smallest_shared_memory_in_each_type(architecture, dtype, pattern):
-    kernels = rehearsal("compiled", architecture, dtype, pattern, *WIDE_HEADS)
+    kernels = rehearsal("compiled", architecture, dtype, pattern, *WIDE_HEADS)[architecture]
     assert any("('block_dim', 512)" in kernel["tiling"] for kernel in kernels)
     assert too_large(kernels, architecture) == []
 
@@ -93,7 +93,9 @@ def test_tiles_too_large_for_a_card_are_found():
 from worker.kernels.gpu.attention import _prefill as kernel
 kernel.run = lambda *a, **k: type(kernel).run(kernel, *a, **k | {"block_rows": 64})
 """
-    kernels = rehearsal("compiled", "89", "float32", "_prefill", "gemma3_text", planted=planted)
+    kernels = rehearsal("compiled", "89", "float32", "_prefill", "gemma3_text", planted=planted)[
+        "89"
+    ]
     assert too_large(kernels, "89") == kernels != []
 
 
@@ -103,7 +105,7 @@ def test_the_delta_rule_avoids_the_instructions_that_race_on_blackwell():
 
     assert not races(compiled("100"))
     arguments = "compiled", "100", "bfloat16", "_delta_rule", "qwen3_5_text"
-    assert races(rehearsal(*arguments, planted="card.BLACKWELL = None"))
+    assert races(rehearsal(*arguments, planted="card.BLACKWELL = None")["100"])
 
 
 @pytest.mark.parametrize("architecture", SHARED_KIB)
