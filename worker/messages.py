@@ -17,7 +17,9 @@ Finish = Literal["stop", "length", "error", "full"]  # "full": rejected because 
 class Adapter:
     """One version of an adapter. Its folder must not change while a request uses it."""
 
-    digest: str  # hash of the adapter's content, and its identity in the engine
+    # Its identity in the engine: the hash of its files, and for a tenant's own adapter a slash and
+    # the tenant's name. Otherwise a quick load would tell a tenant that another has the same files.
+    digest: str
     folder: str  # where its PEFT files are; opened with `EngineConfig.fetch`
     pages: int
     invocation: tuple[int, ...] = ()  # activated LoRA starts at the last occurrence of these tokens
@@ -27,6 +29,10 @@ class Adapter:
     parts: tuple[tuple["Adapter", float], ...] = ()
     adapts_tower: bool = False  # whether it changes the vision tower or the projector
     image_refusal: str = ""  # unless empty, why it cannot be used with images
+
+    @property
+    def files_digest(self) -> str:
+        return self.digest.partition("/")[0]
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,11 @@ class Entry(NamedTuple):
     record: AdapterRecord
     pinned: bool
 
+    @property
+    def engine_digest(self) -> str:
+        """Its `Adapter.digest`, by which the replicas know it."""
+        return f"{self.record.digest}/{self.tenant}" if self.tenant else self.record.digest
+
 
 def all_entries(
     snapshot: RegistrySnapshot, config: ServiceConfig, only_pinned: bool = False

@@ -131,7 +131,7 @@ class AdapterRegistry:
         """
         if model is None or (entry := (await self.names()).find(model)) is None:
             return self._base
-        return await self._resolve_record(entry.record, entry.name)
+        return await self._resolve_entry(entry)
 
     async def find(self, model: str) -> AdapterRecord | None:
         """The version that `model` names, or `None` for the base. Raises `UnknownModelError`."""
@@ -144,18 +144,19 @@ class AdapterRegistry:
         Its digest does not depend on the order of the pairs. Raises `UnknownModelError`, or
         `RefusedError` if the adapters cannot be mixed.
         """
-        chosen = [(await self._record(name), weight, name) for name, weight in weighted]
-        chosen.sort(key=lambda choice: (choice[0].digest, choice[1]))
+        names = await self.names()
+        chosen = [(names.find(name) or names.entry(name), weight) for name, weight in weighted]
+        chosen.sort(key=lambda choice: (choice[0].engine_digest, choice[1]))
         base = self._config.model_name  # a request for a mixture names the base model
-        models = [await self._resolve_record(record, base) for record, _, _ in chosen]
+        models = [replace(await self._resolve_entry(entry), name=base) for entry, _ in chosen]
         if [weight for _, weight in weighted] == [1]:
             return models[0]
-        pages = await self._mixed_pages(tuple((name, record.folder) for record, _, name in chosen))
+        pages = await self._mixed_pages(tuple((e.name, e.record.folder) for e, _ in chosen))
         if not all(model.tokenizer.is_equivalent(models[0].tokenizer) for model in models):
             raise RefusedError(
                 "these differ in chat template or generation settings, so cannot mix"
             )
-        weights = (weight for _, weight, _ in chosen)
+        weights = (weight for _, weight in chosen)
         parts = tuple((m.adapter, w) for m, w in zip(models, weights, strict=True) if m.adapter)
         digest = hashlib.sha256(repr([(part.digest, w) for part, w in parts]).encode()).hexdigest()
         refusal = "a change to the vision tower cannot be scaled or mixed"
@@ -167,9 +168,8 @@ class AdapterRegistry:
         """Every tenant's pinned adapters, except `excluding` and any that cannot be read."""
         snapshot = await self._registry_cache.current()
         entries = all_entries(snapshot, self._config, only_pinned=True)
-        records = [entry.record for entry in entries if entry != excluding]
         found = await asyncio.gather(
-            *(self._metadata(record.digest, record.folder) for record in records),
+            *(self._metadata_of(entry) for entry in entries if entry != excluding),
             return_exceptions=True,  # requests for a broken adapter report its error instead
         )
         return [metadata.adapter for metadata in found if isinstance(metadata, _AdapterMetadata)]
@@ -203,12 +203,12 @@ class AdapterRegistry:
 
         def store_files() -> AdapterRecord:
             def check_limits(result: ValidationResult) -> None:
-                if pins:
-                    _check_pins(result.digest, result.fit.pages, other_pins, capacity)
                 size = sum(file.stat().st_size for file in adapter_files(folder))
-                names.load(
-                    name, AdapterRecord(result.digest, "", "", 0, size=size), pins, self._size
-                )
+                new = AdapterRecord(result.digest, "", "", 0, size=size)
+                names.load(name, new, pins, self._size)
+                if pins:
+                    digest = Entry(self._tenant.name, name, new, pins).engine_digest
+                    _check_pins(digest, result.fit.pages, other_pins, capacity)
 
             with TemporaryDirectory(prefix="polyrank-") as scratch:
                 folder, present = locate(Path(scratch)), self._store.folders()
@@ -277,27 +277,23 @@ class AdapterRegistry:
         if (record := entry.record if digest is None else names.version(name, digest)) is None:
             raise UnknownModelError(f"{name}@{digest}")
         if pins or digest:  # a version that cannot be served must not become the current one
-            pages = (await self._metadata(record.digest, record.folder)).adapter.pages
+            adapter = (await self._metadata_of(entry._replace(record=record))).adapter
         if pins:
-            _check_pins(record.digest, pages, await self.pinned_adapters(excluding=entry), capacity)
+            _check_pins(adapter.digest, adapter.pages, await self.pinned_adapters(entry), capacity)
         await self._registry_cache.commit(decide)
 
-    async def _record(self, model: str) -> AdapterRecord:
-        if (record := await self.find(model)) is None:
-            raise UnknownModelError(model)
-        return record
+    async def _metadata_of(self, entry: Entry) -> _AdapterMetadata:
+        return await self._metadata(entry.engine_digest, entry.record.folder)
 
-    async def _resolve_record(self, record: AdapterRecord, name: str) -> ResolvedModel:
-        adapter, vocabulary_size, digest, files, abilities = await self._metadata(
-            record.digest, record.folder
-        )
+    async def _resolve_entry(self, entry: Entry) -> ResolvedModel:
+        adapter, vocabulary_size, digest, files, abilities = await self._metadata_of(entry)
         tokenizer = self._validator.known_tokenizer(digest) or await _run_in(
             self._readers, lambda: self._validator.tokenizer(digest, adapter.folder, files)
         )
         tokens = self._base.tokens
         if tokenizer.added:
             tokens = TokenSource(tokens.model, digest, adapter.folder, tuple(files))
-        return ResolvedModel(adapter, tokenizer, vocabulary_size, tokens, abilities, name)
+        return ResolvedModel(adapter, tokenizer, vocabulary_size, tokens, abilities, entry.name)
 
     async def _fit_mixture(self, folders: tuple[tuple[str, str], ...]) -> int:
         """The pages that a mixture takes. `folders` has each part's name and stored folder."""

@@ -16,7 +16,7 @@ from cluster.api.pages import STATIC_FILES
 from cluster.api.status import GATEWAY_METRICS, HEALTH_PATHS
 from cluster.api.uploads import is_upload
 from cluster.config import Access, is_loopback, key_digest
-from cluster.tenants import TenantKey
+from cluster.tenants import NAME, Tenant, TenantKey
 
 # Paths that need no key. The HTML pages and their assets are static and hold no data.
 PUBLIC_PATHS = {*HEALTH_PATHS, "/openapi.json", GATEWAY_METRICS, *STATIC_FILES}
@@ -134,9 +134,10 @@ class AccessMiddleware:
             return Caller(
                 cache_scope, is_admin=True, all_tenants=tuple(tenants) if sees_all else None
             )
-        if name not in tenants:
+        # The adapters of a tenant that has left the file can still be removed.
+        if name not in tenants and not (request.method == "DELETE" and NAME.fullmatch(name)):
             raise HTTPException(404, f"--tenants has no tenant named {name!r:.80}")
-        return Caller.of(tenants[name])._replace(is_admin=True)
+        return Caller.of(tenants.get(name) or Tenant(name))._replace(is_admin=True)
 
     def _check_size(self, request: Request, size: int) -> None:
         flag, limit = "--max-body-size", self._access.max_body_bytes

@@ -176,6 +176,6 @@ def _card(entry: Entry, overview: ClusterOverview) -> dict[str, Any]:
         "pinned": entry.pinned,
         "notices": record.notices,
         "replicas": [
-            info.id for info, status in replicas if record.digest in status.stats.resident
+            info.id for info, status in replicas if entry.engine_digest in status.stats.resident
         ],
     }

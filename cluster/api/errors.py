@@ -97,6 +97,8 @@ def error_response(error: Exception, scope: Scope) -> Response:
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     wait_s = error.retry_after_s if isinstance(error, RateLimitError) else RETRY_AFTER_S
     headers |= {"Retry-After": str(wait_s)} if status == 429 else {}
+    if isinstance(error, RateLimitError) and not error.can_pass:
+        headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's clients obey this
     return Response(json.dumps(body), status, headers, media_type="application/json")
 
 

@@ -1,9 +1,10 @@
 """The routes that generate or pool, and those that only tokenize."""
 
+from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from functools import partial
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Depends, Response
 from fastapi.responses import JSONResponse
 
 from cluster.adapters.registry import ResolvedModel
@@ -87,7 +88,13 @@ def generation_routes(service: GenerationService) -> APIRouter:
         encode = partial(model.tokenizer.encode, prompt, add_special_tokens)
         return await service.threads.by_size(len(prompt), encode)
 
-    @router.post("/v1/messages/count_tokens")
+    async def admitted(view: View) -> AsyncIterator[None]:
+        async with service.admitted(view.caller.tenant):
+            yield
+
+    limited = [Depends(admitted)]
+
+    @router.post("/v1/messages/count_tokens", dependencies=limited)
     async def count_tokens(body: CountTokensBody, view: View) -> JSONResponse:
         chat, model = (
             body.as_chat().conversation(),
@@ -95,7 +102,7 @@ def generation_routes(service: GenerationService) -> APIRouter:
         )
         return JSONResponse({"input_tokens": len(await tokens_of(chat, model, False))})
 
-    @router.post("/tokenize")
+    @router.post("/tokenize", dependencies=limited)
     async def tokenize(body: TokenizeBody, view: View) -> JSONResponse:
         model, special = (
             await service.resolve(body.model, view.caller.tenant),
@@ -113,7 +120,7 @@ def generation_routes(service: GenerationService) -> APIRouter:
 
         return await service.threads.by_size(len(tokens), encode)
 
-    @router.post("/detokenize")
+    @router.post("/detokenize", dependencies=limited)
     async def detokenize(body: DetokenizeBody, view: View) -> JSONResponse:
         model = await service.resolve(body.model, view.caller.tenant)
 

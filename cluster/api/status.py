@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -13,10 +14,12 @@ from cluster.api.caller import CallerView, View
 from cluster.api.metrics import ClusterCollector, GatewayCollector
 from cluster.config import ServiceConfig
 from cluster.control.messages import ReplicaInfo, ReplicaStatus, UnavailableError
+from cluster.tenants import NO_TENANT
 from cluster.transport.client import ClusterOverview, EngineClient
 
 HEALTH_PATHS = "/health", "/ping", "/health_generate"  # the last two are vLLM's and SGLang's
 GATEWAY_METRICS = "/metrics/gateway"
+ARENA_STEPS = 20  # in which a tenant sees the use of an arena
 
 
 def status_routes(config: ServiceConfig, engine_client: EngineClient) -> APIRouter:
@@ -35,8 +38,8 @@ def status_routes(config: ServiceConfig, engine_client: EngineClient) -> APIRout
         await engine_client.refresh()
         entries, names = await view.entries(), dict[str, list[str]]()
         for entry in entries:
-            names.setdefault(entry.record.digest, []).append(view.label(entry))
-        return engine_client.overview(), entries, names
+            names.setdefault(entry.engine_digest, []).append(view.label(entry))
+        return _visible(engine_client.overview(), view.caller.tenant != NO_TENANT), entries, names
 
     @router.get("/metrics")
     async def metrics(view: View) -> Response:
@@ -48,7 +51,9 @@ def status_routes(config: ServiceConfig, engine_client: EngineClient) -> APIRout
     @router.get(GATEWAY_METRICS)
     async def gateway_metrics() -> Response:
         # A gateway polls many times a second and needs no key, so this asks the replicas nothing.
-        text = generate_latest(GatewayCollector(engine_client.overview()))
+        text = generate_latest(
+            GatewayCollector(_visible(engine_client.overview(), bool(config.access.tenants)))
+        )
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/v1/cluster")
@@ -77,6 +82,20 @@ def status_routes(config: ServiceConfig, engine_client: EngineClient) -> APIRout
         )
 
     return router
+
+
+def _visible(overview: ClusterOverview, to_tenant: bool) -> ClusterOverview:
+    """Exact counts would tell a tenant the size of another's prompts and adapters."""
+
+    def coarse(status: ReplicaStatus) -> ReplicaStatus:
+        stats, step = status.stats, max(1, status.stats.pages // ARENA_STEPS)
+        kv, adapters = (pages // step * step for pages in (stats.kv_pages, stats.adapter_pages))
+        return replace(status, stats=replace(stats, kv_pages=kv, adapter_pages=adapters, loads=0))
+
+    if not to_tenant:
+        return overview
+    replicas = {info: coarse(status) for info, status in overview.replicas.items()}
+    return replace(overview, replicas=replicas, moves=0)
 
 
 def _fingerprint(entries: list[Entry]) -> str:

@@ -51,7 +51,7 @@ class PlacementController:
         """Digests of the adapters, and mixtures' parts, with open or just finished requests."""
         used = [adapter for beat in self._heartbeats.values() for adapter in beat.usage if adapter]
         used += [part for adapter in used for part, _ in adapter.parts]
-        return {adapter.digest for adapter in used}
+        return {adapter.files_digest for adapter in used}
 
     def heartbeat(self, beat: Heartbeat) -> HeartbeatReply:
         """Record a replica's heartbeat, and reply with the adapters that it should keep loaded."""

@@ -136,11 +136,11 @@ class OverloadedError(UnavailableError):
 
 
 class RateLimitError(OverloadedError):
-    """A request would pass a limit of its tenant."""
+    """A request would pass a limit of its tenant. Unless `can_pass`, it always will."""
 
-    def __init__(self, cause: str, retry_after_s: int) -> None:
+    def __init__(self, cause: str, retry_after_s: int, can_pass: bool = True) -> None:
         UnavailableError.__init__(self, cause)
-        self.retry_after_s = retry_after_s
+        self.retry_after_s, self.can_pass = retry_after_s, can_pass
 
 
 class ReplicaOutput(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +19,8 @@ class LimitReport:
     ingress: str
     open: Mapping[str, int]  # all of its admitted requests that have not ended, by tenant's name
     spent: Mapping[Tenant, int]  # tokens since its last report, beyond the admitted prompts
-    asks: Sequence[tuple[Tenant, int]]  # each new request's tenant and prompt tokens
+    # A request asks with 0 tokens to be opened, and once it is tokenized, for its prompts' tokens.
+    asks: Sequence[tuple[Tenant, int]]
 
 
 class Refusal(NamedTuple):
@@ -50,18 +51,22 @@ class RateLimiter:
         for tenant, tokens in report.asks:
             verdicts.append(refusal := self._refusal(tenant, tokens, now))
             if refusal is None:
-                self._open[report.ingress][1][tenant.name] += 1
+                self._open[report.ingress][1][tenant.name] += not tokens
                 self._spend(tenant, tokens, now)
         return verdicts
+
+    def cancel_debts(self, tenants: Iterable[Tenant]) -> None:
+        """Leave these tenants' buckets no worse than empty."""
+        for tenant in (own for own in tenants if own.name in self._used):
+            then, used = self._used[tenant.name]
+            self._used[tenant.name] = then, min(used, (tenant.tokens_per_minute or 0) * self._share)
 
     def _refusal(self, tenant: Tenant, tokens: int, now: float) -> Refusal | None:
         if limit := tenant.tokens_per_minute:
             cause, size = f"the tenant's tokens_per_minute is {limit:,}", limit * self._share
-            if tokens > limit:
-                return Refusal(f"{cause}, and this prompt alone has {tokens:,}", MINUTE_S)
             if (lacking := self._spend(tenant, 0, now) + min(tokens, size) - size) > 0:
                 return Refusal(f"{cause}, and is used up", math.ceil(lacking / size * MINUTE_S))
-        if limit := tenant.max_concurrency:
+        if not tokens and (limit := tenant.max_concurrency):
             count = sum(counts[tenant.name] for _, counts in self._open.values())
             if count >= max(1, int(limit * self._share)):
                 return Refusal(

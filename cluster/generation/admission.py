@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from cluster.control.messages import ROUND_S, RateLimitError
-from cluster.control.rate_limits import LimitReport, RateLimiter, Refusal
+from cluster.control.rate_limits import MINUTE_S, LimitReport, RateLimiter, Refusal
 from cluster.tenants import Tenant
 
 # A client may send its next request to another ingress before this one has reported the end of the
@@ -23,7 +23,7 @@ AskShared = Callable[[LimitReport], Awaitable[list[Refusal | None] | None]]
 @dataclass(eq=False)
 class _Ticket:
     tenant: Tenant
-    tokens: int
+    tokens: int = 0  # as in `LimitReport.asks`
     verdict: asyncio.Future[Refusal | None] = field(default_factory=asyncio.Future)
 
 
@@ -41,15 +41,27 @@ class Admission:
         self._has_news = asyncio.Event()
         self._reporter: asyncio.Task[None] | None = None
 
-    async def admit(self, tenant: Tenant, prompt_tokens: int, held: ExitStack) -> None:
+    async def open(self, tenant: Tenant, held: ExitStack) -> None:
         """Count a request as open until `held` closes. Raises `RateLimitError`."""
         if not (tenant.max_concurrency or tenant.tokens_per_minute):
             return
-        refusal = await self._ask(_Ticket(tenant, prompt_tokens), held)
+        held.callback(self._close, ticket := _Ticket(tenant))
+        refusal = await self._ask(ticket)
         if refusal and refusal.is_busy and self._ask_shared:
             await asyncio.sleep(RECHECK_S)
-            refusal = await self._ask(_Ticket(tenant, prompt_tokens), held)
+            held.callback(self._close, ticket := _Ticket(tenant))
+            refusal = await self._ask(ticket)
         if refusal:
+            raise RateLimitError(refusal.cause, refusal.retry_after_s)
+
+    async def take_prompts(self, tenant: Tenant, tokens: int) -> None:
+        """Charge the prompts of an open request. Raises `RateLimitError`."""
+        if not (limit := tenant.tokens_per_minute):
+            return
+        if tokens > limit:
+            cause = f"the tenant's tokens_per_minute is {limit:,}, and the prompt has {tokens:,}"
+            raise RateLimitError(cause, MINUTE_S, can_pass=False)
+        if refusal := await self._ask(_Ticket(tenant, tokens)):
             raise RateLimitError(refusal.cause, refusal.retry_after_s)
 
     def spend(self, tenant: Tenant, tokens: int) -> None:
@@ -57,8 +69,7 @@ class Admission:
         if tenant.tokens_per_minute:
             self._spent[tenant] += tokens
 
-    async def _ask(self, ticket: _Ticket, held: ExitStack) -> Refusal | None:
-        held.callback(self._close, ticket)
+    async def _ask(self, ticket: _Ticket) -> Refusal | None:
         self._asking.append(ticket)
         self._report_soon()
         return await ticket.verdict
@@ -86,12 +97,15 @@ class Admission:
         counts = Counter(ticket.tenant.name for ticket in self._open)
         report = LimitReport(self._id, counts, spent, [(t.tenant, t.tokens) for t in tickets])
         verdicts = self._own.decide(report, time.monotonic())
-        if self._ask_shared:
-            verdicts = await self._ask_shared(report) or verdicts
+        if self._ask_shared and (shared := await self._ask_shared(report)) is not None:
+            verdicts = shared
+            # This ingress may rightly have used more than its part, which must not count against
+            # the tenant when the shared limiter fails.
+            self._own.cancel_debts([*spent, *(ticket.tenant for ticket in tickets)])
         for ticket, refusal in zip(tickets, verdicts, strict=True):
             if ticket.verdict.cancelled():  # its caller has gone, so the next report leaves it out
                 self._has_news.set()
                 continue
-            if refusal is None:
+            if refusal is None and not ticket.tokens:
                 self._open.add(ticket)
             ticket.verdict.set_result(refusal)

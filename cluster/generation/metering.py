@@ -4,7 +4,6 @@ An ingress does the counting because it sees each token once, also across a fail
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import NamedTuple
 
 from cluster.generation.admission import Admission
@@ -31,9 +30,9 @@ class RequestMeter:
         self._prompt_tokens = sum(len(choice.prompt) for choice in choices[:: request.n])
         self._started, self._names = set[int](), set[str]()  # the choices and models with output
 
-    async def admit(self, held: ExitStack) -> None:
+    async def take_prompts(self) -> None:
         """Charge the prompts to the tenant's limits. Raises `RateLimitError`."""
-        await self._admission.admit(self._request.tenant, self._prompt_tokens, held)
+        await self._admission.take_prompts(self._request.tenant, self._prompt_tokens)
 
     def refund_if_unstarted(self) -> None:
         if not self._started:

@@ -80,10 +80,10 @@ class PoolingChoice:
         if output.finish == "error":
             raise EngineError(output.error)
         self.finish, request = output.finish, self.engine_request
+        digest = request.adapter and request.adapter.files_digest
         started = Started(
-            request.prompt, self._model.tokenizer, replica, request.digest, output.cached_tokens,
-            None, None,
-        )  # fmt: skip
+            request.prompt, self._model.tokenizer, replica, digest, output.cached_tokens, None, None
+        )
         rows = torch.from_numpy(np.concatenate([own for own in output.pooled if len(own)]))
         self._events = [started, self._result(rows), Finished("stop", None)]
 

@@ -1,7 +1,7 @@
 """The entry point below all HTTP: a `GenerationRequest` in, and events out."""
 
-from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import ExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -57,10 +57,23 @@ class GenerationService:
         refused, or for which no replica has room, raises before the first batch. Closing this
         generator aborts the request.
         """
+        async with (
+            self.admitted(request.tenant) as held,
+            aclosing(self._generate(request, held)) as batches,
+        ):
+            async for events in batches:
+                yield events
+
+    @asynccontextmanager
+    async def admitted(self, tenant: Tenant) -> AsyncIterator[ExitStack]:
+        """Count a request toward its tenant's limits, before any work. Raises `RateLimitError`.
+
+        Yields a stack for whatever else the request holds.
+        """
         with ExitStack() as held:
-            async with aclosing(self._generate(request, held)) as batches:
-                async for events in batches:
-                    yield events
+            if self._metering:
+                await self._metering.admission.open(tenant, held)
+            yield held
 
     async def _generate(
         self, request: GenerationRequest, held: ExitStack
@@ -78,7 +91,7 @@ class GenerationService:
         size.add_values(sum(own.size for own in choices if isinstance(own, PoolingChoice)))
         quota = RequestQuota(self.config, capacity, request.n)
         if meter := self._metering and RequestMeter(self._metering, request, for_engines):
-            await meter.admit(held)
+            await meter.take_prompts()
         runner = ChoiceRunner(choices, self.engine_client, quota, size, meter)
         try:
             async with aclosing(runner.run(request.stream)) as batches:

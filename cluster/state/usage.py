@@ -11,6 +11,7 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from operator import add
@@ -58,6 +59,8 @@ class UsageLedger:
         self._files: dict[int, list[str]] = {}  # by hour, those that this writer may have made
         self._flushing, self._is_failing = asyncio.Lock(), False
         self._flusher: asyncio.Task[None] | None = None
+        # A long query must not delay the writes.
+        self._read_threads, self._write_thread = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
         self._sum_of = lru_cache(CACHED_SUMS)(self._read_sum)
 
     def add(self, tenant: str, model: str, more: Totals) -> None:
@@ -71,11 +74,12 @@ class UsageLedger:
 
     async def flush(self) -> None:
         """Write what is unsaved. If the state dir fails, it stays in memory for the next try."""
+        run = asyncio.get_running_loop().run_in_executor
         async with self._flushing:
             for hour in sorted(self._unsaved):
                 self._unsaved.remove(hour)
                 try:
-                    await asyncio.to_thread(self._write, hour, dict(self._hours[hour]))
+                    await run(self._write_thread, self._write, hour, dict(self._hours[hour]))
                     self._is_failing = False
                 except StateError as error:
                     if not self._is_failing:
@@ -91,7 +95,8 @@ class UsageLedger:
         Other ingresses' counts may be `FLUSH_S` old.
         """
         own = {hour: dict(table) for hour, table in self._hours.items()}
-        return await asyncio.to_thread(self._totals, own, since, until)
+        run = asyncio.get_running_loop().run_in_executor
+        return await run(self._read_threads, self._totals, own, since, until)
 
     async def _flush_while_unsaved(self) -> None:
         while self._unsaved:

@@ -67,7 +67,7 @@ def list_adapters(client: ApiClient, as_json: bool) -> None:
         for c in cards
     ]
     heads: tuple[str, ...] = "NAME", "DIGEST", "PINNED", "RESIDENT ON", "SOURCE"
-    if any(card["tenant"] for card in cards):
+    if any(card.get("tenant") for card in cards):
         heads += ("TENANT",)
         rows = [(*row, card["tenant"] or "") for row, card in zip(rows, cards, strict=True)]
     print(json.dumps(cards, indent=2) if as_json else _table(heads, rows))

@@ -63,7 +63,8 @@ def serving_without_ray(model, **settings):
     """The same, behind a real socket on loopback, and with a sweeper as a controller has."""
 
     def in_use():
-        return {own.request.digest for own in engines.dispatcher.inflight_requests.values()}
+        used = (own.request.adapter for own in engines.dispatcher.inflight_requests.values())
+        return {adapter.files_digest for adapter in used if adapter}
 
     with (
         _replica(model, settings) as (config, engines, portal),

@@ -41,11 +41,12 @@ class BusyEngines(RecordingEngines):
 
     def overview(self):
         digests = frozenset(request.digest for request in self.requests if request.digest)
-        stats = SchedulerStats(1, 1, 100, 1, 1, 1, 0, 1, digests, 0, digests)
+        count = len(digests)
+        stats = SchedulerStats(1, 1, 100, count, count, 1, 0, count, digests, 0, digests)
         info = ReplicaInfo("replica", "node", None, 1, (2,), Capacity(100, 4096, 512))
         replicas = {info: ReplicaStatus("ready", stats, ReplicaLoad())}
         traffic = {(request.tenant, request.name): 1.0 for request in self.requests}
-        return ClusterOverview(replicas, dict.fromkeys(digests, ("replica",)), 1, 0, 0, traffic)
+        return ClusterOverview(replicas, dict.fromkeys(digests, ("replica",)), 1, count, 0, traffic)
 
 
 @pytest.fixture
@@ -129,7 +130,6 @@ def test_no_route_answers_any_other_key_differently_once_a_tenant_has_an_adapter
     callers = [
         ("n-ask", None),
         ("n-change", None),
-        ("guest", None),
         (None, None),
         ("root", "north"),
     ]
@@ -142,6 +142,7 @@ def test_no_route_answers_any_other_key_differently_once_a_tenant_has_an_adapter
             for name in guesses[: 3 if caller == ("n-change", None) else 1]
         }
 
+    upload(using(client, "n-change"), "equal-files", adapters[1])
     before = everything()
     assert upload(using(client, "z-change"), SECRET, adapters[1]).status_code == 201
     assert served(client, SECRET) == digest
@@ -203,6 +204,14 @@ def test_an_own_name_hides_a_shared_one_and_two_tenants_use_one_name(client, ada
         ("north", 2),
         ("zanzibar", 1),
     ]
+
+
+def test_a_former_tenants_adapters_can_be_removed(client, file, adapters):
+    upload(using(client, "z-change"), SECRET, adapters[1])
+    file.write_text("north: {}")
+    assert names(using(client, "root")) == ["shared", SECRET]
+    assert using(client, "root", "zanzibar").delete(f"/v1/adapters/{SECRET}").status_code == 200
+    assert names(using(client, "root")) == ["shared"]
 
 
 def test_a_server_without_the_file_serves_no_tenants_adapter(application, zoo, client, adapters):
@@ -305,7 +314,10 @@ def test_a_rate_limit_is_a_429_that_says_when_to_retry(client, file):
     assert (response.status_code, response.json()["error"]["code"]) == (429, "rate_limit_exceeded")
     # It has used 40 tokens, so it lacks 19, and gets one a second.
     assert 19 - (time.monotonic() - start) <= int(response.headers["retry-after"]) <= 19
-    assert "alone has 61" in client.post("/v1/completions", json=body | {"prompt": [5] * 61}).text
+    assert (
+        client.post("/v1/completions", json=body | {"prompt": [5] * 61}).headers["x-should-retry"]
+        == "false"
+    )
     assert using(client, "n-ask").post("/v1/completions", json=body).status_code == 200
 
 

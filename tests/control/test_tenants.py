@@ -65,7 +65,7 @@ def test_tokens_a_minute_hold_over_any_ingresses(seed):
 def test_a_dead_ingress_frees_its_requests_and_a_new_limiter_learns_the_open_ones():
     limiter, tenant = RateLimiter(), Tenant("t", max_concurrency=2)
     limiter.decide(LimitReport("dead", {"t": 2}, {}, []), 0)
-    ask = LimitReport("alive", {}, {}, [(tenant, 1)])
+    ask = LimitReport("alive", {}, {}, [(tenant, 0)])
     assert "max_concurrency is 2" in limiter.decide(ask, 1)[0].cause
     assert limiter.decide(ask, SILENCE_S + 1) == [None]
 
@@ -83,7 +83,7 @@ def test_concurrency_holds_across_ingresses_with_or_without_the_controller(is_up
 
     async def request(ingress, seconds):
         with ExitStack() as held:
-            await ingress.admit(tenant, 1, held)
+            await ingress.open(tenant, held)
             running.add(held)
             held.callback(running.remove, held)
             seen[len(running)] += 1
@@ -101,6 +101,24 @@ def test_concurrency_holds_across_ingresses_with_or_without_the_controller(is_up
 
     asyncio.run(main())
     assert max(seen) == 6
+
+
+def test_an_ingress_that_took_more_than_its_part_does_not_lock_the_tenant_out_later():
+    tenant, answers = Tenant("t", tokens_per_minute=600), iter([True, True, False])
+
+    async def ask_shared(report):
+        return [None] * len(report.asks) if next(answers) else None
+
+    async def main():
+        ingress = Admission(ask_shared, 2)
+        await ingress.take_prompts(tenant, 10)
+        ingress.spend(tenant, 10_000)
+        await ingress.take_prompts(tenant, 10)
+        with pytest.raises(RateLimitError) as refused:
+            await ingress.take_prompts(tenant, 300)
+        assert refused.value.retry_after_s <= 60
+
+    asyncio.run(main())
 
 
 def test_one_tenants_traffic_does_not_crowd_out_anothers():

@@ -105,3 +105,33 @@ def test_a_full_queue_turns_away_the_tenant_that_floods_it_with_any_number_of_ad
     own = {load.add("light") for _ in range(5)}
     rejected = {output.id for output in load.scheduler.reject_overflow(10)}
     assert (len(rejected), rejected & own) == (25, set())
+
+
+def test_a_floods_accepted_sequences_do_not_fill_the_queue_for_others():
+    load = Load(0, max_num_seqs=1)
+    for _ in range(12):
+        load.scheduler.sequences[load.add("flood")].accepted = True
+    load.add("light")
+    assert load.scheduler.reject_overflow(10) == []
+
+
+def test_a_few_long_answers_that_hold_every_adapters_slot_make_way():
+    load = Load(0, slots=4)
+    for _ in range(4):
+        load.add("flood", adapters=10**6, output=900)
+    load.run(10)
+    name = load.add("light")
+    load.run(2)
+    assert name in load.started
+
+
+def test_nothing_is_preempted_for_an_adapters_slot_that_a_third_tenant_also_holds():
+    load = Load(0, max_num_seqs=64, slots=2)
+    for index, tenant in enumerate(["third"] * 2 + ["flood"] * 50):
+        adapter, sampling = Adapter(str(index % 2), "", 1), SamplingParams(100)
+        load.requests[f"r{index}"] = Request(f"r{index}", [1], adapter, sampling, tenant=tenant)
+        load.scheduler.add(load.requests[f"r{index}"])
+    load.run(10)
+    load.add("light")
+    load.run(10)
+    assert (len(load.scheduler.running), load.scheduler.stats().preemptions) == (52, 0)

@@ -80,7 +80,7 @@ class ImageEncoder:
 
     def _read_terms(self, adapter: Adapter) -> tuple[TowerPlan, Tensors] | None:
         with self._rank_plan.config.fetch(adapter.folder) as location:
-            if not is_intact(folder := Path(location), adapter.digest):
+            if not is_intact(folder := Path(location), adapter.files_digest):
                 raise ValueError("the adapter's stored files are damaged; load it again")
             plan = read_plan(folder, self._rank_plan.spec.lora_targets, adapter.copies).tower
             files = open_tensors(folder)

@@ -107,7 +107,7 @@ class AdapterLoader:
     ) -> tuple[PagePlan, Tensors]:
         """Fetch, verify and open one adapter's files. They stay available until `files` closes."""
         folder = Path(files.enter_context(self._fetch(adapter.folder)))
-        if not is_intact(folder, adapter.digest, pause):
+        if not is_intact(folder, adapter.files_digest, pause):
             raise ValueError("its stored files are damaged; load the adapter again")
         tensors, config = open_tensors(folder), (folder / CONFIG).read_bytes()
         page_plan = self._page_plan(config, tuple(tensors.header.items()), adapter.copies)

@@ -15,7 +15,8 @@ from worker.scheduler.sequence import QueueKey, Sequence
 
 IDLE_STEPS = 2048  # a tenant is forgotten after this many steps with no sequence
 # A tenant preempts another only while it has at most this fraction of the other's running
-# sequences, by weight. Preemption wastes work, and admission order evens out smaller differences.
+# sequences by weight, or has none. Preemption wastes work, and the order of admission evens out
+# smaller differences.
 PREEMPT_BELOW = 0.25
 
 
@@ -108,12 +109,14 @@ class FairQueue:
         first = next((own for own in self.in_order() if own.waiting), None)
         if first is None or first.served >= (last := self.of(running[-1])).served:
             return None
-        counts = Counter(map(self.of, running))
-        is_far_below = (counts[first] + 1) / first.weight <= (
-            PREEMPT_BELOW * (counts[last] - 1) / last.weight
-        )
-        claimant = first.waiting.sequences[0]
-        return claimant if is_far_below and not claimant.pending else None
+        counts, claimant = Counter(map(self.of, running)), first.waiting.sequences[0]
+        below = PREEMPT_BELOW if counts[first] else 1
+        is_below = (counts[first] + 1) / first.weight <= below * (counts[last] - 1) / last.weight
+        return claimant if is_below and not claimant.pending else None
+
+    def place(self, sequence: Sequence) -> tuple[float, QueueKey]:
+        """A sort key for waiting sequences of any tenants. Lower is more urgent."""
+        return self.of(sequence).served, sequence.order
 
     def overflow(self, limit: int) -> list[Sequence]:
         """The sequences to reject so that at most `limit` wait. Accepted ones are never rejected.
@@ -123,10 +126,14 @@ class FairQueue:
         """
         if (excess := len(self) - limit) <= 0:
             return []
-        places = {
-            sequence: place / tenant.weight
-            for tenant in self._tenants.values()
-            for place, sequence in enumerate(tenant.waiting.sequences, 1)
-            if not sequence.accepted
-        }
-        return sorted(places, key=places.__getitem__)[-excess:]
+        places = [
+            (place / tenant.weight, name)
+            for name, tenant in self._tenants.items()
+            for place in range(1, len(tenant.waiting) + 1)
+        ]
+        rejected = []
+        for name, count in Counter(name for _, name in sorted(places)[-excess:]).items():
+            rejected += [s for s in self._tenants[name].waiting.sequences if not s.accepted][
+                -count:
+            ]
+        return rejected

@@ -67,7 +67,8 @@ class ImageManager:
         if self._is_blocked:
             return False
         if not (entries := self.cache.acquire(sequence.request, images, step.to_encode)):
-            for later in (other for other in self._waiting.sequences if sequence < other):
+            place = self._waiting.place
+            for later in (own for own in self._waiting.sequences if place(sequence) < place(own)):
                 self.release(later)
             entries = self.cache.acquire(sequence.request, images, step.to_encode)
         if entries:

@@ -11,7 +11,7 @@ step. A page can also be reallocated while the last step that used it is still i
 
 import math
 from bisect import insort
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -324,22 +324,28 @@ class Scheduler:
     def _preempt_for_fair_share(self) -> None:
         """Make room for a tenant that has far less than its share, at the cost of the largest."""
         while claimant := self.waiting.claimant(self.running):
-            adapter, victim = claimant.request.adapter, self.running[-1]
+            adapter, victims = claimant.request.adapter, self.running[-1:]
             if adapter and not self.cache.within_adapter_limits(adapter):
-                # An adapter can be evicted only once all of its sequences have stopped.
-                tenant = victim.request.tenant
-                held = {
-                    s: s.adapter.users
-                    for s in self.running
-                    if s.adapter and s.request.tenant == tenant
-                }
-                if not held:
-                    return
-                victim = min(reversed(held), key=held.__getitem__)
+                victims = self._users_of_one_adapter(victims[0].request.tenant)
             elif self._free_req_indices and self._kv.hit_if_fits(claimant, False) is not None:
                 return
+            if not victims:
+                return
             claimant.has_preempted = True
-            self._preempt(victim)
+            for victim in victims:
+                self._preempt(victim)
+
+    def _users_of_one_adapter(self, tenant: str) -> list[Sequence]:
+        """The fewest running sequences whose preemption lets an adapter be evicted.
+
+        They are all of this tenant, and at most half of its sequences. Otherwise there are none.
+        """
+        users = defaultdict(list)
+        for sequence in (s for s in self.running if s.adapter):
+            users[sequence.slot].append(sequence)
+        most = sum(sequence.request.tenant == tenant for sequence in self.running) // 2
+        own = (group for group in users.values() if {s.request.tenant for s in group} == {tenant})
+        return min((group for group in own if len(group) <= most), key=len, default=[])
 
     def _may_load(self, adapter: Adapter, ahead: int) -> bool:
         """Whether to start a load, when earlier sequences already wait for `ahead` other adapters.
