@@ -136,6 +136,10 @@ class Request:
     def digest(self) -> str | None:
         return self.adapter.digest if self.adapter else None
 
+    @property
+    def files_digest(self) -> str | None:
+        return self.adapter.files_digest if self.adapter else None
+
 
 @dataclass(frozen=True)
 class AdapterAssignment:

@@ -39,7 +39,7 @@ class Choice:
                 self.engine_request.prompt,
                 self._prepared.tokenizer,
                 replica,
-                self.engine_request.adapter and self.engine_request.adapter.files_digest,
+                self.engine_request.files_digest,
                 output.cached_tokens,
                 output.prompt_logprobs,
                 self._prepared.echo,

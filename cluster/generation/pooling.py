@@ -80,7 +80,7 @@ class PoolingChoice:
         if output.finish == "error":
             raise EngineError(output.error)
         self.finish, request = output.finish, self.engine_request
-        digest = request.adapter and request.adapter.files_digest
+        digest = request.files_digest
         started = Started(
             request.prompt, self._model.tokenizer, replica, digest, output.cached_tokens, None, None
         )

@@ -74,7 +74,7 @@ def test_every_route_but_generation_that_is_not_a_get_needs_the_admin_key(applic
     client = application(model, **KEYS)
     asking = (
         "completions", "/generate", "tokenize", "/responses", "/messages", "/count_tokens",
-        *POOLING_ROUTES,
+        "/compare", *POOLING_ROUTES,
     )  # fmt: skip
     changes = [
         (method, path.replace("{name}", "a"))

@@ -156,7 +156,7 @@ def test_on_a_full_disk_an_unload_makes_room(application, model, versions, tmp_p
 
 
 def test_on_a_full_disk_a_server_starts_and_sweeps(application, model, versions, tmp_path, fill):
-    client = application(model, state_dir=str(tmp_path))
+    client = application(model, state_dir=str(tmp_path), keep_versions=1)
     for version in versions[:2]:
         upload(client, "a", version)
     fill(tmp_path)
