@@ -23,7 +23,7 @@ def state_dir(tmp_path_factory):
 def llm(zoo, state_dir):
     modules = {"a": zoo.adapter("llama", "all-r3")}
     settings = {"dtype": "float32", "cache_memory": "8MiB", "max_num_seqs": 2, "device": "cpu"}
-    settings |= {"state_dir": str(state_dir), "state_grace": 2}
+    settings |= {"state_dir": str(state_dir), "state_grace": 2, "keep_versions": 1}
     with polyrank.LLM(zoo.model("llama"), lora_modules=modules, **settings) as llm:
         yield llm
 
