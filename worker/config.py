@@ -13,10 +13,12 @@ QuantizationFlag = Literal[
 ]
 KvCacheDtype = Literal["auto", "fp8"]
 Device = Literal["cpu", "cuda"]
+Speculation = Literal["auto", "off"]
 # Takes an `Adapter.folder`, and gives a local path to its files that is valid within the context.
 Fetch = Callable[[str], AbstractContextManager[str]]
 GIB = 1 << 30
 LARGE_GPU = 70 * GIB
+DRAFT_ROWS = 64  # a step with drafts may have this many rows, even if `max_num_seqs` is less
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class EngineConfig:
     host_cache_memory: int | None = None  # bytes of each rank's host-memory adapter cache
     gpu_memory_utilization: float = 0.9
     prefix_caching: bool = True
+    speculation: Speculation = "auto"
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)  # edits to `config.json`
     language_model_only: bool = False  # load no vision tower
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for the image processor
@@ -67,6 +70,16 @@ class EngineConfig:
         is_small = self.gpu_memory is not None and self.gpu_memory < LARGE_GPU
         on_gpu = 2048 if is_small else 8192
         return self.max_num_batched_tokens or (on_gpu if self.on_gpu else 512)
+
+    @property
+    def max_decode_rows(self) -> int:
+        """The most rows that a step samples from: one for each sequence, and each draft token."""
+        least = DRAFT_ROWS if self.speculation == "auto" else 0
+        return min(max(self.max_num_seqs, least), self.token_budget)
+
+    @property
+    def is_pipelined(self) -> bool:
+        return self.on_gpu if self.pipelined is None else self.pipelined
 
     @property
     def host_cache_bytes(self) -> int:

@@ -5,7 +5,9 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from multiprocessing.connection import Connection, Pipe
+from operator import attrgetter
 
 from lora.group import TPGroup
 from worker.messages import (
@@ -51,6 +53,7 @@ class Engine:
             rank_plan.adapter_slots,
             config.token_budget,
             image_tokens=config.encoder_cache_memory // row_bytes,
+            speculation=rank_plan.speculation_costs,
         )
         self._reports = [local_reports, *followers]  # each rank's `AdapterLoadResult`s arrive here
         self._config, self._followers, self._mask_workers = config, followers, MaskWorkers()
@@ -77,6 +80,7 @@ class Engine:
                 self.scheduler.adapters.assign(message)
             case ResetPrefixCache():
                 self.scheduler.pages.withdraw_all()
+                self.scheduler.speculator.histories.clear()
             case Ping():
                 return self.scheduler.stats()
         return None
@@ -120,17 +124,22 @@ class Engine:
             if step.chunks:
                 self._in_flight.append(readback)
         # When pipelined, the step just launched stays in flight while the one before it is read.
-        keep = 1 if self.worker.pipelined and step.chunks else 0
+        keep = 1 if self.worker.pipelined and step.chunks and not step.has_drafts else 0
         while len(self._in_flight) > keep:
-            for output in self.scheduler.complete(self._in_flight.popleft().wait()):
-                outputs.append(output)
-                self._start_mask(output.id, (output.token,), is_first=False)
+            outputs += self._complete(self._in_flight.popleft())
+        return outputs
+
+    def _complete(self, readback: Readback) -> list[EngineCoreOutput]:
+        outputs = self.scheduler.complete(readback.wait())
+        for request_id, own in groupby(outputs, attrgetter("id")):
+            self._start_mask(request_id, [output.token for output in own], is_first=False)
         return outputs
 
     def _start_mask(self, request_id: str, tokens: Sequence[int], is_first: bool) -> None:
         """If the request is constrained and unfinished, start computing its mask after `tokens`."""
         if (sequence := self.scheduler.sequences.get(request_id)) and sequence.matcher:
-            self._mask_workers.start(request_id, sequence.matcher, tokens, is_first)
+            draft = sequence.draft.tokens
+            self._mask_workers.start(request_id, sequence.matcher, tokens, draft, is_first)
 
     def _collect_loads(self) -> list[EngineCoreOutput]:
         """Read the ranks' load results, and report each load that every rank has finished."""

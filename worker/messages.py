@@ -98,6 +98,9 @@ class GrammarMatcher(Protocol):
         loaded.
         """
 
+    def look_ahead(self, draft: Sequence[int]) -> list[bytes]:
+        """The bitmask after each token of a draft, as far as it is allowed. It consumes nothing."""
+
 
 class Constraint(Protocol):
     """The engine's interface to structured output.
@@ -158,7 +161,7 @@ class Abort:
 
 @dataclass(frozen=True)
 class ResetPrefixCache:
-    """Empties the prefix cache. Running sequences keep their pages."""
+    """Empties the prefix cache, and the outputs kept for drafts. Running sequences keep theirs."""
 
 
 EngineInput = Request | Abort | AdapterAssignment | ResetPrefixCache
@@ -250,6 +253,24 @@ class Capacity:
         return int(self.pages * ADAPTER_SHARE)
 
 
+class SpeculationCosts(NamedTuple):
+    """A model of a decode step's time, in units of the time that one more row takes."""
+
+    fixed_rows: float  # what a step takes whatever its rows, mostly to read the weights
+    max_rows: int  # of a step that has drafts
+    overhead: float = 0  # the share by which having any draft lengthens a step
+
+
+class DraftCounts(NamedTuple):
+    """Draft tokens that were run, and those of them that were accepted."""
+
+    drafted: int = 0
+    accepted: int = 0
+
+    def plus(self, drafted: int, accepted: int) -> "DraftCounts":
+        return DraftCounts(self.drafted + drafted, self.accepted + accepted)
+
+
 @dataclass(frozen=True)
 class SchedulerStats:
     """The scheduler's current load and its counters, as the reply to a `Ping`."""
@@ -265,3 +286,5 @@ class SchedulerStats:
     resident: frozenset[str]  # digests of the adapters that are ready to use
     evictions: int = 0  # adapters removed from the arena, in total, including failed loads
     queued: frozenset[str] = frozenset()  # digests of the adapters with waiting sequences
+    drafts: DraftCounts = field(default_factory=DraftCounts)  # in total
+    adapter_drafts: Mapping[str, DraftCounts] = field(default_factory=dict)  # of recent digests

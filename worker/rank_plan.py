@@ -9,7 +9,7 @@ from lora.directory import ADDRESS_UNIT, ROW_ALIGN, STRIP_ROWS, DirectoryLayout
 from lora.layout import Axis, Module, Shard
 from worker.config import GIB, EngineConfig
 from worker.kv_layout import KVLayout
-from worker.messages import Capacity
+from worker.messages import Capacity, SpeculationCosts
 from worker.models import quantization
 from worker.models.blocks import RecurrentSpec, RopeSpec
 from worker.models.families import read_spec
@@ -18,6 +18,11 @@ from worker.models.spec import ModelSpec
 
 CPU_ARENA_BYTES = 2 * GIB  # the default on a CPU
 DIRECTORY_BYTES = GIB // 2  # budget for the adapter directory, which limits the number of slots
+# The rows whose arithmetic takes as long as reading 16-bit weights. The CPU's is measured. A GPU's
+# is a quarter of an H100's ratio of arithmetic to bandwidth, since each row also reads its context.
+CPU_FIXED_ROWS, GPU_FIXED_ROWS = 12, 64
+MOE_FIXED_ROWS = 2  # each further row of a small batch reads experts of its own
+PIPELINE_GAIN = 0.25  # the estimated share of a GPU's step that the overlap with the host saves
 
 
 class RankPlan:
@@ -101,6 +106,24 @@ class RankPlan:
                 g._replace(image_tokens=self._least_chunk) for g in self.kv_layout.kv_groups
             ),
             long_rope_after=self.long_rope_after,
+        )
+
+    @property
+    def speculation_costs(self) -> SpeculationCosts | None:
+        if self.config.speculation == "off":
+            return None
+        projections = self.spec.lora_targets.projections
+        values = sum(
+            module.local_width(self.shard) * len(projection.input.take(self.shard))
+            for projection in projections
+            for module in projection.modules
+        )
+        rows: float = (GPU_FIXED_ROWS if self.config.on_gpu else CPU_FIXED_ROWS) * self.layer_bytes
+        rows = MOE_FIXED_ROWS if any(p.stacked for p in projections) else rows / (2 * values)
+        return SpeculationCosts(
+            rows / 2 if self.state_pages else rows,  # a rejection runs the accepted rows again
+            self.config.max_decode_rows,
+            PIPELINE_GAIN if self.config.is_pipelined else 0,
         )
 
     @property

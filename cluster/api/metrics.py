@@ -1,6 +1,7 @@
 """The Prometheus metrics of the whole cluster, which any ingress serves at `/metrics`."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from cluster.transport.client import ClusterOverview
-from worker.messages import BLOCK_TOKENS, SchedulerStats
+from worker.messages import BLOCK_TOKENS, DraftCounts, SchedulerStats
 
 MAX_LISTED = 512  # the most adapter names to list in one label's value
 
@@ -29,6 +30,11 @@ FROM_STATS: dict[str, tuple[str, Callable[[SchedulerStats], float]]] = {
     "polyrank_adapter_loads_total": ("Loads of adapters into the arena.", lambda s: s.loads),
     "polyrank_adapter_evictions_total": ("Adapters that left the arena.", lambda s: s.evictions),
     "polyrank_preemptions_total": ("Sequences stopped to free pages.", lambda s: s.preemptions),
+    "vllm:spec_decode_num_draft_tokens_total": ("Draft tokens run.", lambda s: s.drafts.drafted),
+    "vllm:spec_decode_num_accepted_tokens_total": (
+        "Draft tokens accepted.",
+        lambda s: s.drafts.accepted,
+    ),
 }
 
 # Metric families that are also served under vLLM's names, for its dashboards and autoscalers.
@@ -113,6 +119,11 @@ class ClusterCollector:
             "How many kernels, or CUDA graphs, failed the self-test. The label names them.",
             (({"replica": own, "failed": ",".join(names)}, len(names)) for own, names in failed),
         )
+        yield self._metric(
+            "polyrank_adapter_draft_acceptance",
+            "The share of draft tokens that were accepted, for the busiest adapters.",
+            self._acceptance(),
+        )
         merged: dict[str, Metric] = {}
         for replica, metrics_reports in self.overview.metrics_reports.items():
             labels = {"model_name": self.model_name, "replica": replica}
@@ -124,6 +135,14 @@ class ClusterCollector:
                     if not sample.name.endswith("_created"):
                         metric.add_sample(sample.name, labels | sample.labels, sample.value)
         yield from merged.values()
+
+    def _acceptance(self) -> Series:
+        totals = defaultdict[str, DraftCounts](DraftCounts)
+        for status in self.overview.replicas.values():
+            for digest, counts in status.stats.adapter_drafts.items():
+                for name in self.traffic.keys() & self.names.get(digest, ()):
+                    totals[name] = totals[name].plus(*counts)
+        return (({"adapter": name}, own.accepted / own.drafted) for name, own in totals.items())
 
     def _of_cluster(self) -> Iterator[Metric]:
         overview = self.overview

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Condition
@@ -52,6 +53,7 @@ class LlguidanceMatcher:
         # block the step loop.
         self._matcher: LLMatcher | None = None
         self._tokenizer_eos: list[int] = []
+        self._mask = b""  # the last result of `advance`
 
     def advance(self, tokens: Sequence[int]) -> bytes:
         """Consume new output tokens, and return the bitmask of the tokens allowed next.
@@ -63,14 +65,29 @@ class LlguidanceMatcher:
             fresh, self._tokenizer_eos = _compiled(self._grammar)
             self._matcher = fresh.deep_copy()
         self._matcher.consume_tokens(list(tokens))
-        allowed = bytearray(self._matcher.compute_bitmask())
-        if self._matcher.is_error():
-            raise ValueError(self._matcher.get_error().partition("\n")[0])
+        self._mask = self._allowed(self._matcher)
+        return self._mask
+
+    def look_ahead(self, draft: Sequence[int]) -> list[bytes]:
+        assert self._matcher is not None
+        ahead, masks = self._matcher.deep_copy(), [self._mask]
+        with suppress(ValueError):  # `advance` raises it too, if the output gets that far
+            for token in draft:
+                if not int.from_bytes(masks[-1][token // 8 : token // 8 + 1]) >> token % 8 & 1:
+                    break
+                ahead.consume_token(token)
+                masks.append(self._allowed(ahead))
+        return masks[1:]
+
+    def _allowed(self, matcher: LLMatcher) -> bytes:
+        allowed = bytearray(matcher.compute_bitmask())
+        if matcher.is_error():
+            raise ValueError(matcher.get_error().partition("\n")[0])
         # The llguidance tokenizer is shared by requests, but stop tokens differ by request. So
         # clear its EOS tokens, and allow this request's stop tokens where the grammar may end.
         for token in self._tokenizer_eos:
             allowed[token // 8] &= ~(1 << token % 8)
-        for token in self._stop_tokens if self._matcher.is_accepting() else ():
+        for token in self._stop_tokens if matcher.is_accepting() else ():
             allowed += bytes(max(0, token // 8 + 1 - len(allowed)))
             allowed[token // 8] |= 1 << token % 8
         if allowed.count(0) == len(allowed):

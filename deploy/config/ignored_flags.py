@@ -22,7 +22,7 @@ IGNORED = {
     """,
     "adapters always load beside the steps": "enable-lora-overlap-loading",
     "an adapter that does not match the model is always refused": "lora-strict-loading",
-    "nothing is drafted, and answers are the same": """
+    "--speculation drafts with no draft model, and answers are the same": """
         decoupled-spec-bind-endpoint= decoupled-spec-connect-endpoints= decoupled-spec-rank=
         decrypted-draft-config-file= disable-logprobs-during-spec-decoding
         enable-draft-weights-cpu-backup enable-multi-layer-eagle ngram-prompt-lookup-max=

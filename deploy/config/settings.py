@@ -40,7 +40,7 @@ from deploy.config import compat_flags
 from deploy.config.config_file import read_config
 from deploy.config.flag_rules import SWITCH, VALUE, VALUES
 from deploy.config.honoured_flags import parse_bool
-from worker.config import Device, Dtype, EngineConfig, KvCacheDtype, QuantizationFlag
+from worker.config import Device, Dtype, EngineConfig, KvCacheDtype, QuantizationFlag, Speculation
 
 KEYS = "api_key", "admin_key", "api_key_file", "admin_key_file", "tenants"
 # Overrides for commands that serve no HTTP, so that they ignore API keys in the environment.
@@ -200,6 +200,8 @@ class Settings(BaseSettings):
     """The host memory in which each replica keeps images' features."""
     prefix_caching: bool = True
     """Reuse the KV of prompts' beginnings."""
+    speculation: Speculation = "auto"
+    """auto drafts tokens from the request and the adapter's earlier answers, where that pays."""
     enforce_eager: bool = False
     """Capture no CUDA graphs. Steps are slower, and the start is quicker."""
     kernels: Literal["auto", "reference"] = "auto"

@@ -11,6 +11,7 @@ from itertools import accumulate
 
 from lora.directory import NO_ADAPTER
 from worker.messages import Logprobs
+from worker.scheduler.drafter import Draft
 from worker.scheduler.step import ModelRunnerOutput
 
 STOP = 0
@@ -79,13 +80,15 @@ class FakeRanks:
             )
             self.admitted[new_sequence.req_index] = new_sequence
         for chunk in step.chunks:
+            if chunk.draft:
+                self.sequences[chunk.req_index][1][chunk.start + 1 :] = chunk.draft
             self.embed_images(chunk, step.features)
         assert len({edit[:3] for edit in step.page_edits}) == len(step.page_edits)
         self.tables |= {edit[:3]: edit[3] for edit in step.page_edits}
         # As in a real layer, all of a step's KV is written before any is read.
         states = {chunk.req_index: self.write(chunk) for chunk in step.chunks}
         outcome = ModelRunnerOutput()
-        for req_index, start, rows, samples, logprob_rows, pools in step.chunks:
+        for req_index, start, rows, samples, logprob_rows, pools, draft in step.chunks:
             for index, (page_tokens, window, _) in enumerate(self.groups):
                 for position in range(max(0, start + 1 - window) if window else 0, start + rows):
                     page = self.memory[self.tables[index, req_index, position // page_tokens]]
@@ -95,8 +98,10 @@ class FakeRanks:
                 positions = range(max(start, wanted.start), min(start + rows, wanted.stop))
                 outcome.pooled[req_index] = [states[req_index][at] for at in positions]
             if samples:
-                outcome.tokens[req_index] = states[req_index][-1] % 40
-                self.sequences[req_index][1][start + rows :] = [outcome.tokens[req_index]]
+                tokens = [state % 40 for state in states[req_index][-1 - len(draft) :]]
+                outcome.tokens[req_index] = tokens[0]
+                outcome.after_draft[req_index] = [(token, None) for token in tokens[1:]]
+                self.sequences[req_index][1][start + rows - len(draft) :] = tokens
             outcome.prompt_logprobs[req_index] = [
                 Logprobs(0, start + i, []) for i in range(logprob_rows)
             ]
@@ -122,6 +127,10 @@ class FakeRanks:
         slot = self.sequences[chunk.req_index][0]
         return None if slot == NO_ADAPTER else self.slots[slot]
 
+    def holds(self, page, group, position, state):
+        content = self.memory.get(page)
+        return isinstance(content, dict) and content.get((group, position)) == state
+
     def write(self, chunk):
         load = self.load_of(chunk)
         _, tokens, state_pages, rope_offset = self.sequences[chunk.req_index]
@@ -134,7 +143,10 @@ class FakeRanks:
                 self.groups if position >= chunk.start else ()
             ):
                 page = self.tables[index, chunk.req_index, position // page_tokens]
-                if position % page_tokens == 0:
+                # After a rejected draft, a published page may get the same value again.
+                if position % page_tokens == 0 and not self.holds(
+                    page, index, position, states[-1]
+                ):
                     self.memory[page] = {}
                 self.memory[page][index, position] = states[-1]
         for index, page in enumerate(state_pages):
@@ -158,3 +170,16 @@ def check_conservation(scheduler, max_num_seqs):
     entries = Counter(e for s in scheduler.sequences.values() for e in s.images.values())
     assert all(entry.users == count for entry, count in entries.items())
     assert len(residents) <= 1 or scheduler.adapters.held_pages <= 0.75 * scheduler.capacity.pages
+
+
+def noisy_oracle(outputs_of, draw, wrong_token=39):
+    """A `Drafter.propose` that drafts each request's true output, with some errors."""
+
+    def propose(self, tokens, least_chance):
+        request = self._request
+        ahead = outputs_of(request)[len(tokens) - len(request.prompt) :] + [wrong_token] * 3
+        draft = [wrong_token if draw.random() < 0.15 else token for token in ahead]
+        del draft[draw.choice([0, 1, 3, 8, 31]) :]
+        return Draft(tuple(draft), tuple(0.99**depth for depth in range(1, len(draft) + 1)))
+
+    return propose

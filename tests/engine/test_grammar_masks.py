@@ -1,7 +1,9 @@
 """Constraints as the step loop sees them, with guides whose answers are known."""
 
 import threading
+from copy import copy
 from dataclasses import replace
+from itertools import takewhile
 
 import pytest
 
@@ -24,6 +26,12 @@ class Counting:
         if self._next > self._last:
             raise ValueError("no more")
         return (1 << self._next).to_bytes(16, "little")
+
+    def look_ahead(self, draft):
+        ahead, masks = copy(self), []
+        for token in takewhile(lambda token: token == ahead._next < self._last, draft):
+            masks.append(ahead.advance([token]))
+        return masks
 
 
 class Guided(Local):
@@ -51,6 +59,15 @@ def test_each_mask_meets_its_own_token(zoo, settings):
     driver.verify(free, sampled)
     driver.finish(resumed)
     assert (sampled.tokens, resumed.tokens) == ([10, 11, 12, 13, 14, 15], [12, 13, 14, 15])
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_each_row_of_a_draft_has_its_own_mask(zoo, pipelined):
+    driver = Guided(zoo.model("llama"), pipelined=pipelined)
+    for last in 99, 99, 25:  # the first answer gives the others their drafts
+        (answer,) = driver.finish(driver.guided(Counting(last=last), max_tokens=40, temperature=1))
+        assert answer.tokens == list(range(10, min(50, last + 1))) + [-1] * (last == 25)
+    assert driver.scheduler.stats().drafts.accepted > 35
 
 
 def test_a_preempted_sequence_keeps_its_place_in_the_constraint(zoo):

@@ -3,6 +3,7 @@
 import random
 from collections import Counter, deque
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import pytest
@@ -15,6 +16,7 @@ from tests.engine.fake_ranks import (
     expected_states,
     expected_tokens,
     features_of,
+    noisy_oracle,
 )
 from worker.config import EngineConfig
 from worker.messages import (
@@ -26,16 +28,18 @@ from worker.messages import (
     PoolingParams,
     Request,
     SamplingParams,
+    SpeculationCosts,
 )
 from worker.models.families import spec_of
 from worker.rank_plan import RankPlan
+from worker.scheduler.drafter import Drafter
 from worker.scheduler.queue import PRIORITY_TURNS
 from worker.scheduler.scheduler import MAX_OVERTAKEN_STEPS, Scheduler
 from worker.scheduler.step import ModelRunnerOutput
 
 
 class Simulation:
-    def __init__(self, seed):
+    def __init__(self, seed, speculation):
         self.draw = draw = random.Random(seed)
         window = draw.choice([1, 2, 16, 17, 25, 40])
         groups = draw.choice([
@@ -52,8 +56,9 @@ class Simulation:
         most = self.capacity.pages - self.capacity.sequence_pages(2)
         self.max_num_seqs, self.budget = draw.randint(1, 12), draw.choice([3, 7, 16, 50, 300])
         self.scheduler = Scheduler(
-            self.capacity, self.max_num_seqs, draw.randint(1, 8), self.budget, self.image_budget
-        )
+            self.capacity, self.max_num_seqs, draw.randint(1, 8), self.budget, self.image_budget,
+            speculation,
+        )  # fmt: skip
         self.depth = draw.randint(0, 1)
         self.rates = {name: draw.choice([0, 0.02, 0.2]) for name in ("abort", "bad load", "plan")}
         sizes = [draw.randint(1, self.capacity.pages // draw.randint(1, 6)) for _ in range(10)]
@@ -125,7 +130,7 @@ class Simulation:
         assert step or due or not scheduler.sequences
         outcome = self.ranks.run(step)
         self.in_flight += [outcome] * bool(step.chunks)
-        while len(self.in_flight) > self.depth * bool(step.chunks):
+        while len(self.in_flight) > self.depth * bool(step.chunks and not step.has_drafts):
             updates += scheduler.complete(self.in_flight.popleft())
         for update in updates:
             assert update.id not in self.aborted
@@ -133,8 +138,10 @@ class Simulation:
         check_conservation(scheduler, self.max_num_seqs)
 
 
-def simulate(seed):
-    simulation = Simulation(seed)
+def simulate(seed, speculation, monkeypatch):
+    simulation = Simulation(seed, speculation)
+    truth = partial(expected_tokens, long_rope_after=simulation.capacity.long_rope_after)
+    monkeypatch.setattr(Drafter, "propose", noisy_oracle(truth, random.Random(seed)))
     load = simulation.draw.choice([0.05, 0.3])
     for _ in range(150):
         if simulation.draw.random() < load:
@@ -147,13 +154,17 @@ def simulate(seed):
     return simulation
 
 
-def test_simulation():
+@pytest.mark.parametrize("speculation", [None, SpeculationCosts(50, 40)], ids=["plain", "drafts"])
+def test_simulation(speculation, monkeypatch):
     seen = Counter()
     for seed in range(350):
         print("seed", seed)
-        simulation = simulate(seed)
+        simulation = simulate(seed, speculation, monkeypatch)
         assert simulation.scheduler.stats().kv_pages == len(simulation.scheduler.sequences) == 0
         assert simulation.scheduler.images.cache.held <= simulation.image_budget
+        if speculation:
+            drafted, accepted = simulation.scheduler.stats().drafts
+            seen.update(accepted=accepted, rejected=drafted - accepted)
         seen["preemptions"] += simulation.scheduler.stats().preemptions
         for name, updates in simulation.updates.items():
             request, endings = simulation.requests[name], [u.finish for u in updates if u.finish]
@@ -181,7 +192,7 @@ def test_simulation():
             seen["image hits"] += has_hit and bool(request.images)
             seen["changes of RoPE"] += 0 <= limit - len(request.prompt) < len(tokens) - 1
             seen.update(endings)
-    assert len(seen) == 10
+    assert len(seen) == (12 if speculation else 10)
     assert min(seen.values()) > 30, seen
 
 

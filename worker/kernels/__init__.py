@@ -46,10 +46,10 @@ class AttentionMetadata:
     positions: Tensor  # [rows]; -1 marks a padding row, whose results are undefined
     # In the three tables below, a row of zeros is padding.
     chunks: Tensor  # [sequences, 2]: each chunk's first row and row count
-    # [spans, 3]: a row, a part and a number of parts. The context of each chunk of one row is split
+    # [spans, 3]: a row, a part and a number of parts. The context of each decode row is split
     # into parts, which are listed in order, so that a long context is spread over the GPU.
     decode_spans: Tensor
-    prefill_tiles: Tensor  # [tiles, 2]: first row and row count; longer chunks cut to PREFILL_ROWS
+    prefill_tiles: Tensor  # [tiles, 2]: first row and row count; other chunks cut to PREFILL_ROWS
     rope_positions: Tensor  # [rows]: each row's index into `RopeParams.cos_sin`
     grid_places: Tensor  # [rows, 2]: with M-RoPE, an image token's row and column; or else zeros
     lookahead: Tensor  # [rows]: the later tokens of a row's image, if it can attend to them; or 0

@@ -15,10 +15,10 @@ MASK_WAIT_S = 0.002
 
 
 class Mask(NamedTuple):
-    """The result of `GrammarMatcher.advance` for one request: a bitmask, or an exception."""
+    """One request's bitmasks, as in `SchedulerOutput.masks`, or an exception."""
 
     id: str
-    allowed: bytes
+    masks: list[bytes]
     error: BaseException | None = None
 
 
@@ -35,12 +35,13 @@ class MaskWorkers:
         self._just_started: set[str] = set()  # request ids passed to `start` since `collect` ran
 
     def start(
-        self, request_id: str, matcher: GrammarMatcher, tokens: Sequence[int], is_first: bool
-    ) -> None:
-        """Start computing the mask that follows `tokens`, which `matcher` has not yet consumed."""
+        self, request_id: str, matcher: GrammarMatcher, tokens: Sequence[int],
+        draft: Sequence[int], is_first: bool,
+    ) -> None:  # fmt: skip
+        """Start computing the masks after `tokens`, which are new to `matcher`, and `draft`."""
         self._just_started.add(request_id)
         (self._first_pool if is_first else self._later_pool).submit(
-            self._run, request_id, matcher, tokens
+            self._run, request_id, matcher, tokens, draft
         )
 
     def collect(self) -> Iterator[Mask]:
@@ -52,9 +53,12 @@ class MaskWorkers:
             yield mask
         self._just_started.clear()
 
-    def _run(self, request_id: str, matcher: GrammarMatcher, tokens: Sequence[int]) -> None:
+    def _run(
+        self, request_id: str, matcher: GrammarMatcher, tokens: Sequence[int], draft: Sequence[int]
+    ) -> None:
         try:
-            self._finished.append(Mask(request_id, matcher.advance(tokens)))
+            masks = [matcher.advance(tokens), *(matcher.look_ahead(draft) if draft else ())]
+            self._finished.append(Mask(request_id, masks))
         except BaseException as error:  # a panic in a Rust library is not an `Exception`
-            self._finished.append(Mask(request_id, b"", error))
+            self._finished.append(Mask(request_id, [], error))
         self._bell_sender.send_bytes(b"")

@@ -66,9 +66,8 @@ def buckets(config: EngineConfig) -> dict[bool, tuple[int, ...]]:
     def up_to(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
         return sizes[: bisect_left(sizes, rows) + 1]
 
-    decode_rows = min(config.max_num_seqs, config.token_budget)
     return {
-        False: up_to(DECODE_BUCKETS, decode_rows),
+        False: up_to(DECODE_BUCKETS, config.max_decode_rows),
         True: up_to(PREFILL_BUCKETS, config.token_budget),
     }
 
@@ -159,7 +158,7 @@ class Graphs:
 
     def find(self, rows: TokenRows) -> PaddedBatch | None:
         """The batch of the cheapest graph that can run a step, if there is one."""
-        prefill = len(rows.counts) < len(rows)
+        prefill = not rows.is_decode.all()
         if size := next((size for size in self._buckets[prefill] if size >= len(rows)), None):
             needs = self._pool.needs(set(rows.slots.tolist()) - {NO_ADAPTER})
             return self._batches[(size, prefill), next(k for k in self._kinds if k.covers(needs))]

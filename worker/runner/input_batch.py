@@ -10,6 +10,7 @@ from torch import Tensor
 from lora.directory import NO_ADAPTER
 from lora.kernels import max_tiles
 from worker.backend import Backend
+from worker.config import DRAFT_ROWS
 from worker.kernels import PREFILL_ROWS, AttentionMetadata
 from worker.kv_layout import GroupLayout
 from worker.messages import BLOCK_TOKENS
@@ -26,9 +27,9 @@ MIN_PART = 128  # tokens; a shorter part would cost more to merge than it saves
 class TokenRows:
     """A step's chunks, expanded on the host to one row for each token.
 
-    The arguments after `chunks` are indexed by req_index. The attributes `counts` and `firsts` have
-    one entry for each chunk, and the others have one for each row. Rows before an activated LoRA's
-    first position get the slot `NO_ADAPTER`.
+    The arguments after `chunks` are indexed by req_index. The attributes `counts`, `firsts` and
+    `is_decode` have one entry for each chunk, and the others have one for each row. Rows before an
+    activated LoRA's first position get the slot `NO_ADAPTER`.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class TokenRows:
     ) -> None:
         req_indices, starts, self.counts = np.array([chunk[:3] for chunk in chunks], np.int32).T
         self.firsts = np.cumsum(self.counts, dtype=np.int32) - self.counts  # each chunk's first row
+        self.is_decode = self.counts == 1  # whether each row attends on its own, not in a tile
         self.req_indices = np.repeat(req_indices, self.counts)
         self.positions = np.arange(len(self.req_indices)) + np.repeat(
             starts - self.firsts, self.counts
@@ -59,22 +61,22 @@ class TokenRows:
         return len(self.req_indices)
 
     def decode_spans(self, splits: int) -> Column:
-        """Split the contexts of one-row chunks into parts of about equal length.
+        """Split the contexts of decodes into parts of about equal length.
 
         Returns (row, part, the row's number of parts). There are at most `splits` more than rows.
         """
-        rows = self.firsts[self.counts == 1]
+        rows = np.flatnonzero(np.repeat(self.is_decode, self.counts))
         contexts = self.positions[rows] + 1
         parts = -(-contexts // max(MIN_PART, -(-contexts.sum() // splits)))
         places = np.arange(parts.sum()) - np.repeat(parts.cumsum() - parts, parts)
         return np.stack([np.repeat(rows, parts), places, np.repeat(parts, parts)], axis=1)
 
     def prefill_tiles(self) -> Column:
-        """Split each chunk of more than one row into (first row, row count) tiles for attention.
+        """Split each chunk that is not a decode into (first row, row count) tiles for attention.
 
         Those with the longest context come first, so that a GPU does not wait for them at the end.
         """
-        many = self.counts > 1
+        many = ~self.is_decode
         tiles = [
             (first + row, min(PREFILL_ROWS, count - row))
             for first, count in zip(self.firsts[many], self.counts[many], strict=True)
@@ -116,7 +118,7 @@ class InputBatch:
         self._columns = np.zeros((3, max_num_seqs), np.int32)  # the arguments of `TokenRows`
 
     def apply(self, step: SchedulerOutput) -> None:
-        """Run a step's page copies, and record its new sequences and page table edits."""
+        """Run a step's page copies, and record its new sequences, page table edits and drafts."""
         for sources, targets in step.copies:  # in order: a copy may read an earlier copy's target
             self._arena[self._upload(targets)] = self._arena[self._upload(sources)]
         for new in step.new_sequences:
@@ -132,6 +134,14 @@ class InputBatch:
             self._add_pages(
                 index, np.array([own[1:] for own in step.page_edits if own[0] == index])
             )
+        drafts = [
+            (chunk.req_index, position, token)
+            for chunk in step.chunks
+            for position, token in enumerate(chunk.draft, chunk.start + 1)
+        ]
+        if drafts:
+            req_indices, positions, tokens = self._upload(drafts).T
+            self.tokens[req_indices, positions] = tokens
 
     def _add_pages(self, group_index: int, edits: Column) -> None:
         """Enter the blocks of a group's pages, given as (req_index, index in the table, page)."""
@@ -146,6 +156,10 @@ class InputBatch:
 
     def rows(self, chunks: list[Chunk]) -> TokenRows:
         rows = TokenRows(chunks, *self._columns)
+        # A GPU spreads a decode's context over the card, and not a tile's. So a draft's rows attend
+        # as decodes, except beside recurrent layers, which need tiles for a chunk of several rows.
+        if not self.state_pages.shape[1]:
+            rows.is_decode |= [bool(chunk.draft) for chunk in chunks]
         for index, chunk in enumerate(chunks if self._images else ()):
             if images := self._images.get(chunk.req_index):
                 rows.add_images(index, images)
@@ -165,7 +179,8 @@ class InputBatch:
         """
         chunks = min(rows, len(self.tokens))
         tiles = max_tiles(rows, PREFILL_ROWS, min(chunks, rows // 2)) if prefill else 0
-        shapes = (chunks, 2), (chunks + self._splits, 3), (tiles, 2), (rows,), (rows, 2), (rows,)
+        spans = min(rows, max(chunks, DRAFT_ROWS)) + self._splits
+        shapes = (chunks, 2), (spans, 3), (tiles, 2), (rows,), (rows, 2), (rows,)
         by_row = np.zeros(rows, np.int32), np.full(rows, -1, np.int32)
         return [*by_row, *(np.zeros(shape, np.int32) for shape in shapes)]
 

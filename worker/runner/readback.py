@@ -49,10 +49,10 @@ def _top_logprobs(tokens: list[int], values: list[float]) -> list[tuple[int, flo
 
 @dataclass
 class Readback:
-    """The pending results of a launched step. Each is paired with the req_indices of its rows."""
+    """The pending results of a launched step."""
 
-    tokens: tuple[list[int], Tensor] | None = None
-    logprobs: tuple[list[int], LogprobsTensors] | None = None
+    tokens: tuple[list[int], Tensor] | None = None  # with each one's req_index
+    logprobs: tuple[list[int], LogprobsTensors] | None = None  # with their indices in `tokens`
     prompt_logprobs: list[tuple[int, LogprobsTensors]] = field(default_factory=list)
     pooled: dict[int, Tensor] = field(default_factory=dict)
     fence: torch.cuda.Event | None = None  # completes when the copies to the host are done
@@ -62,10 +62,15 @@ class Readback:
         if self.fence is not None:
             self.fence.synchronize()
         output = ModelRunnerOutput()
-        if self.tokens:
-            output.tokens = dict(zip(self.tokens[0], self.tokens[1].tolist(), strict=True))
+        by_row: dict[int, Logprobs] = {}
         if self.logprobs:
-            output.logprobs = dict(zip(self.logprobs[0], self.logprobs[1].read(), strict=True))
+            by_row = dict(zip(self.logprobs[0], self.logprobs[1].read(), strict=True))
+        sampled = zip(self.tokens[0], self.tokens[1].tolist(), strict=True) if self.tokens else ()
+        for row, (req_index, token) in enumerate(sampled):
+            if req_index in output.tokens:
+                output.after_draft.setdefault(req_index, []).append((token, by_row.get(row)))
+            else:
+                output.tokens[req_index], output.logprobs[req_index] = token, by_row.get(row)
         for req_index, scores in self.prompt_logprobs:
             output.prompt_logprobs.setdefault(req_index, []).extend(scores.read())
         for req_index, values in self.pooled.items():

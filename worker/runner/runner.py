@@ -1,5 +1,7 @@
 """The model runner: runs the model on one rank, and samples."""
 
+from itertools import chain, repeat
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -61,23 +63,23 @@ class ModelRunner:
 
     def compute(self, step: SchedulerOutput) -> Readback:
         """Run a step whose sequences and pages `input_batch` has. On a GPU this only queues it."""
-        chunks, masks = step.chunks, step.masks
-        readback, rows = Readback(), self.input_batch.rows(chunks)
+        readback, rows = Readback(), self.input_batch.rows(step.chunks)
         hidden = self.forward(rows, step.features)
-        for chunk, first in zip(chunks, rows.firsts.tolist(), strict=True):
+        sampled, sample_rows = list[int](), list[SampleRow]()
+        for chunk, first in zip(step.chunks, rows.firsts.tolist(), strict=True):
             if chunk.logprob_rows:
                 scored = slice(first, first + chunk.logprob_rows)
                 self._score_prompt(hidden[scored], rows.slots[scored], chunk, readback)
             if chunk.pools:
                 self._pool(hidden[first:], rows.slots[first:], chunk, readback)
-        if sampled_chunks := [chunk for chunk in chunks if chunk.samples]:
-            last = (rows.firsts + rows.counts - 1)[[chunk.samples for chunk in chunks]]
-            logits = self._logits(hidden[self.backend.upload(last)], rows.slots[last])
-            sequences = self.input_batch.new_sequences
-            sample_rows = [
-                SampleRow(sequences[c.req_index], c.start + c.rows, masks.get(c.req_index, b""))
-                for c in sampled_chunks
-            ]
+            if chunk.samples:
+                sequence = self.input_batch.new_sequences[chunk.req_index]
+                masks = chain(step.masks.get(chunk.req_index, ()), repeat(b""))
+                for row in range(chunk.rows - len(chunk.draft) - 1, chunk.rows):
+                    sampled.append(first + row)
+                    sample_rows.append(SampleRow(sequence, chunk.start + row + 1, next(masks)))
+        if sampled:
+            logits = self._logits(hidden[self.backend.upload(sampled)], rows.slots[sampled])
             self._sample(logits, sample_rows, readback)
         readback.fence = self.backend.fence()
         return readback
@@ -172,7 +174,7 @@ class ModelRunner:
         if asked:
             self.sampler.process_logprobs(raw_logits, logits, tokens, sample_rows, list(asked))
             scores = LogprobsTensors(raw_logits, tokens[index], list(asked.values()))
-            readback.logprobs = [req_indices[i] for i in asked], scores
+            readback.logprobs = list(asked), scores
         return tokens
 
     def warm_up(self, rows: int, sequences: int) -> None:

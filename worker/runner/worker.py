@@ -43,7 +43,7 @@ class Worker:
     ) -> None:
         config, self._group = rank_plan.config, group
         self._tests_itself = config.on_gpu if config.self_test is None else config.self_test
-        self.pipelined = config.on_gpu if config.pipelined is None else config.pipelined
+        self.pipelined = config.is_pipelined
         self.failures: dict[str, str] = {}  # the cause for each of `Capacity.fallbacks`
         self._backend = Backend.choose(config, rank_plan.dtype)
         if self._tests_itself:
@@ -139,7 +139,7 @@ class Worker:
             for rows in sorted(
                 {min(rows, config.token_budget) for rows in (1, 32, config.token_budget)}
             ):
-                runner.warm_up(rows, min(config.max_num_seqs, rows))
+                runner.warm_up(rows, min(config.max_decode_rows, rows))
         return runner
 
     def _capture_graphs(self, capacity: Capacity) -> None:

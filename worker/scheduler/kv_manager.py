@@ -68,16 +68,53 @@ class KVManager:
             _attach(sequence, table, self._cache.allocate(table.missing(tokens)), step)
         return True
 
-    def slide_windows(self, running: Iterable[Sequence]) -> None:
-        """Free the pages that sliding windows have left.
+    def reserve_draft(self, sequence: Sequence, depth: int, step: SchedulerOutput) -> int:
+        """Get pages for up to `depth` draft tokens, and return how many may run.
 
-        Call this before a step is scheduled. All of a step's KV is written before any is read, so a
-        page cannot be reused in the step that last reads it.
+        Recurrent state cannot be rolled back, so it is copied first.
         """
-        for sequence in running if self._windows else ():
+        if len(sequence.state) > self._pages.available:
+            return 0
+        saved = self._pages.allocate(len(sequence.state))
+        if sequence.computed + depth > sequence.covered:
+            self.cover(sequence, sequence.computed + depth, step)
+        if saved and sequence.covered > sequence.computed:
+            sequence.saved_state = saved
+            step.copies.append((sequence.state, saved))
+        else:
+            self._pages.release(saved)
+        return min(depth, sequence.covered - sequence.computed)
+
+    def settle_draft(self, sequence: Sequence, start: int, is_whole: bool) -> None:
+        """Call this when a chunk from `start` has had all of its draft accepted, or not.
+
+        Rejected KV is simply overwritten later. With recurrent state, the accepted tokens are
+        computed again from the copy, in the sequence's next chunk.
+        """
+        if sequence.computed >= sequence.publish_at:
+            prefix_cache.publish(self._pages, sequence)
+        if is_whole:
+            self._drop_saved_state(sequence)
+        elif sequence.saved_state:
+            sequence.computed = start
+
+    def begin_step(self, running: Iterable[Sequence], step: SchedulerOutput) -> None:
+        """Restore the state from before rejected drafts, and free the pages that windows have left.
+
+        All of a step's KV is written before any is read, so a page cannot be reused in the step
+        that last reads it.
+        """
+        for sequence in running if self._windows or self._capacity.state_pages else ():
+            if sequence.saved_state:
+                step.copies.append((sequence.saved_state, sequence.state))
+                self._drop_saved_state(sequence)
             for index in self._windows:
                 if left := sequence.tables[index].slide(sequence.computed):
                     self._pages.release(left[::-1])  # so that the oldest are evicted first
+
+    def _drop_saved_state(self, sequence: Sequence) -> None:
+        self._pages.release(sequence.saved_state)
+        sequence.saved_state = []
 
 
 def _attach(sequence: Sequence, table: PageTable, pages: list[int], step: SchedulerOutput) -> None:

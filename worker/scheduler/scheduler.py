@@ -21,16 +21,19 @@ from worker.messages import (
     EngineCoreOutput,
     Request,
     SchedulerStats,
+    SpeculationCosts,
 )
 from worker.scheduler import prefix_cache
 from worker.scheduler.adapter_cache import ASSIGNED
 from worker.scheduler.cache_manager import CacheManager
+from worker.scheduler.drafter import Draft
 from worker.scheduler.encoder_cache import EncodedImage
 from worker.scheduler.fair_queue import FairQueue, TenantQueue
 from worker.scheduler.images import ImageManager
 from worker.scheduler.kv_manager import KVManager
 from worker.scheduler.prefix_cache import PrefixHit
 from worker.scheduler.sequence import Sequence
+from worker.scheduler.speculator import Speculator
 from worker.scheduler.step import NOT_FINITE, Chunk, ModelRunnerOutput, SchedulerOutput
 
 # For this many steps after it arrives, a request whose adapter does not fit may be overtaken by
@@ -62,8 +65,9 @@ class Scheduler:
     """Schedules the steps of one engine. It is not thread-safe: only rank 0's step loop calls it.
 
     `max_num_seqs` limits the running sequences, `slots` the resident adapters, and `token_budget`
-    the tokens in one step. `image_tokens` is the size of the cache of images' features. Any
-    `EngineCoreOutput` that a method returns is for the client.
+    the tokens in one step. `image_tokens` is the size of the cache of images' features. With
+    `speculation`, steps may have drafts. Any `EngineCoreOutput` that a method returns is for the
+    client.
     """
 
     def __init__(
@@ -73,12 +77,14 @@ class Scheduler:
         slots: int,
         token_budget: int,
         image_tokens: int = 0,
+        speculation: SpeculationCosts | None = None,
     ) -> None:
         self.capacity = capacity
         self.token_budget = token_budget
         self.cache = CacheManager(capacity, slots)
         self.pages, self.adapters = self.cache.pages, self.cache.adapters
         self._kv = KVManager(capacity, self.cache, token_budget)
+        self.speculator = Speculator(speculation, capacity, self._kv)
         self.sequences: dict[str, Sequence] = {}  # waiting and running, by request id
         self.running: list[Sequence] = []  # the most urgent first
         self.waiting = FairQueue(token_budget)
@@ -155,9 +161,9 @@ class Scheduler:
         return [self._fail(user, f"an image could not be encoded: {error}") for user in users]
 
     def on_mask(
-        self, request_id: str, allowed: bytes, error: BaseException | None
+        self, request_id: str, masks: list[bytes], error: BaseException | None
     ) -> list[EngineCoreOutput]:
-        """Record the grammar bitmask for a request's next token, or fail the request on `error`."""
+        """Record the grammar bitmasks of a request's next tokens, or fail it on `error`."""
         if sequence := self.sequences.get(request_id):
             if isinstance(error, OSError):
                 cause = f"the adapter's tokenizer could not be loaded: {error}"
@@ -165,18 +171,18 @@ class Scheduler:
             if error:
                 cause = f"the constraint cannot be followed: {error}"
                 return [self._fail(sequence, cause)._replace(unfollowable=True)]
-            sequence.mask = allowed
+            sequence.masks = masks
         return []
 
     def schedule(self, time: float = 0) -> SchedulerOutput:
-        """Plan the next step: decodes, then prefill chunks, then admissions, then a prefetch.
+        """Plan the next step: decodes, then prefill chunks, admissions, a prefetch and drafts.
 
         If the step has chunks, the caller must pass its result to `complete`. Several steps may be
-        in flight, and they must complete in order.
+        in flight, and they must complete in order. None may follow one that has drafts.
         """
         self._step, self._batch, self._budget = SchedulerOutput(), [], self.token_budget
         self._now, self._time = self._now + 1, time
-        self._kv.slide_windows(self.running)
+        self._kv.begin_step(self.running, self._step)
         self._restart_for_long_rope()
         self.waiting.begin_step(self.running)
         self._preempt_for_fair_share()
@@ -195,6 +201,8 @@ class Scheduler:
         if may_admit:
             self._step.loads += self.cache.prefetch()
         if self._batch:
+            if may_admit:
+                self.speculator.add_drafts(self._batch, self._step, self._budget)
             # The LoRA kernels work on runs of adjacent rows that use the same adapter.
             self._batch.sort(key=lambda entry: entry[0].slot)
             self._step.chunks = [chunk for _, chunk in self._batch]
@@ -211,22 +219,20 @@ class Scheduler:
             if chunk.logprob_rows:
                 scores = runner_output.prompt_logprobs[chunk.req_index]
                 sequence.prompt_logprobs[chunk.start :] = scores
-            output = None
+            new = []
             if chunk.pools:
                 values = runner_output.pooled[chunk.req_index]
                 if values is None:
-                    output = self._overflow(sequence)
-                else:
-                    output = sequence.add_pooled(chunk, values)
+                    new = [self._overflow(sequence)]
+                elif output := sequence.add_pooled(chunk, values):
+                    new = [output]
             elif chunk.samples:
-                if (token := runner_output.tokens[chunk.req_index]) == NOT_FINITE:
-                    output = self._overflow(sequence)
-                else:
-                    output = sequence.append(token, runner_output.logprobs.get(chunk.req_index))
-            if output:
-                outputs.append(output)
-                if output.finish:
-                    self._end(sequence)
+                new = self._take_tokens(sequence, chunk, runner_output)
+            outputs += new
+            if new and new[-1].finish:
+                self._end(sequence)
+            elif new:
+                self.speculator.propose(sequence, len(self.running))
         return outputs
 
     def stats(self) -> SchedulerStats:
@@ -243,7 +249,29 @@ class Scheduler:
             resident=self.adapters.ready,
             evictions=self.adapters.loads - len(self.adapters.residents),
             queued=self.waiting.digests,
+            drafts=self.speculator.counts,
+            adapter_drafts=self.speculator.histories.counts(),
         )
+
+    def _take_tokens(
+        self, sequence: Sequence, chunk: Chunk, results: ModelRunnerOutput
+    ) -> list[EngineCoreOutput]:
+        """Append a chunk's sampled tokens, up to the first that differs from its draft."""
+        first = results.tokens[chunk.req_index], results.logprobs.get(chunk.req_index)
+        if not chunk.draft:
+            return [self._overflow(sequence) if first[0] == NOT_FINITE else sequence.append(*first)]
+        outputs = []
+        samples = first, *results.after_draft[chunk.req_index]
+        for (token, logprobs), drafted in zip(samples, (*chunk.draft, None), strict=True):
+            if token == NOT_FINITE:  # a later row may be the cause, so let plain decoding decide
+                sequence.may_draft, sequence.draft = False, Draft()
+                break
+            outputs.append(output := sequence.append(token, logprobs))
+            if output.finish or token != drafted:
+                break
+        self.speculator.settle(sequence, chunk, len(outputs))
+        self.waiting.charge(sequence)
+        return outputs
 
     def _schedule_prefills(self, prefilling: list[Sequence], may_admit: bool) -> None:
         """Give the rest of the budget to each tenant in turn: to its running prefills, then new."""
@@ -425,8 +453,8 @@ class Scheduler:
         self._batch.append(
             (sequence, Chunk(sequence.req_index, start, rows, samples, logprob_rows, pools))
         )
-        if samples and sequence.mask:
-            self._step.masks[sequence.req_index], sequence.mask = sequence.mask, b""
+        if samples and sequence.masks:
+            self._step.masks[sequence.req_index] = sequence.masks
         self._budget = max(0, self._budget - rows)
         sequence.computed += rows
         sequence.length += is_last
@@ -443,7 +471,8 @@ class Scheduler:
         self.images.release(sequence)
         if sequence.request.adapter:
             self.adapters.release(sequence.request.adapter.digest)
-        sequence.req_index, sequence.adapter, sequence.tables, sequence.state = None, None, [], []
+        sequence.req_index, sequence.adapter = None, None
+        sequence.tables, sequence.state, sequence.saved_state = [], [], []
 
     def _end(self, sequence: Sequence) -> None:
         """Remove a waiting or running sequence for good."""
@@ -452,6 +481,7 @@ class Scheduler:
             self.images.release(sequence)
         else:
             self._release(sequence)
+        self.speculator.learn(sequence)
         sequence.done = True
         del self.sequences[sequence.request.id]
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from lora.directory import NO_ADAPTER
 from worker.messages import BLOCK_TOKENS, EngineCoreOutput, Finish, Image, Logprobs, Request
 from worker.scheduler.adapter_cache import ResidentAdapter
+from worker.scheduler.drafter import Draft, Drafter
 from worker.scheduler.encoder_cache import EncodedImage
 from worker.scheduler.page_table import PageTable
 from worker.scheduler.step import Chunk, NewSequence
@@ -48,7 +49,9 @@ class Sequence:
         self.first_adapted = _first_adapted(request)
         stop_tokens = request.sampling.stop_tokens
         self.matcher = request.constraint.matcher(stop_tokens) if request.constraint else None
-        self.mask = b""  # bitmask of the tokens allowed next; empty until computed
+        self.masks: list[bytes] = []  # as in `SchedulerOutput`; empty until computed
+        self.drafter: Drafter | None = None
+        self.draft, self.may_draft = Draft(), True  # the draft follows `tokens`
         self.images: dict[Image, EncodedImage] = {}  # those whose features it holds
         # Set when the sequence is admitted, and meaningful only while it runs:
         self.req_index: int | None = None  # its row in each rank's `InputBatch`
@@ -58,6 +61,7 @@ class Sequence:
         self.covered = 0  # positions that have a page in every group
         self.publish_at = 0  # the position at which its next page is full
         self.state: list[int] = []  # pages of recurrent state
+        self.saved_state: list[int] = []  # a copy of it from before a draft
         self.snapshot_positions: list[int] = []  # where to end a chunk and take a snapshot
         self.rope_offset = 0  # as in `NewSequence`; 0 until it uses LongRoPE's long frequencies
         self._hashes: list[bytes] = []  # memoized results of `_hash`; they outlast a preemption
@@ -77,7 +81,8 @@ class Sequence:
     @property
     def pages(self) -> list[int]:
         """All the pages that it holds, of KV and of state."""
-        return [page for table in self.tables for page in table.pages] + self.state
+        kv_pages = [page for table in self.tables for page in table.pages]
+        return kv_pages + self.state + self.saved_state
 
     @property
     def generated(self) -> int:
@@ -86,7 +91,7 @@ class Sequence:
     @property
     def runnable(self) -> bool:
         """False while a grammar mask is awaited, and once the last token is scheduled."""
-        mask_ready = self.matcher is None or bool(self.mask)
+        mask_ready = self.matcher is None or (bool(self.masks) and not self.pending)
         return mask_ready and self.length < self.full_length
 
     @property
@@ -139,6 +144,7 @@ class Sequence:
         """Record a token that was read back. Returns its output, with any finish reason."""
         sampling = self.request.sampling
         self.tokens.append(token)
+        self.masks = []
         count = len(self.tokens) - len(self.request.prompt)
         finish: Finish | None = "length" if count == sampling.max_tokens else None
         if token in sampling.stop_tokens:

@@ -51,6 +51,8 @@ class Chunk(NamedTuple):
     samples: bool  # whether a token is sampled from the last row
     logprob_rows: int  # how many leading rows report the logprob of the next prompt token
     pools: bool = False  # whether its sequence is a pooling request
+    # The tokens of all its rows but the first, if they are a draft. Every row is then sampled from.
+    draft: tuple[int, ...] = ()
 
 
 @dataclass
@@ -65,10 +67,15 @@ class SchedulerOutput:
     page_edits: list[tuple[int, int, int, int]] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     # The rest is not broadcast, since only rank 0 samples and has the vision tower.
-    masks: dict[int, bytes] = field(default_factory=dict)  # grammar bitmasks by req_index
+    # Grammar bitmasks by req_index: for the next token, and then for that after each draft token.
+    masks: dict[int, list[bytes]] = field(default_factory=dict)
     # The features of the images in the chunks, by req_index and the image's first position.
     features: dict[tuple[int, int], Any] = field(default_factory=dict)
     to_encode: list[EncodedImage] = field(default_factory=list)
+
+    @property
+    def has_drafts(self) -> bool:
+        return any(chunk.draft for chunk in self.chunks)
 
     def __bool__(self) -> bool:
         return bool(
@@ -81,6 +88,8 @@ class ModelRunnerOutput:
     """The results of one step, keyed by `req_index`."""
 
     tokens: dict[int, int] = field(default_factory=dict)
-    logprobs: dict[int, Logprobs] = field(default_factory=dict)
+    logprobs: dict[int, Logprobs | None] = field(default_factory=dict)
+    # The token that was sampled after each token of a draft, with any logprobs.
+    after_draft: dict[int, list[tuple[int, Logprobs | None]]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     pooled: dict[int, Any] = field(default_factory=dict)  # `None` if the values are not finite
