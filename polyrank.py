@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
-from importlib.util import module_from_spec
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 __all__ = ["LLM", "Answer", "build_app", "main"]
 
@@ -22,7 +22,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
-    """Build the Ray Serve application, for `serve run`, `serve deploy` or a RayService.
+    """Build the Ray Serve application, for `serve run`, a RayService or your own application.
+
+    Its handle has `chat`, `completions` and `embeddings`, which take and give their routes' bodies,
+    and `load` and `unload`.
 
     The keys of `args` are the names of `polyrank serve`'s flags. The model and the start-up
     adapters are checked here: a bad setting or adapter raises `ValueError`, and a file that cannot
@@ -43,6 +46,7 @@ class Answer:
     logprobs: list[float]  # one for each of `token_ids`
     finish_reason: str
     choice: dict[str, Any]  # the complete choice object, as the HTTP API returns it
+    error: str | None = None  # why its prompt was refused, if `on_error` was "return"
 
 
 class LLM:
@@ -50,21 +54,25 @@ class LLM:
 
     `settings` have the names of `polyrank serve`'s flags. In `generate` and `chat`, `fields` are
     the HTTP API's request fields, such as `max_tokens`, and `adapter` is an adapter's name, `None`
-    for the base model, or a list with one of those for each prompt. Bad input raises `ValueError`,
-    a missing file `OSError`, and an engine failure `RuntimeError`.
+    for the base model, or a list with one of those for each prompt. `per_prompt` has a dict for
+    each prompt, whose fields win over `fields`.
+
+    Bad input raises `ValueError`, a missing file `OSError`, and an engine failure `RuntimeError`.
+    With `on_error="return"`, a bad prompt gets answers with an `error`, and the others go on.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        _claim_packages()
-        from deploy.offline.engine import OfflineEngine
-
-        self._offline = OfflineEngine({"model": os.fspath(model)} | settings)
-        self._close = weakref.finalize(self, self._offline.close)
+        self._engine = _offline_client().EngineProcess({"model": model} | settings)
+        self._close = weakref.finalize(self, self._engine.close)
 
     def generate(
         self,
         prompts: str | Mapping[str, Any] | Iterable[Any],
         adapter: str | Iterable[str | None] | None = None,
+        *,
+        per_prompt: Iterable[Mapping[str, Any] | None] | None = None,
+        on_error: Literal["raise", "return"] = "raise",
+        use_tqdm: bool = True,
         **fields: Any,
     ) -> list[Answer]:
         """Complete one prompt or a list of prompts, which run concurrently.
@@ -72,35 +80,32 @@ class LLM:
         A prompt is text, a list of token ids, or a dict with `prompt` or `prompt_token_ids`. The
         result is a flat list with `n` answers for each prompt, in the order of the prompts.
         """
-        from deploy.offline.arguments import completion_bodies
-
-        choices = self._offline.answer(completion_bodies(prompts, adapter, fields))
-        return [_answer(c, c["text"], (c["logprobs"] or {}).get("token_logprobs")) for c in choices]
+        arguments = prompts, adapter, per_prompt, fields, on_error, use_tqdm
+        return [_answer(choice) for choice in self._engine.answer("prompt", *arguments)]
 
     def chat(
         self,
         conversations: Iterable[Any],
         adapter: str | Iterable[str | None] | None = None,
+        *,
+        per_prompt: Iterable[Mapping[str, Any] | None] | None = None,
+        on_error: Literal["raise", "return"] = "raise",
+        use_tqdm: bool = True,
         **fields: Any,
     ) -> list[Answer]:
         """Answer one conversation (a list of messages) or a list of them, which run concurrently.
 
         The result is a flat list with `n` answers for each conversation, in the order given.
         """
-        from deploy.offline.arguments import chat_bodies
-
-        answers = []
-        for choice in self._offline.answer(chat_bodies(conversations, adapter, fields)):
-            scores = [entry["logprob"] for entry in (choice["logprobs"] or {}).get("content", ())]
-            answers.append(_answer(choice, choice["message"]["content"], scores))
-        return answers
+        arguments = conversations, adapter, per_prompt, fields, on_error, use_tqdm
+        return [_answer(choice) for choice in self._engine.answer("messages", *arguments)]
 
     def load(self, name: str, source: str | os.PathLike[str]) -> None:
         """Add or replace the adapter called `name`. `source` is a folder or a Hub id."""
-        self._offline.load(name, os.fspath(source))
+        self._engine.load(name, os.fspath(source))
 
     def close(self) -> None:
-        """Stop the rank processes, which frees their memory. Calling it again does nothing."""
+        """Stop the engine's processes, which frees their memory. Calling it again does nothing."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -110,11 +115,28 @@ class LLM:
         self.close()
 
 
-def _answer(choice: dict[str, Any], text: str | None, logprobs: list[float] | None) -> Answer:
-    tokens, scores = choice["token_ids"], logprobs or []
+def _answer(choice: dict[str, Any]) -> Answer:
+    if "refusal" in choice:
+        return Answer("", [], [], "error", {}, choice["refusal"])
+    tokens, logprobs = choice["token_ids"], choice["logprobs"] or {}
+    if "message" in choice:
+        text = choice["message"]["content"]
+        scores = [entry["logprob"] for entry in logprobs.get("content") or ()]
+    else:
+        text, scores = choice["text"], logprobs.get("token_logprobs") or []
     # With `echo`, the prompt's logprobs come first and must be dropped.
     output_scores = scores[max(len(scores) - len(tokens), 0) :]
     return Answer(text or "", tokens, output_scores, choice["finish_reason"], choice)
+
+
+def _offline_client() -> Any:
+    """Load `LLM`'s client by its path, and claim no name that the caller's modules may need."""
+    path = Path(__file__).absolute().parent / "deploy" / "offline" / "client.py"
+    spec = spec_from_file_location("polyrank._client", path)
+    assert spec is not None
+    assert spec.loader is not None
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module
 
 
 def _claim_packages() -> None:

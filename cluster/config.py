@@ -18,6 +18,7 @@ INSTALL_ROOT = Path(__file__).parents[1]
 # Where the keys of one kind come from: a key's `key_digest`, a file of keys, or nowhere.
 KeySource = bytes | Path | None
 
+DEFAULT_NAME = "polyrank"  # of a service
 MAX_LOGPROBS = 10_000  # the highest `--max-logprobs`
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 Routing = Literal["placement", "least-loaded"]
@@ -130,6 +131,7 @@ class RequestDefaults:
 class ServiceConfig:
     """The settings of one service. `deploy/preflight.py` builds them from the user's flags."""
 
+    name: str  # of the Serve application that `polyrank serve` deploys
     engine: EngineConfig
     weights_digest: str  # `sampled_digest` of the model's files at deployment; each rank checks it
     model_name: str  # the base model's name in the API

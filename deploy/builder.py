@@ -18,6 +18,8 @@ def build(arguments: Mapping[str, Any]) -> Any:
     `arguments` are the `args` of a Serve config file. Raises `ValueError` or `OSError`.
     """
     settings = Settings(**without_nulls(arguments))
+    if settings.route_prefix != "/":
+        raise ValueError("here Serve sets the route prefix; give route_prefix beside import_path")
     if isinstance(count := arguments.get("replicas"), int) and count >= MIN_SEXAGESIMAL:
         raise ValueError(
             f"YAML reads replicas: {count // 60}:{count % 60} as {count}; put either in quotes"

@@ -1,6 +1,7 @@
 """An HTTP client for a running server's management routes."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -34,16 +35,27 @@ class ApiClient(NamedTuple):
         `options` go to `aiohttp.request`. Raises `ValueError` with the server's message if it
         returns an error, and `OSError` if it cannot be reached.
         """
+        answer: Json = self._send(aiohttp.ClientResponse.json, method, route, name, options)
+        return answer
+
+    def download(self, route: str, name: str, **options: Any) -> bytes:
+        """Like `call`, for a GET whose response is not JSON."""
+        return bytes(self._send(aiohttp.ClientResponse.read, "GET", route, name, options))
+
+    def _send(
+        self, read: Callable[[aiohttp.ClientResponse], Awaitable[Any]], method: str, route: str,
+        name: str | None, options: Json,
+    ) -> Any:  # fmt: skip
         base, options["headers"] = root_of(self.url), authorization(self.key)
         options["headers"] |= {"x-polyrank-tenant": self.tenant} if self.tenant else {}
         path = route if name is None else f"{route}/{quote(name, safe='')}"
         # `encoded` turns off URL normalization, which would resolve an adapter named "..".
         target = URL(f"{URL(base)}/v1/{path}", encoded=True)
 
-        async def exchange() -> tuple[bool, Json]:
+        async def exchange() -> tuple[bool, Any]:
             timeout = aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S)
             async with aiohttp.request(method, target, timeout=timeout, **options) as response:
-                return response.ok, await response.json()
+                return response.ok, await (read(response) if response.ok else response.json())
 
         try:
             ok, answer = asyncio.run(exchange())

@@ -18,6 +18,7 @@ from cluster.adapters.sources import locate_adapter
 from cluster.adapters.startup import Source, refusal, register_startup_adapters
 from cluster.adapters.validation import AdapterValidator, check_name
 from cluster.config import (
+    DEFAULT_NAME,
     Access,
     KeySource,
     MediaAccess,
@@ -189,10 +190,12 @@ class Preflight:
             Checkpoint.checked(model, spec)
         identity = fingerprint(model, spec.lora_targets)
         given = settings.state_dir
-        storage = open_storage(_state_dir(given) if given else _default_state_dir(identity))
+        folder = _state_dir(given) if given else _default_state_dir(identity, settings.name)
+        storage = open_storage(folder)
         init_state_dir(storage, self._model_name, identity)
         logger.info("Adapters are kept in %s", storage.location)
         return ServiceConfig(
+            name=settings.name,
             engine=self.engine,
             weights_digest=sampled_digest(model),
             model_name=self._model_name,
@@ -324,13 +327,14 @@ def _state_dir(given: str) -> str:
     return str(folder)
 
 
-def _default_state_dir(identity: str) -> str:
-    """Create the default state dir for the model whose fingerprint is `identity`.
+def _default_state_dir(identity: str, service: str) -> str:
+    """Create the default state dir of a service, whose model has the fingerprint `identity`.
 
     Only its owner may read it, since it holds copies of adapters that may be private.
     """
     home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    folder = Path(home, "polyrank", identity[:16]).expanduser().absolute()
+    name = identity[:16] + f"-{service}" * (service != DEFAULT_NAME)
+    folder = Path(home, "polyrank", name).expanduser().absolute()
     folder.mkdir(0o700, parents=True, exist_ok=True)
     folder.chmod(0o700)  # the folder may already exist with wider permissions
     return str(folder)

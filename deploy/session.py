@@ -31,7 +31,7 @@ def service_session(settings: Settings, is_server: bool) -> Iterator[ServiceConf
     with ray_session(settings.cluster, gpus):
         with chdir(working_dir):
             config = config or _prepare_on_cluster(settings, is_server)
-        with lock_default_state_dir(config) or nullcontext():
+        with lock_default_state_dir(config, config.name) or nullcontext():
             _stop_on_signals()  # after `ray.init`, which installs its own handlers
             yield config
 
@@ -71,10 +71,10 @@ def _prepare_locally(settings: Settings, is_server: bool) -> ServiceConfig:
 def _prepare_on_cluster(settings: Settings, is_server: bool) -> ServiceConfig:
     """Run the preflight after joining a cluster, whose GPUs decide `--device auto`."""
     # Imported late, because the module imports Ray.
-    from cluster.serve.application import check_not_deployed
+    from cluster.serve.application import check_room_for
 
-    if is_server and not settings.replace:
-        check_not_deployed()
+    if is_server:
+        check_room_for(settings.name, settings.route_prefix, settings.replace)
     return Preflight(settings, settings.resolve_device(available_gpus)).store(is_server)
 
 

@@ -123,6 +123,7 @@ class Engine:
             readback = self.worker.launch(step)
             if step.chunks:
                 self._in_flight.append(readback)
+        outputs += self.scheduler.progress.take(time.monotonic())
         # When pipelined, the step just launched stays in flight while the one before it is read.
         keep = 1 if self.worker.pipelined and step.chunks and not step.has_drafts else 0
         while len(self._in_flight) > keep:

@@ -11,6 +11,7 @@ BLOCK_TOKENS = 16  # vLLM's block size. A page holds the KV of a multiple of thi
 ADAPTER_SHARE = 0.75
 
 Finish = Literal["stop", "length", "error", "full"]  # "full": rejected because the queue was full
+Phase = Literal["queue", "load", "prefill", "decode"]  # "load": of the request's adapter
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,7 @@ class Request:
     tenant: str = ""  # tenants that compete get tokens in proportion to their weights
     weight: float = 1  # the tenant's
     name: str = ""  # the adapter's name as it was asked for; used only for metrics
+    traced: bool = False  # whether it gets `Progress` before its first token
 
     @property
     def digest(self) -> str | None:
@@ -180,8 +182,16 @@ class Logprobs(NamedTuple):
     top: list[tuple[int, float]]  # (token, logprob) of the most likely tokens
 
 
+class Progress(NamedTuple):
+    """What a request waits for now, and the seconds that it has spent outside the queue so far."""
+
+    phase: Phase
+    load_s: float = 0
+    prefill_s: float = 0
+
+
 class EngineCoreOutput(NamedTuple):
-    """One new token of a request, unless it has `pooled` or `finish` is "error" or "full"."""
+    """One new token of a request, unless it has `pooled` or `progress`, or ends in a failure."""
 
     id: str
     token: int = -1
@@ -195,6 +205,7 @@ class EngineCoreOutput(NamedTuple):
     unfollowable: bool = False  # the request's constraint caused the error
     queued_s: float = 0  # how long the request waited before it first ran
     pooled: Sequence[Any] = ()  # for a pooling request, its chunks' rows as NumPy matrices
+    progress: Progress | None = None
 
 
 class KVGroup(NamedTuple):

@@ -11,27 +11,29 @@ import dataclasses
 import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple, TypeVar
 
 from async_lru import alru_cache
 
+from cluster.adapters.contents import AdapterContents, contents_of
 from cluster.adapters.importer import AdapterImporter
 from cluster.adapters.names import Entry, UnknownModelError, VisibleAdapters, all_entries
 from cluster.adapters.tasks import Abilities
 from cluster.adapters.validation import AdapterFit, AdapterValidator, ValidationResult, check_name
 from cluster.config import ServiceConfig
-from cluster.logs import logger
+from cluster.logs import log_event, logger
 from cluster.state.cache import RegistryCache
 from cluster.state.header import check_shared
 from cluster.state.journal import Journal
 from cluster.state.reserve import release_reserve
 from cluster.state.snapshot import AdapterRecord, Change, RegistrySnapshot
 from cluster.state.storage import FullError, open_storage
-from cluster.state.store import Manifest, Store
+from cluster.state.store import DamagedError, Manifest, Store
 from cluster.tenants import NO_TENANT, Tenant
 from cluster.text.grammar import TokenSource
 from cluster.text.tokenizer import Tokenizer
@@ -69,6 +71,7 @@ class _AdapterMetadata(NamedTuple):
     text_digest: str
     text_files: list[str]
     abilities: Abilities
+    contents: AdapterContents
 
 
 class AdapterRegistry:
@@ -84,7 +87,7 @@ class AdapterRegistry:
         rank_plan, storage = RankPlan(config.engine), open_storage(config.state_dir)
         check_shared(storage)
         tokenizer = Tokenizer(config.engine.model, config.chat_template)
-        self._config, self._tenant = config, NO_TENANT
+        self._config, self._tenant, self._author = config, NO_TENANT, "the server"
         self._validator = AdapterValidator(rank_plan, tokenizer, config.model_names)
         self._storage = storage
         self._importer = AdapterImporter(storage, self._validator, config.state_grace)
@@ -112,6 +115,12 @@ class AdapterRegistry:
         view._tenant = tenant
         return view
 
+    def by(self, author: str) -> "AdapterRegistry":
+        """The same registry, whose changes are logged as `author`'s."""
+        view = copy.copy(self)
+        view._author = author
+        return view
+
     async def names(self) -> VisibleAdapters:
         """The adapters served now. This includes every change that any ingress has acknowledged."""
         return self._visible(await self._registry_cache.current())
@@ -122,6 +131,12 @@ class AdapterRegistry:
     async def size(self, record: AdapterRecord) -> int:
         """The bytes of a version's files."""
         return record.size or await _run_in(self._readers, lambda: self._size(record))
+
+    async def contents(self, entry: Entry) -> AdapterContents | None:
+        """What an adapter changes, or `None` if its stored files are damaged or refused."""
+        with suppress(RefusedError, DamagedError):
+            return (await self._metadata_of(entry)).contents
+        return None
 
     async def resolve(self, model: str | None) -> ResolvedModel:
         """Resolve a request's `model`; `None` means the base model.
@@ -226,7 +241,7 @@ class AdapterRegistry:
         pins = bool(replaced and replaced.pinned) if pinned is None else pinned
         other_pins = await self.pinned_adapters(excluding=replaced) if pins else []
         record = await _run_in(self._loaders, store_files)
-        await self._registry_cache.commit(decide)
+        await self._commit(decide, "replace" if replaced else "load", name, record.digest)
         for notice in record.notices:
             logger.warning("%s: %s", name, notice)
         return record
@@ -252,9 +267,10 @@ class AdapterRegistry:
             self._store.remove(freed)
             return release_reserve(self._storage) or bool(freed)
 
+        digest = (await self.names()).changeable(name).record.digest
         while True:
             try:
-                return await self._registry_cache.commit(decide)
+                return await self._commit(decide, "unload", name, digest)
             except FullError:
                 if not await _run_in(self._loaders, make_room):
                     raise
@@ -280,13 +296,22 @@ class AdapterRegistry:
             adapter = (await self._metadata_of(entry._replace(record=record))).adapter
         if pins:
             _check_pins(adapter.digest, adapter.pages, await self.pinned_adapters(entry), capacity)
-        await self._registry_cache.commit(decide)
+        actions = ["rollback"] * bool(digest) + ["pin" if pins else "unpin"] * (pinned is not None)
+        await self._commit(decide, " and ".join(actions), name, record.digest)
+
+    async def _commit(
+        self, decide: Callable[[RegistrySnapshot], Change], action: str, name: str, digest: str
+    ) -> None:
+        """Make a change and log it. A caller that leaves meanwhile stops neither."""
+        whose = {"tenant": self._tenant.name or None, "by": self._author}
+        log = partial(log_event, change=action, adapter=name, digest=digest, **whose)
+        await self._registry_cache.commit(decide, log)
 
     async def _metadata_of(self, entry: Entry) -> _AdapterMetadata:
         return await self._metadata(entry.engine_digest, entry.record.folder)
 
     async def _resolve_entry(self, entry: Entry) -> ResolvedModel:
-        adapter, vocabulary_size, digest, files, abilities = await self._metadata_of(entry)
+        adapter, vocabulary_size, digest, files, abilities, _ = await self._metadata_of(entry)
         tokenizer = self._validator.known_tokenizer(digest) or await _run_in(
             self._readers, lambda: self._validator.tokenizer(digest, adapter.folder, files)
         )
@@ -317,9 +342,8 @@ class AdapterRegistry:
             if tower := fit.plan.tower:
                 adapter = replace(adapter, adapts_tower=True, image_refusal=tower.refusal)
             abilities = self._base.abilities.of_adapter(fit.plan, location, manifest.pooler_files)
-            return _AdapterMetadata(
-                adapter, fit.plan.vocabulary, manifest.text_digest, manifest.text_files, abilities
-            )
+            text, contents = (manifest.text_digest, manifest.text_files), contents_of(fit.plan)
+            return _AdapterMetadata(adapter, fit.plan.vocabulary, *text, abilities, contents)
 
         return await _run_in(self._readers, read)
 

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.api.caller import ANYONE, Caller
 from cluster.api.errors import error_response, route_path
+from cluster.api.export import EXPORT_PREFIX
 from cluster.api.keys import KeyRing, TenantFile
 from cluster.api.pages import STATIC_FILES
 from cluster.api.status import GATEWAY_METRICS, HEALTH_PATHS
@@ -28,6 +29,7 @@ ADMIN_PREFIXES = (
 )  # fmt: skip
 # Routes that affect every caller, by any method. They are guarded as changes to adapters are.
 CONTROL_PREFIXES = "/pause", "/resume", "/flush_cache", "/reset_prefix_cache"
+LOGGED_DIGITS = 8  # of a key's hash: enough to tell keys apart
 TENANT_HEADER = "x-polyrank-tenant"
 PROXY_HEADERS = "forwarded", "via", "x-real-ip", "x-forwarded-"  # header name prefixes
 # Limits on the number of JSON punctuation characters in a body. Parsing blocks the event loop for a
@@ -98,19 +100,20 @@ class AccessMiddleware:
         key = key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
         presented = key_digest(key.strip().encode("latin-1"))
         is_admin, is_user = self._admins.accepts(presented), self._users.accepts(presented)
+        key_name = f"key sha256:{presented.hex()[:LOGGED_DIGITS]}"
         if path in PUBLIC_PATHS:
             return ANYONE
         if is_admin:
-            return self._admin(request, presented.hex())
+            return self._admin(request, presented.hex())._replace(author=f"admin {key_name}")
         is_change = request.method not in ("GET", "HEAD") and path.startswith(ADMIN_PREFIXES)
-        is_change |= path.startswith(CONTROL_PREFIXES)
+        is_change |= path.startswith((*CONTROL_PREFIXES, EXPORT_PREFIX))
         tenant_key = self._tenants.current().by_key.get(presented)
         if tenant_key:
             _check_own_header(request, tenant_key.tenant.name)
             if is_change:
                 _check_tenants_change(request, tenant_key)
-            return Caller.of(tenant_key.tenant)
-        action = "this route" if path.startswith(CONTROL_PREFIXES) else "changing adapters"
+            return Caller.of(tenant_key.tenant)._replace(author=f"tenant's {key_name}")
+        action = "changing adapters" if path.startswith(ADMIN_PREFIXES) else "this route"
         if not is_user and (access.api_key or access.tenants or (is_change and access.admin_key)):
             message = "the key is missing or wrong; send it as Authorization: Bearer KEY"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
@@ -124,7 +127,7 @@ class AccessMiddleware:
                 f"{action} needs --admin-key, except from this machine, through no proxy, "
                 "and by the name localhost or one in --allowed-hosts",
             )
-        return Caller(presented.hex()) if is_user else ANYONE
+        return Caller(presented.hex()) if is_user else ANYONE._replace(author="no key")
 
     def _admin(self, request: Request, cache_scope: str) -> Caller:
         """The server's admin, who acts for the tenant that the header names, or else sees all."""
@@ -154,14 +157,15 @@ def _check_own_header(request: Request, tenant: str) -> None:
 
 
 def _check_tenants_change(request: Request, key: TenantKey) -> None:
-    """A tenant's admin key may upload, edit and remove adapters, and make no other change."""
+    """A tenant's admin key may upload, export, edit and remove adapters, and make no other change."""
     path = route_path(request.scope)
     if path.startswith(CONTROL_PREFIXES):
         raise HTTPException(403, "this route needs the server's --admin-key")
     if not key.is_admin:
-        raise HTTPException(403, "changing adapters needs one of the tenant's admin_keys")
+        action = "exporting" if path.startswith(EXPORT_PREFIX) else "changing"
+        raise HTTPException(403, f"{action} adapters needs one of the tenant's admin_keys")
     is_unload = path.removeprefix("/v1").startswith("/unload_lora_adapter")
-    if not (is_unload or request.method in ("PATCH", "DELETE") or _carries_files(request)):
+    if not (is_unload or request.method in ("GET", "PATCH", "DELETE") or _carries_files(request)):
         raise HTTPException(
             403,
             "a tenant's key names no path, URI or hub id for the server to read; upload the files "

@@ -1,5 +1,6 @@
 """Routes that list and change adapters: `/v1/adapters`, and vLLM's and SGLang's."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, PlainTextResponse
 from pydantic import Field, model_validator
 
+from cluster.adapters.contents import AdapterContents
 from cluster.adapters.names import SHORTEST_DIGEST, Entry, UnknownModelError
 from cluster.adapters.sources import OutOfBoundsError, locate_adapter, locate_within
 from cluster.api.access import is_local
@@ -21,6 +23,8 @@ from cluster.state.snapshot import AdapterRecord
 from cluster.state.storage import StateError
 from cluster.transport.client import ClusterOverview, EngineClient
 from lora.checkpoint.refusal import RefusedError
+
+READS_AT_ONCE = 8  # for one list of cards, so that requests can still read adapters' metadata
 
 
 class UnloadBody(Body):
@@ -100,13 +104,20 @@ def adapter_routes(config: ServiceConfig, engine_client: EngineClient) -> APIRou
     async def one_card(name: str, view: CallerView) -> JSONResponse:
         entry, size = (names := await view.registry.names()).entry(name), view.registry.size
         versions = [_version(own) | {"bytes": await size(own)} for own in names.versions(name)]
-        details = {"bytes": await size(entry.record), "versions": versions}
-        return JSONResponse(_card(entry, engine_client.overview()) | details)
+        details = {"versions": versions}
+        contents = await _contents(entry, view)
+        return JSONResponse(_card(entry, engine_client.overview()) | contents | details)
 
     @router.get("/v1/adapters")
-    async def list_adapters(view: View) -> JSONResponse:
+    async def list_adapters(view: View, contents: bool = False) -> JSONResponse:
+        """With `contents`, each card also says what the adapter changes, which takes longer."""
         entries, overview = await view.entries(), engine_client.overview()
-        return JSONResponse({"object": "list", "data": [_card(own, overview) for own in entries]})
+        cards = [_card(own, overview) for own in entries]
+        for some in range(0, len(entries) if contents else 0, READS_AT_ONCE):
+            reads = (_contents(own, view) for own in entries[some : some + READS_AT_ONCE])
+            for index, found in enumerate(await asyncio.gather(*reads), some):
+                cards[index] |= found
+        return JSONResponse({"object": "list", "data": cards})
 
     @router.get("/v1/adapters/{name:path}")
     async def get_adapter(name: str, view: View) -> JSONResponse:
@@ -125,7 +136,9 @@ def adapter_routes(config: ServiceConfig, engine_client: EngineClient) -> APIRou
         # Another change may have followed, and the answer is about this one.
         entry = Entry(view.caller.tenant.name, name, record, bool(pinned))
         now = (await view.registry.names()).own(name) or entry
-        return JSONResponse(_card(now._replace(record=record), engine_client.overview()), status)
+        entry = now._replace(record=record)
+        card = _card(entry, engine_client.overview()) | await _contents(entry, view)
+        return JSONResponse(card, status)
 
     @router.patch("/v1/adapters/{name:path}")
     async def update_adapter(name: str, body: UpdateBody, view: View) -> JSONResponse:
@@ -158,6 +171,13 @@ def adapter_routes(config: ServiceConfig, engine_client: EngineClient) -> APIRou
         return await as_sglang(view.registry.unload(body.lora_name), view)
 
     return router
+
+
+async def _contents(entry: Entry, view: CallerView) -> dict[str, Any]:
+    """The fields of a card that come from the stored files."""
+    found = await view.registry.contents(entry)
+    fields = found._asdict() if found else dict.fromkeys(AdapterContents._fields)
+    return fields | {"bytes": await view.registry.size(entry.record)}
 
 
 def _version(record: AdapterRecord) -> dict[str, Any]:

@@ -13,10 +13,12 @@ from cluster.api.caller import BEARER, CallerView
 from cluster.api.compare import compare_routes
 from cluster.api.drain import Drain
 from cluster.api.errors import ErrorBody, report_errors
+from cluster.api.export import export_routes
 from cluster.api.generation import generation_routes
 from cluster.api.keys import KeyRing, TenantFile
 from cluster.api.models import model_routes
 from cluster.api.pages import page_routes
+from cluster.api.request_log import log_requests
 from cluster.api.status import status_routes
 from cluster.api.trainers import trainer_routes
 from cluster.api.usage import usage_routes
@@ -55,6 +57,8 @@ def create_app(
         AccessMiddleware, config.access, users, admins, TenantFile(config.access.tenants)
     )
     app.add_middleware((drain or Drain()).middleware)
+    if config.log_requests:
+        app.add_middleware(log_requests)
     if origins := config.access.allowed_origins:  # outermost, so that a preflight needs no key
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"],
@@ -64,12 +68,13 @@ def create_app(
     app.state.view_for = partial(
         CallerView, config=config, registry=registry, ledger=metering.ledger
     )
-    service = GenerationService(config, engine_client, registry, metering)
+    app.state.service = service = GenerationService(config, engine_client, registry, metering)
     for router in (
         generation_routes(service),
         compare_routes(service),
         model_routes(config, engine_client),
         adapter_routes(config, engine_client),
+        export_routes(config),
         usage_routes(),
         trainer_routes(config, engine_client),
         status_routes(config, engine_client),

@@ -32,6 +32,7 @@ class Caller(NamedTuple):
     tenant: Tenant = NO_TENANT
     is_admin: bool = False  # whether it has the server's admin key
     all_tenants: tuple[str, ...] | None = None  # their names, if the caller sees what is theirs
+    author: str = ""  # how the log names it, if it may change adapters
 
     @classmethod
     def of(cls, tenant: Tenant) -> "Caller":
@@ -47,7 +48,7 @@ class CallerView:
     def __init__(
         self, caller: Caller, config: ServiceConfig, registry: AdapterRegistry, ledger: UsageLedger
     ) -> None:
-        self.caller, self.registry = caller, registry.of(caller.tenant)
+        self.caller, self.registry = caller, registry.of(caller.tenant).by(caller.author)
         self._config, self._ledger, self._sees_all = config, ledger, caller.all_tenants is not None
 
     def as_own(self, request: GenerationRequest) -> GenerationRequest:

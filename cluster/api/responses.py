@@ -31,7 +31,7 @@ async def respond(
         if request.stream:
             chunks = _server_sent_events(service, encoder, first, batches)
             return ClosingStream(chunks, headers, held.pop_all())
-        size = _estimated_bytes(request, first)
+        size = estimated_bytes(request, first)
         whole = await service.threads.by_size(size, lambda: dump_json(encoder.whole(first)))
         return Response(whole, headers=headers, media_type="application/json")
 
@@ -68,7 +68,7 @@ async def _server_sent_events(
         def work() -> bytes:
             return _frames(encoder, encoder.chunks(events))
 
-        size = _estimated_bytes(encoder.request, events)
+        size = estimated_bytes(encoder.request, events)
         return work() if size <= LARGE_BYTES else await service.threads.by_size(size, work)
 
     limit, tokens, unsent = service.config.access.max_response_bytes, _token_count(first), Events()
@@ -107,7 +107,7 @@ def _headers(request: GenerationRequest, first: Events) -> dict[str, str]:
     return headers
 
 
-def _estimated_bytes(request: GenerationRequest, events: Events) -> int:
+def estimated_bytes(request: GenerationRequest, events: Events) -> int:
     scored = sum(len(started.prompt_logprobs or ()) for started in _starts(events))
     of_prompts = scored * token_bytes(request.prompt_logprobs)
     pooled = (event for own in events.values() for event in own if isinstance(event, Pooled))

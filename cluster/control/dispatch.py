@@ -213,6 +213,9 @@ class Dispatcher:
         self, inflight: InflightRequest, replica: ReplicaState, output: EngineCoreOutput
     ) -> None:
         """Deliver an output, or try another replica if this one has refused the request."""
+        if output.progress:
+            self._transport.deliver(inflight.request.id, ReplicaOutput(replica.info.id, output))
+            return
         if output.finish == "full" or output.unloadable:
             self._detach(inflight)
             inflight.refused_by.add(replica.info.id)

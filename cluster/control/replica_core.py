@@ -92,7 +92,7 @@ class ReplicaCore(Generic[Ingress]):
             if output.id in self.open:
                 ingress, adapter = self.open[output.id]
                 grouped[ingress].append(output)
-                self._usage[adapter].tokens += 1
+                self._usage[adapter].tokens += not output.progress
                 if output.finish:
                     self._close(output.id)
         return grouped

@@ -23,7 +23,8 @@ class AdapterResolver:
     def __init__(
         self, config: ServiceConfig, registry: AdapterRegistry, engine_client: EngineClient
     ) -> None:
-        self._config, self._registry, self._engine_client = config, registry, engine_client
+        self._config, self._engine_client = config, engine_client
+        self._registry = registry.by("--lora-resolver-dir")
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._current: set[str] = set()  # the stored names that this process has looked up
 

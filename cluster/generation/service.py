@@ -23,6 +23,7 @@ from cluster.generation.request import GenerationRequest
 from cluster.generation.resolver import AdapterResolver
 from cluster.generation.stream import AnyChoice, ChoiceRunner
 from cluster.generation.thread_pools import LARGE_BYTES, ThreadPools
+from cluster.generation.trace import RequestTrace, current_trace
 from cluster.logs import logger
 from cluster.tenants import Tenant
 from cluster.text.chat import Conversation
@@ -57,12 +58,20 @@ class GenerationService:
         refused, or for which no replica has room, raises before the first batch. Closing this
         generator aborts the request.
         """
-        async with (
-            self.admitted(request.tenant) as held,
-            aclosing(self._generate(request, held)) as batches,
-        ):
-            async for events in batches:
-                yield events
+        trace = current_trace.get() or RequestTrace()
+        trace.request, trace.is_abandoned = request, True
+        try:
+            async with (
+                self.admitted(request.tenant) as held,
+                aclosing(self._generate(request, held, trace)) as batches,
+            ):
+                async for events in batches:
+                    trace.is_abandoned = request.stream
+                    yield events
+            trace.is_abandoned = False
+        except Exception as error:
+            trace.error = error
+            raise
 
     @asynccontextmanager
     async def admitted(self, tenant: Tenant) -> AsyncIterator[ExitStack]:
@@ -76,7 +85,7 @@ class GenerationService:
             yield held
 
     async def _generate(
-        self, request: GenerationRequest, held: ExitStack
+        self, request: GenerationRequest, held: ExitStack, trace: RequestTrace
     ) -> AsyncGenerator[Events]:
         await self._gate.wait()
         models, capacity = await self._resolve(request), await self.engine_client.capacity()
@@ -87,6 +96,7 @@ class GenerationService:
         choices = await self._choices(request, models, capacity, held)
         limit = self.config.access.max_response_bytes
         for_engines = [choice.engine_request for choice in choices]
+        trace.add_choices(for_engines, request.n)
         size = ResponseSize(request, for_engines, limit)
         size.add_values(sum(own.size for own in choices if isinstance(own, PoolingChoice)))
         quota = RequestQuota(self.config, capacity, request.n)
@@ -100,12 +110,9 @@ class GenerationService:
         except Exception as error:
             if meter and isinstance(error, UnavailableError):
                 meter.refund_if_unstarted()
-            if self.config.log_requests or not isinstance(error, OverloadedError):
+            if not isinstance(error, OverloadedError):
                 logger.warning("Request %s failed: %r", request.id, error)
             raise
-        finally:
-            if self.config.log_requests:
-                _log(request, choices)
 
     async def complete(self, request: GenerationRequest) -> Events:
         """All the events of a request that is not a stream."""
@@ -189,14 +196,3 @@ class GenerationService:
         if request.is_constrained and size <= LARGE_BYTES:
             return await self.threads.run("grammar", GRAMMAR_THREADS, work)
         return await self.threads.by_size(size, work)
-
-
-def _log(request: GenerationRequest, choices: list[AnyChoice]) -> None:
-    logger.info(
-        "Request %s for %r %s: %d prompt tokens and %d more",
-        request.id,
-        request.model,
-        "finished" if all(choice.finish for choice in choices) else "was cut short",
-        sum(len(choice.engine_request.prompt) for choice in choices[:: request.n]),
-        sum(choice.generated for choice in choices),
-    )

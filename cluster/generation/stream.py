@@ -12,6 +12,7 @@ from cluster.generation.events import Events
 from cluster.generation.limits import RequestQuota, ResponseSize
 from cluster.generation.metering import RequestMeter
 from cluster.generation.pooling import PoolingChoice
+from cluster.generation.trace import current_trace
 from cluster.transport.client import EngineClient
 from worker.messages import EngineCoreOutput
 
@@ -29,7 +30,7 @@ class ChoiceRunner:
         size: ResponseSize,
         meter: RequestMeter | None,
     ) -> None:
-        self._meter = meter
+        self._meter, self._trace = meter, current_trace.get()
         self._choices, self._client, self._quota, self._size = choices, client, quota, size
         self._unstarted, self._tasks = deque(choices), set[asyncio.Task[None]]()
         self._unfinished, self._unreported = len(choices), set[int]()
@@ -64,11 +65,14 @@ class ChoiceRunner:
 
     async def _run_choice(self, choice: AnyChoice) -> None:
         # Once the answer has begun it is too late for a 429, so a full queue must take the rest.
-        request = replace(choice.engine_request, accepted=self._has_begun)
+        request = replace(choice.engine_request, accepted=self._has_begun, traced=bool(self._trace))
         try:
             async with aclosing(self._client.generate(request)) as outputs:
                 async for replica, output in outputs:
-                    self._on_output(choice, replica, output)
+                    if self._trace:
+                        self._trace.add_output(choice.index, replica, output)
+                    if not output.progress:
+                        self._on_output(choice, replica, output)
                     if choice.finish:
                         break
         except OverloadedError:

@@ -20,13 +20,12 @@ from cluster.control.scaling import by_pressure
 from cluster.serve.controller import Controller
 from cluster.serve.gpu_room import GpuRoom
 from cluster.serve.group import NOMINAL_CPU, bundles
-from cluster.serve.http_address import HttpAddress, check_listens_at, user_config
+from cluster.serve.http_address import HttpAddress, check_listens_at, route_prefixes, user_config
 from cluster.serve.ingress import Ingress
 from cluster.serve.replica import Replica
 from cluster.serve.runtime import is_private
 from cluster.serve.update import count_running
 
-NAME = "polyrank"  # the Serve application's name
 DRAIN_S = 600  # seconds that Serve gives a stopping deployment replica to finish its requests
 FLUSH_S = 0.5  # seconds for Serve's proxy to send the end of the last response after a drain
 # The share of a service's replicas that an update may start before it stops the old ones. Serve
@@ -66,13 +65,14 @@ def application(config: ServiceConfig, owner: str = "") -> serve.Application:
     # the head node, where the loss of a GPU node does not affect it.
     options = NO_CPU_ACTOR | ({"resources": HEAD} if config.ingresses == 1 else {})
     ingress = serve.deployment(
-        serve.ingress()(Ingress),
+        Ingress,
         num_replicas=config.ingresses,
         ray_actor_options=options,
         max_surge_percent=100,  # the old ingresses serve until the new ones have replicas
         **_common(),
     )
-    bound: serve.Application = ingress.bind(config, *_controller_and_replicas(config, NAME, owner))
+    others = _controller_and_replicas(config, config.name, owner)
+    bound: serve.Application = ingress.bind(config, *others)
     return bound
 
 
@@ -147,15 +147,15 @@ class Service:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    def start(self, http: HttpAddress) -> HttpAddress:
+    def start(self, http: HttpAddress, route_prefix: str) -> HttpAddress:
         """Deploy the application, and return its HTTP address once it serves requests.
 
         Raises `ValueError` with the cause if it cannot start.
         """
         _start_serve(self._config, http)
         address = check_listens_at(http)
-        self.is_updating = count_running(NAME) > 0
-        self._ingresses = _run(application(self._config, self._owner), NAME, "/")
+        self.is_updating = count_running(name := self._config.name, Replica.__name__) > 0
+        self._ingresses = _run(application(self._config, self._owner), name, route_prefix)
         self.is_updating = False
         self._tell_ingresses("wait_for_replicas", self._config.replicas.least, SILENCE_S)
         return address
@@ -163,7 +163,7 @@ class Service:
     @property
     def is_ours(self) -> bool:
         """Whether the cluster's application is the one that this object's `start` submitted."""
-        return user_config(NAME, Controller.__name__).get("owner") == self._owner
+        return user_config(self._config.name, Controller.__name__).get("owner") == self._owner
 
     def drain(self, seconds: float) -> None:
         """Stop accepting requests, and wait up to `seconds` for the open ones to finish."""
@@ -173,7 +173,7 @@ class Service:
                 time.sleep(FLUSH_S)
 
     def remove(self) -> None:
-        serve.delete(NAME)
+        serve.delete(self._config.name)
 
     def _tell_ingresses(
         self, method: str, *arguments: object, timeout: float | None = None
@@ -186,14 +186,22 @@ class Service:
         asyncio.run_coroutine_threadsafe(tell(self._ingresses), self._loop).result(timeout)
 
 
-def check_not_deployed() -> None:
-    """Raise `ValueError` if the cluster has a Polyrank application, unless it never started."""
-    existing = serve.status().applications.get(NAME)
-    if existing and (existing.status != "DEPLOY_FAILED" or count_running(NAME)):
+def check_room_for(name: str, route_prefix: str, may_replace: bool) -> None:
+    """Raise `ValueError` if a service would displace an application that the cluster has.
+
+    With `may_replace` it may take the place of a Polyrank service of its name.
+    """
+    existing = serve.status().applications.get(name)
+    if existing and existing.deployments and Replica.__name__ not in existing.deployments:
+        raise ValueError(f"another Serve application is named {name}; give another --name")
+    has_failed = existing and existing.status == "DEPLOY_FAILED"
+    if existing and not may_replace and (not has_failed or count_running(name, Replica.__name__)):
         raise ValueError(
-            f"a service named {NAME} already runs on this cluster; to take its place, with these "
-            "settings and keys, give --replace"
+            f"a service named {name} already runs on this cluster; to take its place, with these "
+            "settings and keys, give --replace, or to run beside it, a --name and a --route-prefix"
         )
+    if (owner := route_prefixes().get(route_prefix, name)) != name:
+        raise ValueError(f"{owner} already answers at {route_prefix}; give another --route-prefix")
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from cachetools import TTLCache
+from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
@@ -36,7 +37,7 @@ class Controller:
 
     async def __init__(self, config: ServiceConfig) -> None:  # type: ignore[misc]
         check_shared(open_storage(config.state_dir))
-        self._lock = lock_default_state_dir(config)
+        self._lock = lock_default_state_dir(config, serve.get_replica_context().app_name)
         self._by_signature = defaultdict[str, PlacementController](PlacementController)
         # The start-up sets of the ingresses that have polled lately. The values are unused.
         self._startup_keys: MutableMapping[str, None] = TTLCache(math.inf, SILENCE_S)

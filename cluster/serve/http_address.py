@@ -1,6 +1,6 @@
-"""Reading Serve's HTTP address and a deployment's `user_config` from a running cluster.
+"""Reading Serve's HTTP address, its routes and a deployment's `user_config` from a running cluster.
 
-Serve has no public API for either, so this module uses its private client.
+Serve has no public API for these, so this module uses its private client.
 """
 
 from contextlib import suppress
@@ -56,6 +56,13 @@ def user_config(application: str, deployment: str) -> dict[str, Any]:
             found = client.get_serve_details()["applications"][application]["deployments"]
             return found[deployment]["deployment_config"]["user_config"] or {}
     return {}
+
+
+def route_prefixes() -> dict[str, str]:
+    """The name of the application at each route prefix."""
+    client = _get_global_client(raise_if_no_controller_running=False)
+    applications = client.get_serve_details()["applications"] if client else {}
+    return {details["route_prefix"]: name for name, details in applications.items()}
 
 
 def _address() -> HttpAddress | None:

@@ -33,7 +33,7 @@ class Replica:
     """
 
     async def __init__(self, config: ServiceConfig, controller: Any) -> None:  # type: ignore[misc]
-        self._config, self._group = config, WorkerGroup(config)
+        self._config, self._controller, self._group = config, controller, WorkerGroup(config)
         self._watcher: asyncio.Task[None] | None = None
         engine = await self._group.start()
         engine.send(Ping())
@@ -79,7 +79,8 @@ class Replica:
                 await asyncio.sleep(1)
         # The old ingresses cannot use replicas with the new signature. So the last old replica
         # serves them until Serve has replaced them too, which it does once no old one is running.
-        while core.is_needed and not self._server.failure and await is_superseded(self._config):
+        superseded = partial(is_superseded, self._config, self._controller)
+        while core.is_needed and not self._server.failure and await superseded():
             await asyncio.sleep(ROUND_S)
         core.state = "draining"
         self._server.report()

@@ -87,6 +87,8 @@ def ray_session(address: str | None, gpus: int = 0) -> Iterator[None]:
         chdir(name),
     ):
         options: dict[str, Any] = {}
+        # Ray would merge lines of the request log that differ only in their numbers.
+        os.environ.setdefault("RAY_DEDUP_LOGS", "0")
         if address is None:
             os.environ.update(private_environment(Path(name)))
             options = {
@@ -115,16 +117,17 @@ def is_private() -> bool:
     return ray.is_initialized() and PRIVATE in ray.cluster_resources()
 
 
-def lock_default_state_dir(config: ServiceConfig) -> IO[str] | None:
-    """Lock a default state dir against other Ray clusters, until the returned file is closed.
+def lock_default_state_dir(config: ServiceConfig, application: str) -> IO[str] | None:
+    """Lock a default state dir for a Serve application, until the returned file is closed.
 
-    Returns `None` if this service needs no lock. Raises `StateError` if another cluster has it.
+    Returns `None` if this service needs no lock. Raises `StateError` if another has it.
     """
     import ray
 
     if not config.locks_state_dir:
         return None
-    return lock_state_dir(config.state_dir, ray.get_runtime_context().get_session_name())
+    cluster = ray.get_runtime_context().get_session_name()
+    return lock_state_dir(config.state_dir, f"{application} {cluster}")
 
 
 def available_gpus() -> int:

@@ -6,6 +6,7 @@ for each other, so that requests always have a path from an ingress to a replica
 
 import asyncio
 from collections.abc import Collection
+from typing import Any
 
 from ray import serve
 
@@ -16,21 +17,25 @@ from cluster.serve.http_address import user_config
 RUNNING = "RUNNING", "UPDATING", "PENDING_MIGRATION"
 
 
-def count_running(application: str, wanted: Collection[str] = RUNNING) -> int:
-    """How many replicas of any signature a Serve application has in these states. This blocks."""
+def count_running(application: str, deployment: str, wanted: Collection[str] = RUNNING) -> int:
+    """How many replicas of any signature a Serve deployment has in these states. This blocks."""
     found = serve.status().applications.get(application)
-    deployment = found and found.deployments.get("Replica")
-    states = deployment.replica_states.items() if deployment else ()
+    status = found and found.deployments.get(deployment)
+    states = status.replica_states.items() if status else ()
     return sum(count for state, count in states if state in wanted)
 
 
-async def running_replicas(wanted: Collection[str] = RUNNING) -> int:
-    """`count_running` for the caller's own application."""
-    return await asyncio.to_thread(count_running, serve.get_replica_context().app_name, wanted)
+# The functions below take handles, because Serve renames a deployment if the user's application
+# has another of its name.
 
 
-async def is_superseded(config: ServiceConfig) -> bool:
+async def running_replicas(replicas: Any, wanted: Collection[str] = RUNNING) -> int:
+    return await asyncio.to_thread(
+        count_running, replicas.app_name, replicas.deployment_name, wanted
+    )
+
+
+async def is_superseded(config: ServiceConfig, controller: Any) -> bool:
     """Whether Serve is updating the caller's application to another signature than `config`'s."""
-    application = serve.get_replica_context().app_name
-    target = await asyncio.to_thread(user_config, application, "Controller")
+    target = await asyncio.to_thread(user_config, controller.app_name, controller.deployment_name)
     return bool(target.get("signature", config.signature) != config.signature)

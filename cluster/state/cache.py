@@ -47,10 +47,24 @@ class RegistryCache:
                 break
         return self._snapshot
 
-    async def commit(self, decide: Callable[[RegistrySnapshot], Change]) -> None:
-        """Run `Journal.commit` on a thread, and wait until other caches' leases have expired."""
+    async def commit(
+        self,
+        decide: Callable[[RegistrySnapshot], Change],
+        on_commit: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Run `Journal.commit` on a thread, and wait until other caches' leases have expired.
+
+        `on_commit` runs on that thread, so a change that stands has had it even if this call is
+        cancelled.
+        """
+
+        def write(known: RegistrySnapshot) -> RegistrySnapshot:
+            snapshot = self._journal.commit(known, decide)
+            on_commit()
+            return snapshot
+
         run = asyncio.get_running_loop().run_in_executor
-        self._keep_newer(await run(self._writer, self._journal.commit, self._snapshot, decide))
+        self._keep_newer(await run(self._writer, write, self._snapshot))
         await asyncio.sleep(self._lease)
 
     def _refresh(self) -> asyncio.Task[None]:

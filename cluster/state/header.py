@@ -30,12 +30,7 @@ def init_state_dir(storage: Storage, model: str, fingerprint: str) -> None:
         data = storage.read(FILE)
     except FileNotFoundError:
         data = _create(storage, Header(version=VERSION, model=model, fingerprint=fingerprint))
-    header = _parse(storage, data)
-    if header.version != VERSION:
-        raise StateError(
-            f"the state dir {storage.location} has format version {header.version}, and this "
-            f"release reads version {VERSION}; upgrade Polyrank"
-        )
+    header = _of_known_version(storage, data)
     if header.fingerprint != fingerprint:
         raise StateError(
             f"the state dir {storage.location} was made for another base model, {header.model}, "
@@ -45,6 +40,23 @@ def init_state_dir(storage: Storage, model: str, fingerprint: str) -> None:
         if SPARE not in storage.children(""):
             storage.create(SPARE, data)
     refill_reserve(storage)
+
+
+def read_header(storage: Storage) -> Header:
+    """Raises `StateError` unless `storage` is a state dir of this release's format."""
+    try:
+        return _of_known_version(storage, storage.read(FILE))
+    except FileNotFoundError as error:
+        raise StateError(f"{storage.location} is not a state dir: it has no {FILE}") from error
+
+
+def _of_known_version(storage: Storage, data: bytes) -> Header:
+    if (header := _parse(storage, data)).version != VERSION:
+        raise StateError(
+            f"the state dir {storage.location} has format version {header.version}, and this "
+            f"release reads version {VERSION}; upgrade Polyrank"
+        )
+    return header
 
 
 def _parse(storage: Storage, data: bytes) -> Header:

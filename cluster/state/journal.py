@@ -83,6 +83,11 @@ class Journal:
                 snapshot = self._compact(snapshot)
         return snapshot
 
+    def begin_with(self, snapshot: RegistrySnapshot) -> None:
+        """Store a copy of another state dir's registry, where there is none yet."""
+        if snapshot.number:
+            self._compact(snapshot)
+
     def _read_or_restore(self, known: RegistrySnapshot) -> RegistrySnapshot:
         """Read the registry. If its newest files were deleted, first restore them from `known`."""
         try:

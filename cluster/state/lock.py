@@ -3,7 +3,7 @@
 Without it, two servers of one model would share the default dir by accident, and each could list or
 delete the other's adapters.
 
-Each process of the server holds a shared `flock` on a file that contains its Ray cluster's name.
+Each process of the server holds a shared `flock` on a file that contains its name and its Ray cluster's.
 The OS releases a lock when its process ends, so a crash leaves nothing to clean up.
 """
 
@@ -18,10 +18,10 @@ from cluster.state.storage import StateError
 HOLDERS, TURN = "server.lock", "server.turn"
 
 
-def lock_state_dir(folder: str, cluster: str) -> IO[str]:
-    """Lock `folder` for the Ray cluster named `cluster`, until the returned file is closed.
+def lock_state_dir(folder: str, service: str) -> IO[str]:
+    """Lock `folder` for the processes of `service`, until the returned file is closed.
 
-    Raises `StateError` if another cluster has the lock.
+    Raises `StateError` if another service has the lock.
     """
     holders = Path(folder, HOLDERS).open("a+")  # noqa: SIM115
     with Path(folder, TURN).open("a") as turn:
@@ -30,14 +30,15 @@ def lock_state_dir(folder: str, cluster: str) -> IO[str]:
             fcntl.flock(holders, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             holders.seek(0)
-            if holders.read() != cluster:
+            if holders.read() != service:
                 holders.close()
                 raise StateError(
                     f"another server of this model uses the default state dir, {folder}; give "
-                    "this one a --state-dir of its own, or name that one to share its adapters"
+                    "this one a --name or a --state-dir of its own, or name that dir to share its "
+                    "adapters"
                 ) from None
         else:
             holders.truncate(0)
-            print(cluster, end="", file=holders, flush=True)
+            print(service, end="", file=holders, flush=True)
         fcntl.flock(holders, fcntl.LOCK_SH)
     return holders

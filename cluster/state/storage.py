@@ -40,14 +40,17 @@ class Storage(Protocol):
     def read(self, path: str) -> bytes:
         """Return a file's content. Raises `FileNotFoundError` if there is no such file."""
 
+    def read_part(self, path: str, start: int, length: int) -> bytes:
+        """Return up to `length` bytes of a file, from `start` on."""
+
     def create(self, path: str, data: bytes) -> None:
         """Create a file atomically. Raises `FileExistsError` if it exists, even in a race."""
 
     def children(self, folder: str) -> set[str]:
         """The names directly inside a folder. A missing folder has none."""
 
-    def size(self, folder: str) -> int:
-        """The bytes of all the files under a folder."""
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The bytes of each file under a folder, by its path from there."""
 
     def remove(self, paths: list[str]) -> None:
         """Delete files and whole folders. Missing ones are ignored."""
@@ -92,6 +95,10 @@ class Folder:
         with _as_state_error(self.location, FileNotFoundError):
             return (self._root / path).read_bytes()
 
+    def read_part(self, path: str, start: int, length: int) -> bytes:
+        with _as_state_error(self.location), (self._root / path).open("rb") as file:
+            return os.pread(file.fileno(), length, start)
+
     def create(self, path: str, data: bytes) -> None:
         target = self._root / path
         with _as_state_error(self.location):
@@ -107,9 +114,10 @@ class Folder:
             return set(os.listdir(self._root / folder))
         return set()
 
-    def size(self, folder: str) -> int:
+    def sizes(self, folder: str) -> dict[str, int]:
         with _as_state_error(self.location):
-            return sum(f.stat().st_size for f in (self._root / folder).rglob("*") if f.is_file())
+            files = filter(Path.is_file, (root := self._root / folder).rglob("*"))
+            return {str(file.relative_to(root)): file.stat().st_size for file in files}
 
     def remove(self, paths: list[str]) -> None:
         for path in map(self._root.joinpath, paths):
@@ -155,6 +163,10 @@ class Bucket:
         with _as_state_error(self.location, FileNotFoundError):
             return bytes(self._fs.cat_file(f"{self._root}/{path}"))
 
+    def read_part(self, path: str, start: int, length: int) -> bytes:
+        with _as_state_error(self.location):
+            return bytes(self._fs.cat_file(f"{self._root}/{path}", start=start, end=start + length))
+
     def create(self, path: str, data: bytes) -> None:
         with _as_state_error(self.location, FileExistsError):
             for delay in CREATE_DELAYS_S:
@@ -176,9 +188,10 @@ class Bucket:
             return {path.rstrip("/").rpartition("/")[2] for path in paths}
         return set()
 
-    def size(self, folder: str) -> int:
+    def sizes(self, folder: str) -> dict[str, int]:
         with _as_state_error(self.location):
-            return int(self._fs.du(f"{self._root}/{folder}"))
+            found = self._fs.du(root := f"{self._root}/{folder}", total=False)
+            return {path.removeprefix(f"{root}/"): size for path, size in found.items()}
 
     def remove(self, paths: list[str]) -> None:
         if paths:

@@ -5,7 +5,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -115,12 +115,24 @@ class Store:
         with local_copy(self.location(folder)) as copy:
             return is_intact(Path(copy), digest_in(folder))
 
+    def is_whole(self, folder: str) -> bool:
+        """Whether a folder has a manifest, and files that match its digest. This reads them all."""
+        try:
+            return self.is_intact(folder, self.describe(folder)[1])
+        except DamagedError:
+            return False
+
     def size(self, folder: str) -> int:
         """The bytes of a stored adapter's own files, or 0 if they are missing."""
-        with suppress(FileNotFoundError):
-            manifest = self._storage.read(f"{FILES}/{folder}/{MANIFEST}")
-            return self._storage.size(f"{FILES}/{folder}") - len(manifest)
-        return 0
+        return sum(self.files(folder).values())
+
+    def files(self, folder: str) -> dict[str, int]:
+        """The size of each of a stored adapter's own files, by its path in the folder."""
+        sizes = self._storage.sizes(f"{FILES}/{folder}")
+        return {path: size for path, size in sizes.items() if path != MANIFEST}
+
+    def read_part(self, folder: str, path: str, start: int, length: int) -> bytes:
+        return self._storage.read_part(f"{FILES}/{folder}/{path}", start, length)
 
     def location(self, folder: str) -> str:
         """A stored folder's full path or URI."""

@@ -17,6 +17,7 @@ from cluster.api.fields import validated
 from cluster.api.openai.encode import encoder_for
 from cluster.api.openai.schema import ChatBody, CompletionBody
 from cluster.api.pooling import Form, PoolingBody, PoolingEncoder
+from cluster.api.request_log import LogLine, logged
 from cluster.config import ServiceConfig
 from cluster.control.messages import UnavailableError
 from cluster.errors import EngineError, InvalidRequestError
@@ -113,7 +114,8 @@ class BatchRunner:
 
     async def _ask(self, encoder: Encoder) -> tuple[int, Json]:
         try:
-            return 200, encoder.whole(await self._service.complete(encoder.request))
+            with logged(LogLine("batch", is_wanted=self._service.config.log_requests)):
+                return 200, encoder.whole(await self._service.complete(encoder.request))
         except Exception as error:
             # An outage is not this row's fault. Stopping leaves the row to the next run.
             is_down = not self._service.engine_client.ready

@@ -26,6 +26,7 @@ OWN_OPTIONS = {
     "serve": {},
     "batch": {"-i": 1, "--input-file": 1, "-o": 1, "--output-file": 1},
     "check": {"--json": 0, "--gpu-memory": 1, "--lora-rank": 1},
+    "eval": {"--json": 0, "--data": 1},
 }
 KEY_VARIABLES = "POLYRANK_ADMIN_KEY", "POLYRANK_API_KEY", "VLLM_API_KEY"
 
@@ -73,7 +74,7 @@ def _arguments(words: Sequence[str]) -> dict[str, Any]:
             arguments["variables"], rest = unwrap(rest)
         with environment(arguments.get("variables", {})):
             flags, positionals = read_launch(rest)
-        if command == "check":
+        if command in ("check", "eval"):
             arguments["sources"] = positionals
         elif positionals:
             raise UsageError(f"{positionals[0]} belongs to no flag, and MODEL is given already")
@@ -178,6 +179,21 @@ def _check(
         return check(settings, sources, json, gpu_memory, lora_rank or 16)
 
 
+def _eval(sources: list[str], data: Path, json: bool = False, **flags: Any) -> None:
+    settings = Settings(**NO_KEYS | flags)
+    if settings.lora_modules or settings.lora_dir:
+        raise ValueError("name the adapters after MODEL, and not by --lora-modules or --lora-dir")
+    from deploy.offline.evaluation import evaluate
+
+    evaluate(settings, sources, data.expanduser(), json)
+
+
+def _backup(source: str, target: str) -> int:
+    from deploy.cli.backup import backup
+
+    return backup(source, target)
+
+
 def _doctor(**flags: Any) -> int:
     from worker.doctor import doctor
 
@@ -256,6 +272,22 @@ def _parser() -> argparse.ArgumentParser:
         help="of the adapters that --gpu-memory counts (16)",
     )  # fmt: skip
 
+    evaluation = add("eval", _eval, "rank adapters by their loss on held-out data")
+    evaluation.epilog = "It takes the model's flags of serve, such as --dtype float32."
+    evaluation.add_argument("model", metavar="MODEL", nargs="?", help="a folder or a hub id")
+    evaluation.add_argument(
+        "sources", metavar="ADAPTER", nargs="*", help="folders, training runs' folders or hub ids"
+    )
+    evaluation.add_argument(
+        "--data", metavar="FILE", type=Path, required=True,
+        help="JSON lines with text, with prompt and completion, or with messages",
+    )  # fmt: skip
+    evaluation.add_argument("--json", action="store_true", help="print the losses as JSON")
+
+    backup = add("backup", _backup, "copy a state dir, even while servers change it")
+    backup.add_argument("source", metavar="STATE_DIR", help="a folder or a bucket's URI")
+    backup.add_argument("target", metavar="COPY", help="a new folder or a bucket's URI")
+
     doctor = add("doctor", _doctor, "check this machine's GPUs, and print a report for a bug")
     doctor.add_argument("--device", choices=["cuda", "cpu"], help="what to check (cuda)")
     doctor.add_argument(
@@ -295,8 +327,10 @@ def _add_remote_commands(commands: Any) -> None:
     unpin = command(actions, "unpin", "let an adapter be evicted", action="pin", pinned=False)
     versions = command(actions, "versions", "list an adapter's kept versions", action="versions")
     rollback = command(actions, "rollback", "make a kept version current", action="rollback")
-    for parser in add, remove, pin, unpin, versions, rollback:
+    export = command(actions, "export", "write an adapter's stored files", action="export")
+    for parser in add, remove, pin, unpin, versions, rollback, export:
         parser.add_argument("name", metavar="NAME")
+    export.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder")
     rollback.add_argument(
         "digest", metavar="DIGEST", nargs="?", help="by default the version before the current one"
     )

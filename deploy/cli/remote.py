@@ -1,14 +1,17 @@
 """`polyrank adapters` and `polyrank status`, which talk to a running server."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from cluster.types import Json
 from deploy.client import ApiClient
-from lora.checkpoint.folder import adapter_files
+from deploy.tables import table
+from lora.checkpoint.digest import is_intact
+from lora.checkpoint.folder import KNOWN_FILES, SHARD, adapter_files
 
 
 def add(client: ApiClient, name: str, source: str, replace: bool, pin: bool) -> None:
@@ -39,6 +42,33 @@ def pin(client: ApiClient, name: str, pinned: bool) -> None:
     print(f"{name} is {'pinned' if pinned else 'not pinned'}")
 
 
+def export(client: ApiClient, name: str, folder: Path) -> None:
+    """Write an adapter's stored files into a new or empty folder, which appears only when whole."""
+    if (folder := folder.expanduser().resolve()).exists() and any(folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty")
+    listing = client.call("GET", "adapter_files", name)
+    version = f"{listing['name']}@{listing['digest']}"  # the name may be replaced meanwhile
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".polyrank-", dir=folder.parent) as scratch:
+        (staged := Path(scratch, "adapter")).mkdir()
+        for path, size in listing["files"].items():
+            if path not in KNOWN_FILES and not SHARD.fullmatch(path):
+                raise ValueError(f"the server lists {path!r}, which is no file of an adapter")
+            (staged / path).parent.mkdir(exist_ok=True)
+            with (staged / path).open("wb") as file:
+                while (start := file.tell()) < size:
+                    query = {"file": path, "start": start}
+                    file.write(client.download("adapter_files", version, params=query))
+        if not is_intact(staged, listing["digest"]):
+            raise ValueError(f"the server's files of {name} are damaged; load the adapter again")
+        if folder.exists():  # it may be the working directory, which must stay in place
+            for entry in staged.iterdir():
+                entry.rename(folder / entry.name)
+        else:
+            staged.rename(folder)
+    print(f"{folder} has {name}, with digest {listing['digest']}")
+
+
 def versions(client: ApiClient, name: str) -> None:
     card = client.call("GET", "adapters", name)
     rows = (
@@ -46,7 +76,7 @@ def versions(client: ApiClient, name: str) -> None:
          datetime.fromtimestamp(v["created"]), v["source"])
         for v in card["versions"]
     )  # fmt: skip
-    print(_table(("DIGEST", "CURRENT", "CREATED", "SOURCE"), rows))
+    print(table(("DIGEST", "CURRENT", "CREATED", "SOURCE"), rows))
 
 
 def rollback(client: ApiClient, name: str, digest: str | None) -> None:
@@ -61,16 +91,23 @@ def rollback(client: ApiClient, name: str, digest: str | None) -> None:
 
 
 def list_adapters(client: ApiClient, as_json: bool) -> None:
-    cards = client.call("GET", "adapters")["data"]
+    cards = client.call("GET", "adapters", params={"contents": "true"})["data"]
+
+    def joined(card: Json, field: str) -> str:
+        return ",".join(map(str, card.get(field) or ()))
+
     rows: list[tuple[str, ...]] = [
-        (c["name"], c["digest"][:12], "yes" * c["pinned"], ",".join(c["replicas"]), c["source"])
+        (c["name"], c["digest"][:12], "yes" * c["pinned"], joined(c, "replicas"), c["source"],
+         f"{c.get('bytes') or 0:,}", *(joined(c, field) for field in ("ranks", "terms", "modules")))
         for c in cards
-    ]
-    heads: tuple[str, ...] = "NAME", "DIGEST", "PINNED", "RESIDENT ON", "SOURCE"
+    ]  # fmt: skip
+    heads: tuple[str, ...] = (
+        "NAME", "DIGEST", "PINNED", "RESIDENT ON", "SOURCE", "BYTES", "RANKS", "TERMS", "MODULES",
+    )  # fmt: skip
     if any(card.get("tenant") for card in cards):
         heads += ("TENANT",)
         rows = [(*row, card["tenant"] or "") for row, card in zip(rows, cards, strict=True)]
-    print(json.dumps(cards, indent=2) if as_json else _table(heads, rows))
+    print(json.dumps(cards, indent=2) if as_json else table(heads, rows))
 
 
 def status(client: ApiClient, as_json: bool) -> int:
@@ -94,15 +131,5 @@ def _summary(cluster: Json) -> str:
     controller = "is up" if cluster["controller"] else "does not answer"
     return (
         f"{cluster['model']} with {cluster['adapter_count']} adapters; the controller {controller}"
-        f"\n\n{_table(heads, map(row, cluster['replicas']))}"
+        f"\n\n{table(heads, map(row, cluster['replicas']))}"
     )
-
-
-def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def text(cell: object) -> str:
-        # `repr` keeps terminal escape sequences in a name from taking effect.
-        return str(cell) if str(cell).isprintable() else repr(cell)
-
-    lines = [list(map(text, row)) for row in (heads, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -28,8 +28,11 @@ def serve(settings: Settings) -> None:
 
         service = Service(config)
         try:
-            address = service.start(HttpAddress(settings.host, settings.port))
-            logger.info("Ready at http://%s/v1 with %s", address, _served(config))
+            address = service.start(
+                HttpAddress(settings.host, settings.port), settings.route_prefix
+            )
+            root = f"{address}{settings.route_prefix}".rstrip("/")
+            logger.info("Ready at http://%s/v1 with %s", root, _served(config))
             if settings.detach:
                 return
             while not settings.cluster or service.is_ours:

@@ -28,6 +28,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from cluster.config import (
+    DEFAULT_NAME,
     MAX_LOGPROBS,
     LogprobsMode,
     ReasoningParser,
@@ -112,10 +113,14 @@ class Settings(BaseSettings):
     """The largest answer to one request, by an estimate of its JSON."""
     address: str | None = None
     """A Ray cluster to join. By default RAY_ADDRESS, or else a private Ray is started."""
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")] = DEFAULT_NAME
+    """The Serve application's name. Services with other names and prefixes share a cluster."""
+    route_prefix: str = "/"
+    """The path under which the service answers, such as /qwen."""
     detach: bool = False
     """On a cluster, exit once ready and leave it serving."""
     replace: bool = False
-    """On a cluster, take the place of the service that runs there."""
+    """On a cluster, take the place of the running service of this --name."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto, cpu or cuda. auto takes GPUs if there are any."""
     dtype: Dtype = "auto"
@@ -159,7 +164,7 @@ class Settings(BaseSettings):
     keep_versions: Annotated[int, Field(ge=1, le=100)] = 3
     """How many versions each adapter's name keeps for a rollback, with its current one."""
     log_requests: bool = False
-    """Log each request's id, model and token counts. Its text is never logged."""
+    """Log a line of JSON for each request, with its tokens and times. Never its text."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     generation_config: Literal["auto", "vllm"] = "auto"
@@ -247,6 +252,13 @@ class Settings(BaseSettings):
             if 1 <= bounds.least <= bounds.most:
                 return bounds
         raise ValueError("it takes N, or MIN:MAX with 1 <= MIN <= MAX")
+
+    @field_validator("route_prefix")
+    @classmethod
+    def _check_prefix(cls, prefix: str) -> str:
+        if not (prefix := prefix.rstrip("/")) or re.fullmatch(r"(/\w[\w.~-]*)+", prefix, re.ASCII):
+            return prefix or "/"
+        raise ValueError("it takes a path of letters, digits and hyphens, such as /qwen")
 
     @field_validator("served_model_name", mode="before")
     @classmethod

@@ -1,1 +1,1 @@
-"""Offline inference: the implementation of `polyrank.LLM`."""
+"""Offline inference: `polyrank.LLM` and `polyrank eval`."""

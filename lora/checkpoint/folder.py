@@ -97,13 +97,17 @@ def shard_names(weights: Path) -> list[str]:
     return names
 
 
+def checkpoints(run: Path) -> list[str]:
+    """Return the names of the adapter folders in a trainer's output folder, by their steps."""
+    return sorted((path.parent.name for path in run.glob(f"*/{CONFIG}")), key=_by_step)
+
+
 def checkpoint_hint(run: Path) -> str:
     """Suggest a checkpoint, for a user who passed a trainer's output folder as an adapter.
 
     Returns text to append to an error message, or "" if no subfolder holds an adapter.
     """
-    names = sorted((path.parent.name for path in run.glob(f"*/{CONFIG}")), key=_by_step)
-    if not names:
+    if not (names := checkpoints(run)):
         return ""
     found = f"; name one of the {len(names)} adapter folders in it"
     for state in run / "trainer_state.json", run / names[-1] / "trainer_state.json":

@@ -32,6 +32,7 @@ from worker.scheduler.fair_queue import FairQueue, TenantQueue
 from worker.scheduler.images import ImageManager
 from worker.scheduler.kv_manager import KVManager
 from worker.scheduler.prefix_cache import PrefixHit
+from worker.scheduler.progress import ProgressReporter
 from worker.scheduler.sequence import Sequence
 from worker.scheduler.speculator import Speculator
 from worker.scheduler.step import NOT_FINITE, Chunk, ModelRunnerOutput, SchedulerOutput
@@ -85,6 +86,7 @@ class Scheduler:
         self.pages, self.adapters = self.cache.pages, self.cache.adapters
         self._kv = KVManager(capacity, self.cache, token_budget)
         self.speculator = Speculator(speculation, capacity, self._kv)
+        self.progress = ProgressReporter()
         self.sequences: dict[str, Sequence] = {}  # waiting and running, by request id
         self.running: list[Sequence] = []  # the most urgent first
         self.waiting = FairQueue(token_budget)
@@ -335,6 +337,7 @@ class Scheduler:
             return False
         resident = self.adapters.residents.get(adapter.digest)
         if resident and resident.ready:
+            self.progress.enter(sequence, "queue", self._time)
             return True
         if resident is None and self._may_load(adapter, len(scan.loading)):
             if self._kv.hit_if_fits(sequence, not self.running) is None:
@@ -342,6 +345,7 @@ class Scheduler:
                 return False
             self._step.loads.append(self.cache.load_adapter(adapter))
             sequence.loads += 1
+        self.progress.enter(sequence, "load", self._time)
         scan.loading |= {adapter.digest}
         scan.unready[sequence.request.tenant] += 1
         # A second load means that the adapter was evicted for sequences that overtook this one.
@@ -389,6 +393,7 @@ class Scheduler:
     def _start(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Admit a waiting sequence: give it a req_index, its adapter and pages for its tokens."""
         self.waiting.queue_of(sequence).admit(sequence)
+        self.progress.enter(sequence, "prefill", self._time)
         insort(self.running, sequence)
         if adapter := sequence.request.adapter:
             sequence.adapter = self.adapters.acquire(adapter.digest)
@@ -482,6 +487,7 @@ class Scheduler:
         else:
             self._release(sequence)
         self.speculator.learn(sequence)
+        self.progress.forget(sequence)
         sequence.done = True
         del self.sequences[sequence.request.id]
 

@@ -9,8 +9,6 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 BOUNDARY = chr(sys.maxunicode)  # before and after each output; no vocabulary is this large
 MAX_TOKENS = 1 << 14  # in one index. When it is full, the older half is dropped
 CONTEXTS = 1, 2, 3, 4, 6, 8, 16  # the lengths of context that are looked up
@@ -41,8 +39,7 @@ class SuffixIndex:
         """Index one output, which must be shorter than half of `MAX_TOKENS`."""
         if len(self._text) + len(output) + 2 > MAX_TOKENS:
             cut = self._text.index(BOUNDARY, MAX_TOKENS // 2 - 2)
-            positions = np.frombuffer(self._suffixes, np.int32) - cut
-            self._suffixes = array("i", positions[positions >= 0].tobytes())
+            self._suffixes = array("i", [at - cut for at in self._suffixes if at >= cut])
             self._text = self._text[cut:]
         start = len(self._text)
         self._text = text = self._text + BOUNDARY + output + BOUNDARY
