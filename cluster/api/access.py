@@ -157,7 +157,7 @@ def _check_own_header(request: Request, tenant: str) -> None:
 
 
 def _check_tenants_change(request: Request, key: TenantKey) -> None:
-    """A tenant's admin key may upload, export, edit and remove adapters, and make no other change."""
+    """A tenant's admin key may upload, export, edit and remove adapters, and change no more."""
     path = route_path(request.scope)
     if path.startswith(CONTROL_PREFIXES):
         raise HTTPException(403, "this route needs the server's --admin-key")

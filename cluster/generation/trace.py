@@ -61,13 +61,13 @@ class RequestTrace:
 
     def _advance(self, output: EngineCoreOutput) -> None:
         timer = self.timer
-        if timer.phase == "decode":
+        if timer.phase == "decode" or output.finish == "error":
             return
         timer.enter(output.progress.phase if output.progress else "decode", time.monotonic())
         if progress := output.progress:
             # The report waited for the end of a step, so the engine's own times are the true ones.
             queue_s = sum(timer.seconds.values()) - progress.load_s - progress.prefill_s
-            timer.seconds.update(queue=max(0, queue_s), load=progress.load_s)
+            timer.seconds["queue"], timer.seconds["load"] = max(0, queue_s), progress.load_s
             timer.seconds["prefill"] = progress.prefill_s
 
 

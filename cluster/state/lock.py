@@ -3,7 +3,7 @@
 Without it, two servers of one model would share the default dir by accident, and each could list or
 delete the other's adapters.
 
-Each process of the server holds a shared `flock` on a file that contains its name and its Ray cluster's.
+Each process of the server holds a shared `flock` on a file that names it and its Ray cluster.
 The OS releases a lock when its process ends, so a crash leaves nothing to clean up.
 """
 

@@ -5,8 +5,8 @@ An argument of an unsupported or ambiguous shape raises `ValueError`.
 
 from typing import Any, NamedTuple
 
-from cluster.api.fields import validated
-from cluster.api.openai.schema import MAX_CHOICES, ChatBody, CompletionBody
+from cluster.api.fields import MAX_CHOICES, validated
+from cluster.api.openai.schema import ChatBody, CompletionBody
 from cluster.errors import InvalidRequestError
 from cluster.types import Json
 

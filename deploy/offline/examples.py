@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import replace
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ class Example(NamedTuple):
             else tokenizer.encode(own.render(tokenizer), False)
             for own in (self.prompt, self.whole)
         )
-        return whole, max(1, len(commonprefix([prompt, whole])))
+        return whole, max(1, sum(takewhile(bool, map(eq, prompt, whole))))
 
 
 def read_examples(path: Path) -> list[Example]:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import polyrank
-from tests.e2e.live import ROOT, alive, eventually, shadowing_folder
+from tests.e2e.live import ROOT, alive, eventually
 from tests.tiny import TOLERANCE, byte_tokenizer, random_prompt, reference_logprobs
 
 
@@ -109,6 +109,28 @@ def test_a_value_that_is_not_understood_raises(llm, prompts, fields, cause):
         llm.generate(prompts, **fields)
 
 
+def test_each_prompt_has_its_own_fields_and_bad_rows_can_come_back_as_errors(llm, zoo):
+    prompts, own = [[3, 4], [5], [6, 7], [8]], [{"max_tokens": 2}, {"top_p": 7, "n": 2}, None, {}]
+    call = {"adapter": ["a", "a", None, "lost"], "per_prompt": own, "max_tokens": 4}
+    with pytest.raises(ValueError, match=r"^row 1: .*top_p"):
+        llm.generate(prompts, **call)
+    first, bad, again, base, lost = llm.generate(prompts, **call, temperature=0, on_error="return")
+    check(first, zoo, "all-r3", prompts[0])
+    check(base, zoo, None, prompts[2])
+    assert [len(own.token_ids) for own in (first, bad, base)] == [2, 0, 4]
+    assert (bad, bad.finish_reason, first.error) == (again, "error", None)
+    assert "top_p" in bad.error
+    assert "'lost'" in lost.error
+
+
+def test_a_long_call_shows_its_progress(llm, capsys, monkeypatch):
+    monkeypatch.setitem(llm._engine.answer.__globals__, "PROGRESS_AFTER_S", 0)
+    llm.generate(["a", "b"], use_tqdm=False)
+    assert not capsys.readouterr().err
+    llm.chat([[{"role": "user", "content": "Hi"}]] * 3, max_tokens=1)
+    assert "3/3" in capsys.readouterr().err
+
+
 def test_chat_takes_an_array_and_keeps_the_prompts_scores(llm, zoo):
     conversations = np.array([[{"role": "user", "content": text}] for text in ("Hi", "Ho")])
     _, answer = llm.chat(conversations, "a", max_tokens=np.int64(1), prompt_logprobs=0)
@@ -129,15 +151,20 @@ def test_with_tensor_parallelism(zoo):
 
 
 @pytest.mark.slow
-def test_a_script_beside_a_users_worker_py_ends_its_ranks(zoo, tmp_path):
-    (shadowing_folder(tmp_path) / "script.py").write_text(f"""\
+def test_a_script_keeps_its_own_modules_whenever_it_imports_them_and_ends_its_ranks(zoo, tmp_path):
+    for name in "lora", "worker", "cluster", "deploy":
+        (tmp_path / f"{name}.py").write_text("OWNER = 'user'")
+    (tmp_path / "script.py").write_text(f"""\
 import sys
 sys.path.append({str(ROOT)!r})
-import polyrank, psutil
+import lora, cluster, polyrank, psutil
 llm = polyrank.LLM({str(zoo.model("llama"))!r}, cache_memory="8MiB", device="cpu")
-print(llm.generate("a", guided_choice=["ok"])[0].text, psutil.Process().children()[0].pid)
+import worker, deploy
+print(*{{module.OWNER for module in (lora, cluster, worker, deploy)}})
+print(llm.generate("a", guided_choice=["ok"])[0].text)
+print(*(child.pid for child in psutil.Process().children(recursive=True)))
 """)
-    command = [sys.executable, "script.py"]
-    text, pid = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=300).split()
-    assert text == "ok"
-    assert not (psutil.pid_exists(int(pid)) and alive([psutil.Process(int(pid))]))
+    printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, timeout=300)
+    owner, text, *pids = printed.decode().split()
+    assert (owner, text, len(pids) >= 2) == ("user", "ok", True)
+    assert not alive(psutil.Process(int(pid)) for pid in pids if psutil.pid_exists(int(pid)))

@@ -61,9 +61,9 @@ def shadowing_folder(folder):
 
 
 class Live:
-    def __init__(self, process, port, log):
-        self.process, self.port, self._log = process, port, log
-        self.url = f"http://127.0.0.1:{port}/v1"
+    def __init__(self, process, port, log, prefix=""):
+        self.process, self.port, self._log, self._prefix = process, port, log, prefix
+        self.url = f"http://127.0.0.1:{port}{prefix}/v1"
         self.client = openai.OpenAI(base_url=self.url, api_key=KEY, max_retries=0, timeout=120)
 
     @property
@@ -77,7 +77,7 @@ class Live:
         try:
             connection.request(
                 method or ("POST" if data else "GET"),
-                path,
+                self._prefix + path,
                 data,
                 HEADERS,
             )
@@ -144,7 +144,7 @@ class Live:
 
 
 @contextmanager
-def serving(*arguments, command=COMMAND, cwd=ROOT, env=(), port=None):
+def serving(*arguments, command=COMMAND, cwd=ROOT, env=(), port=None, prefix=""):
     port = port or free_port()
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "POLYRANK_"))}
     with tempfile.NamedTemporaryFile("w") as log, tempfile.TemporaryDirectory() as state_home:
@@ -153,7 +153,7 @@ def serving(*arguments, command=COMMAND, cwd=ROOT, env=(), port=None):
             [*command, "serve", *map(str, arguments), "--port", str(port), "--device", "cpu"],
             stdout=log, stderr=log, cwd=cwd, env=environment | dict(env), start_new_session=True,
         )  # fmt: skip
-        live = Live(process, port, log.name)
+        live = Live(process, port, log.name, prefix)
         try:
             eventually(lambda: live.healthy() and "Ready at" in live.log, seconds=600)
             yield live

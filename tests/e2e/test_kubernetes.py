@@ -180,18 +180,20 @@ def test_the_pods_suit_the_settings(overlay, monkeypatch):
         monkeypatch.setattr("deploy.batch.job.batch", lambda settings, *_: found.append(settings))
         assert polyrank.main(shlex.split(objects["RayJob"]["spec"]["entrypoint"])[1:]) == 0
     else:
-        (application,) = ServeDeploySchema(**serve_config(overlay)).applications
-        found.append(Settings(**application.args))
-    (settings,), (group,) = found, cluster_of(objects)["workerGroupSpecs"]
+        applications = ServeDeploySchema(**serve_config(overlay)).applications
+        monkeypatch.setattr("pathlib.Path.read_text", lambda *_, **__: "key")  # the secret's files
+        found += [Settings(**application.args) for application in applications]
+        monkeypatch.undo()
+    assert len({settings.state_dir for settings in found}) == len(found)
+    (group,), on_gpu = cluster_of(objects)["workerGroupSpecs"], found[0].device == "cuda"
     limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
-    assert limits.get("nvidia.com/gpu", 0) == settings.tensor_parallel_size * (
-        settings.device == "cuda"
-    )
-    on_gpu = settings.device == "cuda"  # a GPU replica's successor needs a pod of its own
+    assert {own.tensor_parallel_size * on_gpu for own in found} == {limits.get("nvidia.com/gpu", 0)}
     assert group["minReplicas"] <= group["replicas"] <= group["maxReplicas"]
-    assert group["maxReplicas"] == settings.replicas.most + on_gpu
+    # A GPU replica's successor needs a pod of its own.
+    assert group["maxReplicas"] == sum(settings.replicas.most for settings in found) + on_gpu
     if "PodDisruptionBudget" in objects:
-        assert objects["PodDisruptionBudget"]["spec"]["minAvailable"] < settings.replicas.least
+        budget, least = objects["PodDisruptionBudget"]["spec"], found[0].replicas.least
+        assert 0 < budget.get("minAvailable", budget.get("maxUnavailable")) < least
     specs = [pod["spec"] for pod in pods_of(objects)]
     assert not any(spec["enableServiceLinks"] for spec in specs)
     head, worker = (environment_of(spec) for spec in specs[:2])

@@ -2,10 +2,14 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +17,7 @@ from types import SimpleNamespace
 import openai
 import psutil
 import pytest
+import torch
 from openai.types import Completion
 
 import polyrank
@@ -20,6 +25,7 @@ from cluster.serve.runtime import private_environment
 from tests.e2e.live import (
     COMMAND,
     KEY,
+    ROOT,
     Live,
     assert_parity,
     eventually,
@@ -29,7 +35,8 @@ from tests.e2e.live import (
 )
 from tests.e2e.manifests import needs_kubectl, serve_config
 from tests.e2e.nodes import kill_tree
-from tests.tiny import random_prompt
+from tests.heads import outputs, save_head
+from tests.tiny import TOLERANCE, byte_tokenizer, random_prompt, reference_model
 
 pytestmark = pytest.mark.slow
 
@@ -197,3 +204,105 @@ def test_serve_deploy_takes_the_config_of_a_rayservice(zoo, head):
     assert polyrank.main(add) == 0
     assert_parity(head.live.complete(f"{model}:b", PROMPT), model, adapter, PROMPT)
     assert head.live.load("path", adapter)[0] == 403  # Serve may be listening anywhere
+
+
+def greedy_answer(model, adapter, question, length):
+    tokenizer, messages = byte_tokenizer(), [{"role": "user", "content": question}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+    output = reference_model(model, adapter).generate(
+        input_ids=torch.tensor([prompt]), max_new_tokens=length, do_sample=False
+    )
+    return tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True)
+
+
+def test_services_with_their_own_names_share_a_cluster_and_do_not_disturb_each_other(zoo, head):
+    def service(name, model):
+        flags = "--name", name, "--route-prefix", f"/{name}", "--served-model-name", name
+        flags += "--dtype", "float32", "--cache-memory", "8MiB", "--admin-key", f"{name}-admin"
+        return model, *flags, "--api-key", KEY
+
+    def keep_streaming():
+        while not done.is_set():
+            streams.append(list(one.complete("a", PROMPT, 60, stream=True)))
+            time.sleep(0.2)
+
+    models, adapter = (zoo.model("llama"), zoo.model("qwen3")), zoo.adapter("llama", "o")
+    where = {"env": head.environment, "port": head.live.port}
+    streams, done = [], threading.Event()
+    first = *service("one", models[0]), "--lora-modules", f"a={adapter}", "--log-requests"
+    with serving(*first, **where, prefix="/one") as one, ThreadPoolExecutor() as pool:
+        streaming = pool.submit(keep_streaming)
+        try:
+            with serving(*service("two", models[1]), **where, prefix="/two") as two:
+                assert_parity(two.complete("two", PROMPT), models[1], None, PROMPT)
+                assert [card.id for card in two.client.models.list()] == ["two"]
+                remove = "adapters", "remove", "a", "--url", one.url, "--admin-key", "two-admin"
+                assert polyrank.main(remove) == 1
+                assert "Ready at" in two.log
+                assert two.url in two.log
+                command = *COMMAND, "serve", *service("three", models[1]), "--route-prefix", "/one"
+                refused = subprocess.run(command, env=head.environment, capture_output=True)
+                assert b"one already answers at /one" in refused.stderr
+            eventually(lambda: len(head.live.ranks()) == 1)
+        finally:
+            done.set()
+        streaming.result()
+        # A caller that times out can still find its request.
+        with pytest.raises(openai.APITimeoutError):
+            one.complete("a", "x", 500, n=128, timeout=1, extra_headers={"X-Request-Id": "late"})
+        eventually(lambda: re.search(r'"request_id": "late".*"status": 499', one.log))
+    texts = {"".join(chunk.choices[0].text for chunk in chunks) for chunks in streams}
+    assert len(texts) == 1 < len(streams)
+    assert_parity(streams[-1], models[0], adapter, PROMPT)
+
+
+def test_a_users_application_calls_the_handle_and_routes_questions(zoo, head, tmp_path):
+    model, folders = zoo.model("llama"), [zoo.adapter("llama", kind) for kind in ("o", "dora")]
+    shutil.copytree(folders[0], tmp_path / "adapters" / "pirate")
+    arguments = {"model": str(model), "lora_dir": str(tmp_path / "adapters"), "dtype": "float32"}
+    arguments |= {
+        "cache_memory": "8MiB",
+        "state_dir": str(tmp_path / "state"),
+        "log_requests": True,
+    }
+    save_head(embedder := tmp_path / "embedder", model, "FEATURE_EXTRACTION")
+    words = json.dumps(arguments), folders[1], embedder, head.live.port, head.live.process.pid
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.e2e.handle_user", *map(str, words)],
+        env=head.environment, cwd=ROOT, capture_output=True, text=True, timeout=600,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    seen = json.loads(re.search("SEEN (.*)", done.stdout)[1])
+    assert_parity(Completion.model_validate(seen["whole"]), model, folders[1], [5, 6, 7])
+    chunks = [Completion.model_construct(**chunk) for chunk in seen["chunks"]]
+    assert_parity(chunks, model, folders[1], [5, 6, 7])
+    assert sum(len(chunk.choices[0].token_ids) for chunk in chunks) == 500
+    vector = outputs(model, embedder, "FEATURE_EXTRACTION", [5, 6, 7])[-1]
+    unit = (vector / vector.norm()).tolist()
+    assert seen["vector"]["data"][0]["embedding"] == pytest.approx(unit, abs=TOLERANCE)
+    assert "messages" in seen["bad"]
+    assert "no model or adapter named 'b'" in seen["unloaded"]
+    assert len(re.findall(r'"route": "a Serve handle", "status": 499', done.stderr)) == 2
+    assert '"change": "load", "adapter": "b"' in done.stderr
+    for question, adapter in ("Ahoy", folders[0]), ("Hello", None):
+        expected = 200, greedy_answer(model, adapter, question, 60)
+        assert head.live.call(f"/ask?question={question}") == expected
+
+
+def test_ray_data_pushes_a_dataset_with_an_adapter_column_through_llm(zoo, cluster, tmp_path):
+    model, folders = zoo.model("llama"), {None: None}
+    for name, kind in ("pirate", "o"), ("json", "dora"):
+        folders[name] = shutil.copytree(zoo.adapter("llama", kind), tmp_path / name)
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / "examples" / "dataset.py", model, tmp_path], text=True,
+        env=cluster.environment | {"POLYRANK_DTYPE": "float32"}, cwd=cluster.project, timeout=600,
+    )  # fmt: skip
+    rows = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
+    assert len(rows) == 8
+    for row in rows:
+        if row["adapter"] == "misspelt":
+            assert "no model or adapter named 'misspelt'" in row["error"]
+        else:
+            assert row["answer"] == greedy_answer(
+                model, folders[row["adapter"]], row["question"], 24
+            )
