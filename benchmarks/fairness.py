@@ -34,8 +34,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_adapters(RankPlan(EngineConfig(model)), adapters := Path(folder, "adapters"))
         (tenants := Path(folder, "tenants.yaml")).write_text(TENANTS)
-        flags = "--lora-dir", str(adapters), "--tenants", str(tenants), *sys.argv[1:]
-        with polyrank_server(model, *flags) as server, ThreadPoolExecutor(1) as thread:
+        flags = "--lora-dir", str(adapters), "--tenants", str(tenants), "--speculation", "off"
+        with (
+            polyrank_server(model, *flags, *sys.argv[1:]) as server,
+            ThreadPoolExecutor(1) as thread,
+        ):
             light, flood = (Endpoint(server.endpoint.url, key) for key in ("light", "flood"))
 
             def first_tokens(traffic: Traffic) -> list[float]:

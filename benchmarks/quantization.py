@@ -71,7 +71,10 @@ def measure(rounds: int, llama: str | None) -> dict[tuple[str, str], list[float]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="polyrank-bench-")))
         plain = EngineConfig(
-            write_model(folder / "plain"), cache_memory=3 * GIB, host_cache_memory=0
+            write_model(folder / "plain"),
+            cache_memory=3 * GIB,
+            host_cache_memory=0,
+            speculation="off",
         )
         adapters = write_adapters(RankPlan(plain), folder)
         configs = {

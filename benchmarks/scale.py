@@ -137,7 +137,7 @@ def main(adapters: int = 2000) -> None:
     with tempfile.TemporaryDirectory(prefix="polyrank-bench-") as folder:
         for seed, name in enumerate(names):
             write_random_adapter(Path(folder, name), spec, RANK, seed, within="self_attn")
-        with polyrank_server(MODEL, "--lora-dir", folder) as server:
+        with polyrank_server(MODEL, "--lora-dir", folder, "--speculation", "off") as server:
             bench = Bench(server, names, random.Random(0))
             print(*bench.memory(), sep="\n", flush=True)
             print(bench.latency(), flush=True)

@@ -178,7 +178,9 @@ def run_on_gpu() -> list[Row]:
     if not torch.cuda.is_available():
         sys.exit("Workload G needs a CUDA device")
     bandwidth, matrix_rate, card = _bandwidth(), _matrix_rate(), torch.cuda.get_device_name()
-    config = EngineConfig("random", device="cuda", max_num_seqs=32, max_model_len=1024)
+    config = EngineConfig(
+        "random", device="cuda", max_num_seqs=32, max_model_len=1024, speculation="off"
+    )
     print(f"{card}, copying {bandwidth / 1e12:.2f} TB/s, {matrix_rate / 1e12:.0f} TFLOP/s")
     print("weights  adapters  decode ms  floor ms  prefill tokens/s")
 

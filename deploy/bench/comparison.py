@@ -26,7 +26,7 @@ from deploy.bench.load import Run
 from deploy.bench.server import BenchServer, polyrank_server
 from deploy.bench.traffic import BenchRequest, Traffic
 from deploy.bench.workload import ADAPTERS, RANKS, write_adapters
-from worker.config import EngineConfig
+from worker.config import Device, EngineConfig
 from worker.models.files import fetch_weights, locate
 from worker.rank_plan import RankPlan
 
@@ -68,9 +68,9 @@ def compare(model: str, rounds: int, stream: bool, peft: bool, llama: str | None
     it out. Raises `ValueError` if a request fails.
     """
     fetch_weights(model)
-    config = EngineConfig(
-        str(locate(model).absolute()), "cuda" if torch.cuda.is_available() else "cpu"
-    )
+    device: Device = "cuda" if torch.cuda.is_available() else "cpu"
+    # Greedy answers to random prompts repeat themselves, so drafts would flatter the engine.
+    config = EngineConfig(str(locate(model).absolute()), device, speculation="off")
     rank_plan, rng = RankPlan(config), random.Random(0)
     vocabulary = rank_plan.spec.vocabulary.width
     runs: dict[str, list[Run]] = defaultdict(list)
@@ -149,7 +149,7 @@ def _our_server(model: str, adapters: Path, stream: bool, memory: list[int]) -> 
 
     An idle Ray would slow down the other systems, and a paused one loses its replicas.
     """
-    with polyrank_server(model, "--lora-dir", str(adapters)) as server:
+    with polyrank_server(model, "--lora-dir", str(adapters), "--speculation", "off") as server:
         _load_adapters(system := partial(_run_sampling_memory, server, stream, memory))
         yield system
 
