@@ -1,41 +1,47 @@
-"""The command line: `python -m benchmarks.placement fit | simulate | check`.
+"""The command line: `python -m benchmarks.placement simulate | ablate | fit | check`.
 
-`fit` measures the engine and writes the cost model, `simulate` compares routing policies on a large
-simulated cluster, and `check` compares the simulator with two real replicas.
+`simulate` compares routing policies on a simulated cluster, and `ablate` takes our policy's rules
+out in turn. `fit` measures the engine and writes a CPU's cost model, and `check` compares the
+simulator with two real replicas.
 """
 
 import argparse
 import json
 import logging
-import math
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.placement import reality, scale
-from benchmarks.placement.costs import Costs, fit
+from benchmarks.placement.ablation import ablate
+from benchmarks.placement.costs import FITTED, Costs, fit
+from benchmarks.placement.hardware import Gpu
+from benchmarks.placement.workload import SCENARIOS, Scenario, pooled
 from cluster.config import Routing
 from deploy.bench.workload import MODEL
 
-FITTED = Path(__file__).with_name("costs.json")
 
-
-def simulate(scenario: scale.Scenario) -> None:
-    """Print each policy's highest sustainable request rate, and how often it loads an adapter."""
-    best = scale.best_tunings(scenario)
-    if not best.keys() >= {scale.OURS, "Least loaded"}:
-        raise SystemExit(f"Some policies keep P99 within {scenario.p99_s:g} s at no rate")
-    # Compare adapter loads at one common request rate. At a higher rate, the unavoidable first load
-    # of each adapter is spread over more requests, which would favour the faster policy.
-    rate = max(outcome.rate for name, (_, outcome) in best.items() if name != scale.OURS)
+def simulate(scenario: Scenario, guess: float) -> None:
+    """Print each policy's highest sustainable request rate, and its loads and prefix hits there."""
+    rows = {}
+    for tunings in [scale.OURS], *scale.RIVALS:
+        policy, outcome = scale.best_tuning(scenario, tunings, guess)
+        rows[policy.name], guess = outcome, outcome.rate
+    if isinstance(scenario.machine.costs, Gpu):
+        for name, unlimited in ("Pooled", False), ("Pooled, with unlimited memory", True):
+            rows[name] = scale.highest_rate(pooled(scenario, unlimited), scale.LEAST_LOADED, guess)
     print(f"\nSimulated, with P99 latency within {scenario.p99_s:g} s")
-    print(f"{'policy':<36}{'requests/s':>12}{f'loads in 100 requests at {rate:.1f}/s':>36}")
-    for policy, outcome in best.values():
-        common = scale.simulate(scenario, policy, rate)
-        loads = "overloaded" if math.isnan(common.loads) else f"{100 * common.loads:.1f}"
-        print(f"{' '.join(policy[:2]):<36}{outcome.rate:>12.1f}{loads:>36}")
-    ideal = scale.highest_rate(scale.without_adapters(scenario), best["Least loaded"][0], rate)
-    limit = f"{ideal.rate if ideal else rate:>12.1f}{100 * common.first_uses:>36.1f}"
-    print(f"{'The limit of any policy':<36}{limit}")
-    print(f"The slowest planning round took {best[scale.OURS][1].slowest_round_s:.2f} s")
+    print(f"{'policy':<40}{'requests/s':>12}{'loads':>8}{'cached':>8}")
+    for name, outcome in rows.items():
+        print(f"{name:<40}{outcome.rate:>12.1f}{outcome.loads:>8.1%}{outcome.cached:>8.1%}")
+
+
+def show_ablation(scenario: Scenario, guess: float) -> None:
+    """Print the outcome without each rule, at the highest rate that the whole policy sustains."""
+    rate = scale.highest_rate(scenario, scale.OURS, guess).rate
+    print(f"\nSimulated, at {rate:.1f} requests/s")
+    print(f"{'without':<28}{'P99, s':>8}{'loads':>8}{'cached':>8}")
+    for rule, outcome in ablate(scenario, rate):
+        print(f"{rule:<28}{outcome.p99_s:>8.2f}{outcome.loads:>8.1%}{outcome.cached:>8.1%}")
 
 
 def check(costs: Costs) -> None:
@@ -50,22 +56,27 @@ def check(costs: Costs) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.placement")
-    parser.add_argument("job", choices=["fit", "simulate", "check"])
+    parser.add_argument("job", choices=["simulate", "ablate", "fit", "check"])
+    parser.add_argument("--scenario", choices=SCENARIOS, default="8b")
+    parser.add_argument("--seed", type=int, default=1, help="the policy was tuned on seed 0")
+    parser.add_argument(
+        "--rate", type=float, default=200, help="where the search for a rate starts"
+    )
     parser.add_argument("--costs", type=Path, default=FITTED, help="the file that `fit` writes")
-    parser.add_argument("--p99", type=float, default=20, help="the bound on latency, in seconds")
-    parser.add_argument("--zipf", type=float, default=scale.Scenario.zipf, help="its exponent")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("polyrank").setLevel(logging.INFO)
-    if arguments.job == "fit":
-        arguments.costs.write_text(json.dumps(fit(MODEL)._asdict(), indent=2) + "\n")
-        print(arguments.costs.read_text())
-        return
-    costs = Costs(**json.loads(arguments.costs.read_text()))
-    if arguments.job == "simulate":
-        simulate(scale.Scenario(costs, arguments.p99, zipf=arguments.zipf))
-    else:
-        check(costs)
+    scenario = replace(SCENARIOS[arguments.scenario], seed=arguments.seed)
+    match arguments.job:
+        case "simulate":
+            simulate(scenario, arguments.rate)
+        case "ablate":
+            show_ablation(scenario, arguments.rate)
+        case "fit":
+            arguments.costs.write_text(json.dumps(fit(MODEL)._asdict(), indent=2) + "\n")
+            print(arguments.costs.read_text())
+        case "check":
+            check(Costs.read(arguments.costs))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""The simulator's cost model: the time of a step and of an adapter load, fitted to the engine."""
+"""A CPU's cost model: the time of a step and of an adapter load, fitted to the engine."""
 
+import json
 import random
 import tempfile
 import time
@@ -22,12 +23,13 @@ from worker.messages import Adapter, Request, SamplingParams
 from worker.rank_plan import RankPlan
 from worker.weights.checkpoint import Checkpoint
 
+FITTED = Path(__file__).with_name("costs.json")
 REPEATS = 3
 DECODE_STEPS = 6
 
 
 class Costs(NamedTuple):
-    """The coefficients of the linear cost model. Times are in seconds."""
+    """The coefficients of a linear `CostModel`. Times are in seconds."""
 
     step: float  # fixed cost of a step
     decode_row: float  # per decoded token
@@ -39,16 +41,20 @@ class Costs(NamedTuple):
     pages_by_rank: tuple[int, ...]  # an adapter's size in pages, for each LoRA rank in `RANKS`
     error: float  # the fit's median relative error on a step
 
-    def of_step(self, decoded: int, prompted: int, pages: int, row_pages: int) -> float:
-        """The time of a step with `decoded` decode tokens and `prompted` prompt tokens.
+    @classmethod
+    def read(cls, path: Path) -> "Costs":
+        fields = json.loads(path.read_text())
+        return cls(**fields | {"pages_by_rank": tuple(fields["pages_by_rank"])})
 
-        `pages` sums the sizes of the batch's distinct adapters. `row_pages` sums, over all tokens,
-        the size of each token's adapter.
-        """
+    @property
+    def loads_stall(self) -> bool:
+        return True
+
+    def of_step(self, decoded: int, prompted: int, pages: int, row_pages: int, kv: int) -> float:
         rows = self.decode_row * decoded + self.prompt_row * prompted
         return self.step + rows + self.adapter_page * pages + self.adapted_row_page * row_pages
 
-    def of_load(self, pages: int) -> float:
+    def of_load(self, pages: int, from_host: bool) -> float:
         return self.load + self.load_page * pages
 
 
@@ -58,7 +64,7 @@ def fit(model: str) -> Costs:
     The engine uses one thread, because two replicas on a 2-core machine get one core each.
     """
     use_threads(1)
-    rank_plan = RankPlan(EngineConfig(model, host_cache_memory=0))
+    rank_plan = RankPlan(EngineConfig(model, host_cache_memory=0, speculation="off"))
     bench = _Bench(Engine(rank_plan, Checkpoint(model, rank_plan.spec)))
     with tempfile.TemporaryDirectory(prefix="polyrank-bench-") as root:
         adapters = write_adapters(rank_plan, Path(root))

@@ -4,13 +4,15 @@ import random
 import tempfile
 import time
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.placement.costs import Costs
-from benchmarks.placement.simulator import MAX_NUM_SEQS, SimCluster
+from benchmarks.placement.replica import Machine
+from benchmarks.placement.scale import LEAST_LOADED, OURS
+from benchmarks.placement.simulator import SimCluster
 from cluster.config import Routing
-from cluster.control.routing import ByPlacement, LeastLoaded
 from deploy.bench.server import polyrank_server
 from deploy.bench.traffic import BenchRequest, Traffic
 from deploy.bench.workload import ADAPTERS, write_adapters
@@ -38,6 +40,7 @@ def measure(model: str, costs: Costs, routing: Routing) -> CheckResult:
         with polyrank_server(
             model, "--lora-dir", folder, "--replicas", str(REPLICAS), "--routing", routing,
             "--cache-memory", str(_pages(costs) * rank_plan.page_bytes), "--host-cache-memory", "0",
+            "--speculation", "off",
         ) as server:  # fmt: skip
 
             def loads() -> list[int]:
@@ -54,24 +57,27 @@ def measure(model: str, costs: Costs, routing: Routing) -> CheckResult:
 
 def predict(costs: Costs, routing: Routing) -> CheckResult:
     """Run the same load in the simulator."""
-    planned, sizes = routing == "placement", costs.pages_by_rank
-    router = ByPlacement(MAX_NUM_SEQS) if planned else LeastLoaded()
-    cluster = SimCluster(costs, REPLICAS, _pages(costs), router, planned)
+    policy, sizes = OURS if routing == "placement" else LEAST_LOADED, costs.pages_by_rank
+    machine = Machine(costs, _pages(costs), token_budget=512)
+    cluster = SimCluster(machine, REPLICAS, policy.router(), policy.planned)
+    clock, serials = cluster.clock, count(1)
     adapters = {name: Adapter(name, "", sizes[n % len(sizes)]) for n, name in enumerate(ADAPTERS)}
 
     def run(calls: list[BenchRequest]) -> CheckResult:
-        left, start, loads = calls[::-1], cluster.now, cluster.loads
+        left, start, loads = calls[::-1], clock.now, cluster.loads
 
         def ask() -> None:
             if left:
                 name, prompt, tokens, _ = left.pop()
-                request = Request(str(len(left)), prompt, adapters[name], SamplingParams(tokens))
+                serial, sampling = next(serials), SamplingParams(tokens)
+                request = Request(str(serial), [serial] * len(prompt), adapters[name], sampling)
                 cluster.ask(request, ask)
 
         for _ in range(CLIENTS):
             ask()
-        cluster.run(until=lambda: not (left or cluster.dispatcher.inflight_requests))
-        rate = sum(call.tokens for call in calls) / (cluster.now - start)
+        while left or cluster.dispatcher.inflight_requests:
+            clock.run_to(clock.now + 0.01)
+        rate = sum(call.tokens for call in calls) / (clock.now - start)
         return CheckResult(rate, cluster.loads - loads)
 
     return [run(calls) for calls in _calls()][-1]

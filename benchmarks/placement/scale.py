@@ -1,161 +1,131 @@
-"""Finds the highest request rate that each routing policy sustains on a simulated cluster.
-
-Adapter popularity follows a Zipf distribution whose ranking changes over time.
-"""
+"""Finds the highest request rate that each routing policy sustains on a simulated cluster."""
 
 import logging
 import math
-import random
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import accumulate, count
 from typing import NamedTuple
 
-from benchmarks.placement.baselines import BoundedHashing, StickyLru
-from benchmarks.placement.costs import Costs
-from benchmarks.placement.simulator import MAX_NUM_SEQS, SimCluster
+from benchmarks.placement.baselines import BoundedHashing, CacheAware, PrefixScore, StickyLru
+from benchmarks.placement.simulator import SimCluster
+from benchmarks.placement.workload import Scenario, arrivals
 from cluster.control.routing import ByPlacement, LeastLoaded, Router
-from worker.messages import Adapter, Request, SamplingParams
+from worker.config import EngineConfig
 
 logger = logging.getLogger("polyrank")
 
-OURS = "Polyrank"
 PRECISION = 1.01  # the search for the highest rate stops when its bounds are within this ratio
 
 
-@dataclass(frozen=True)
-class Scenario:
-    costs: Costs
-    p99_s: float  # limit on the P99 end-to-end latency, in seconds
-    replicas: int = 64
-    pages: int = 5825  # pages in each replica's arena: the default on a CPU, for SmolLM2-135M
-    adapters: int = 10_000
-    zipf: float = 1.0  # exponent of the popularity distribution
-    shift_s: float = 60  # seconds between changes of the popularity ranking
-    shifted: float = 0.1  # fraction of the adapters that swap popularity at each change
-    warm_up_s: float = 300
-    measured_s: float = 300
-
-
-class ScaleResult(NamedTuple):
+class Outcome(NamedTuple):
     rate: float  # requests per second
-    p99_s: float  # infinite if the cluster was overloaded
-    loads: float  # adapter loads per request
-    first_uses: float  # first uses of an adapter per request: loads that no policy can avoid
-    slowest_round_s: float  # real time of the controller's slowest planning round
+    p99_s: float  # infinite if the run was cut short because it had missed the limit
+    loads: float = math.nan  # adapter loads per request
+    cached: float = math.nan  # the fraction of prompt tokens that were skipped
 
 
 class Policy(NamedTuple):
     name: str
-    tuning: str
     router: Callable[[], Router]
+    planned: bool = False  # whether the placement controller runs
 
 
-def policies() -> Iterator[Policy]:
-    yield Policy("Least loaded", "", LeastLoaded)
-    for factor in 1.1, 1.05, 1.15, 1.25, 1.5, 2:
-        yield Policy("Bounded-load hashing", f"factor {factor}", partial(BoundedHashing, factor))
-    for most in 24, 20, 28, 22, 26, 16, 32, 12, 40, 8, 48, 64:
-        yield Policy("Sticky LRU", f"{most} ongoing", partial(StickyLru, most))
-    yield Policy(OURS, "", partial(ByPlacement, MAX_NUM_SEQS))
+OURS = Policy("Polyrank", partial(ByPlacement, EngineConfig.max_num_seqs), planned=True)
+LEAST_LOADED = Policy("Least loaded", LeastLoaded)
+# Each rival's tunings. The likely best are first, since a worse one then takes only one run.
+RIVALS = [
+    [LEAST_LOADED],
+    [
+        Policy(f"Bounded hashing, factor {factor}", partial(BoundedHashing, factor))
+        for factor in (1.25, 1.5, 1.1, 2, 1.05, 3)
+    ],
+    [
+        Policy(f"Sticky LRU, {most} ongoing", partial(StickyLru, most))
+        for most in (128, 96, 192, 64, 256, 48, 32, 24, 16)
+    ],
+    [
+        Policy(f"Cache-aware, gap {gap}, {size} prompts", partial(CacheAware, gap, size))
+        for gap in (64, 128, 32, 256, 16)
+        for size in (64, 256)
+    ],
+    [
+        Policy(f"Prefix score, weight {weight}, {size} prompts", partial(PrefixScore, weight, size))
+        for weight in (64, 32, 128, 16, 8)
+        for size in (64, 256)
+    ],
+]
 
 
-def best_tunings(scenario: Scenario) -> dict[str, tuple[Policy, ScaleResult]]:
-    """For each kind of policy, the tuning that sustains the highest rate."""
-    best: dict[str, tuple[Policy, ScaleResult]] = {}
-    for policy in policies():
-        if policy.name in best:
-            outcome = highest_rate(scenario, policy, best[policy.name][1].rate * PRECISION)
-        else:  # the other policies' best rate is only a starting point for the search
-            known = max((outcome.rate for _, outcome in best.values()), default=None)
-            outcome = highest_rate(scenario, policy, known) or highest_rate(scenario, policy, None)
-        if outcome:
-            best[policy.name] = policy, outcome
-            logger.info("%s %s sustains %.1f requests/s", *policy[:2], outcome.rate)
-    return best
+def best_tuning(
+    scenario: Scenario, tunings: Iterable[Policy], guess: float
+) -> tuple[Policy, Outcome]:
+    """The tuning that sustains the highest rate."""
+    best, *others = tunings
+    outcome = highest_rate(scenario, best, guess)
+    for policy in others:
+        trial = simulate(scenario, policy, outcome.rate * PRECISION)
+        if trial.p99_s <= scenario.p99_s:
+            best, outcome = policy, highest_rate(scenario, policy, trial.rate * PRECISION, trial)
+    logger.info("%s sustains %.1f requests/s", best.name, outcome.rate)
+    return best, outcome
 
 
-def highest_rate(scenario: Scenario, policy: Policy, least: float | None) -> ScaleResult | None:
-    """Search for the highest request rate at which the P99 latency is within the limit.
+def highest_rate(
+    scenario: Scenario, policy: Policy, guess: float, passed: Outcome | None = None
+) -> Outcome:
+    """Search from `guess` for the highest rate at which the P99 latency is within the limit.
 
-    The search starts at `least`, or at a low rate if that is `None`. Returns `None` if the starting
-    rate already exceeds the limit.
+    `passed` is a run at a lower rate that is known to be within it.
     """
-    costs = scenario.costs
-    # An upper bound: the rate if an average request cost only its 64 prompt and 64 output tokens.
-    high = scenario.replicas / (64 * (costs.decode_row + costs.prompt_row))
-    best = simulate(scenario, policy, least or high / 20)
-    if best.p99_s > scenario.p99_s:
-        return None
-    # From a known rate, begin with small steps, since another tuning is seldom much better.
-    stride = 0.02 * least if least else high
-    while high > best.rate * PRECISION:
-        outcome = simulate(scenario, policy, min(best.rate + stride, (best.rate + high) / 2))
-        stride *= 2
-        if outcome.p99_s > scenario.p99_s:
-            high = outcome.rate
+    rate, failed, stride = guess, math.inf, PRECISION**2
+    while not passed or failed > passed.rate * PRECISION * 1.001:
+        if rate < guess / 100:
+            raise ValueError(f"{policy.name} keeps P99 within {scenario.p99_s:g} s at no rate")
+        outcome = simulate(scenario, policy, rate)
+        if outcome.p99_s <= scenario.p99_s:
+            passed = outcome
         else:
-            best = outcome
-    return best
+            failed = rate
+        if passed:
+            rate = min(passed.rate * stride, math.sqrt(passed.rate * failed))
+        else:
+            rate /= stride
+        stride = min(stride**2, 2)
+    return passed
 
 
-def simulate(scenario: Scenario, policy: Policy, rate: float) -> ScaleResult:
-    """Simulate Poisson arrivals at `rate` per second. Every policy gets the same requests."""
-    cluster = SimCluster(
-        scenario.costs, scenario.replicas, scenario.pages, policy.router(), policy.name == OURS
-    )
-    start, end = scenario.warm_up_s, scenario.warm_up_s + scenario.measured_s
-    latencies: dict[str, float] = {}
-    seen, marks = set[str | None](), list[tuple[int, int]]()
+def simulate(scenario: Scenario, policy: Policy, rate: float) -> Outcome:
+    """Run the scenario at `rate` requests a second. Every policy gets the same requests."""
+    size = scenario.replicas - scenario.joining
+    cluster = SimCluster(scenario.machine, size, policy.router(), policy.planned)
+    clock, replicas = cluster.clock, cluster.replicas.values()
+    measured = range(scenario.warm_up, scenario.warm_up + scenario.measured)
+    latencies, late, marks = list[float](), list[int](), list[tuple[int, int, int]]()
 
-    def arrive() -> None:
-        (gap, request), asked = next(requests), cluster.now
+    def answered(serial: int, asked: float) -> None:
+        if serial in measured:
+            latencies.append(clock.now - asked)
+            if latencies[-1] > scenario.p99_s:
+                late.append(serial)
 
-        def answered() -> None:
-            if request.id in latencies:
-                latencies[request.id] = cluster.now - asked
-
-        if start <= asked < end:
-            latencies[request.id] = math.inf
-        seen.add(request.digest)
-        cluster.ask(request, answered)
-        cluster.after(gap, arrive)
-
-    requests = _requests(scenario, rate)
-    cluster.after(0, arrive)
-    for moment in start, end:
-        cluster.after(moment, lambda: marks.append((cluster.loads, len(seen))))
-    # Stop early above this many in-flight requests: by Little's law, even the mean latency is then
-    # over the limit.
-    max_inflight = 1.2 * rate * scenario.p99_s + 20
-    inflight_requests, last = cluster.dispatcher.inflight_requests, end + 1.1 * scenario.p99_s
-    cluster.run(until=lambda: cluster.now > last or len(inflight_requests) > max_inflight)
-    if len(inflight_requests) > max_inflight:
-        return ScaleResult(rate, math.inf, math.nan, math.nan, cluster.slowest_round)
-    p99 = sorted(latencies.values())[int(0.99 * len(latencies))]
-    loads, first_uses = ((b - a) / len(latencies) for a, b in zip(*marks, strict=True))
-    return ScaleResult(rate, p99, loads, first_uses, cluster.slowest_round)
-
-
-def without_adapters(scenario: Scenario) -> Scenario:
-    """The scenario with adapters free to read and to load: an upper bound for any placement."""
-    return replace(scenario, costs=scenario.costs._replace(adapter_page=0, load=0, load_page=0))
-
-
-def _requests(scenario: Scenario, rate: float) -> Iterator[tuple[float, Request]]:
-    """Yield (seconds until the next arrival, request). Prompts and outputs have 32 to 96 tokens."""
-    rng, shift_rng, sizes = random.Random(0), random.Random(1), scenario.costs.pages_by_rank
-    ranked = [Adapter(str(n), "", sizes[n % len(sizes)]) for n in range(scenario.adapters)]
-    weights = list(accumulate(rank**-scenario.zipf for rank in range(1, len(ranked) + 1)))
-    now, next_shift = 0.0, scenario.shift_s
-    for serial in count():
-        if now >= next_shift:
-            next_shift += scenario.shift_s
-            places = shift_rng.sample(range(len(ranked)), int(scenario.shifted * len(ranked)))
-            for one, other in zip(places[::2], places[1::2], strict=False):
-                ranked[one], ranked[other] = ranked[other], ranked[one]
-        (adapter,), gap = rng.choices(ranked, cum_weights=weights), rng.expovariate(rate)
-        prompt, sampling = [0] * rng.randint(32, 96), SamplingParams(rng.randint(32, 96))
-        yield gap, Request(str(serial), prompt, adapter, sampling)
-        now += gap
+    for serial, arrival in enumerate(arrivals(scenario)):
+        clock.run_to(arrival.time / rate)
+        if serial == scenario.warm_up // 2:
+            cluster.grow_to(scenario.replicas)
+        if serial in (measured.start, measured.stop):
+            prompts, cached = zip(
+                *((r.prompt_tokens, r.cached_tokens) for r in replicas), strict=True
+            )
+            marks.append((cluster.loads, sum(prompts), sum(cached)))
+        # By Little's law, with so many open requests even the mean latency is far over the limit.
+        is_overloaded = len(cluster.dispatcher.inflight_requests) > 2 * rate * scenario.p99_s + 20
+        if is_overloaded or len(late) > len(measured) // 100:
+            return Outcome(rate, math.inf)
+        if len(latencies) == len(measured) and len(marks) == 2:
+            break
+        cluster.ask(arrival.request(str(serial)), partial(answered, serial, clock.now))
+    clock.run_to(clock.now + scenario.p99_s * (len(latencies) < len(measured)))
+    latencies += [math.inf] * (len(measured) - len(latencies))
+    loads, prompt_tokens, cached_tokens = (b - a for a, b in zip(*marks, strict=True))
+    p99 = sorted(latencies)[-1 - len(measured) // 100]
+    return Outcome(rate, p99, loads / len(measured), cached_tokens / prompt_tokens)

@@ -37,10 +37,7 @@ class AdapterDemand(NamedTuple):
     share: float  # its fraction of all tokens, the base model's included
     share_lower_bound: float  # a lower confidence bound on `share`
     variance: float  # the variance of `share`
-    requests: float  # the number of requests in about the last 30 seconds
-    requests_per_page: (
-        float  # the value of keeping it resident: requests in about 5 minutes, per page
-    )
+    requests_per_page: float  # the value of keeping it resident; over about 5 minutes
 
 
 class DemandTracker:
@@ -100,6 +97,4 @@ def _demand(
     share = min(max(record.slow / all_slow, least), most)
     deviation = math.sqrt(request_tokens * record.slow) / all_slow
     sure = max(least, share - DEVIATIONS * deviation)
-    return AdapterDemand(
-        adapter, share, sure, deviation**2, record.requests, record.lasting / adapter.pages
-    )
+    return AdapterDemand(adapter, share, sure, deviation**2, record.lasting / adapter.pages)

@@ -7,19 +7,14 @@ Loads are measured in units of one replica's even share of the cluster's work.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
 from cluster.control.demand import AdapterDemand
 
 COPY_LOAD = 0.5  # an adapter gets more copies when each would carry more load than this
-# Recent requests needed for each additional copy. In a nearly idle cluster, an adapter can have a
-# large share and still need only one copy.
-REQUESTS_PER_COPY = 4
-# Copies are removed once fewer copies would each have carried at most `SHRINK_LOAD`, for
-# `SHRINK_ROUNDS` rounds in a row.
-SHRINK_LOAD, SHRINK_ROUNDS = 0.35, 30
+SHRINK_LOAD = 0.35  # copies are removed once fewer copies would each carry at most this
 # The difference between two replicas' loads, on top of statistical noise, that causes no move.
 # Routing evens out that much.
 TOLERATED_GAP = 0.3
@@ -49,8 +44,6 @@ class Placement:
     def __init__(self) -> None:
         self.copies: dict[str, list[str]] = {}  # replica ids by adapter digest
         self.moves = 0  # a running count of planned copies that were not already resident
-        # By digest, the consecutive rounds in which an adapter has had more copies than it needs.
-        self._surplus_rounds: Counter[str] = Counter()
 
     def plan(
         self,
@@ -67,11 +60,9 @@ class Placement:
             return
         before, planning = self.copies, _Round(demands, budgets)
         counts = {
-            digest: self._copy_count(digest, demand, budgets) for digest, demand in demands.items()
+            digest: _copy_count(demand, len(before.get(digest, ())), len(budgets))
+            for digest, demand in demands.items()
         }
-        self._surplus_rounds = Counter(
-            {d: rounds for d, rounds in self._surplus_rounds.items() if d in demands}
-        )
         for digest in demands:
             kept = [budgets[name] for name in before.get(digest, ()) if name in budgets]
             planning.start(digest, counts[digest], kept[: counts[digest]])
@@ -88,21 +79,12 @@ class Placement:
             for name in names
         )
 
-    def _copy_count(
-        self, digest: str, demand: AdapterDemand, budgets: Mapping[str, ReplicaBudget]
-    ) -> int:
-        """How many copies an adapter gets. The count rises at once, but falls after a delay."""
-        size, count = len(budgets), len(self.copies.get(digest, ()))
-        justified = 1 + int(demand.requests / REQUESTS_PER_COPY)
-        needed = min(math.ceil(demand.share_lower_bound * size / COPY_LOAD), justified)
-        enough = max(1, needed, math.ceil(demand.share * size / SHRINK_LOAD))
-        if count <= enough:
-            self._surplus_rounds.pop(digest, None)
-        elif (rounds := self._surplus_rounds[digest] + 1) < SHRINK_ROUNDS:
-            self._surplus_rounds[digest] = rounds
-        else:
-            count = enough
-        return min(max(1, count, needed), size)
+
+def _copy_count(demand: AdapterDemand, count: int, replicas: int) -> int:
+    """How many copies an adapter gets, if it has `count` now."""
+    needed = math.ceil(demand.share_lower_bound * replicas / COPY_LOAD)
+    enough = math.ceil(demand.share * replicas / SHRINK_LOAD)
+    return min(max(1, needed, min(count, enough)), replicas)
 
 
 class _Round:

@@ -7,21 +7,57 @@ from typing import Protocol
 
 from cluster.control.load_counter import LoadCounter
 from cluster.control.messages import ReplicaInfo, ReplicaLoad, ReplicaStatus, Routes, State
-from worker.messages import Request
+from worker.messages import BLOCK_TOKENS, Request
 
 # Routing costs are measured in open sequences. One more sequence slows a step about as much as
 # reading this many adapter pages.
-SEQUENCE_PAGES = 64
-OFF_ROUTE_COST = 4  # the cost of a replica that has the adapter loaded, but is not in its routes
-LOAD_COST = 12  # the cost of a replica that is not in the routes and must load the adapter
+SEQUENCE_PAGES = 96
+WAITING_COST = 3  # added for each sequence in a replica's queue
+OFF_ROUTE_COST = 4  # the cost of a replica that is not in the adapter's routes
+LOAD_COST = 8  # the cost of a replica that must load the adapter
+# A load costs one more for this many pages. So small adapters even out the replicas, and large
+# ones stay where they are.
+LOAD_PAGES = 24
 
-BLOCK_TOKENS = 128  # prompts are compared in blocks of this many tokens
+KEY_TOKENS = 128  # prompts are compared in blocks of this many tokens
 # The discount for each block of the prompt that a replica probably has in its prefix cache, and the
 # largest total discount.
 BLOCK_GAIN, MAX_GAIN = 0.5, 8
-# After this many uses a prefix gets no discount, because it is worth caching on every replica.
-COMMON_AFTER = 3
-CACHED_BLOCKS = 100_000
+# Above this mean batch size, a load's cost and a prefix's discount grow with it. Large batches
+# differ by more through chance alone, and a load or a prefill takes from more sequences.
+SMALL_BATCH = 16
+
+
+def block_keys(request: Request) -> list[int]:
+    """A chained hash of each whole prompt block, seeded by the adapter and cache salt."""
+    keys, key, prompt = [], hash((request.digest, request.cache_salt)), request.prompt
+    for end in range(KEY_TOKENS, len(prompt) + 1, KEY_TOKENS):
+        keys.append(key := hash((key, *prompt[end - KEY_TOKENS : end])))
+    return keys
+
+
+class PrefixIndex:
+    """Remembers the `block_keys` last sent to one replica, to guess what its prefix cache holds.
+
+    The replica never confirms a guess. A wrong one costs only a prefill.
+    """
+
+    def __init__(self) -> None:
+        self._keys: OrderedDict[int, None] = OrderedDict()  # least recently sent first
+
+    def match(self, keys: list[int]) -> int:
+        """The number of a prompt's leading blocks that the replica probably has."""
+        for blocks, key in enumerate(keys):
+            if key not in self._keys:
+                return blocks
+        return len(keys)
+
+    def note(self, keys: list[int], pages: int) -> None:
+        """Record a prompt, and forget the blocks that an arena of `pages` could no longer hold."""
+        for key in reversed(keys):  # as in the engine, a prompt is evicted from its end
+            self._keys[key] = self._keys.pop(key, None)
+        while len(self._keys) * KEY_TOKENS > pages * BLOCK_TOKENS:
+            self._keys.popitem(last=False)
 
 
 @dataclass(eq=False)
@@ -33,6 +69,7 @@ class ReplicaState:
     own: LoadCounter = field(default_factory=LoadCounter)  # the load from this ingress
     tenants: Counter[str] = field(default_factory=Counter)  # each one's sequences in `own`
     resident: set[str] = field(default_factory=set)  # digests of the loaded adapters
+    sent: PrefixIndex = field(default_factory=PrefixIndex)
     chosen: int = 0  # the serial number of the last request sent to it; breaks ties round-robin
     silent_ticks: int = 0  # dispatcher ticks since its last message
 
@@ -81,69 +118,38 @@ class ByPlacement:
     """
 
     def __init__(self, max_num_seqs: int) -> None:
-        # Cap the penalties for small batches: using another replica is better than waiting behind a
-        # full batch.
-        self._stray_cost = min(OFF_ROUTE_COST, max_num_seqs)
-        self._load_cost = min(LOAD_COST, 2 * max_num_seqs)
-        self._max_num_seqs, self._prefixes = max_num_seqs, PrefixIndex()
+        self._max_num_seqs = max_num_seqs
 
     def choose(
         self, request: Request, replicas: Sequence[ReplicaState], routes: Routes
     ) -> ReplicaState:
-        adapter, keys = request.adapter, self._prefixes.keys(request)
-        adapter_routes = routes.get(request.digest or "", ())
-        cached_at, gain = self._prefixes.find(keys)
+        adapter, keys = request.adapter, block_keys(request)
+        routed = routes.get(request.digest or "", ())
+        sequences = [replica.sequences for replica in replicas]
+        scale = max(1, sum(sequences) / len(replicas) / SMALL_BATCH)
+        if request.tenant and max(sequences) > self._max_num_seqs:
+            scale = 1  # a tenant must reach every full replica, to get its share of each
 
         def cost(replica: ReplicaState) -> tuple[float, int]:
-            pages, price = replica.own.pages + replica.others.pages, 0.0
-            if adapter:
-                pages += adapter.pages * (adapter.digest not in replica.own.users)
-                price += self._stray_cost * (replica.info.id not in adapter_routes)
-                price += (self._load_cost - self._stray_cost) * (not replica.holds(adapter.digest))
-            price -= gain * (replica.info.id == cached_at)
-            load = replica.sequences
-            if request.tenant and load > self._max_num_seqs:
-                # In a fair queue it waits behind its own tenant's sequences. Each tenant must also
-                # reach every full replica, to get its share of each.
-                load = self._max_num_seqs + replica.tenants[request.tenant]
-            return load + pages / SEQUENCE_PAGES + price, replica.chosen
+            total = self._load(request, replica)
+            total -= scale * min(BLOCK_GAIN * replica.sent.match(keys), MAX_GAIN)
+            # Each penalty stops at a batch's size, since another replica is better than a queue.
+            if adapter and replica.info.id not in routed:
+                total += min(OFF_ROUTE_COST, self._max_num_seqs)
+            if adapter and not replica.holds(adapter.digest):
+                total += scale * min(LOAD_COST + adapter.pages / LOAD_PAGES, self._max_num_seqs)
+            return total, replica.chosen
 
         best = min(replicas, key=cost)
-        self._prefixes.note(keys, best.info.id)
+        best.sent.note(keys, best.info.capacity.pages)
         return best
 
-
-class PrefixIndex:
-    """Remembers where recent prompts were sent, to guess which replica has a prefix cached.
-
-    The replicas never confirm a guess. A wrong one costs only a prefill.
-    """
-
-    def __init__(self) -> None:
-        # By block key, the last replica's id and the number of uses. Least recently used first.
-        self._seen: OrderedDict[int, tuple[str, int]] = OrderedDict()
-
-    def keys(self, request: Request) -> list[int]:
-        """A chained hash of each whole prompt block, seeded by the adapter and cache salt."""
-        keys, key, prompt = [], hash((request.digest, request.cache_salt)), request.prompt
-        for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
-            keys.append(key := hash((key, *prompt[end - BLOCK_TOKENS : end])))
-        return keys
-
-    def find(self, keys: list[int]) -> tuple[str, float]:
-        """The id of the replica that last got the longest known prefix, and its cost discount.
-
-        Returns `("", 0)` if no prefix is known.
-        """
-        for blocks in range(len(keys), 0, -1):
-            if seen := self._seen.get(keys[blocks - 1]):
-                replica_id, uses = seen
-                return replica_id, min(blocks * BLOCK_GAIN, MAX_GAIN) * (uses < COMMON_AFTER)
-        return "", 0
-
-    def note(self, keys: list[int], replica_id: str) -> None:
-        """Record that a prompt with these block keys was sent to a replica."""
-        for key in keys:
-            self._seen[key] = replica_id, self._seen.pop(key, ("", 0))[1] + 1
-        while len(self._seen) > CACHED_BLOCKS:
-            self._seen.popitem(last=False)
+    def _load(self, request: Request, replica: ReplicaState) -> float:
+        """The work on a replica that this request would share a step with, or wait behind."""
+        load: float = replica.sequences
+        if request.tenant and load > self._max_num_seqs:
+            # In a fair queue it waits behind its own tenant's sequences only.
+            load = self._max_num_seqs + replica.tenants[request.tenant]
+        elif replica.status:
+            load += WAITING_COST * min(replica.status.stats.waiting, load)
+        return load + (replica.own.pages + replica.others.pages) / SEQUENCE_PAGES

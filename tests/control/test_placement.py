@@ -91,12 +91,10 @@ def test_evenly_used_adapters_get_one_copy_each():
     assert max(cluster.loads([1] * 32)) <= 1.25
 
 
-def test_a_hot_adapter_spreads_within_seconds_and_shrinks_slowly():
+def test_a_hot_adapter_spreads_within_seconds_and_shrinks_when_it_cools():
     cluster, even = Cluster(4, adapters(32)), [1] * 32
     cluster.run(60, even)
     cluster.run(10, [1] + [0] * 31)
-    assert len(cluster.routes["0"]) == 4
-    cluster.run(25, even)
     assert len(cluster.routes["0"]) == 4
     cluster.run(60, even)
     assert len(cluster.routes["0"]) == 1

@@ -95,11 +95,11 @@ def test_other_ingresses_load_counts():
     assert [ingress.where(ingress.ask()) for _ in range(3)] == ["y"] * 3
 
 
-def test_a_conversation_stays_where_it_is_cached_and_a_common_prompt_does_not():
+def test_a_conversation_stays_where_it_is_cached_and_a_busy_prompt_spreads():
     ingress = Ingress(*"xy")
     turns = [ingress.answer(ingress.ask(None, range(300 * turn)), "stop") for turn in range(1, 9)]
     assert len(set(turns)) == 1
-    common = [ingress.answer(ingress.ask(None, [5] * 500), "stop") for _ in range(20)]
+    common = [ingress.where(ingress.ask(None, [5] * 500)) for _ in range(20)]
     assert 8 <= common.count("x") <= 12
 
 
