@@ -1,6 +1,7 @@
 """Driving an engine with no Ray, in this process or as a group of processes."""
 
 import multiprocessing
+import os
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -146,6 +147,13 @@ class Remote(Driver):
         return self.link.recv()
 
 
+def run_rank_in(environment, *arguments):
+    """A forked rank would otherwise have the environment of whichever test started the server."""
+    os.environ.clear()
+    os.environ.update(environment)
+    run_rank(*arguments)
+
+
 @contextmanager
 def rank_processes(config):
     """A real group, forked from one server so that no rank imports torch anew.
@@ -156,7 +164,8 @@ def rank_processes(config):
     context.set_forkserver_preload([__name__, "worker.kernels.cpu", "lora.kernels.cpu"])
     pipes = [context.Pipe() for _ in range(size)]
     ranks = [
-        context.Process(target=run_rank, args=(config, i, 1, pipes[i][1])) for i in range(size)
+        context.Process(target=run_rank_in, args=(dict(os.environ), config, i, 1, pipes[i][1]))
+        for i in range(size)
     ]
     for process in ranks:
         process.start()

@@ -174,7 +174,7 @@ def test_which_routes_a_key_may_not_call(client):
     by_source = {"post /v1/load_lora_adapter", "post /load_lora_adapter", "put /v1/adapters/{name}"}
     edits = {
         "post /v1/unload_lora_adapter", "post /unload_lora_adapter", "patch /v1/adapters/{name}",
-        "delete /v1/adapters/{name}",
+        "delete /v1/adapters/{name}", "get /v1/adapter_files/{name}",
     }  # fmt: skip
     assert refused("n-change", 403) == control | by_source
     assert refused("n-hashed", 403) == refused("guest", 403) == control | by_source | edits
