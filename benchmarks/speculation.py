@@ -43,7 +43,7 @@ class Case(NamedTuple):
 def edits(draw: random.Random) -> Case:
     """Paragraphs of the licence are pasted with a misspelt word, and written out again."""
     paragraphs = (" ".join(text.split()) for text in (ROOT / "LICENSE").read_text().split("\n\n"))
-    texts = draw.sample([text for text in paragraphs if 400 < len(text) < 800], REQUESTS)
+    texts = draw.sample([text for text in paragraphs if 300 < len(text) < 900], REQUESTS)
     prompts = (
         f"Draft:\n{text.replace(' the ', ' teh ', 1)}\n\nThe same, with its spelling fixed:\n"
         + " ".join(text.split()[:3])
