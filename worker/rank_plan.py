@@ -18,8 +18,9 @@ from worker.models.spec import ModelSpec
 
 CPU_ARENA_BYTES = 2 * GIB  # the default on a CPU
 DIRECTORY_BYTES = GIB // 2  # budget for the adapter directory, which limits the number of slots
-# The rows whose arithmetic takes as long as reading 16-bit weights. The CPU's is measured. A GPU's
-# is a quarter of an H100's ratio of arithmetic to bandwidth, since each row also reads its context.
+# The rows whose arithmetic takes as long as reading 16-bit weights. The CPU's fits the times
+# of steps of up to 8 rows. A GPU's is a quarter of an H100's ratio of arithmetic to bandwidth,
+# since each row also reads its context.
 CPU_FIXED_ROWS, GPU_FIXED_ROWS = 12, 64
 MOE_FIXED_ROWS = 2  # each further row of a small batch reads experts of its own
 PIPELINE_GAIN = 0.25  # the estimated share of a GPU's step that the overlap with the host saves

@@ -293,7 +293,9 @@ class AdapterRegistry:
         if (record := entry.record if digest is None else names.version(name, digest)) is None:
             raise UnknownModelError(f"{name}@{digest}")
         if pins or digest:  # a version that cannot be served must not become the current one
-            adapter = (await self._metadata_of(entry._replace(record=record))).adapter
+            # The metadata is read anew, since the files may have been lost after it was cached.
+            engine_digest = entry._replace(record=record).engine_digest
+            adapter = (await self._read_metadata(engine_digest, record.folder)).adapter
         if pins:
             _check_pins(adapter.digest, adapter.pages, await self.pinned_adapters(entry), capacity)
         actions = ["rollback"] * bool(digest) + ["pin" if pins else "unpin"] * (pinned is not None)

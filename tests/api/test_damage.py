@@ -183,7 +183,7 @@ def test_on_a_full_disk_start_up_adapters_that_are_stored_need_no_room(
 
 def test_a_default_state_dir_is_held_by_one_ray_cluster_at_a_time(tmp_path):
     for holder in [lock_state_dir(str(tmp_path), "one") for _ in range(2)]:
-        with holder, pytest.raises(StateError, match="give this one a --state-dir"):
+        with holder, pytest.raises(StateError, match="give this one a --name or a --state-dir"):
             lock_state_dir(str(tmp_path), "two")
     lock_state_dir(str(tmp_path), "two").close()
 

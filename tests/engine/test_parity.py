@@ -61,8 +61,10 @@ def test_every_adapter_type_in_one_batch(zoo, model):
         zoo.model(model), max_num_batched_tokens=2048, max_num_seqs=32, cache_memory=16 << 20
     )
     driver.preload(*(zoo.adapter(model, name) for name in names))
-    answers = driver.finish(*ask_mix(driver, zoo, model, names))
+    answers = ask_mix(driver, zoo, model, names)
+    driver.step()
     assert driver.scheduler.stats().batch_adapters == len(names)
+    driver.finish(*answers)
     errors = {
         name: driver.errors(answer).max() for name, answer in zip(names, answers, strict=True)
     }
