@@ -49,18 +49,25 @@ class LoraBatch:
         runs an all-reduce, so every TP rank must call it.
         """
         pool, tables = self.pool, self.pool.tables[site]
-        if self.needs.low_rank >> site & 1:
+        if self.has_low_rank(site):
             if pool.layout.fully_sharded and pool.group.process_group:
                 shrunk = pool.kernels.shrink(x, tables, self.tiles).sum(0, keepdim=True)
                 pool.kernels.expand(y, pool.group.all_reduce(shrunk), tables, self.tiles)
             else:
                 pool.kernels.add_low_rank(y, x, tables, self.tiles)
+        self.apply_affine(y, site)
+
+    def has_low_rank(self, site: int) -> bool:
+        return bool(self.needs.low_rank >> site & 1)
+
+    def apply_affine(self, y: Tensor, site: int) -> None:
+        """The last part of `adapt`, which follows the low-rank update."""
         if self.needs.affine >> site & 1:
-            pool.kernels.affine(y, tables, self.tiles)
+            self.pool.kernels.affine(y, self.pool.tables[site], self.tiles)
 
     def adapt_heads(self, y: Tensor, x: Tensor, site: int, first: int, transposed: bool) -> None:
         """Add an absorbed projection's low-rank update, as `LoraKernels.add_per_head` describes."""
-        if self.needs.low_rank >> site & 1:
+        if self.has_low_rank(site):
             tables = self.pool.tables[site]
             self.pool.kernels.add_per_head(y, x, tables, self.tiles, first, transposed)
 
@@ -94,7 +101,7 @@ class LoraBatch:
         batch to `adapt` those sites with, whose rows are the pairs. Each of its tiles has one
         expert and one adapter. They are built on the device, so a CUDA graph can capture this call.
         """
-        if not any(self.needs.low_rank >> site & 1 for site in sites):
+        if not any(map(self.has_low_rank, sites)):
             keys, order = experts.flatten().sort(stable=True)
             return keys, order, self
         site, directory = self.pool.layout.sites[sites[0]], self.pool.directory

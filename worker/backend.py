@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lora.kernels import LoraKernels
+from lora.kernels import LoraKernels, SiteTables, Tiles
 from worker.config import EngineConfig
 from worker.kernels import Kernels
 
@@ -20,6 +20,7 @@ def _names(protocol: type) -> list[str]:
 
 
 KERNEL_NAMES = *_names(Kernels), *_names(LoraKernels)
+LoraLinear = Callable[[Tensor, Any, SiteTables, Tiles], Tensor]
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Backend:
     compute_dtype: torch.dtype  # dtype of the activations
     kernels: Kernels
     lora_kernels: LoraKernels
+    # `Kernels.linear` and then `LoraKernels.add_low_rank` in one kernel, if the backend has one.
+    lora_linear: LoraLinear | None = None
 
     @classmethod
     def choose(cls, config: EngineConfig, storage_dtype: torch.dtype) -> "Backend":
@@ -39,12 +42,14 @@ class Backend:
             torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         device = torch.device(f"cuda:{torch.cuda.current_device()}" if config.on_gpu else "cpu")
         # Kernels are imported by name, since a machine may have only one of Triton and Numba.
+        kernels = import_module(f"worker.kernels.{name}")
         return cls(
             device=device,
             storage_dtype=storage_dtype,
             compute_dtype=storage_dtype if config.on_gpu or name == "gpu" else torch.float32,
-            kernels=cast(Kernels, import_module(f"worker.kernels.{name}")),
+            kernels=cast(Kernels, kernels),
             lora_kernels=cast(LoraKernels, import_module(f"lora.kernels.{name}")),
+            lora_linear=getattr(kernels, "lora_linear", None),
         )
 
     @property
@@ -61,6 +66,7 @@ class Backend:
             self,
             kernels=module(self.kernels, _names(Kernels)),
             lora_kernels=module(self.lora_kernels, _names(LoraKernels)),
+            lora_linear=None,
         )
 
     def kernel(self, name: str) -> Callable[..., Any]:

@@ -29,18 +29,18 @@ from lora.kernels.simd.jit import (
     task_counter,
     threaded,
 )
-from lora.kernels.simd.microkernel import add_dots, multiply
+from lora.kernels.simd.microkernel import RUN_BYTES, add_dots, add_strips
 from lora.kernels.simd.vectors import LANES, Matrix, View, emits, from_bits, subview, view
 
 Span = tuple[int, int, int]  # The first column of a factor to use, the end, and its whole width
 
 
 def add_low_rank(y: Tensor, x: Tensor, site: SiteTables, tiles: Tiles) -> None:
-    _run(as_array(y), _shrink_buffer(x, site, tiles), as_array(x), site, tiles)
+    _run(as_array(y), shrink_buffer(x, site, tiles), as_array(x), site, tiles)
 
 
 def shrink(x: Tensor, site: SiteTables, tiles: Tiles) -> Tensor:
-    low = _shrink_buffer(x, site, tiles)
+    low = shrink_buffer(x, site, tiles)
     _run(ABSENT, low, as_array(x), site, tiles)
     return as_tensor(low[None])
 
@@ -66,13 +66,18 @@ def project(x: Tensor, arena: Tensor, pages: Tensor, stride: int, height: int) -
     return as_tensor(out)
 
 
-def _shrink_buffer(x: Tensor, site: SiteTables, tiles: Tiles) -> Array:
+def shrink_buffer(x: Tensor, site: SiteTables, tiles: Tiles) -> Array:
     return np.zeros((len(as_array(x)), len(as_array(site.b.table)), tiles.max_rank), np.float32)
 
 
-def _run(y: Array, low: Array, x: Array, site: SiteTables, tiles: Tiles) -> None:
+def task_arguments(site: SiteTables, tiles: Tiles) -> tuple[Any, ...]:
+    """The last arguments of `run_task` and of `list_runs`."""
     sizes = site.unit, site.stride, site.strip_width, site.in_start, site.in_width
-    _low_rank(THREADS, y, low, x, *_tables(site, site.b, tiles), *sizes)
+    return *_tables(site, site.b, tiles), *sizes
+
+
+def _run(y: Array, low: Array, x: Array, site: SiteTables, tiles: Tiles) -> None:
+    _low_rank(THREADS, y, low, x, *task_arguments(site, tiles))
 
 
 def _tables(site: SiteTables, outputs: Outputs, tiles: Tiles) -> Iterator[Array]:
@@ -98,48 +103,74 @@ def _low_rank(threads: int, *arguments: Any) -> None:
 
 @serial
 def _low_rank_tasks(
-    counter: Array, y: Array, low: Array, x: Array, tiles: Array, arena: Array, records: Array,
+    counter: Array, y: Array, low: Array, x: Array, tiles: Array, *arguments: Any
+) -> None:
+    while True:
+        task = next_task(counter)
+        if task >= len(tiles) * low.shape[1]:
+            return
+        run_task(task, y, low, x, tiles, *arguments)
+
+
+@serial
+def run_task(
+    task: int, y: Array, low: Array, x: Array, tiles: Array, arena: Array, records: Array,
     targets: Array, unit: int, stride: int, strip_width: int, in_start: int, in_width: int,
 ) -> None:  # fmt: skip
-    """Run tasks until none is left. A task is one module for one tile.
+    """Run one task of `add_low_rank`, which is one module for one tile.
 
     It shrinks `x` into `low`, scales `low` in place, and expands it into `y`. If `x` is `ABSENT`
     the shrink is skipped, and if `y` is `ABSENT` the scaling and the expand are skipped.
     """
     _, modules, max_rank = low.shape
-    while True:
-        task = next_task(counter)
-        if task >= len(tiles) * modules:
-            return
-        tile, module = task // modules, task % modules
-        offset, first, count = tiles[tile, 0] * unit, tiles[tile, 1], tiles[tile, 2]
-        entry, start, width = offset + targets[module, 0], targets[module, 2], targets[module, 3]
-        rank = records[entry + RANK] if count else 0
-        if rank == 0:
-            continue
-        tile_low = view(low, (first * modules + module) * max_rank, modules * max_rank)
-        if len(x):
-            inputs = view(x, first * x.shape[1] + in_start, x.shape[1])
-            a_strips = (in_width + strip_width - 1) // strip_width
-            addresses = view(records, offset + targets[module, 1] - a_strips, stride)
-            _shrink(
-                tile_low,
-                inputs,
-                arena,
-                addresses,
-                count,
-                rank,
-                (0, in_width, in_width),
-                strip_width,
-            )
-        if len(y):
-            scale = from_bits(records[entry + SCALE])
-            for row in range(first, first + count):
-                for j in range(rank):
-                    low[row, module, j] *= scale
-            out = view(y, first * y.shape[1] + start, y.shape[1])
-            addresses = view(records, offset + targets[module, 1], stride)
-            _expand(out, tile_low, arena, addresses, count, rank, (0, width, width), strip_width)
+    tile, module = task // modules, task % modules
+    offset, first, count = tiles[tile, 0] * unit, tiles[tile, 1], tiles[tile, 2]
+    entry, start, width = offset + targets[module, 0], targets[module, 2], targets[module, 3]
+    rank = records[entry + RANK] if count else 0
+    if rank == 0:
+        return
+    tile_low = view(low, (first * modules + module) * max_rank, modules * max_rank)
+    if len(x):
+        inputs, span = view(x, first * x.shape[1] + in_start, x.shape[1]), (0, in_width, in_width)
+        a_strips = (in_width + strip_width - 1) // strip_width
+        addresses = view(records, offset + targets[module, 1] - a_strips, stride)
+        _shrink(tile_low, inputs, arena, addresses, count, rank, span, strip_width)
+    if len(y):
+        scale = from_bits(records[entry + SCALE])
+        for row in range(first, first + count):
+            for j in range(rank):
+                low[row, module, j] *= scale
+        out = view(y, first * y.shape[1] + start, y.shape[1])
+        addresses = view(records, offset + targets[module, 1], stride)
+        _expand(out, tile_low, arena, addresses, count, rank, (0, width, width), strip_width)
+
+
+@serial
+def list_runs(
+    task: int, runs: Array, count: int, tiles: Array, arena: Array, records: Array, targets: Array,
+    unit: int, stride: int, strip_width: int, in_start: int, in_width: int,
+) -> int:  # fmt: skip
+    """List the address of each `RUN_BYTES` that a task reads, as far as `runs` has room.
+
+    They follow the `count` that it has already. Returns the new count.
+    """
+    tile, module = task // len(targets), task % len(targets)
+    offset, b_strips = tiles[tile, 0] * unit, np.int64(targets[module, 1])
+    rank = records[offset + targets[module, 0] + RANK] if tiles[tile, 2] else 0
+    a_strips = b_strips - (in_width + strip_width - 1) // strip_width
+    for strips, width in (a_strips, in_width), (b_strips, np.int64(targets[module, 3])):
+        for col in range(0, width, strip_width):
+            for j in range(0, rank, STRIP_ROWS):
+                strip = records[offset + strips + j // STRIP_ROWS * stride + col // strip_width]
+                at = np.int64(arena.ctypes.data) + strip * ADDRESS_UNIT * arena.itemsize
+                end = (
+                    at + min(STRIP_ROWS, rank - j) * min(strip_width, width - col) * arena.itemsize
+                )
+                if count and 0 <= at - runs[count - 1] < RUN_BYTES:  # the last run reaches into it
+                    at = runs[count - 1] + RUN_BYTES
+                while at < end and count < len(runs):
+                    runs[count], count, at = at, count + 1, at + RUN_BYTES
+    return count
 
 
 @inline
@@ -165,10 +196,8 @@ def _expand(
     for col in range(start - start % strip_width, end, strip_width):
         cols, left = min(strip_width, width - col), max(col, start)
         out, count = subview(y, 0, left - start), min(col + cols, end) - left
-        for j in range(0, rank, STRIP_ROWS):
-            b = subview(_strip(arena, addresses, j, col, cols, strip_width), 0, left - col)
-            depth = min(STRIP_ROWS, rank - j)
-            multiply(out, subview(low, 0, j), b, rows, depth, count, True, depth * b[1])
+        b = view(arena, left - col, (cols + ROW_ALIGN - 1) // ROW_ALIGN * ROW_ALIGN)
+        add_strips(out, low, b, subview(addresses, 0, col // strip_width), rows, rank, count)
 
 
 @threaded

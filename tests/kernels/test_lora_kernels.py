@@ -92,6 +92,11 @@ def check(
         if slot != NO_ADAPTER:
             dense[row] += updates[slot] @ x[row].float().cpu()
     assert_close(twin.cpu(), dense)
+    if backend.lora_linear:
+        weight = backend.kernels.pack(randn(before.shape[1], widths[0], dtype=arena.dtype))
+        apart = backend.kernels.linear(x, weight)
+        backend.lora_kernels.add_low_rank(apart, x, pool.tables[0], batch.tiles)
+        assert torch.equal(backend.lora_linear(x, weight, pool.tables[0], batch.tiles), apart)
     assert_close(found, twin)
     base_rows = [slot == NO_ADAPTER for slot in slots]
     assert torch.equal(found[base_rows], before[base_rows])
@@ -106,6 +111,11 @@ def check(
 def test_mixed_ranks(backend, randn, assert_close, tmp_path, widths, page_elements, fixed_tables):
     slots = [2, NO_ADAPTER, *[0] * 19, 1, NO_ADAPTER, 1]
     check(backend, randn, assert_close, tmp_path, widths, page_elements, RANKS, slots, fixed_tables)
+
+
+@pytest.mark.parametrize("slots", [[2], [0, 2], [2, 1, 0] * 14], ids=len)
+def test_decodes(backend, randn, assert_close, tmp_path, slots):
+    check(backend, randn, assert_close, tmp_path, (300, 200, 117), 1 << 14, RANKS, slots)
 
 
 def test_a_long_prefill(backend, randn, assert_close, tmp_path):

@@ -22,16 +22,25 @@ class Linear:
         self.site = build.layout.index(projection.modules)
         self.group = build.group if projection.row_parallel else TPGroup()
         self.matmul, self.bias = Matmul(projection, build), local_bias(projection, build)
+        can_fuse = len(self.matmul.weights) == 1 and not build.layout.fully_sharded
+        self.lora_linear = build.backend.lora_linear if can_fuse else None
 
     def __call__(self, x: Tensor, lora: LoraBatch) -> Tensor:
         return self.group.all_reduce(self.local(x, lora))
 
     def local(self, x: Tensor, lora: LoraBatch) -> Tensor:
         """The output before any all-reduce."""
-        y = self.matmul(x)
+        fused = self.lora_linear if lora.has_low_rank(self.site) else None
+        if fused:
+            y = fused(x, self.matmul.weights[0], lora.pool.tables[self.site], lora.tiles)
+        else:
+            y = self.matmul(x)
         if self.bias is not None:
             y += self.bias
-        lora.adapt(y, x, self.site)
+        if fused:
+            lora.apply_affine(y, self.site)
+        else:
+            lora.adapt(y, x, self.site)
         return y
 
 

@@ -10,11 +10,22 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from numba.core.cgutils import alloca_once_value, for_range, for_range_slice
+from numba.core.cgutils import alloca_once_value, for_range, for_range_slice, voidptr_t
 
-from lora.kernels.simd.float16 import FLOAT
+from lora.directory import ADDRESS_UNIT, STRIP_ROWS
+from lora.kernels.simd.float16 import FLOAT, I32
 from lora.kernels.simd.jit import FEATURES, inline
-from lora.kernels.simd.vectors import I64, LANES, VECTOR, Matrix, View, call, emits, subview
+from lora.kernels.simd.vectors import (
+    I64,
+    LANES,
+    VECTOR,
+    Matrix,
+    View,
+    call,
+    emits,
+    prefetch,
+    subview,
+)
 
 # Tile sizes that fit the registers, which hold 32 vectors of `LANES` floats with AVX-512, and 8
 # with AVX2 or on Arm. TILE_* are for `multiply`, and DOT_* are for `add_dots`.
@@ -23,6 +34,11 @@ TILE_COLS = TILE_VECTORS * LANES
 DOT_COLS = 4
 _WIDE = range(0, TILE_COLS, LANES)  # The first column of each vector in a full tile
 ROW_PANELS = 96 // TILE_COLS  # The weight panels that `multiply_row` reads at once
+ROW_COLS = ROW_PANELS * TILE_COLS
+_ROW = range(0, ROW_COLS, LANES)  # The same for a tile of one row
+STRIP_PREFETCH = 192  # The prefetch distance along a strip's rows, in elements
+RUN_BYTES = 2048  # The memory that `multiply_tile` prefetches at each address
+MIN_PACE = RUN_BYTES // 128  # An iteration of its loop prefetches at most two cache lines
 
 
 @inline
@@ -41,6 +57,29 @@ def multiply(
         for col in range(whole, cols, LANES):
             results, weights = subview(out, row, col), subview(w, 0, col)
             _narrow(results, inputs, weights, height, depth, add, ahead, cols - col)
+
+
+@inline
+def add_strips(
+    out: View, x: View, w: View, addresses: View, rows: int, depth: int, cols: int
+) -> None:
+    """Like `multiply` with `add`, for a `w` in strips, which begin at `addresses` within it.
+
+    Each sum is complete before it is added to `out`, so it rounds alike whatever `out` holds.
+    """
+    done = cols - cols % ROW_COLS if rows == 1 else 0
+    for col in range(0, done, ROW_COLS):
+        _strips_row(subview(out, 0, col), x, subview(w, 0, col), addresses, depth)
+    whole = cols - cols % TILE_COLS
+    for row in range(0, rows, TILE_ROWS):
+        inputs, height = subview(x, row, 0), min(TILE_ROWS, rows - row)
+        for col in range(done, whole, TILE_COLS):
+            _strips_wide(
+                subview(out, row, col), inputs, subview(w, 0, col), addresses, height, depth
+            )
+        for col in range(whole, cols, LANES):
+            results, weights = subview(out, row, col), subview(w, 0, col)
+            _strips_narrow(results, inputs, weights, addresses, height, depth, cols - col)
 
 
 @inline
@@ -89,13 +128,75 @@ def _tile(
 
 
 @emits
+def _strips_row(builder: Any, out: Matrix, x: Matrix, w: Matrix, at: Matrix, depth: Any) -> None:
+    _strips_tile(builder, out, x, w, at, range(1), depth, _ROW, None)
+
+
+@emits
+def _strips_wide(
+    builder: Any, out: Matrix, x: Matrix, w: Matrix, at: Matrix, height: Any, depth: Any
+) -> None:
+    for rows in _each_height(builder, height, TILE_ROWS):
+        _strips_tile(builder, out, x, w, at, rows, depth, _WIDE, None)
+
+
+@emits
+def _strips_narrow(
+    builder: Any, out: Matrix, x: Matrix, w: Matrix, at: Matrix, height: Any, depth: Any, count: Any
+) -> None:
+    for rows in _each_height(builder, height, TILE_ROWS):
+        _strips_tile(builder, out, x, w, at, rows, depth, range(1), count)
+
+
+def _strips_tile(
+    builder: Any, out: Matrix, x: Matrix, w: Matrix, addresses: Matrix, rows: range, depth: Any,
+    cols: range, count: Any,
+) -> None:  # fmt: skip
+    """Emit one tile of `add_strips`. `cols` and `count` are as in `_tile`."""
+    sums = _Sums(builder, rows, cols)
+    with for_range_slice(builder, I64(0), depth, I64(STRIP_ROWS)) as (first, index):
+        address = builder.sext(builder.load(addresses.address(index, 0), typ=I32), I64)
+        strip, left = w.moved(builder.mul(address, I64(ADDRESS_UNIT))), builder.sub(depth, first)
+        with for_range(builder, _smaller(builder, I64(STRIP_ROWS), left)) as loop:
+            weights = _read(builder, strip, loop.index, cols, I64(STRIP_PREFETCH))
+            sums.add([x.broadcast(row, builder.add(first, loop.index)) for row in rows], weights)
+    for (row, col), place in sums.places.items():
+        out.store(row, col, builder.fadd(out.load(row, col, count), builder.load(place)), count)
+
+
+@emits
+def multiply_tile(
+    builder: Any, out: Matrix, x: Matrix, w: Matrix, height: Any, depth: Any, ahead: Any,
+    runs: Matrix, pace: Any,
+) -> None:  # fmt: skip
+    """Multiply up to `TILE_ROWS` rows by a `[depth, TILE_COLS]` panel, and prefetch other memory.
+
+    `runs` is a column of addresses. In every `pace` steps of `depth`, the `RUN_BYTES` at the next
+    one are prefetched. That is spread evenly, since a burst would stall until memory answers.
+    """
+    step = builder.udiv(builder.add(pace, I64(RUN_BYTES // 2 - 1)), pace)  # Rounded up
+    for rows in _each_height(builder, height, TILE_ROWS):
+        sums = _Sums(builder, rows, _WIDE)
+        with for_range_slice(builder, I64(0), depth, pace) as (first, index):
+            run, left = builder.load(runs.address(index, 0), typ=I64), builder.sub(depth, first)
+            with for_range(builder, _smaller(builder, pace, left)) as loop:
+                address = builder.add(run, builder.mul(loop.index, step))
+                for half in 0, RUN_BYTES // 2:
+                    prefetch(builder, builder.inttoptr(builder.add(address, I64(half)), voidptr_t))
+                k = builder.add(first, loop.index)
+                weights = _read(builder, w, k, _WIDE, ahead)
+                sums.add([x.broadcast(row, k) for row in rows], weights)
+        sums.store(out)
+
+
+@emits
 def multiply_row(builder: Any, out: Matrix, x: Matrix, w: Matrix, depth: Any, ahead: Any) -> None:
     """Multiply one row by `ROW_PANELS` consecutive `[depth, TILE_COLS]` panels of `w`.
 
     A single row's product is bound by memory bandwidth, which is higher for several sequential
     streams of reads than for one.
     """
-    sums = _Sums(builder, range(1), range(0, ROW_PANELS * TILE_COLS, LANES))
+    sums = _Sums(builder, range(1), _ROW)
     with for_range(builder, depth) as loop:
         weights = []
         for panel in range(ROW_PANELS):
@@ -103,6 +204,10 @@ def multiply_row(builder: Any, out: Matrix, x: Matrix, w: Matrix, depth: Any, ah
             weights += _read(builder, w, row, _WIDE, ahead)
         sums.add([x.broadcast(0, loop.index)], weights)
     sums.store(out)
+
+
+def _smaller(builder: Any, one: Any, other: Any) -> Any:
+    return call(builder, "llvm.smin.i64", I64, one, other)
 
 
 def _read(builder: Any, w: Matrix, row: Any, cols: range, ahead: Any) -> list[Any]:

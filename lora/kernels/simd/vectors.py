@@ -7,6 +7,7 @@ float32 as it is loaded. Nothing here checks bounds.
 
 import inspect
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 from llvmlite import ir
@@ -44,6 +45,12 @@ def call(builder: Any, name: str, result: Any, *values: Any, **flags: Any) -> An
     return builder.call(function, values, **flags)
 
 
+def prefetch(builder: Any, address: Any) -> None:
+    """Emit a prefetch into the L2 cache. An address out of bounds is harmless."""
+    pointer = builder.bitcast(address, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
 class Matrix:
     """A `View` at code generation time. Each method emits instructions through `builder`.
 
@@ -58,6 +65,12 @@ class Matrix:
         row, col = (I64(i) if isinstance(i, int) else i for i in (row, col))
         builder = self._builder
         return builder.gep(self._pointer, [builder.add(builder.mul(row, self._stride), col)])
+
+    def moved(self, elements: Any) -> "Matrix":
+        """The matrix with this one's stride that begins so many elements later."""
+        other = copy(self)
+        other._pointer = self.address(0, elements)
+        return other
 
     def load(self, row: Any, col: Any, count: Any = None) -> Any:
         """Load `LANES` elements as a float32 vector.
@@ -99,9 +112,7 @@ class Matrix:
         self._builder.store(value, self.address(row, col))
 
     def prefetch(self, row: Any, col: Any) -> None:
-        """Prefetch an element into the L2 cache. An address out of bounds is harmless."""
-        address = self._builder.bitcast(self.address(row, col), cgutils.voidptr_t)
-        call(self._builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+        prefetch(self._builder, self.address(row, col))
 
     def _load(self, address: Any, kind: Any) -> Any:
         builder = self._builder

@@ -19,7 +19,14 @@ from lora.kernels.simd.jit import (
     task_counter,
     threaded,
 )
-from lora.kernels.simd.microkernel import ROW_PANELS, TILE_COLS, TILE_ROWS, multiply, multiply_row
+from lora.kernels.simd.microkernel import (
+    ROW_COLS,
+    ROW_PANELS,
+    TILE_COLS,
+    TILE_ROWS,
+    multiply,
+    multiply_row,
+)
 from lora.kernels.simd.vectors import subview, view
 from worker.kernels.cpu import quantized_matmul
 from worker.kernels.cpu.quantized_matmul import PackedCodes
@@ -92,8 +99,8 @@ def _linear_tasks(counter: Array, y: Array, x: Array, panels: Array, tiles: Arra
         inputs = view(x, row * depth, depth)
         out = view(y, row * outputs + first * TILE_COLS, outputs)
         w = view(panels, (expert * per_expert + first) * depth * TILE_COLS, TILE_COLS)
-        cols = min(ROW_PANELS * TILE_COLS, outputs - first * TILE_COLS)
-        if count == 1 and cols == ROW_PANELS * TILE_COLS:
+        cols = min(ROW_COLS, outputs - first * TILE_COLS)
+        if count == 1 and cols == ROW_COLS:
             multiply_row(out, inputs, w, depth, ROW_PREFETCH)
             continue
         for col in range(0, cols, TILE_COLS):
