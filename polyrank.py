@@ -1,5 +1,6 @@
 """Polyrank, a multi-LoRA LLM server. This module is the whole public Python API."""
 
+import gc
 import os
 import sys
 import weakref
@@ -15,7 +16,7 @@ __all__ = ["LLM", "Answer", "build_app", "main"]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the `polyrank` command with `argv` (by default `sys.argv`); return its exit status."""
-    _claim_packages()
+    _prepare_process()
     from deploy.cli.main import run
 
     return run(argv)
@@ -139,12 +140,19 @@ def _offline_client() -> Any:
     return module
 
 
+def _prepare_process() -> None:
+    """Set up a process that only runs Polyrank. Ray calls this, by name, as each worker starts."""
+    _claim_packages()
+    # At Python's default of 700, a quarter of the time of importing torch and transformers goes to
+    # the garbage collector.
+    gc.set_threshold(10_000)
+
+
 def _claim_packages() -> None:
     """Import Polyrank's four packages from the folder of this file, ignoring `sys.path`.
 
     Their names are common words, so a user's `worker.py` or `deploy.py` could shadow them. Raises
     `ImportError` if a package is missing, or if another module of that name is already imported.
-    Ray also calls this function, by name, at the start of each worker process.
     """
     for name in ("lora", "worker", "cluster", "deploy"):
         spec = PathFinder.find_spec(name, [str(Path(__file__).absolute().parent)])

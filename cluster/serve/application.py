@@ -17,6 +17,7 @@ from ray.exceptions import RayError
 from cluster.config import ServiceConfig
 from cluster.control.messages import SILENCE_S
 from cluster.control.scaling import by_pressure
+from cluster.logs import logger
 from cluster.serve.controller import Controller
 from cluster.serve.gpu_room import GpuRoom
 from cluster.serve.group import NOMINAL_CPU, bundles
@@ -33,11 +34,11 @@ FLUSH_S = 0.5  # seconds for Serve's proxy to send the end of the last response 
 SURGE_PERCENT = 25
 HEAD = {"node:__internal_head__": 0.001}  # a resource that only the head node has
 # Ray puts the job's folder first on each worker's import path, where a user's `worker.py` would
-# shadow Polyrank's package. `polyrank._claim_packages` prevents that, as a worker setup hook. Ray
+# shadow Polyrank's package. `polyrank._prepare_process` prevents that, as a worker setup hook. Ray
 # accepts a hook only for a whole job, which may be the user's, so this sets the variable through
 # which Ray passes a hook to its workers.
 SETUP_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
-RUNTIME_ENV = {"env_vars": {SETUP_HOOK_VARIABLE: "polyrank._claim_packages"}}
+RUNTIME_ENV = {"env_vars": {SETUP_HOOK_VARIABLE: "polyrank._prepare_process"}}
 # Options for an actor that reserves no CPU.
 NO_CPU_ACTOR: dict[str, Any] = {"num_cpus": 0, "runtime_env": RUNTIME_ENV}
 
@@ -229,6 +230,7 @@ def _start_serve(config: ServiceConfig, http: HttpAddress | None) -> None:
     # A loopback service on the head node needs no other node's proxy, and the proxy of a second
     # node on this machine would share the port.
     proxies = "HeadOnly" if config.access.on_loopback and _is_head_here() else "EveryNode"
+    logger.info("Starting Ray Serve")
     serve.start(
         proxy_location=proxies if http else "Disabled",
         http_options=http and http._asdict(),
@@ -237,6 +239,7 @@ def _start_serve(config: ServiceConfig, http: HttpAddress | None) -> None:
 
 
 def _run(bound: serve.Application, name: str, route_prefix: str | None) -> Any:
+    logger.info("Starting the replicas")
     try:
         return serve.run(bound, name=name, route_prefix=route_prefix)
     except RuntimeError as error:

@@ -10,7 +10,7 @@ import psutil
 import ray
 
 from cluster.config import ServiceConfig
-from cluster.logs import log_to_stderr
+from cluster.logs import log_to_stderr, logger
 from cluster.serve.rank_errors import summarize
 from cluster.serve.runtime import is_private
 from cluster.state.header import check_shared
@@ -63,6 +63,9 @@ class RankActor:
         # NCCL uses peer-to-peer transfers only between GPUs that are visible to the process.
         if own_gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        if rank == 0:
+            log_to_stderr()
+            logger.info("Importing torch and transformers")
         # Imported late, because CUDA reads `CUDA_VISIBLE_DEVICES` only once, and because the
         # replica's process imports this module and must not load torch.
         from cluster.text.grammar import base_vocabulary
@@ -78,7 +81,6 @@ class RankActor:
         else:
             loops.use_gpu(gpus.index(own_gpu))
         if rank == 0:
-            log_to_stderr()
             # Build the vocabulary for structured output now, because that holds the GIL for long.
             # If it fails, each request that needs it gets the error.
             with suppress(ValueError):
