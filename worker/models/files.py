@@ -40,8 +40,8 @@ def locate(model: str) -> Path:
     """
     if not Path(model).is_dir():
         snapshot = _snapshot(model)
-        for name in SMALL_FILES:
-            snapshot.fetch(name)
+        with ThreadPoolExecutor(THREADS) as threads:  # a mirror is asked anew for each absent file
+            list(threads.map(snapshot.fetch, SMALL_FILES))
         return snapshot.folder
     if Path(model, ADAPTER_CONFIG).is_file():  # transformers would silently apply the adapter
         raise ValueError(
