@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -19,6 +19,7 @@ from worker.distributed.link import connect
 from worker.distributed.process import run as run_rank
 from worker.engine import Engine
 from worker.messages import Adapter, Request, SamplingParams
+from worker.models.files import fetch_weights, locate
 from worker.rank_plan import RankPlan
 from worker.weights.checkpoint import Checkpoint
 
@@ -161,6 +162,9 @@ def rank_processes(config):
     Yields the link to rank 0, and the processes.
     """
     context, size = multiprocessing.get_context("forkserver"), config.tensor_parallel_size
+    if not Path(config.model).is_dir():  # the server keeps the hub settings that it started with
+        fetch_weights(config.model)
+        config = replace(config, model=str(locate(config.model)))
     context.set_forkserver_preload([__name__, "worker.kernels.cpu", "lora.kernels.cpu"])
     pipes = [context.Pipe() for _ in range(size)]
     ranks = [

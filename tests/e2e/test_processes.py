@@ -107,7 +107,7 @@ def test_a_server_keeps_its_state_dir_takes_a_large_upload_and_drains_on_sigterm
     with serving(model, "--dtype", "float32", "--shutdown-timeout", 600, env=home) as live:
         command = [*COMMAND, "serve", model, "--address", "local", "--port", str(free_port())]
         second = subprocess.run(command, env=os.environ | home, capture_output=True, timeout=300)
-        assert (second.returncode, b"give this one a --state-dir" in second.stderr) == (1, True)
+        assert (second.returncode, b"a --state-dir of its own" in second.stderr) == (1, True)
 
         with (tmp_path / "optimizer.pt").open("w+b") as large:
             large.truncate(2 * BUFFERED_BYTES)

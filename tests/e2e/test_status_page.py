@@ -247,7 +247,8 @@ def test_a_phone_shows_all_of_a_long_name(page, site, engines, folders, request)
         "return [...document.querySelectorAll('body *')].filter(e => e.checkVisibility() && "
         "e.getBoundingClientRect().right > 360).map(e => e.outerHTML.slice(0, 80))"
     )
-    engines.resident["r1"] = {site.upload(name := "n" * 256, folders["q"], "north")["digest"]}
+    digest = site.upload(name := "n" * 256, folders["q"], "north")["digest"]
+    engines.resident["r1"] = {f"{digest}/north"}
     phone = {"width": 360, "height": 740, "deviceScaleFactor": 1, "mobile": True}
     command = page.browser.execute_cdp_cmd
     command("Emulation.setDeviceMetricsOverride", phone)
