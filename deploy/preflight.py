@@ -31,7 +31,7 @@ from cluster.config import (
 )
 from cluster.logs import logger
 from cluster.state.header import init_state_dir
-from cluster.state.storage import is_remote, local_copy, open_storage
+from cluster.state.storage import absolute_location, is_remote, local_copy, open_storage
 from cluster.tenants import read_tenants
 from cluster.text.chat_template import check_template
 from cluster.text.generation_config import check_overrides
@@ -189,7 +189,7 @@ class Preflight:
         if has_weights(model):  # otherwise each rank checks the weights after downloading them
             Checkpoint.checked(model, spec)
         identity = fingerprint(model, spec.lora_targets)
-        given = settings.state_dir
+        given, resolver_dir = settings.state_dir, settings.lora_resolver_dir
         folder = _state_dir(given) if given else _default_state_dir(identity, settings.name)
         storage = open_storage(folder)
         init_state_dir(storage, self._model_name, identity)
@@ -227,7 +227,7 @@ class Preflight:
             ),
             working_dir=self._working_dir,
             home=Path.home(),
-            lora_resolver_dir=_resolver_dir(settings.lora_resolver_dir),
+            lora_resolver_dir=None if resolver_dir is None else absolute_location(resolver_dir),
             load_replaces=settings.load_replaces,
             access=self._access,
             media=_media_access(settings),
@@ -263,12 +263,6 @@ def request_defaults(settings: Settings) -> RequestDefaults:
         tokens_as_ids=settings.return_tokens_as_token_ids,
         pooler_config=settings.pooler_config,
     )
-
-
-def _resolver_dir(given: str | None) -> str | None:
-    if given is None or is_remote(given := given.removeprefix("file://")):
-        return given and given.rstrip("/")
-    return str(Path(given).expanduser().absolute())
 
 
 def _media_access(settings: Settings) -> MediaAccess:
@@ -320,11 +314,9 @@ def _key_source(key: SecretStr | None, file: Path | None) -> KeySource:
 
 
 def _state_dir(given: str) -> str:
-    """Normalize `--state-dir` to a remote URI or an absolute path."""
-    if is_remote(given := given.removeprefix("file://")):
-        return given.rstrip("/")
-    check_outside_job_dir(folder := Path(given).expanduser().absolute(), "--state-dir")
-    return str(folder)
+    if not is_remote(location := absolute_location(given)):
+        check_outside_job_dir(Path(location), "--state-dir")
+    return location
 
 
 def _default_state_dir(identity: str, service: str) -> str:

@@ -48,20 +48,25 @@ class LoraBatch:
         includes the base bias and has not been all-reduced yet. With fully sharded LoRA this method
         runs an all-reduce, so every TP rank must call it.
         """
-        pool, tables = self.pool, self.pool.tables[site]
-        if self.has_low_rank(site):
-            if pool.layout.fully_sharded and pool.group.process_group:
-                shrunk = pool.kernels.shrink(x, tables, self.tiles).sum(0, keepdim=True)
-                pool.kernels.expand(y, pool.group.all_reduce(shrunk), tables, self.tiles)
-            else:
-                pool.kernels.add_low_rank(y, x, tables, self.tiles)
+        self.add_low_rank(y, x, site)
         self.apply_affine(y, site)
+
+    def add_low_rank(self, y: Tensor, x: Tensor, site: int) -> None:
+        """The first part of `adapt`. It may come before the base bias."""
+        pool, tables = self.pool, self.pool.tables[site]
+        if not self.has_low_rank(site):
+            return
+        if pool.layout.fully_sharded and pool.group.process_group:
+            shrunk = pool.kernels.shrink(x, tables, self.tiles).sum(0, keepdim=True)
+            pool.kernels.expand(y, pool.group.all_reduce(shrunk), tables, self.tiles)
+        else:
+            pool.kernels.add_low_rank(y, x, tables, self.tiles)
 
     def has_low_rank(self, site: int) -> bool:
         return bool(self.needs.low_rank >> site & 1)
 
     def apply_affine(self, y: Tensor, site: int) -> None:
-        """The last part of `adapt`, which follows the low-rank update."""
+        """The last part of `adapt`, which follows the low-rank update and the base bias."""
         if self.needs.affine >> site & 1:
             self.pool.kernels.affine(y, self.pool.tables[site], self.tiles)
 

@@ -13,7 +13,8 @@ import torch
 from lora.checkpoint.files import checked_digest, open_tensors, read_plan
 from lora.checkpoint.update_values import find_unchanged_tables
 from lora.memory.page_plan import PagePlan
-from tests.tiny import TOLERANCE, VOCABULARY, reference_logprobs
+from tests.model_configs import VOCABULARY
+from tests.tiny import TOLERANCE, reference_logprobs
 from worker.config import EngineConfig
 from worker.distributed.link import connect
 from worker.distributed.process import run as run_rank

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 from transformers.image_utils import load_image
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-from tests.tiny import (
+from tests.model_configs import (
     GEMMA,
     GEMMA4_DENSE,
     GEMMA4_E,
@@ -23,12 +23,9 @@ from tests.tiny import (
     QWEN35,
     QWEN_EXPERTS,
     QWEN_TOWER,
-    TOLERANCE,
     TOWER,
-    byte_tokenizer,
-    reference_model,
-    save_model,
 )
+from tests.tiny import TOLERANCE, byte_tokenizer, reference_model, save_model
 
 IMAGE, START, END, BREAK = TOKENS = "[IMG]", "<start>", "[IMG_END]", "[IMG_BREAK]"
 IMAGE_ID, START_ID, END_ID = 258, 259, 260

@@ -26,7 +26,7 @@ from worker.messages import (
     Request,
     SchedulerStats,
 )
-from worker.scheduler.scheduler import MAX_OVERTAKEN_STEPS
+from worker.scheduler.admission import MAX_OVERTAKEN_STEPS
 
 LOADER_THREADS = 4  # as in `AdapterLoader`, which is not imported because it needs torch
 

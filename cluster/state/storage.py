@@ -66,6 +66,13 @@ def is_remote(location: str) -> bool:
     return "://" in location
 
 
+def absolute_location(given: str) -> str:
+    """Normalize a folder as a user typed it, to a remote URI or an absolute path."""
+    if is_remote(given := given.removeprefix("file://")):
+        return given.rstrip("/")
+    return str(Path(given).expanduser().absolute())
+
+
 def open_storage(location: str) -> Storage:
     return Bucket(location) if is_remote(location) else Folder(location)
 

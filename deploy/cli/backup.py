@@ -5,13 +5,13 @@ from pathlib import Path
 from cluster.logs import logger
 from cluster.state.backup import back_up
 from cluster.state.header import read_header
-from cluster.state.storage import Storage, is_remote, open_storage
+from cluster.state.storage import absolute_location, is_remote, open_storage
 
 
 def backup(source: str, target: str) -> int:
     """Returns the exit status, which is 1 if a damaged adapter was left out."""
-    origin, copy = _storage(source), _storage(target)
-    read_header(origin)
+    origin, copy = (open_storage(absolute_location(given)) for given in (source, target))
+    read_header(origin)  # so that a wrong source leaves no empty target behind
     if not is_remote(copy.location):  # the adapters may be private
         Path(copy.location).mkdir(0o700, parents=True, exist_ok=True)
     snapshot, damaged = back_up(origin, copy)
@@ -20,9 +20,3 @@ def backup(source: str, target: str) -> int:
     count = len({record.folder for record in snapshot.records()} - damaged)
     print(f"{copy.location} has {count} stored adapters; serve it with --state-dir")
     return int(bool(damaged))
-
-
-def _storage(given: str) -> Storage:
-    if is_remote(given := given.removeprefix("file://")):
-        return open_storage(given.rstrip("/"))
-    return open_storage(str(Path(given).expanduser().absolute()))

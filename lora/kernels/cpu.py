@@ -91,7 +91,12 @@ def _strip(arena: Array, addresses: View, j: int, col: int, cols: int, strip_wid
     The stride of `addresses` is the record's.
     """
     address = addresses[0][j // STRIP_ROWS * addresses[1] + col // strip_width]
-    return view(arena, address * ADDRESS_UNIT, (cols + ROW_ALIGN - 1) // ROW_ALIGN * ROW_ALIGN)
+    return view(arena, address * ADDRESS_UNIT, _strip_stride(cols))
+
+
+@inline
+def _strip_stride(cols: int) -> int:
+    return (cols + ROW_ALIGN - 1) // ROW_ALIGN * ROW_ALIGN
 
 
 @threaded
@@ -196,7 +201,7 @@ def _expand(
     for col in range(start - start % strip_width, end, strip_width):
         cols, left = min(strip_width, width - col), max(col, start)
         out, count = subview(y, 0, left - start), min(col + cols, end) - left
-        b = view(arena, left - col, (cols + ROW_ALIGN - 1) // ROW_ALIGN * ROW_ALIGN)
+        b = view(arena, left - col, _strip_stride(cols))
         add_strips(out, low, b, subview(addresses, 0, col // strip_width), rows, rank, count)
 
 

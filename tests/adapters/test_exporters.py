@@ -11,7 +11,8 @@ from lora.checkpoint.files import read_plan
 from lora.checkpoint.folder import INDEX, WEIGHTS
 from lora.checkpoint.refusal import RefusedError
 from tests.adapters.test_forms import assert_answers_as, rewritten
-from tests.tiny import MODELS, reference_model, save_adapter, save_model
+from tests.model_configs import MODELS
+from tests.tiny import reference_model, save_adapter, save_model
 from worker.models.families import read_spec
 
 EXPERTS, RANK = 5, 3

@@ -15,7 +15,8 @@ from tokenizers import AddedToken
 
 from tests.api.dialects import WEATHER
 from tests.api.rayless import with_ranks
-from tests.tiny import EXAMPLES, SMOLLM, VOCABULARY, byte_tokenizer, reference_logprobs
+from tests.model_configs import VOCABULARY
+from tests.tiny import EXAMPLES, SMOLLM, byte_tokenizer, reference_logprobs
 
 PROMPT = [5, 6, 7]
 ADDED = "forty-two"

@@ -14,7 +14,8 @@ from cluster.text.tokenizer import Tokenizer
 from tests.api.asking import error_of, upload
 from tests.api.dialects import TOOLS
 from tests.api.engineless import ScriptedEngines
-from tests.tiny import VOCABULARY, byte_tokenizer
+from tests.model_configs import VOCABULARY
+from tests.tiny import byte_tokenizer
 
 
 @pytest.fixture

@@ -13,23 +13,13 @@ from lora.checkpoint.files import read_plan
 from lora.checkpoint.folder import CONFIG as ADAPTER_CONFIG
 from lora.checkpoint.folder import WEIGHTS
 from lora.checkpoint.refusal import RefusedError
+from tests.adapter_configs import ADAPTERS_BY_FAMILY, TYPES
 from tests.adapters.test_forms import assert_answers_as
 from tests.engine.test_parity import ask_mix
 from tests.engine.test_quantization import held_bytes, rewritten
 from tests.harness import Local, parallel
-from tests.tiny import (
-    ADAPTERS_BY_FAMILY,
-    MODELS,
-    MORE_FAMILIES,
-    TOLERANCE,
-    TYPES,
-    VISION,
-    Zoo,
-    random_prompt,
-    reference_model,
-    save_adapter,
-    save_model,
-)
+from tests.model_configs import MODELS, MORE_FAMILIES, VISION
+from tests.tiny import TOLERANCE, Zoo, random_prompt, reference_model, save_adapter, save_model
 from worker.models.families import read_spec
 from worker.models.files import SINGLE
 from worker.weights.checkpoint import Checkpoint, fingerprint

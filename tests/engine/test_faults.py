@@ -8,16 +8,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from lora.checkpoint.folder import WEIGHTS
+from tests.adapter_configs import INVOCATION, TABLES
 from tests.harness import Local, describe, engine_config, parallel
-from tests.tiny import (
-    GEMMA,
-    INVOCATION,
-    TABLES,
-    VOCABULARY,
-    random_prompt,
-    save_adapter,
-    save_model,
-)
+from tests.model_configs import GEMMA, VOCABULARY
+from tests.tiny import random_prompt, save_adapter, save_model
 from worker.rank_plan import RankPlan
 from worker.runner import adapter_loader
 from worker.scheduler.prefix_cache import find_prefix

@@ -7,7 +7,8 @@ import torch.distributed as dist
 from tests.engine.test_parity import MIX, MIX_OF_TYPES, ask_mix, plain_adapters
 from tests.engine.test_quantization import in_fp8
 from tests.harness import Local, engine_config, parallel
-from tests.tiny import FAMILIES, MORE_FAMILIES, Zoo, random_prompt
+from tests.model_configs import FAMILIES, MORE_FAMILIES
+from tests.tiny import Zoo, random_prompt
 from worker.distributed.collectives import join_group
 
 pytestmark = pytest.mark.gpu

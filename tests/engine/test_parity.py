@@ -7,19 +7,13 @@ from itertools import product
 import pytest
 import torch
 
+from tests.adapter_configs import ADAPTERS, ADAPTERS_BY_FAMILY, INVOCATION, TYPES
 from tests.harness import Local, parallel
+from tests.model_configs import FAMILIES, MODELS, MORE_FAMILIES, VOCABULARY
 from tests.tiny import (
-    ADAPTERS,
-    ADAPTERS_BY_FAMILY,
     EXAMPLES,
-    FAMILIES,
-    INVOCATION,
-    MODELS,
-    MORE_FAMILIES,
     SMOLLM,
     TOLERANCE,
-    TYPES,
-    VOCABULARY,
     random_prompt,
     reference_model,
     save_adapter,

@@ -13,9 +13,10 @@ from transformers import AutoConfig, DynamicCache
 
 from benchmarks.census import Census
 from lora.group import TPGroup
+from tests.adapter_configs import TYPES
 from tests.engine.test_parity import ask_mix
 from tests.harness import Local, engine_config
-from tests.tiny import TYPES, Zoo, random_prompt, reference_model, save_model
+from tests.tiny import Zoo, random_prompt, reference_model, save_model
 from worker.backend import Backend
 from worker.layers.builder import LayerBuilder
 from worker.layers.decoder import Decoder

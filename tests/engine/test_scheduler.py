@@ -32,9 +32,10 @@ from worker.messages import (
 )
 from worker.models.families import spec_of
 from worker.rank_plan import RankPlan
+from worker.scheduler.admission import MAX_OVERTAKEN_STEPS
 from worker.scheduler.drafter import Drafter
 from worker.scheduler.queue import PRIORITY_TURNS
-from worker.scheduler.scheduler import MAX_OVERTAKEN_STEPS, Scheduler
+from worker.scheduler.scheduler import Scheduler
 from worker.scheduler.step import ModelRunnerOutput
 
 

@@ -10,7 +10,8 @@ import torch
 from lora.kernels import gpu as lora_gpu
 from lora.kernels import reference as lora_reference
 from tests.harness import Local, engine_config
-from tests.tiny import MORE_FAMILIES, random_prompt
+from tests.model_configs import MORE_FAMILIES
+from tests.tiny import random_prompt
 from worker.backend import KERNEL_NAMES, Backend
 from worker.kernels import gpu, reference
 from worker.kernels.gpu import quantized_matmul, small_floats

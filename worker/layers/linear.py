@@ -30,17 +30,13 @@ class Linear:
 
     def local(self, x: Tensor, lora: LoraBatch) -> Tensor:
         """The output before any all-reduce."""
-        fused = self.lora_linear if lora.has_low_rank(self.site) else None
-        if fused:
-            y = fused(x, self.matmul.weights[0], lora.pool.tables[self.site], lora.tiles)
+        if self.lora_linear and lora.has_low_rank(self.site):
+            y = self.lora_linear(x, self.matmul.weights[0], lora.pool.tables[self.site], lora.tiles)
         else:
-            y = self.matmul(x)
+            lora.add_low_rank(y := self.matmul(x), x, self.site)
         if self.bias is not None:
             y += self.bias
-        if fused:
-            lora.apply_affine(y, self.site)
-        else:
-            lora.adapt(y, x, self.site)
+        lora.apply_affine(y, self.site)
         return y
 
 

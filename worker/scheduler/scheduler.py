@@ -9,14 +9,11 @@ cache as soon as the step that writes it is scheduled, and another sequence may 
 step. A page can also be reallocated while the last step that used it is still in flight.
 """
 
-import math
 from bisect import insort
-from collections import Counter, defaultdict, deque
-from dataclasses import dataclass, field, replace
+from collections import deque
 from typing import Any
 
 from worker.messages import (
-    Adapter,
     Capacity,
     EngineCoreOutput,
     Request,
@@ -24,11 +21,11 @@ from worker.messages import (
     SpeculationCosts,
 )
 from worker.scheduler import prefix_cache
-from worker.scheduler.adapter_cache import ASSIGNED
+from worker.scheduler.admission import Admission, Admitted
 from worker.scheduler.cache_manager import CacheManager
 from worker.scheduler.drafter import Draft
 from worker.scheduler.encoder_cache import EncodedImage
-from worker.scheduler.fair_queue import FairQueue, TenantQueue
+from worker.scheduler.fair_queue import FairQueue
 from worker.scheduler.images import ImageManager
 from worker.scheduler.kv_manager import KVManager
 from worker.scheduler.prefix_cache import PrefixHit
@@ -37,11 +34,6 @@ from worker.scheduler.sequence import Sequence
 from worker.scheduler.speculator import Speculator
 from worker.scheduler.step import NOT_FINITE, Chunk, ModelRunnerOutput, SchedulerOutput
 
-# For this many steps after it arrives, a request whose adapter does not fit may be overtaken by
-# requests for other adapters.
-MAX_OVERTAKEN_STEPS = 64
-# Adapter loads allowed beyond one for each free req_index, so that a slow load blocks no others.
-EXTRA_LOADS = 3
 # The share of the budget left after decodes that new short prompts may take ahead of running
 # prefills.
 SHORT_PROMPT_SHARE = 0.25
@@ -49,17 +41,6 @@ SHORT_PROMPT_SHARE = 0.25
 # waits for the steps in flight, so one tenant's long steps would delay another's first token.
 SHARED_PREFILL_SHARE = 0.25
 OVERFLOWED = "the model's output overflowed; try another --dtype"
-
-
-@dataclass
-class _Scan:
-    """What one pass over the waiting sequences has found so far, which binds the later ones."""
-
-    is_stopped: bool = False  # no later sequence may start
-    adapters_blocked: bool = False  # no later sequence that has an adapter may start
-    loading: frozenset[str] = frozenset()  # digests of the adapters that sequences wait for
-    # The tenant of each sequence that lacks only its adapter, its images or a grammar mask.
-    unready: Counter[str] = field(default_factory=Counter)
 
 
 class Scheduler:
@@ -92,6 +73,9 @@ class Scheduler:
         self.waiting = FairQueue(token_budget)
         self.images = ImageManager(capacity, self.waiting, image_tokens)
         self._free_req_indices = list(reversed(range(max_num_seqs)))
+        self._admission = Admission(
+            self.cache, self._kv, self.images, self.progress, self.running, self._free_req_indices
+        )
         # The batches that are scheduled but not yet passed to `complete`, oldest first.
         self._in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
         self._now = 0  # number of calls to `schedule`; the scheduler's only measure of time
@@ -99,7 +83,6 @@ class Scheduler:
         # State of the step that is being scheduled:
         self._step, self._budget, self._time = SchedulerOutput(), 0, 0.0
         self._batch: list[tuple[Sequence, Chunk]] = []
-        self._scan = _Scan()
 
     def add(self, request: Request, time: float = 0) -> None:
         """Queue a request, whose id must not be in use. `time`, in seconds, is only for metrics.
@@ -126,8 +109,7 @@ class Scheduler:
         Call this after `schedule` has admitted all it can. A sequence that waits only for its
         adapter or its grammar mask does not count against the limit if a req_index is free for it.
         """
-        unready = min(self._scan.unready.total(), len(self._free_req_indices))
-        overflow = self.waiting.overflow(limit + unready)
+        overflow = self.waiting.overflow(limit + self._admission.about_to_start)
         for sequence in overflow:
             self._end(sequence)
         return [EngineCoreOutput(sequence.request.id, finish="full") for sequence in overflow]
@@ -280,115 +262,33 @@ class Scheduler:
         if self.waiting.is_shared:
             self._budget = min(self._budget, max(1, int(SHARED_PREFILL_SHARE * self.token_budget)))
         if may_admit:
-            self._scan = _Scan()
-            self.images.begin_scan()
+            self._admission.begin_scan(self._step, self._now, self._time)
         for tenant in self.waiting.in_order():
             own = [sequence for sequence in prefilling if self.waiting.of(sequence) is tenant]
             if own and may_admit:
                 # Admit short prompts first, or one long prefill would delay all of them.
-                trial = replace(self._scan, unready=self._scan.unready.copy())
-                self._admit(tenant, trial, short_rows=int(SHORT_PROMPT_SHARE * self._budget))
+                rows = int(SHORT_PROMPT_SHARE * self._budget)
+                self._start_within_budget(self._admission.admit_short(tenant, rows))
             for sequence in own:
                 if self._budget:
                     self._schedule_chunk(sequence)
             if may_admit:
-                self._admit(tenant, self._scan)
+                self._start_within_budget(self._admission.admit(tenant))
 
-    def _admit(self, tenant: TenantQueue, scan: _Scan, short_rows: float = math.inf) -> None:
-        """Start a tenant's waiting sequences in queue order, and start loading their adapters.
-
-        A sequence that waits for its adapter, its images or its grammar mask is skipped. One that
-        lacks pages stops the scan, so that smaller requests cannot starve it. So does the first
-        that would take the admitted tokens past `short_rows`.
-        """
-        index, waiting = 0, tenant.waiting.sequences
-        # Each tenant that came first, and has a sequence that is not ready, keeps a req_index.
-        reserved = len(scan.unready) if self.running else 0
-        while index < len(waiting) and len(self._free_req_indices) > reserved and self._budget:
-            sequence = waiting[index]
-            scan.is_stopped |= sequence.pending > 0  # preempted; its last token is not read back
-            if scan.is_stopped:
-                return
-            if not self._has_adapter(sequence, scan):
-                index += 1
-                continue
-            if sequence.runnable:
-                short_rows -= sequence.length
-                hit = self._kv.hit_if_fits(sequence, not self.running) if short_rows >= 0 else None
-                if hit is None:
-                    scan.is_stopped = True
-                    return
-                if self.images.is_ready(sequence, hit.tokens, self._step):
-                    self._start(sequence, hit)
-                    self._schedule_chunk(sequence)
-                    continue
-            scan.unready[sequence.request.tenant] += 1
-            index += 1
-
-    def _has_adapter(self, sequence: Sequence, scan: _Scan) -> bool:
-        """Whether a waiting sequence may use its adapter now. If not, a load may be started."""
-        if (adapter := sequence.request.adapter) is None:
-            return True
-        if scan.adapters_blocked or not self.cache.within_adapter_limits(adapter):
-            # After `MAX_OVERTAKEN_STEPS`, admit no later sequence that has an adapter. The busy
-            # adapters then become idle as their sequences finish, which makes room.
-            is_overdue = self._now - sequence.arrival > MAX_OVERTAKEN_STEPS
-            scan.adapters_blocked |= is_overdue or sequence.has_preempted
-            return False
-        resident = self.adapters.residents.get(adapter.digest)
-        if resident and resident.ready:
-            self.progress.enter(sequence, "queue", self._time)
-            return True
-        if resident is None and self._may_load(adapter, len(scan.loading)):
-            if self._kv.hit_if_fits(sequence, not self.running) is None:
-                scan.is_stopped = True
-                return False
-            self._step.loads.append(self.cache.load_adapter(adapter))
-            sequence.loads += 1
-        self.progress.enter(sequence, "load", self._time)
-        scan.loading |= {adapter.digest}
-        scan.unready[sequence.request.tenant] += 1
-        # A second load means that the adapter was evicted for sequences that overtook this one.
-        # Stop the scan so that this cannot happen again.
-        scan.is_stopped = sequence.loads > 1
-        return False
+    def _start_within_budget(self, admitted: Admitted) -> None:
+        while self._budget and (next_one := next(admitted, None)):
+            sequence, hit = next_one
+            self._start(sequence, hit)
+            self._schedule_chunk(sequence)
 
     def _preempt_for_fair_share(self) -> None:
         """Make room for a tenant that has far less than its share, at the cost of the largest."""
         while claimant := self.waiting.claimant(self.running):
-            adapter, victims = claimant.request.adapter, self.running[-1:]
-            if adapter and not self.cache.within_adapter_limits(adapter):
-                victims = self._users_of_one_adapter(victims[0].request.tenant)
-            elif self._free_req_indices and self._kv.hit_if_fits(claimant, False) is not None:
-                return
-            if not victims:
+            if not (victims := self._admission.victims_for(claimant)):
                 return
             claimant.has_preempted = True
             for victim in victims:
                 self._preempt(victim)
-
-    def _users_of_one_adapter(self, tenant: str) -> list[Sequence]:
-        """The fewest running sequences whose preemption lets an adapter be evicted.
-
-        They are all of this tenant, and at most half of its sequences. Otherwise there are none.
-        """
-        users = defaultdict(list)
-        for sequence in (s for s in self.running if s.adapter):
-            users[sequence.slot].append(sequence)
-        most = sum(sequence.request.tenant == tenant for sequence in self.running) // 2
-        own = (group for group in users.values() if {s.request.tenant for s in group} == {tenant})
-        return min((group for group in own if len(group) <= most), key=len, default=[])
-
-    def _may_load(self, adapter: Adapter, ahead: int) -> bool:
-        """Whether to start a load, when earlier sequences already wait for `ahead` other adapters.
-
-        Each free req_index allows one load. `EXTRA_LOADS` more are allowed, but only if they evict
-        no assigned or pinned adapter.
-        """
-        extra = ahead - len(self._free_req_indices)
-        return extra < 0 or (
-            extra < EXTRA_LOADS and self.cache.fits_by_evicting_below(adapter, ASSIGNED)
-        )
 
     def _start(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Admit a waiting sequence: give it a req_index, its adapter and pages for its tokens."""
