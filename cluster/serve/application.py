@@ -24,7 +24,7 @@ from cluster.serve.group import NOMINAL_CPU, bundles
 from cluster.serve.http_address import HttpAddress, check_listens_at, route_prefixes, user_config
 from cluster.serve.ingress import Ingress
 from cluster.serve.replica import Replica
-from cluster.serve.runtime import is_private
+from cluster.serve.runtime import SETUP_HOOK, is_private
 from cluster.serve.update import count_running
 
 DRAIN_S = 600  # seconds that Serve gives a stopping deployment replica to finish its requests
@@ -33,14 +33,6 @@ FLUSH_S = 0.5  # seconds for Serve's proxy to send the end of the last response 
 # rounds it up. Room for one is enough, because the others get the GPUs that old replicas free.
 SURGE_PERCENT = 25
 HEAD = {"node:__internal_head__": 0.001}  # a resource that only the head node has
-# Ray puts the job's folder first on each worker's import path, where a user's `worker.py` would
-# shadow Polyrank's package. `polyrank._prepare_process` prevents that, as a worker setup hook. Ray
-# accepts a hook only for a whole job, which may be the user's, so this sets the variable through
-# which Ray passes a hook to its workers.
-SETUP_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
-RUNTIME_ENV = {"env_vars": {SETUP_HOOK_VARIABLE: "polyrank._prepare_process"}}
-# Options for an actor that reserves no CPU.
-NO_CPU_ACTOR: dict[str, Any] = {"num_cpus": 0, "runtime_env": RUNTIME_ENV}
 
 # Options for all three deployments.
 COMMON: dict[str, Any] = {
@@ -64,7 +56,7 @@ def application(config: ServiceConfig, owner: str = "") -> serve.Application:
     """
     # A stream survives the loss of a replica but not of its ingress. So a single ingress runs on
     # the head node, where the loss of a GPU node does not affect it.
-    options = NO_CPU_ACTOR | ({"resources": HEAD} if config.ingresses == 1 else {})
+    options = _actor_options() | ({"resources": HEAD} if config.ingresses == 1 else {})
     ingress = serve.deployment(
         Ingress,
         num_replicas=config.ingresses,
@@ -82,20 +74,25 @@ def _controller_and_replicas(
 ) -> tuple[serve.Application, serve.Application]:
     controller = serve.deployment(
         Controller,
-        ray_actor_options=NO_CPU_ACTOR,
+        ray_actor_options=_actor_options(),
         user_config={"owner": owner, "signature": config.signature},  # see `is_superseded`
         max_surge_percent=100,
         **_common(),
     ).bind(config)
     replicas = serve.deployment(
         Replica,
-        ray_actor_options=NO_CPU_ACTOR | {"num_cpus": NOMINAL_CPU},
+        ray_actor_options=_actor_options(NOMINAL_CPU),
         placement_group_bundles=bundles(config),
         **_placement(config, name),
         **_scaling(config),
         **_common(),
     )
     return controller, replicas.bind(config, controller)
+
+
+def _actor_options(cpus: float = 0) -> dict[str, Any]:
+    # A private Ray's workers inherit the hook. With a runtime env, each would import Ray twice.
+    return {"num_cpus": cpus} | ({} if is_private() else {"runtime_env": {"env_vars": SETUP_HOOK}})
 
 
 def _common() -> dict[str, Any]:

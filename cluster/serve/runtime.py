@@ -23,6 +23,11 @@ OBJECT_STORE_BYTES = 256 << 20  # small, because only requests pass through the 
 # worker for each CPU, and would otherwise count all of the host's.
 PRIVATE_CPUS = 4
 PRIVATE = "polyrank_private"  # a resource that only a private Ray has
+# Ray puts the job's folder first on each worker's import path, where a user's `worker.py` would
+# shadow Polyrank's package. `polyrank._prepare_process` prevents that, as a worker setup hook. Ray
+# accepts a hook only for a whole job, which may be the user's, so this sets the variable through
+# which Ray passes a hook to its workers.
+SETUP_HOOK = {"__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": "polyrank._prepare_process"}
 # Settings that reduce Ray's background work. Whenever Ray takes a core from one thread of a CPU
 # rank, all the rank's other threads wait for that one.
 QUIET = {
@@ -90,7 +95,7 @@ def ray_session(address: str | None, gpus: int = 0) -> Iterator[None]:
         # Ray would merge lines of the request log that differ only in their numbers.
         os.environ.setdefault("RAY_DEDUP_LOGS", "0")
         if address is None:
-            os.environ.update(private_environment(Path(name)))
+            os.environ.update(private_environment(Path(name)) | SETUP_HOOK)
             options = {
                 "include_dashboard": False,
                 "object_store_memory": OBJECT_STORE_BYTES,

@@ -10,8 +10,8 @@ from ray._private import ray_constants
 
 import polyrank
 from cluster.serve import http_address as listener
-from cluster.serve.application import SETUP_HOOK_VARIABLE
 from cluster.serve.http_address import HttpAddress
+from cluster.serve.runtime import SETUP_HOOK
 from cluster.state.journal import Journal
 from cluster.state.storage import open_storage
 from deploy import session
@@ -166,7 +166,7 @@ def test_a_serve_that_listens_elsewhere_is_refused(monkeypatch, found, cause):
 
 
 def test_the_setup_hook_variable_is_rays_own():
-    assert SETUP_HOOK_VARIABLE == ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+    assert list(SETUP_HOOK) == [ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR]
 
 
 def test_a_broken_chat_template(weightless, refusal, tmp_path):
