@@ -71,7 +71,7 @@ def shrink_buffer(x: Tensor, site: SiteTables, tiles: Tiles) -> Array:
 
 
 def task_arguments(site: SiteTables, tiles: Tiles) -> tuple[Any, ...]:
-    """The last arguments of `run_task` and of `list_runs`."""
+    """The last arguments of `run_task`, `task_outputs` and `list_runs`."""
     sizes = site.unit, site.stride, site.strip_width, site.in_start, site.in_width
     return *_tables(site, site.b, tiles), *sizes
 
@@ -148,6 +148,16 @@ def run_task(
         out = view(y, first * y.shape[1] + start, y.shape[1])
         addresses = view(records, offset + targets[module, 1], stride)
         _expand(out, tile_low, arena, addresses, count, rank, (0, width, width), strip_width)
+
+
+@serial
+def task_outputs(
+    task: int, tiles: Array, arena: Array, records: Array, targets: Array, *_: int
+) -> tuple[range, int, int]:
+    """The rows of `y` to which a task may add, and its first column and the end of its columns."""
+    tile, module = task // len(targets), task % len(targets)
+    first, start = tiles[tile, 1], targets[module, 2]
+    return range(first, first + tiles[tile, 2]), start, start + targets[module, 3]
 
 
 @serial

@@ -42,6 +42,16 @@ MIN_PACE = RUN_BYTES // 128  # An iteration of its loop prefetches at most two c
 
 
 @inline
+def tile_bounds(tile: int, tiles: int, rows: int) -> tuple[int, int]:
+    """The first row and the height of one of `tiles`, which share `rows` evenly.
+
+    A short last tile would have too few accumulators to hide the latency of the multiply-adds.
+    """
+    first = tile * rows // tiles
+    return first, (tile + 1) * rows // tiles - first
+
+
+@inline
 def multiply(
     out: View, x: View, w: View, rows: int, depth: int, cols: int, add: bool, ahead: int
 ) -> None:
@@ -49,9 +59,10 @@ def multiply(
 
     `ahead` is the prefetch distance in `w`, in elements.
     """
-    whole = cols - cols % TILE_COLS
-    for row in range(0, rows, TILE_ROWS):
-        inputs, height = subview(x, row, 0), min(TILE_ROWS, rows - row)
+    whole, tiles = cols - cols % TILE_COLS, (rows + TILE_ROWS - 1) // TILE_ROWS
+    for tile in range(tiles):
+        row, height = tile_bounds(tile, tiles, rows)
+        inputs = subview(x, row, 0)
         for col in range(0, whole, TILE_COLS):
             _wide(subview(out, row, col), inputs, subview(w, 0, col), height, depth, add, ahead)
         for col in range(whole, cols, LANES):

@@ -11,7 +11,14 @@ from numba import prange
 from torch import Tensor
 
 from lora.kernels import SiteTables, Tiles
-from lora.kernels.cpu import add_low_rank, list_runs, run_task, shrink_buffer, task_arguments
+from lora.kernels.cpu import (
+    add_low_rank,
+    list_runs,
+    run_task,
+    shrink_buffer,
+    task_arguments,
+    task_outputs,
+)
 from lora.kernels.simd.jit import (
     THREADS,
     Array,
@@ -30,6 +37,7 @@ from lora.kernels.simd.microkernel import (
     multiply,
     multiply_row,
     multiply_tile,
+    tile_bounds,
 )
 from lora.kernels.simd.vectors import View, subview, view
 from worker.kernels.cpu.matmul import BLOCK_ROWS, PREFETCH, ROW_PREFETCH, PackedWeight, linear
@@ -48,27 +56,34 @@ def lora_linear(
         return y
     out = np.empty((len(rows), weight.outputs), np.float32)
     # The updates have a buffer of their own, because their tasks and the base's run in any order.
-    updates, low = np.zeros(out.shape, np.float32), shrink_buffer(x, site, tiles)
+    updates, low = np.empty(out.shape, np.float32), shrink_buffer(x, site, tiles)
     _lora_linear(THREADS, out, updates, low, rows, weight.panels, *task_arguments(site, tiles))
     return as_tensor(out)
 
 
 @threaded
-def _lora_linear(threads: int, y: Array, updates: Array, *arguments: Any) -> None:
-    counter = task_counter()
+def _lora_linear(
+    threads: int, y: Array, updates: Array, low: Array, x: Array, panels: Array, tiles: Array,
+    *site: Any,
+) -> None:  # fmt: skip
+    counter, lora_tasks = task_counter(), len(tiles) * low.shape[1]
     for _ in prange(threads):
-        _tasks(counter, y, updates, *arguments)
+        _tasks(counter, y, updates, low, x, panels, tiles, *site)
     if len(y) == 1:
-        _add_row(0, y, updates)
+        for task in range(lora_tasks):
+            _add_update(task, y, updates, tiles, *site)
     else:
-        for row in prange(len(y)):
-            _add_row(np.int64(row), y, updates)
+        for task in prange(lora_tasks):
+            _add_update(np.int64(task), y, updates, tiles, *site)
 
 
 @serial
-def _add_row(row: int, y: Array, updates: Array) -> None:
-    for col in range(y.shape[1]):
-        y[row, col] += updates[row, col]
+def _add_update(task: int, y: Array, updates: Array, tiles: Array, *site: Any) -> None:
+    rows, start, end = task_outputs(task, tiles, *site)
+    for row in rows:
+        results, update = y[row, start:end], updates[row, start:end]
+        for col in range(len(results)):
+            results[col] += update[col]
 
 
 @serial
@@ -94,6 +109,10 @@ def _tasks(
                 count = list_runs(lora_task, runs, count, tiles, *site)
             _multiply(out, x, w, min(ROW_COLS, outputs - first), runs[:count])
         for lora_task in own:
+            # Each task clears its own part, so that the memory is in its own core's cache.
+            own_rows, start, end = task_outputs(lora_task, tiles, *site)
+            for row in own_rows:
+                updates[row, start:end][:] = 0
             run_task(lora_task, updates, low, x, tiles, *site)
 
 
@@ -101,12 +120,14 @@ def _tasks(
 def _multiply(out: View, x: Array, w: View, cols: int, runs: Array) -> None:
     """Multiply `x` by consecutive panels, and prefetch `runs` evenly over that time."""
     (rows, depth), done = x.shape, 0
-    calls = (rows + TILE_ROWS - 1) // TILE_ROWS * ((cols + TILE_COLS - 1) // TILE_COLS)
+    row_tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    calls = row_tiles * ((cols + TILE_COLS - 1) // TILE_COLS)
     for col in range(0, cols, TILE_COLS):
         panel, width = subview(w, col // TILE_COLS * depth, 0), min(TILE_COLS, cols - col)
-        for row in range(0, rows, TILE_ROWS):
+        for tile in range(row_tiles):
+            row, height = tile_bounds(tile, row_tiles, rows)
             results, inputs = subview(out, row, col), view(x, row * depth, depth)
-            height, share = min(TILE_ROWS, rows - row), (len(runs) - done + calls - 1) // calls
+            share = (len(runs) - done + calls - 1) // calls
             if share and width == TILE_COLS:
                 pace = max((depth + share - 1) // share, MIN_PACE)
                 multiply_tile(
