@@ -139,12 +139,12 @@ def test_recorded_launches_are_right_for_another_mix_of_adapters(zoo, monkeypatc
 
 @pytest.mark.slow
 def test_a_value_that_is_frozen_at_the_capture_is_found(zoo, monkeypatch):
-    def adapt_unless_no_row_has_an_adapter(batch, *arguments):
+    def add_unless_no_row_has_an_adapter(batch, *arguments):
         if (batch.slots.numpy() != NO_ADAPTER).any():
-            adapt(batch, *arguments)
+            add_low_rank(batch, *arguments)
 
-    adapt = LoraBatch.adapt
-    monkeypatch.setattr(LoraBatch, "adapt", adapt_unless_no_row_has_an_adapter)
+    add_low_rank = LoraBatch.add_low_rank
+    monkeypatch.setattr(LoraBatch, "add_low_rank", add_unless_no_row_has_an_adapter)
     replay_mixes(zoo, "llama", [["o"]])  # a plain call in place of a replay hides the fault
     monkeypatch.setattr("worker.runner.graphs.capturing", recording.capturing)
     with pytest.raises(AssertionError, match="Adapter"):
