@@ -283,7 +283,7 @@ def _access(settings: Settings) -> Access:
         check_outside_job_dir(tenants, "--tenants")
         read_tenants(tenants)  # so that a bad file stops the start
     if not (on_loopback or api_key or tenants):
-        logger.warning("Without --api-key, anyone who reaches %s can ask", settings.host)
+        logger.warning("There is no --api-key, so anyone who reaches the server can use it")
     # vLLM's switch for loading and unloading adapters at run time. Here it only turns off changes
     # without a key, and leaving it unset allows them.
     updating = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")

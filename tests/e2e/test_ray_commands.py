@@ -228,13 +228,16 @@ def test_services_with_their_own_names_share_a_cluster_and_do_not_disturb_each_o
 
     models, adapter = (zoo.model("llama"), zoo.model("qwen3")), zoo.adapter("llama", "o")
     where = {"env": head.environment, "port": head.live.port}
+    unnamed = {name: value for name, value in head.environment.items() if name != "RAY_ADDRESS"}
     streams, done = [], threading.Event()
     first = *service("one", models[0]), "--lora-modules", f"a={adapter}", "--log-requests"
     with serving(*first, **where, prefix="/one") as one, ThreadPoolExecutor() as pool:
         streaming = pool.submit(keep_streaming)
         try:
-            with serving(*service("two", models[1]), **where, prefix="/two") as two:
+            second = *service("two", models[1]), "--address", "auto"
+            with serving(*second, env=unnamed, port=head.live.port, prefix="/two") as two:
                 assert_parity(two.complete("two", PROMPT), models[1], None, PROMPT)
+                assert two.metric("polyrank_generated_tokens_total") == 8
                 assert [card.id for card in two.client.models.list()] == ["two"]
                 remove = "adapters", "remove", "a", "--url", one.url, "--admin-key", "two-admin"
                 assert polyrank.main(remove) == 1
