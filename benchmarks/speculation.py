@@ -1,4 +1,4 @@
-"""Workload S, with `--speculation auto` against `off`: `python -m benchmarks.speculation`.
+"""Workloads S and W, with `--speculation auto` against `off`: `python -m benchmarks.speculation`.
 
 Two engines with no Ray or HTTP take turns. Each measurement has a `cache_salt` of its own, so it
 can draft from no earlier one's answers.
@@ -6,6 +6,7 @@ can draft from no earlier one's answers.
 
 import asyncio
 import random
+import tempfile
 import time
 import uuid
 from collections import defaultdict
@@ -18,11 +19,14 @@ from cluster.api.calls import Calls
 from cluster.api.openai.encode import encoder_for
 from cluster.control.messages import STATUS_S
 from cluster.types import Json
-from deploy.bench.workload import MODEL
+from deploy.bench.traffic import Traffic
+from deploy.bench.workload import ADAPTERS, MODEL, write_adapters
 from deploy.config.settings import Settings
 from deploy.offline.arguments import Row
 from deploy.offline.engine import offline_engine
+from worker.config import EngineConfig
 from worker.messages import DraftCounts
+from worker.rank_plan import RankPlan
 
 ROOT = Path(__file__).parents[1]
 ROUNDS, REQUESTS, EARLIER = 3, 8, 50
@@ -74,7 +78,21 @@ def random_tokens(draw: random.Random) -> Case:
     return Case([], [Row("prompt", prompt, "json", fields) for prompt in prompts])
 
 
-CASES = {"An edit": edits, "The JSON adapter": json_answers, "Random tokens": random_tokens}
+def workload_w(draw: random.Random) -> Case:
+    fields = {"temperature": 0, "ignore_eos": True}
+    load = [Row("prompt", [0], name, fields | {"max_tokens": 1}) for name in ADAPTERS]
+    calls = Traffic().calls(ADAPTERS, draw)
+    timed = [Row("prompt", c.prompt, c.model, fields | {"max_tokens": c.tokens}) for c in calls]
+    return Case(load, timed)
+
+
+# Each case, and the numbers of streams with which it runs.
+CASES = {
+    "An edit": (edits, [1, REQUESTS]),
+    "The JSON adapter": (json_answers, [1, REQUESTS]),
+    "Random tokens": (random_tokens, [1, REQUESTS]),
+    "Workload W": (workload_w, [Traffic().clients]),
+}
 
 
 class Result(NamedTuple):
@@ -111,13 +129,17 @@ async def run(calls: Calls, case: Case, streams: int) -> Result:
 async def main() -> None:
     ratios, drafts = defaultdict(list), defaultdict[tuple[str, int], DraftCounts](DraftCounts)
     async with AsyncExitStack() as stack:
-        engines = []
+        folder, engines = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        write_adapters(RankPlan(EngineConfig(MODEL)), folder)
+        example = f"json={ROOT}/examples/adapters/json"
         for mode in "off", "auto":
-            settings = Settings(model=MODEL, lora_dir=ROOT / "examples/adapters", speculation=mode)
+            settings = Settings(
+                model=MODEL, lora_dir=folder, lora_modules=[example], speculation=mode
+            )
             engines.append(await stack.enter_async_context(offline_engine(settings, "a benchmark")))
         for seed in range(ROUNDS):
-            for name, make in CASES.items():
-                for streams in 1, REQUESTS:
+            for name, (make, counts) in CASES.items():
+                for streams in counts:
                     case = make(random.Random(seed))
                     off, auto = [await run(calls, case, streams) for calls in engines]
                     if off.tokens != auto.tokens:
